@@ -1,0 +1,33 @@
+path: null  # a file, folder or glob, or hf:NAME[:CONFIG][@SPLIT]; null takes the built-in data
+builtin: auto  # passages, instructions or preferences; auto takes preferences for pairs, else passages
+
+eval_path: null  # evaluate on this instead of a held-out share of path
+eval_fraction: 0.05  # the share of path held out; 0 means no evaluation
+eval_max_examples: 64  # null means no cap
+
+max_length: 1024  # tokens per example, or per side of a pair
+overlong: split  # split (plain text into windows; truncate the rest), truncate, drop or refuse
+skip_broken: false  # skip and count broken records instead of stopping
+
+use_template: true  # false lays chats out as plain text even if the model has a chat template
+template_args: {}  # variables for the chat template, as in +data.template_args.enable_thinking=false
+
+file_type: auto  # json, csv, text, parquet or arrow, where a file's name does not say
+encoding: null  # such as cp1252; null reads UTF-8, UTF-16 and UTF-32
+
+fields:  # your names for these fields, where they are not recognised
+  text: null
+  messages: null
+  system: null
+  prompt: null
+  context: null  # appended to the prompt
+  completion: null
+  chosen: null
+  rejected: null
+  tools: null
+  input_ids: null
+  labels: null
+  loss_mask: null
+
+cache_dir: null  # null means $HARNESS_CACHE, else $XDG_CACHE_HOME/lockstep, else ~/.cache/lockstep
+workers: null  # processes that tokenise; null means one per core when the data is large enough to gain

@@ -1,0 +1,94 @@
+"""Settings for text data. Their defaults are in conf/data/text.yaml."""
+
+import dataclasses
+import io
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from harness.data.text.paths import HUB_PREFIX, HubName, find_files
+from harness.errors import UserError
+from harness.schema import Fraction, PositiveInt, Range
+
+_FIELDS_BY_FORMAT = (
+    {"text"},
+    {"input_ids", "labels", "loss_mask"},
+    {"messages", "system", "tools", "chosen", "rejected"},
+    {"prompt", "context", "system", "tools", "completion", "chosen", "rejected"},
+)
+
+
+@dataclass(frozen=True)
+class Fields:
+    text: str | None
+    messages: str | None
+    system: str | None
+    prompt: str | None
+    context: str | None
+    completion: str | None
+    chosen: str | None
+    rejected: str | None
+    tools: str | None
+    input_ids: str | None
+    labels: str | None
+    loss_mask: str | None
+
+    def __post_init__(self) -> None:
+        if not any(self.named().keys() <= together for together in _FIELDS_BY_FORMAT):
+            keys = " and ".join(f"data.fields.{role}" for role in self.named())
+            raise UserError(f"{keys} belong to different record formats. Set those of one format only.")
+
+    def named(self) -> dict[str, str]:
+        return {role: name for role, name in dataclasses.asdict(self).items() if name is not None}
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    path: str | None
+    builtin: Literal["auto", "passages", "instructions", "preferences"]
+    eval_path: str | None
+    eval_fraction: Fraction
+    eval_max_examples: PositiveInt | None
+    max_length: Annotated[int, Range(at_least=2)]
+    overlong: Literal["split", "truncate", "drop", "refuse"]
+    skip_broken: bool
+    use_template: bool
+    template_args: dict[str, Any]
+    file_type: Literal["auto", "json", "csv", "text", "parquet", "arrow"]
+    encoding: str | None
+    fields: Fields
+    cache_dir: str | None
+    workers: PositiveInt | None
+
+    def __post_init__(self) -> None:
+        about_files = [f"fields.{role}" for role in self.fields.named()]
+        about_files += ["encoding"] * (self.encoding is not None) + ["file_type"] * (self.file_type != "auto")
+        if about_files and self.path is None:
+            raise UserError(f"data.{about_files[0]} describes your own files. Set data.path too, or drop it.")
+        if self.template_args and not self.use_template:
+            raise UserError(
+                "data.template_args has no effect with data.use_template=false. Drop one of them."
+            )
+        if self.encoding is not None:
+            try:
+                io.TextIOWrapper(io.BytesIO(), self.encoding)
+            except LookupError:
+                raise UserError(
+                    f"data.encoding={self.encoding} is not a text encoding. Try utf-8, cp1252 or shift_jis."
+                ) from None
+
+    def cache_root(self) -> Path:
+        if chosen := self.cache_dir or os.environ.get("HARNESS_CACHE"):
+            return Path(chosen).expanduser()
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lockstep"
+
+    def check_paths(self) -> None:
+        """Refuse a mistyped path before anything slow starts."""
+        for key, path in (("data.path", self.path), ("data.eval_path", self.eval_path)):
+            if path is None:
+                continue
+            if path.startswith(HUB_PREFIX):
+                HubName.parse(key, path)
+            else:
+                find_files(key, path, any_suffix=self.file_type != "auto")

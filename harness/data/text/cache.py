@@ -1,0 +1,130 @@
+"""Finds the store for some data, or builds it while everyone else who needs it waits."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from harness.data.config import DataConfig
+from harness.data.text.digests import value_digest
+from harness.data.text.encode import Batch, Encoder, Refusal, start_of_text
+from harness.data.text.read import read_records
+from harness.data.text.records import Record
+from harness.data.text.sources import Source
+from harness.data.text.store import VERSION, Manifest, Store, StoreWriter
+from harness.data.text.summary import why_empty
+from harness.data.text.workers import encode_all, worker_count
+from harness.errors import UserError
+from harness.trace import progress
+
+SHARD_RECORDS = 2048
+SHARD_CHARS = 1 << 19
+_TASK = "Tokenising"
+
+
+def recipe(config: DataConfig, tokenizer: Any, *, pairs: bool) -> str:
+    """A digest of all that decides which tokens a record becomes."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise UserError(
+            f"The model's tokeniser, {type(tokenizer).__name__}, cannot map tokens back to characters, "
+            "which finding targets needs. Choose a model that has a tokenizer.json."
+        )
+    # This comes first: calling the tokeniser clears the padding and truncation that its last caller left.
+    start = start_of_text(tokenizer)
+    vocabulary = [start, tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map]
+    template = [tokenizer.chat_template, config.template_args] if config.use_template else None
+    settings = [dataclasses.asdict(config.fields), config.max_length, config.overlong, pairs]
+    return value_digest([vocabulary, template, settings])
+
+
+def cached_store(sources: list[Source], config: DataConfig, tokenizer: Any, *, pairs: bool) -> Store:
+    root = config.cache_root()
+    contents = [(source.file_type, source.digest()) for source in sources]
+    reading = [config.file_type, config.encoding, config.skip_broken]
+    key = value_digest([contents, reading, recipe(config, tokenizer, pairs=pairs), _reader_code()])
+    folder = root / "tokens" / f"v{VERSION}-{key[:32]}"
+    try:
+        if store := Store.open(folder, root):
+            return store
+        with _locked(folder, total=_total(sources)):
+            if store := Store.open(folder, root):
+                return store
+            writer = StoreWriter(folder)
+            _fill(writer, sources, config, Encoder(config, tokenizer, pairs=pairs))
+            for source, (_, digest) in zip(sources, contents, strict=True):
+                if source.digest() != digest:
+                    writer.reset()
+                    raise UserError(
+                        f"{source.name} changed while it was read. Run again when it is complete."
+                    )
+            if not writer.manifest.tally.examples:
+                raise UserError(why_empty(writer.manifest.tally, sources, config))
+            writer.finish()
+            return Store(folder, writer.manifest)
+    except OSError as error:
+        raise UserError(
+            f"The token cache in {root} cannot be used ({error}). Set data.cache_dir or HARNESS_CACHE to a "
+            "folder that is writable and has room."
+        ) from error
+
+
+def _reader_code() -> list[str]:
+    """Part of the key, so that no change to reading or masking can be hidden by an older store."""
+    return [path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))]
+
+
+def _total(sources: list[Source]) -> int:
+    return sum(source.size for source in sources) + 1  # the last unit is finishing the store
+
+
+@contextmanager
+def _locked(folder: Path, total: int) -> Iterator[None]:
+    """Wait as long as it takes, showing the builder's progress. A builder that dies releases the lock."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder.with_suffix(".lock"))
+    while not lock.is_locked:
+        try:
+            lock.acquire(timeout=0.5)
+        except filelock.Timeout:
+            progress(_TASK, Manifest.read(folder).bytes_read, total)
+    try:
+        yield
+    finally:
+        lock.release()
+        progress(_TASK, total, total)
+
+
+def _fill(writer: StoreWriter, sources: list[Source], config: DataConfig, encoder: Encoder) -> None:
+    total = _total(sources)
+    progress(_TASK, writer.manifest.bytes_read, total)
+    remaining = islice(_batches(sources, config), writer.manifest.shards, None)
+    workers = config.workers or worker_count(total - writer.manifest.bytes_read)
+    try:
+        with closing(encode_all(encoder, remaining, workers)) as shards:
+            for shard, bytes_read in shards:
+                writer.append(shard, bytes_read)
+                progress(_TASK, bytes_read, total)
+    except Refusal as refusal:
+        source, line, problem = refusal.args
+        raise UserError(f"{sources[source].place(line)}: {problem}") from None
+
+
+def _batches(sources: list[Source], config: DataConfig) -> Iterator[Batch]:
+    """The cuts depend on the content alone, so a resumed build makes the same ones."""
+    bytes_before = 0
+    for number, source in enumerate(sources):
+        records, size = list[Record](), 0
+        with source.open() as file, closing(read_records(source, file, config)) as reader:
+            for record in reader:
+                records.append(record)
+                size += record.size
+                if len(records) == SHARD_RECORDS or size >= SHARD_CHARS:
+                    yield Batch(number, records, bytes_before + min(file.tell(), source.size))
+                    records, size = [], 0
+        bytes_before += source.size
+        if records:
+            yield Batch(number, records, bytes_before)

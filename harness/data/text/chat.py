@@ -1,0 +1,148 @@
+"""Renders a chat, and finds the characters that the assistant wrote, under any chat template.
+
+A reply is whatever rendering the chat through that turn adds to rendering the prompt for it. That needs no
+`{% generation %}` tags, and it holds where a template rewrites earlier turns.
+"""
+
+import json
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from harness.data.text.records import BrokenRecord
+from harness.data.text.samples import Chat, Message
+
+_MARKER = "lockstepprobe"
+_USER, _REPLY = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
+
+
+def _tool_chat(call: str = "f", result: str = "r", tool: str = "f") -> Chat:
+    identifier = "call00001"  # Mistral's templates insist on nine letters and digits
+    calls = [{"id": identifier, "type": "function", "function": {"name": call, "arguments": {}}}]
+    schema = {"name": tool, "description": "d", "parameters": {"type": "object", "properties": {}}}
+    messages: list[Message] = [
+        _USER,
+        {"role": "assistant", "content": "", "tool_calls": calls},
+        {"role": "tool", "tool_call_id": identifier, "content": result},
+        _REPLY,
+    ]
+    return Chat(messages, [{"type": "function", "function": schema}])
+
+
+# For each thing that a template may silently leave out, a chat that has the marker just there.
+_PROBES = {
+    "system messages": Chat([{"role": "system", "content": _MARKER}, _USER, _REPLY]),
+    "reasoning": Chat([_USER, {**_REPLY, "reasoning_content": _MARKER}]),
+    "tool definitions": _tool_chat(tool=_MARKER),
+    "tool calls": _tool_chat(call=_MARKER),
+    "tool results": _tool_chat(result=_MARKER),
+}
+
+
+class Rendered(NamedTuple):
+    text: str
+    spans: list[tuple[int, int]]  # the characters that are targets, as (start, end)
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, arguments: dict[str, Any]) -> None:
+        self._tokenizer = tokenizer
+        self._arguments = arguments
+
+    def sequences(self, chat: Chat) -> Iterator[Rendered]:
+        """Usually one. A new one starts wherever the template rewrites what came before."""
+        text, spans = "", list[tuple[int, int]]()
+        for turn, message in enumerate(chat.messages):
+            if not is_target(message):
+                continue
+            through = self._render(Chat(chat.messages[: turn + 1], chat.tools))
+            if not through.startswith(text):
+                yield Rendered(text, spans)
+                spans = []
+            text = through
+            spans.append((_shared_length(self._prompt(chat, turn), text), len(text.rstrip())))
+        yield Rendered(text, spans)
+
+    def left_out(self, chat: Chat) -> list[str]:
+        """The kinds of content in this chat that the template does not render."""
+        return [kind for kind in self._ignored if kind in _contents(chat)]
+
+    @cached_property
+    def _ignored(self) -> list[str]:
+        return [kind for kind, probe in _PROBES.items() if self._ignores(probe)]
+
+    def _ignores(self, probe: Chat) -> bool:
+        try:
+            return _MARKER not in self._render(probe)
+        except BrokenRecord:
+            return False  # nothing is lost in silence: a record like it is refused too
+
+    def _prompt(self, chat: Chat, turn: int) -> str:
+        if turn:
+            return self._render(Chat(chat.messages[:turn], chat.tools), for_generation=True)
+        # An empty chat cannot be rendered, so see where the template puts an opening reply.
+        return self._render(Chat([{**_REPLY, "content": _MARKER}], chat.tools)).partition(_MARKER)[0]
+
+    def _render(self, chat: Chat, *, for_generation: bool = False) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(
+                chat.messages,
+                tools=chat.tools,
+                add_generation_prompt=for_generation,
+                tokenize=False,
+                **self._arguments,
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise BrokenRecord(
+                f"the model's chat template refuses the messages ({error}). "
+                "Change them, or set data.use_template=false."
+            ) from error
+
+
+def render_plainly(chat: Chat, end_of_reply: str) -> Rendered:
+    """The layout for a model with no chat template: paragraphs that start "User:" and "Assistant:"."""
+    text = f"Tools: {_json(chat.tools)}\n\n" if chat.tools else ""
+    spans = []
+    for message in chat.messages:
+        calls = [_json(call["function"]) for call in message.get("tool_calls", [])]
+        body = "\n".join(part for part in (_reasoning(message), message["content"], *calls) if part)
+        text += f"{message['role'].capitalize()}:"
+        start = len(text)
+        text += f" {body}{end_of_reply if message['role'] == 'assistant' else ''}"
+        if is_target(message):
+            spans.append((start, len(text)))
+        text += "\n\n"
+    return Rendered(text[: spans[-1][1]] if spans else "", spans)
+
+
+def is_target(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight", 1) != 0
+
+
+def _contents(chat: Chat) -> Iterator[str]:
+    if chat.tools:
+        yield "tool definitions"
+    for message in chat.messages:
+        if message["role"] == "system":
+            yield "system messages"
+        if message["role"] == "tool":
+            yield "tool results"
+        if "tool_calls" in message:
+            yield "tool calls"
+        if _reasoning(message):
+            yield "reasoning"
+
+
+def _reasoning(message: Message) -> str:
+    return str(message.get("reasoning_content") or message.get("thinking") or message.get("reasoning") or "")
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _shared_length(prompt: str, text: str) -> int:
+    if text.startswith(prompt):
+        return len(prompt)
+    pairs = enumerate(zip(prompt, text, strict=False))
+    return next((place for place, (one, other) in pairs if one != other), len(text))

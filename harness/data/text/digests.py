@@ -1,0 +1,37 @@
+"""Content hashes. Those of large files are remembered, so that a second start does not read them again."""
+
+import hashlib
+import json
+import os
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+_WORTH_REMEMBERING = 1 << 24  # bytes
+_CLOCK_TICK = 2.0  # seconds; a file this fresh could change again and keep its time stamps
+
+
+def value_digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def file_digest(path: Path, cache_root: Path) -> str:
+    status = path.stat()
+    identity = [str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    memo = cache_root / "digests" / value_digest(identity)
+    if memo.is_file() and len(remembered := memo.read_bytes()) == hashlib.sha256().digest_size:
+        return remembered.hex()
+    settled = time.time() - status.st_ctime > _CLOCK_TICK
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").digest()
+    if settled and status.st_size >= _WORTH_REMEMBERING and os.access(cache_root, os.W_OK):
+        memo.parent.mkdir(exist_ok=True)
+        write_atomically(memo, digest)
+    return digest.hex()
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex}.tmp")
+    draft.write_bytes(content)
+    draft.replace(path)

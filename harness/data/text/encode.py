@@ -1,0 +1,196 @@
+"""From a batch of records to a shard of tokens: format, template, tokeniser and the rule for length."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from harness.data.config import DataConfig
+from harness.data.examples import Document
+from harness.data.text.chat import ChatTemplate, Rendered, is_target, render_plainly
+from harness.data.text.formats import FormatReader
+from harness.data.text.records import BrokenRecord, Record, first_non_character
+from harness.data.text.samples import Chat, Completion, Sample, Text, Tokens
+from harness.data.text.store import Shard
+from harness.data.text.tally import Tally
+
+Example = tuple[Document, ...]
+
+
+class Batch(NamedTuple):
+    source: int  # its place in the list of sources
+    records: list[Record]
+    bytes_read: int  # of all sources, by the end of this batch
+
+
+class Refusal(Exception):
+    """A record that stops the run. The arguments are its source, its line and what is wrong."""
+
+
+@dataclass(frozen=True)
+class _Draft:
+    """A record that has been rendered but not yet tokenised."""
+
+    line: int
+    sample: Sample  # the first of a pair
+    examples: list[tuple[Rendered | Tokens, ...]]
+
+
+class Encoder:
+    """Turns records into examples. Worker processes each get a copy."""
+
+    def __init__(self, config: DataConfig, tokenizer: Any, *, pairs: bool) -> None:
+        self._config = config
+        self._tokenizer = tokenizer
+        self._formats = FormatReader(config.fields, pairs=pairs)
+        has_template = config.use_template and tokenizer.chat_template
+        self._template = ChatTemplate(tokenizer, config.template_args) if has_template else None
+        self._vocabulary = len(tokenizer)
+        self._start, self._end = start_of_text(tokenizer), tokenizer.eos_token or ""
+
+    def __call__(self, batch: Batch) -> Shard:
+        tally, drafts = Tally(), []
+        for record in batch.records:
+            try:
+                drafts.append(self._draft(record, tally))
+            except BrokenRecord as problem:
+                if not self._config.skip_broken:
+                    raise Refusal(batch.source, record.line, str(problem)) from None
+                tally.skip_broken(batch.source, record.line, str(problem))
+
+        parts = [part for draft in drafts for example in draft.examples for part in example]
+        texts = [part.text for part in parts if isinstance(part, Rendered)]
+        encodings = iter(self._tokenizer.backend_tokenizer.encode_batch(texts, add_special_tokens=False))
+        examples, opens_group = list[Example](), list[bool]()
+        for draft in drafts:
+            whole = [tuple(_document(part, encodings) for part in example) for example in draft.examples]
+            fitted = [piece for example in whole for piece in self._fit(example, draft, batch.source, tally)]
+            examples += fitted
+            opens_group += [place == 0 or isinstance(draft.sample, Text) for place in range(len(fitted))]
+        return Shard.of(examples, opens_group, tally)
+
+    def _draft(self, record: Record, tally: Tally) -> _Draft:
+        if isinstance(record.value, BrokenRecord):
+            raise record.value
+        name, samples = self._formats.read(record.value)
+        notes = set[str]()
+        sides = [self._render(sample, notes) for sample in samples]
+        if len(sides) == 2 and any(len(side) > 1 for side in sides):
+            raise BrokenRecord(
+                "an answer has several replies, which the chat template cannot show in one sequence. "
+                "Keep one reply in each of 'chosen' and 'rejected'."
+            )
+        if any(
+            isinstance(part, Rendered) and first_non_character(part.text) is not None
+            for side in sides
+            for part in side
+        ):
+            raise BrokenRecord("a message or tool holds half of an escaped surrogate pair. Remove it.")
+        if not isinstance(samples[0], Text) or samples[0].opens:
+            tally.formats[name] += 1
+        tally.notes.update(notes)
+        return _Draft(record.line, samples[0], list(zip(*sides, strict=True)))
+
+    def _render(self, sample: Sample, notes: set[str]) -> list[Rendered | Tokens]:
+        match sample:
+            case Tokens(ids):
+                if outside := [token for token in ids if not 0 <= token < self._vocabulary]:
+                    raise BrokenRecord(
+                        f"field 'input_ids' holds {outside[0]}, but the model's ids run from 0 to "
+                        f"{self._vocabulary - 1}. Tokenise the data with this model's tokeniser."
+                    )
+                return [sample]
+            case Text(text, opens, closes):
+                if opens and closes and not text.strip():
+                    return [Rendered("", [])]
+                text = self._framed(text, opens=opens, closes=closes)
+                return [Rendered(text, [(-1, len(text) + 1)])]
+            case Completion(prompt, answer, as_chat):
+                if as_chat and self._template:
+                    return self._render(as_chat, notes)
+                notes.update(["empty replies"] * (not answer.strip()))
+                text = self._framed(prompt + answer)
+                return [Rendered(text, [(len(self._framed(prompt, closes=False)), len(text))])]
+            case Chat(messages):
+                replies = [message for message in messages if is_target(message)]
+                if any(not (reply["content"].strip() or "tool_calls" in reply) for reply in replies):
+                    notes.add("empty replies")
+                if self._template is None:
+                    notes.add("no template")
+                    text, spans = render_plainly(sample, self._end)
+                    shift = len(self._start)
+                    return [
+                        Rendered(self._start + text, [(start + shift, end + shift) for start, end in spans])
+                    ]
+                notes.update(self._template.left_out(sample))
+                return list(self._template.sequences(sample))
+
+    def _framed(self, text: str, *, opens: bool = True, closes: bool = True) -> str:
+        start = self._start if opens and not text.startswith(self._start) else ""
+        end = self._end if closes and not text.endswith(self._end) else ""
+        return start + text + end
+
+    def _fit(self, example: Example, draft: _Draft, source: int, tally: Tally) -> list[Example]:
+        """What remains of an example under `data.max_length`."""
+        limit, policy = self._config.max_length, self._config.overlong
+        if isinstance(draft.sample, Text) and not draft.sample.opens and policy != "split":
+            return []  # the document's first piece has been cut or dropped, and counted
+        if not _has_targets(example):
+            tally.skipped["no_targets"] += 1
+            return []
+        length = max(len(document.ids) for document in example)
+        if length > limit:
+            if policy == "refuse":
+                cure = "Raise data.max_length, or set data.overlong to split, truncate or drop."
+                raise Refusal(source, draft.line, f"{length:,} tokens exceed data.max_length={limit}. {cure}")
+            if policy == "drop":
+                tally.skipped["too_long"] += 1
+                return []
+            if policy == "split" and isinstance(draft.sample, Text):
+                tally.split += draft.sample.opens
+                return [(window,) for window in _windows(example[0], limit)]
+            example = tuple(_slice(document, 0, limit) for document in example)
+            if not _has_targets(example):
+                tally.skipped["targets_cut_off"] += 1
+                return []
+            tally.truncated += 1
+        if len(example) == 2 and np.array_equal(example[0].ids, example[1].ids):
+            tally.notes["identical pairs"] += 1
+        return [example]
+
+
+def start_of_text(tokenizer: Any) -> str:
+    """The token that this tokeniser puts before plain text, if any. Many name a BOS token and never use it."""
+    return tokenizer.bos_token if tokenizer("a").input_ids[0] == tokenizer.bos_token_id else ""
+
+
+def _document(part: Rendered | Tokens, encodings: Iterator[Any]) -> Document:
+    if isinstance(part, Tokens):
+        return Document(np.array(part.ids, np.int64), np.array(part.targets, np.bool_))
+    encoding = next(encodings)
+    offsets, targets = encoding.offsets, np.zeros(len(encoding), np.bool_)
+    for start, end in part.spans:  # a token that overlaps a span is a target
+        first, last = (
+            bisect_right(offsets, start, key=itemgetter(1)),
+            bisect_left(offsets, end, key=itemgetter(0)),
+        )
+        targets[first:last] = start < end
+    return Document(np.array(encoding.ids, np.int64), targets)
+
+
+def _has_targets(example: Example) -> bool:
+    return all(document.targets[1:].any() for document in example)  # nothing predicts the first token
+
+
+def _slice(document: Document, start: int, end: int) -> Document:
+    return Document(document.ids[start:end], document.targets[start:end])
+
+
+def _windows(document: Document, limit: int) -> list[Document]:
+    length = len(document.ids)
+    starts = list(range(0, length, limit))
+    starts[-1] = min(starts[-1], length - 2)  # a last window of one token would have no target
+    return [_slice(document, start, min(start + limit, length)) for start in starts]

@@ -1,0 +1,106 @@
+"""A record as it comes out of a file, and the limits on it."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import IO, Any, NamedTuple
+
+MAX_RECORD_CHARS = 16_000_000
+MAX_DEPTH = 64
+TOO_LARGE = f"the record is longer than the limit of {MAX_RECORD_CHARS:,} characters. Divide it."
+TOO_DEEP = f"the record nests deeper than the limit of {MAX_DEPTH} levels. Flatten it."
+NOT_DECODED = (
+    "some bytes are not text in the encoding that was assumed. "
+    "Save the file as UTF-8, or set data.encoding (Excel on Windows often uses cp1252)."
+)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class BrokenRecord(Exception):
+    """One record cannot be used, but those after it can. The text follows the file's name and line."""
+
+
+class BrokenFile(Exception):
+    """Reading cannot go on past this line."""
+
+    def __init__(self, line: int, problem: str) -> None:
+        super().__init__(f"line {line}: {problem}")
+
+
+class Record(NamedTuple):
+    line: int  # or row, in a file that has no lines
+    value: Any  # a BrokenRecord if it could not be parsed
+    size: int  # roughly, in characters
+
+
+def numbered_lines(text: IO[str]) -> Iterator[tuple[int, str]]:
+    """The lines of a file, with never more than one record's worth in memory."""
+    for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARS + 1), ""), start=1):
+        if len(line) > MAX_RECORD_CHARS:
+            raise BrokenFile(number, TOO_LARGE)
+        yield number, line
+
+
+def first_non_character(text: str) -> int | None:
+    """Where a lone surrogate stands: a byte that could not be decoded, or half of an escaped pair."""
+    match = None if text.isascii() else _SURROGATE.search(text)
+    return match.start() if match else None
+
+
+def check_depth(value: Any, source: str) -> None:
+    if source.count("[") + source.count("{") <= MAX_DEPTH:
+        return
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        containers = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [
+            child
+            for children in containers
+            if not isinstance(children, str)
+            for child in children
+            if isinstance(child, (dict, list))
+        ]
+    if level:
+        raise BrokenRecord(TOO_DEEP)
+
+
+def parse_json(source: str, subject: str) -> Any:
+    try:
+        value = json.loads(source, strict=False)
+    except RecursionError:
+        raise BrokenRecord(TOO_DEEP) from None
+    except ValueError as error:
+        raise BrokenRecord(invalid_json(subject, error)) from None
+    check_depth(value, source)
+    return value
+
+
+def invalid_json(subject: str, error: ValueError) -> str:
+    if not isinstance(error, json.JSONDecodeError):
+        return f"{subject} holds a number with too many digits. Write it as text."
+    nearby = error.doc[max(error.pos - 20, 0) : error.pos + 20].strip()
+    return f"{subject} is not valid JSON ({error.msg.removesuffix(' at')} near {nearby!r}). Mend it."
+
+
+def structured(value: Any, field: str) -> Any:
+    """A list or object, which tables and some exporters save as a JSON string."""
+    return parse_json(value, f"field {field!r}") if isinstance(value, str) else value
+
+
+def as_text(value: Any, field: str) -> str:
+    if type(value) in (int, float) and value == value:  # noqa: PLR0124 (NaN is how pandas says "missing")
+        return str(value)
+    if not isinstance(value, str):
+        raise wrong_type(field, "text", value)
+    if first_non_character(value) is not None:
+        raise BrokenRecord(f"field {field!r} holds half of an escaped surrogate pair. Remove it.")
+    return value
+
+
+def wrong_type(field: str, expected: str, value: Any) -> BrokenRecord:
+    return BrokenRecord(f"field {field!r} must be {expected}, but it is {shown(value)}.")
+
+
+def shown(value: Any) -> str:
+    text = json.dumps(value, default=str)
+    return text if len(text) <= 60 else f"{text[:57]}..."

@@ -1,0 +1,168 @@
+"""The token store on disk: flat arrays that grow a shard at a time, and a manifest that vouches for them.
+
+The manifest is replaced atomically after each shard and holds every array's size and checksum so far. Bytes
+that it does not cover are cut off when a build resumes; a store is read only once it says `complete`.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.data.examples import Document
+from harness.data.text.digests import file_digest, value_digest, write_atomically
+from harness.data.text.tally import Tally
+
+VERSION = 1
+_MANIFEST = "manifest.json"
+_ARRAYS = {
+    "ids": "<u4",  # per token
+    "targets": "?",  # per token
+    "ends": "<i8",  # per document: where it ends among the tokens
+    "opens_group": "?",  # per example: false if it must stay in the same split as the one before
+}
+
+
+@dataclass(frozen=True)
+class Shard:
+    arrays: dict[str, NDArray[Any]]  # `ends` counts from the shard's own start
+    tally: Tally
+
+    @classmethod
+    def of(cls, examples: Sequence[Sequence[Document]], opens_group: list[bool], tally: Tally) -> Self:
+        documents = [document for example in examples for document in example]
+        lengths = np.array([len(document.ids) for document in documents], np.int64)
+        ids = np.concatenate([np.empty(0, np.int64), *(document.ids for document in documents)])
+        targets = np.concatenate([np.empty(0, np.bool_), *(document.targets for document in documents)])
+        ends = lengths.cumsum()
+        tally.examples, tally.tokens = len(examples), len(ids)
+        tally.targets = int(targets.sum() - targets[ends - lengths].sum())
+        return cls(
+            {"ids": ids, "targets": targets, "ends": ends, "opens_group": np.array(opens_group)}, tally
+        )
+
+
+@dataclass
+class Manifest:
+    version: int = VERSION
+    complete: bool = False
+    shards: int = 0
+    bytes_read: int = 0  # of the sources, so that those who wait can show progress too
+    sizes: dict[str, int] = field(default_factory=dict)
+    digests: dict[str, str] = field(default_factory=dict)
+    tally: Tally = field(default_factory=Tally)
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        """An empty manifest stands in for one that is missing or damaged."""
+        try:
+            saved = json.loads((folder / _MANIFEST).read_bytes())
+        except (FileNotFoundError, ValueError):
+            return cls()
+        if not isinstance(saved, dict) or saved.pop("checksum", None) != value_digest(saved):
+            return cls()
+        return cls(**{**saved, "tally": Tally.from_json(saved["tally"])})
+
+    def write(self, folder: Path) -> None:
+        content = {**vars(self), "tally": vars(self.tally)}
+        signed = {**content, "checksum": value_digest(content)}
+        write_atomically(folder / _MANIFEST, json.dumps(signed, indent=1).encode())
+
+
+class StoreWriter:
+    """Continues an unfinished store, or starts afresh. The caller holds the store's lock."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.manifest = Manifest.read(folder)
+        if self.manifest.complete or not self._resume():
+            self.reset()
+
+    def append(self, shard: Shard, bytes_read: int) -> None:
+        manifest = self.manifest
+        arrays = {**shard.arrays, "ends": shard.arrays["ends"] + manifest.tally.tokens}
+        for name, dtype in _ARRAYS.items():
+            content = arrays[name].astype(dtype).tobytes()
+            with _array_path(self._folder, name).open("ab") as file:
+                file.write(content)
+                manifest.sizes[name] = file.tell()
+            self._hashes[name].update(content)
+            manifest.digests[name] = self._hashes[name].hexdigest()
+        manifest.shards += 1
+        manifest.bytes_read = bytes_read
+        manifest.tally.add(shard.tally)
+        manifest.write(self._folder)
+
+    def finish(self) -> None:
+        self.manifest.complete = True
+        self.manifest.write(self._folder)
+
+    def reset(self) -> None:
+        self._folder.mkdir(exist_ok=True)
+        # Unlinked, not overwritten: a running job may have the old files mapped.
+        for path in (self._folder / _MANIFEST, *(_array_path(self._folder, name) for name in _ARRAYS)):
+            path.unlink(missing_ok=True)
+        self.manifest = Manifest()
+        self._hashes = {name: hashlib.sha256() for name in _ARRAYS}
+
+    def _resume(self) -> bool:
+        self._hashes = {}
+        for name, size in self.manifest.sizes.items():
+            path = _array_path(self._folder, name)
+            if not path.is_file():
+                return False
+            os.truncate(path, size)
+            with path.open("rb") as file:
+                self._hashes[name] = hashlib.file_digest(file, "sha256")
+        digests = {name: running.hexdigest() for name, running in self._hashes.items()}
+        return self.manifest.shards > 0 and digests == self.manifest.digests
+
+
+class Store:
+    """A finished store, mapped into memory."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.folder = folder
+        self.manifest = manifest
+        self._ids, self._targets, self._ends, self.opens_group = (
+            np.asarray(np.memmap(_array_path(folder, name), dtype, mode="r"))
+            for name, dtype in _ARRAYS.items()
+        )
+        self.documents_per_example = len(self._ends) // len(self)
+
+    @classmethod
+    def open(cls, folder: Path, cache_root: Path) -> Self | None:
+        """None if the store is absent, unfinished or damaged."""
+        manifest = Manifest.read(folder)
+        if not manifest.complete:
+            return None
+        try:
+            digests = {name: file_digest(_array_path(folder, name), cache_root) for name in _ARRAYS}
+            return cls(folder, manifest) if digests == manifest.digests else None
+        except FileNotFoundError:
+            return None
+
+    def __len__(self) -> int:
+        return len(self.opens_group)
+
+    def lengths(self) -> NDArray[np.int64]:
+        """The tokens of each example."""
+        return np.diff(self._ends[self.documents_per_example - 1 :: self.documents_per_example], prepend=0)
+
+    def documents(self, index: int) -> tuple[Document, ...]:
+        first = index * self.documents_per_example
+        return tuple(self._document(number) for number in range(first, first + self.documents_per_example))
+
+    def _document(self, number: int) -> Document:
+        tokens = slice(self._ends[number - 1] if number else 0, self._ends[number])
+        return Document(self._ids[tokens].astype(np.int64), self._targets[tokens].copy())
+
+
+def _array_path(folder: Path, name: str) -> Path:
+    return folder / f"{name}.bin"

@@ -1,0 +1,83 @@
+"""Puts a store's tally into words and plain numbers."""
+
+from typing import Any
+
+import numpy as np
+
+from harness.data.config import DataConfig
+from harness.data.text.sources import Source
+from harness.data.text.store import Store
+from harness.data.text.tally import Tally
+
+_SKIPS = {
+    "no_targets": "nothing in them is a target (empty text, no assistant reply, or a mask of zeros). "
+    "Check the records and data.fields",
+    "targets_cut_off": "their first target lies beyond data.max_length={limit}. Raise it",
+    "too_long": "they are longer than data.max_length={limit}. Raise it, or change data.overlong",
+}
+_NOTES = {
+    "no template": "No chat template is in use, so {records} became 'User: ...' and 'Assistant: ...' paragraphs.",
+    "empty replies": "There is an empty reply in {records}, which teaches the model to stop at once.",
+    "identical pairs": "Chosen and rejected are the same in {records}, which can teach no preference.",
+}
+_LEFT_OUT = (
+    "The chat template leaves out the {kind} of {records}. "
+    "Choose a model whose template has them, or set data.use_template=false."
+)
+
+
+def counts(store: Store) -> dict[str, Any]:
+    tally, lengths = store.manifest.tally, store.lengths()
+    percentiles = np.percentile(lengths, [0, 50, 90, 99, 100], method="nearest")
+    return {
+        "format": "+".join(sorted(tally.formats)),
+        "records": tally.formats.total() + tally.skipped["broken"],
+        "examples": tally.examples,
+        "tokens": tally.tokens,
+        "targets": tally.targets,
+        "skipped": tally.skipped.total(),
+        "skip_reasons": dict(sorted(tally.skipped.items())),
+        "truncated": tally.truncated,
+        "split_into_windows": tally.split,
+        "lengths": dict(zip(("min", "p50", "p90", "p99", "max"), percentiles.tolist(), strict=True)),
+    }
+
+
+def tally_warnings(tally: Tally, sources: list[Source], config: DataConfig) -> list[str]:
+    sentences = _skips(tally, sources, config)
+    if tally.truncated:
+        sentences.append(
+            f"Cut {_many(tally.truncated, 'example')} short at data.max_length={config.max_length}. "
+            "Raise it to keep the endings."
+        )
+    if len(tally.formats) > 1:
+        mix = ", ".join(f"{count:,} {name}" for name, count in sorted(tally.formats.items()))
+        sentences.append(f"The records are of several formats: {mix}.")
+    for kind, count in sorted(tally.notes.items()):
+        if kind != "no template" or config.use_template:
+            sentences.append(_NOTES.get(kind, _LEFT_OUT).format(kind=kind, records=_many(count, "record")))
+    return sentences
+
+
+def why_empty(tally: Tally, sources: list[Source], config: DataConfig) -> str:
+    name = sources[0].name + (f" and {_many(len(sources) - 1, 'other file')}" if len(sources) > 1 else "")
+    reasons = _skips(tally, sources, config) or ["There are no records. Check the path and the content."]
+    return " ".join([f"No example is left from {name}.", *reasons])
+
+
+def _skips(tally: Tally, sources: list[Source], config: DataConfig) -> list[str]:
+    sentences = [
+        f"Skipped {_many(count, 'example')}: {reason.format(limit=config.max_length)}."
+        for name, reason in _SKIPS.items()
+        if (count := tally.skipped[name])
+    ]
+    if tally.broken:
+        first = " ".join(
+            f"{sources[source].place(line)}: {problem}" for source, line, problem in tally.broken
+        )
+        sentences.append(f"Skipped {_many(tally.skipped['broken'], 'broken record')}, starting with {first}")
+    return sentences
+
+
+def _many(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
