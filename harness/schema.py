@@ -146,7 +146,7 @@ def _scalar(kind: type, value: Any, key: str) -> Any:
         return float(value)
     if kind is int and type(value) is float and value.is_integer():  # train.steps=1e4
         return int(value)
-    if type(value) is not kind or (kind is float and not math.isfinite(value)):
+    if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
         raise _wrong(key, value, _SCALARS[kind], f"Quote it: \"{key}='...'\"." if kind is str and value else "")
     return value
 

@@ -1,0 +1,1 @@
+_target_: harness.data.loader_config.SingleConfig

@@ -1,0 +1,53 @@
+defaults:
+  - _self_
+  - data: text
+  - model: smollm2
+  - collator: packed
+  - optim: adamw
+  - diag: basic
+  - parallel: ddp
+  - loss: dspark # may change the choices and values above it
+  - loader: examples
+  - experiment: null
+  - override hydra/job_logging: none # each rank writes logs/rank<N>.log
+  - override hydra/hydra_logging: none
+
+seed: 0
+
+# Whether importing torch loads device plug-ins such as torch_npu. null obeys TORCH_DEVICE_BACKEND_AUTOLOAD.
+autoload: null
+
+train:
+  steps: 100
+  epochs: null # wins over steps when set
+  precision: null # fp32 or bf16; null is fp32 on a CPU and bf16 on accelerators
+  device: auto # or cpu, cuda, npu
+  compile: false
+  timeout: 1800 # seconds that a collective may wait for a peer
+
+eval:
+  every: 50 # steps; the start and the end are always evaluated, and 0 means only those
+
+loader:
+  batch_size: 8 # examples per optimiser step, over all ranks
+  micro_batch_size: null # most examples per forward pass; changes memory, never the result
+  shuffle: true
+  prefetch: 2 # steps collated ahead, in a thread
+
+wandb:
+  mode: auto # online with credentials, else offline; or online, offline, disabled
+  project: null # null obeys WANDB_PROJECT, else "lockstep"
+  entity: null
+  tags: []
+  timeout: 30 # seconds to reach the server before going offline
+
+hydra:
+  output_subdir: null
+  job:
+    name: train
+    chdir: false
+  run:
+    dir: outputs/${launch:date}/${launch:name}-${loss.name}
+  sweep:
+    dir: outputs/${launch:date}/${launch:name}-sweep
+    subdir: ${hydra.job.num}

@@ -1,0 +1,11 @@
+# Only the autoload record.
+defaults:
+  - basic
+  - _self_
+
+straggler:
+  enabled: false
+phases:
+  enabled: false
+indices:
+  enabled: false

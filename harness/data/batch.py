@@ -1,0 +1,83 @@
+"""The contract between the loader, a collator and a loss."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from harness.data.examples import FILLER_INDEX, Example
+
+E_contra = TypeVar("E_contra", bound=Example, contravariant=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """One micro-batch, on the host."""
+
+    index: Tensor  # [examples]: the `index` of each example that the collator took
+
+    @property
+    def is_filler(self) -> bool:
+        return int(self.index[0]) == FILLER_INDEX
+
+    def counts(self) -> dict[str, int]:
+        """Logged as `data/<name>`, summed over micro-batches and ranks. Every batch must give the same names."""
+        return {}
+
+
+class Collator(Generic[E_contra]):
+    packs = False  # whether documents share a row, so that the model must keep them apart
+
+    def __call__(self, offered: Sequence[E_contra]) -> Batch:
+        """Batch at least one of `offered`, which come longest first. The loader offers the rest again."""
+        raise NotImplementedError
+
+    def check_longest(self, length: int) -> None:
+        """Raise `UserError`, before any model loads, if an example of this length cannot be batched."""
+
+
+class Span(NamedTuple):
+    """Where a document lies in a batch whose rows are laid end to end."""
+
+    start: int
+    length: int
+
+    @property
+    def where(self) -> slice:
+        return slice(self.start, self.start + self.length)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextBatch(Batch):
+    """Padding lies only at a row's end, so a causal model needs no padding mask."""
+
+    input_ids: Tensor  # [rows, width]
+    loss_mask: Tensor  # [rows, width]; true where the token is itself a label
+    position_ids: Tensor  # [rows, width]; from 0 in each document
+    spans: tuple[Span, ...]  # the documents of the first example, then of the second, ...
+    packed: bool  # one row that holds all the documents
+
+    @property
+    def segments(self) -> list[int]:
+        """The lengths of the stretches that attention sees, padding included. They add up to rows x width."""
+        rows, width = self.input_ids.shape
+        if not self.packed:
+            return [width] * rows
+        lengths = [span.length for span in self.spans]
+        padding = width - sum(lengths)
+        return [*lengths, padding] if padding else lengths
+
+    @property
+    def predicted(self) -> Tensor:
+        """[rows, width]: the targets that have a token before them in their own document."""
+        return self.loss_mask & (self.position_ids > 0)
+
+    def counts(self) -> dict[str, int]:
+        tokens = sum(span.length for span in self.spans)
+        return {
+            "sequences": len(self.spans),
+            "tokens": tokens,
+            "targets": int(self.predicted.sum()),
+            "padding": self.input_ids.numel() - tokens,
+        }

@@ -1,0 +1,84 @@
+"""Turns planned steps into this rank's micro-batches, ahead of time, without losing an example."""
+
+from collections import deque
+from collections.abc import Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from harness.data.batch import Batch, Collator
+from harness.data.examples import Dataset, Example
+from harness.data.loader_config import LoaderConfig
+from harness.data.plan import PlannedStep, deal
+from harness.errors import UserError
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's part of a step."""
+
+    epoch: int
+    indices: list[int]  # of the whole step, over all ranks
+    batches: list[Batch]  # empty when the step has fewer examples than there are ranks
+
+
+@dataclass
+class Loader:
+    dataset: Dataset[Any]
+    collator: Collator[Any]
+    config: LoaderConfig
+    rank: int
+    ranks: int
+
+    def shares(self, steps: Iterable[PlannedStep]) -> Generator[Share, None, None]:
+        if self.config.prefetch == 0:
+            yield from map(self._share, steps)
+            return
+        pending: deque[Future[Share]] = deque()
+        worker = ThreadPoolExecutor(max_workers=1, thread_name_prefix="loader")
+        try:
+            for step in steps:
+                pending.append(worker.submit(self._share, step))
+                if len(pending) > self.config.prefetch:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            worker.shutdown(wait=False, cancel_futures=True)
+
+    @cached_property
+    def filler(self) -> Batch:
+        """What a rank runs, at weight zero, when it has fewer micro-batches than it must run."""
+        return self.collate([self.dataset.filler()])[0]
+
+    def collate(self, examples: list[Example]) -> list[Batch]:
+        """Offer `examples` to the collator until it has taken them all."""
+        batches = []
+        while examples:
+            offered = examples[: self.config.micro_batch_size]
+            batches.append(self.collator(offered))
+            taken = self._taken(batches[-1], offered)
+            examples = [example for example in examples if example.index not in taken]
+        return batches
+
+    def _share(self, step: PlannedStep) -> Share:
+        mine = deal(step.positions, self.dataset.lengths, self.ranks)[self.rank]
+        batches = self.collate([self.dataset[position] for position in mine])
+        return Share(step.epoch, self.dataset.indices[step.positions].tolist(), batches)
+
+    def _taken(self, batch: Batch, offered: list[Example]) -> set[int]:
+        name, choices = type(self.collator).__name__, [example.index for example in offered]
+        if not (isinstance(batch, Batch) and isinstance(batch.index, Tensor) and batch.index.ndim == 1):
+            raise UserError(f"{name} must return a Batch whose `index` is a 1-D tensor of the examples it took.")
+        taken = set(batch.index.tolist())
+        if not taken:
+            raise UserError(f"{name} took none of the examples {choices}. A collator must take at least one.")
+        if len(taken) < len(batch.index) or not taken.issubset(choices):
+            raise UserError(
+                f"{name} returned index {batch.index.tolist()} when offered {choices}. "
+                "`index` must name offered examples only, each once."
+            )
+        return taken

@@ -1,0 +1,82 @@
+"""Which examples form each step, and which rank takes each. Both are pure functions, the same on all ranks."""
+
+import heapq
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.data.loader_config import LoaderConfig
+from harness.data.randomness import keyed_rng
+from harness.errors import UserError
+
+Positions = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class PlannedStep:
+    epoch: int  # from 0
+    positions: Positions  # in the data set
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The steps of a run. It knows nothing of ranks, micro-batches or collators."""
+
+    lengths: NDArray[np.int64]
+    config: LoaderConfig
+    seed: int
+
+    def __post_init__(self) -> None:
+        longest = int(self.lengths.max(initial=0))
+        if self.config.tokens is not None and longest > self.config.tokens:
+            raise UserError(
+                f"loader.tokens={self.config.tokens} is less than the longest example, of {longest} tokens. "
+                f"Set loader.tokens={longest} or more, or lower data.max_length."
+            )
+
+    def epoch(self, epoch: int) -> Iterator[PlannedStep]:
+        """Every example once. The last step is simply smaller."""
+        order = self._order(epoch)
+        for start, end in itertools.pairwise(self._cuts(order)):
+            yield PlannedStep(epoch, order[start:end])
+
+    def steps(self, count: int) -> Iterator[PlannedStep]:
+        """The first `count` steps, through as many epochs as that takes."""
+        return itertools.islice(itertools.chain.from_iterable(map(self.epoch, itertools.count())), count)
+
+    def steps_in(self, epochs: int) -> int:
+        if self.config.batch_size is not None:
+            return epochs * -(-len(self.lengths) // self.config.batch_size)
+        return sum(sum(1 for _ in self._cuts(self._order(epoch))) - 1 for epoch in range(epochs))
+
+    def _order(self, epoch: int) -> Positions:
+        count = len(self.lengths)
+        return keyed_rng(self.seed, "order", epoch).permutation(count) if self.config.shuffle else np.arange(count)
+
+    def _cuts(self, order: Positions) -> Iterator[int]:
+        """Where each step starts in `order`, then where the last one ends."""
+        if self.config.batch_size is not None:
+            yield from range(0, len(order), self.config.batch_size)
+        else:
+            tokens_before = np.concatenate([[0], np.cumsum(self.lengths[order])])
+            cut = 0
+            while cut < len(order):
+                yield cut
+                cut = int(tokens_before.searchsorted(tokens_before[cut] + self.config.tokens, side="right")) - 1
+        yield len(order)
+
+
+def deal(positions: Positions, lengths: NDArray[np.int64], ranks: int) -> list[list[int]]:
+    """Each rank's share of a step, longest first. The longest example left always goes to the lightest rank."""
+    costs = lengths[positions]
+    order = np.lexsort((positions, -costs))
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [(0, rank) for rank in range(ranks)]
+    for position, cost in zip(positions[order].tolist(), costs[order].tolist(), strict=True):
+        load, rank = loads[0]
+        shares[rank].append(position)
+        heapq.heapreplace(loads, (load + cost, rank))
+    return shares

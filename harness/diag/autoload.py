@@ -1,0 +1,67 @@
+"""Whether torch loaded device plug-ins such as torch_npu when it was imported. Imports no torch itself.
+
+The variable is only a request; `torch_npu_loaded` is the fact. That import claims a device, which can skew one
+arm of a comparison.
+"""
+
+import json
+import os
+import sys
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from typing import Any
+
+VARIABLE = "TORCH_DEVICE_BACKEND_AUTOLOAD"
+FORMAT_VERSION = 1
+_RAW_LIMIT = 64
+
+
+@dataclass(frozen=True)
+class Request:
+    """The variable as torch read it. It is kept because torch_npu rewrites the variable while it loads."""
+
+    raw: str | None
+    too_late: bool = False  # the config asked for another value, but torch had been imported already
+
+
+def request(autoload: bool | None) -> Request:
+    """Apply the config's switch, which must happen before the first `import torch`. None leaves the variable."""
+    raw = os.environ.get(VARIABLE)
+    if autoload is None:
+        return Request(raw)
+    if "torch" in sys.modules:
+        return Request(raw, too_late=autoload != _enables(raw))
+    os.environ[VARIABLE] = str(int(autoload))
+    return Request(os.environ[VARIABLE])
+
+
+def record(asked: Request, rank: int) -> dict[str, Any]:
+    """Take it after all set-up imports, since an explicit import loads a plug-in whatever the variable says."""
+    raw = asked.raw
+    return {
+        "version": FORMAT_VERSION,
+        "rank": rank,
+        "setting": "unset" if raw is None else raw if raw in ("0", "1") else "invalid",
+        "raw": None if raw is None else raw[:_RAW_LIMIT],
+        "raw_truncated": raw is not None and len(raw) > _RAW_LIMIT,
+        "effective": "enabled" if _enables(raw) else "disabled",
+        "torch_imported": "torch" in sys.modules,
+        "torch_npu_loaded": "torch_npu" in sys.modules,
+        "backends": [
+            {"name": point.name, "entry_point": point.value, "loaded": point.module in sys.modules}
+            for point in entry_points(group="torch.backends")
+        ],
+    }
+
+
+def as_line(entry: dict[str, Any]) -> str:
+    words = {key: json.dumps(entry[key]) for key in ("raw", "raw_truncated", "torch_imported", "torch_npu_loaded")}
+    return (
+        f"torch_backend_autoload setting={entry['setting']} raw={words['raw']} "
+        f"raw_truncated={words['raw_truncated']} effective={entry['effective']} "
+        f"torch_imported={words['torch_imported']} torch_npu_loaded={words['torch_npu_loaded']}"
+    )
+
+
+def _enables(raw: str | None) -> bool:
+    return raw in (None, "1")

@@ -1,0 +1,21 @@
+"""Moving a loss's inputs to the device."""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+
+def move(value: Any, device: torch.device) -> Any:
+    """A copy of `value` with its tensors on `device`. NumPy arrays stay, for what the host must still read."""
+    if isinstance(value, torch.Tensor):
+        return value.to(device, non_blocking=True)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = (field.name for field in dataclasses.fields(value) if field.init)
+        return dataclasses.replace(value, **{name: move(getattr(value, name), device) for name in fields})
+    if isinstance(value, dict):
+        return {key: move(item, device) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [move(item, device) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return value

@@ -1,0 +1,127 @@
+"""The contract that every loss keeps. A loss states sums; the engine alone divides and talks to other ranks."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+from torch import Tensor, nn
+
+from harness.data.batch import Batch
+from harness.data.examples import FILLER_INDEX
+from harness.data.randomness import keyed_rng
+from harness.engine.findings import Findings
+from harness.world import World
+
+B = TypeVar("B", bound=Batch)
+Inputs = TypeVar("Inputs")
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int  # from 1; in an evaluation, the number of steps trained so far
+    total: int
+    epoch: int
+    seed: int
+    training: bool
+    world: World
+
+    def rng(self, index: int, purpose: str) -> np.random.Generator:
+        """The random stream of one example: the same on any rank, new each epoch, fixed in evaluation."""
+        return keyed_rng(self.seed, purpose, int(self.training), self.epoch, index - FILLER_INDEX)
+
+
+@dataclass(frozen=True)
+class Prepared(Generic[Inputs]):
+    """One micro-batch, ready for `forward`."""
+
+    inputs: Inputs  # the engine moves the tensors in it, through dataclasses, tuples, lists and dicts
+    denominators: Mapping[str, float]  # per term: this micro-batch's part of the step's denominator
+    flops: float = 0.0  # of forward and backward on real tokens, for MFU; 0 if unknown
+    work: float | None = None  # what is computed, padding included, in any unit; None counts examples
+
+
+class Ratio(NamedTuple):
+    """A metric, divided only once both parts are summed over micro-batches and ranks. Scalars or vectors."""
+
+    numerator: Tensor
+    denominator: Tensor | float
+
+
+class Output(NamedTuple):
+    """Every call must return the same names, whatever the batch holds."""
+
+    terms: Mapping[str, Tensor]  # weighted numerators: loss = sum of term / its denominator over the whole step
+    metrics: Mapping[str, Ratio]
+
+
+@dataclass(frozen=True)
+class ParameterGroup:
+    """Parameters that share factors on the scheduled learning rate and on the weight decay."""
+
+    parameters: list[nn.Parameter]
+    lr_scale: Callable[[Step], float] = field(default=lambda step: 1.0)
+    decay_scale: Callable[[Step], float] = field(default=lambda step: 1.0)
+
+
+class Loss(nn.Module, Generic[B, Inputs]):
+    """A trainable model with its objective.
+
+    Read parameters only in `prepare` and `forward`, which the engine wraps, and pass any weight that a
+    hand-written gradient needs as an input of its autograd function. Keep frozen models out of the module
+    tree, so that they are neither broadcast nor saved.
+    """
+
+    def prepare(self, batches: Sequence[B], step: Step) -> Sequence[Prepared[Inputs]]:
+        """See all of this rank's micro-batches, fillers included, before any gradient is taken.
+
+        It runs once per step on every rank, without autograd, so step-wide collectives belong here.
+        """
+        return [self.prepare_batch(batch, step) for batch in batches]
+
+    def prepare_batch(self, batch: B, step: Step) -> Prepared[Inputs]:
+        """All that a loss needs in place of `prepare` when its micro-batches are independent."""
+        raise NotImplementedError
+
+    def forward(self, inputs: Inputs) -> Output:
+        """Use every trainable parameter, even for a batch that has nothing to learn from."""
+        raise NotImplementedError
+
+    def export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
+        """Write the servable model from the gathered `state_dict`. Only rank 0 is asked."""
+        from safetensors.torch import save_file
+
+        save_file({name: weight.clone() for name, weight in weights.items()}, folder / "model.safetensors")
+
+    def evaluate(self, step: Step) -> Findings:
+        """Whatever held-out terms and metrics cannot express. Every rank is asked; rank 0's answer is shown."""
+        return Findings()
+
+    def after_update(self, step: Step) -> None:
+        """Called on every rank once the weights have changed: the place for a teacher's average."""
+
+    def shard_units(self) -> list[nn.Module]:
+        """Submodules that FSDP gathers one at a time. Tied weights must not be split between them."""
+        return []
+
+    def compile_parts(self) -> None:
+        """Act on `train.compile`, in place."""
+        self.compile()
+
+    def parameter_groups(self) -> list[ParameterGroup]:
+        trainable = self.trainable()
+        return [
+            ParameterGroup([parameter for parameter in trainable if parameter.ndim > 1]),
+            ParameterGroup([parameter for parameter in trainable if parameter.ndim <= 1], decay_scale=lambda _: 0.0),
+        ]
+
+    def clipping_groups(self) -> list[list[nn.Parameter]]:
+        """Sets of parameters whose gradient norms are clipped separately."""
+        return [self.trainable()]
+
+    def trainable(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self.parameters() if parameter.requires_grad]
+
+
+AnyLoss = Loss[Any, Any]

@@ -1,0 +1,62 @@
+"""AdamW with its schedule and gradient clipping."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
+
+from harness.engine.config import OptimConfig
+from harness.engine.loss import AnyLoss, Step
+from harness.trace import scope
+
+
+def learning_rate(config: OptimConfig, step: int, total: int) -> float:
+    """The rate of `step`, counted from 1. Neither the first step nor the last is wasted on a rate of 0."""
+    warmup = config.warmup_steps(total)
+    if step <= warmup:
+        return config.lr * step / warmup
+    done = (step - 1 - warmup) / (total - warmup)
+    left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}[config.schedule]
+    return config.lr * (config.final_lr_share + (1 - config.final_lr_share) * left)
+
+
+class Optimizer:
+    """Build it after the loss is wrapped, since FSDP replaces the parameters."""
+
+    def __init__(self, loss: AnyLoss, config: OptimConfig, device: torch.device) -> None:
+        self.config = config
+        self._groups = [group for group in loss.parameter_groups() if group.parameters]
+        self._clipping_groups = loss.clipping_groups()
+        self._adamw = torch.optim.AdamW(
+            [{"params": group.parameters} for group in self._groups],
+            betas=(config.betas[0], config.betas[1]),
+            eps=config.eps,
+            fused=device.type in ("cpu", "cuda") or None,
+        )
+
+    def clip(self) -> Tensor:
+        """Clip each group, and return the norm that all the gradients had together before."""
+        norms = [_gradient_norm(parameters) for parameters in self._clipping_groups]
+        if self.config.clip is not None:
+            for parameters, norm in zip(self._clipping_groups, norms, strict=True):
+                clip_grads_with_norm_(parameters, self.config.clip, norm)
+        return torch.linalg.vector_norm(torch.stack(norms))
+
+    def step(self, step: Step) -> None:
+        rate = learning_rate(self.config, step.number, step.total)
+        for group, settings in zip(self._groups, self._adamw.param_groups, strict=True):
+            settings["lr"] = rate * group.lr_scale(step)
+            settings["weight_decay"] = self.config.weight_decay * group.decay_scale(step)
+        self._adamw.step()
+
+    def zero_grad(self) -> None:
+        self._adamw.zero_grad()
+
+
+def _gradient_norm(parameters: list[nn.Parameter]) -> Tensor:
+    norm = get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
+    if not hasattr(norm, "full_tensor"):
+        return norm
+    with scope("wait"):  # under FSDP each rank holds the norm of its own shards
+        return norm.full_tensor()

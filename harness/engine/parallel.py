@@ -1,0 +1,95 @@
+"""How a loss is spread over ranks. The loop sees only `Parallel`."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from harness.engine.loss import AnyLoss, Output
+from harness.errors import UserError
+from harness.trace import scope
+from harness.world import World
+
+
+class Parallel:
+    """One rank, with nothing to share."""
+
+    def __init__(self, loss: AnyLoss, world: World) -> None:
+        self.loss = loss
+        self.world = world
+        self._module: nn.Module = loss
+
+    def micro_batches_to_run(self, own: int) -> int:
+        return max(own, 1)
+
+    def micro_batch(self, *, last: bool) -> AbstractContextManager[Any]:
+        """Spans the forward and backward pass of one micro-batch."""
+        return nullcontext()
+
+    def forward(self, inputs: Any) -> Output:
+        return self._module(inputs)
+
+    def backward(self, loss: Tensor) -> None:
+        (loss * self.world.size).backward()  # DDP and FSDP average over ranks what must be summed
+
+    def release_gathered(self) -> None:
+        """Make the modules hold the parameters that the optimiser updates."""
+
+    def gathered_weights(self) -> dict[str, Tensor]:
+        """The whole `state_dict` on the host. Every rank must call; only rank 0 is sure to get it."""
+        weights = self.loss.state_dict() if self.world.is_main else {}
+        return {name: weight.cpu() for name, weight in weights.items()}
+
+
+class Replicated(Parallel):
+    """DDP. Ranks may run different numbers of micro-batches, as gradients are reduced only in the last."""
+
+    def __init__(self, loss: AnyLoss, world: World) -> None:
+        super().__init__(loss, world)
+        # Syncing buffers would be a collective in every forward pass. torch 2.13 renamed the switch.
+        renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+        no_buffer_sync: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+        self._module = self._ddp = DistributedDataParallel(loss, gradient_as_bucket_view=True, **no_buffer_sync)
+        self._names = [name for name, parameter in loss.named_parameters() if parameter.requires_grad]
+        self._without_gradient: set[str] = set()
+        self._waiting = ExitStack()
+        for name in self._names:
+            loss.get_parameter(name).register_post_accumulate_grad_hook(partial(self._on_gradient, name))
+
+    @contextmanager
+    def micro_batch(self, *, last: bool) -> Iterator[None]:
+        self._without_gradient = set(self._names) if last else set()
+        with nullcontext() if last else self._ddp.no_sync():
+            yield
+
+    def backward(self, loss: Tensor) -> None:
+        with self._waiting:
+            super().backward(loss)
+        if self._without_gradient:
+            raise UserError(
+                f"The loss gave no gradient to {', '.join(sorted(self._without_gradient))} on rank "
+                f"{self.world.rank}, so its peers would wait for ever. Use every trainable parameter in every "
+                "forward pass, at weight 0 if need be, or freeze it."
+            )
+
+    def _on_gradient(self, name: str, _: Tensor) -> None:
+        """Once the last gradient is in, the rest of `backward()` is waiting for the other ranks."""
+        if name in self._without_gradient:
+            self._without_gradient.remove(name)
+            if not self._without_gradient:
+                self._waiting.enter_context(scope("wait"))
+
+
+def parallelize(loss: AnyLoss, kind: str, world: World) -> Parallel:
+    loss.to(world.device)
+    if world.size == 1:
+        return Parallel(loss, world)
+    if kind == "ddp":
+        return Replicated(loss, world)
+    from harness.engine.sharded import Sharded  # FSDP takes seconds to import
+
+    return Sharded(loss, world)

@@ -1,0 +1,63 @@
+"""FSDP2. Each rank builds the whole model first and then keeps its shard."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor
+
+from harness.engine.loss import AnyLoss
+from harness.engine.parallel import Parallel
+from harness.trace import scope
+from harness.world import World
+
+
+class Sharded(Parallel):
+    def __init__(self, loss: AnyLoss, world: World) -> None:
+        super().__init__(loss, world)
+        mesh = init_device_mesh(world.device.type, (world.size,))
+        for unit in [*loss.shard_units(), loss]:
+            fully_shard(unit, mesh=mesh)
+        register_fsdp_forward_method(loss, "prepare")
+        self._units = [module for module in loss.modules() if isinstance(module, FSDPModule)]
+        if world.device.type == "cpu":  # elsewhere these run on side streams and block nothing
+            for sharded in self._units:
+                sharded.set_custom_all_gather(_Timed("all_gather"))  # type: ignore[arg-type]
+                sharded.set_custom_reduce_scatter(_Timed("reduce_scatter"))  # type: ignore[arg-type]
+
+    def micro_batches_to_run(self, own: int) -> int:
+        """Every pass gathers weights, so all ranks must run equally many."""
+        return int(self.world.max(torch.tensor(max(own, 1))))
+
+    def release_gathered(self) -> None:
+        for unit in self._units:
+            unit.reshard()
+
+    def gathered_weights(self) -> dict[str, Tensor]:
+        self.release_gathered()
+        weights = {}
+        for name, weight in self.loss.state_dict().items():
+            whole = weight.full_tensor() if isinstance(weight, DTensor) else weight
+            if self.world.is_main:
+                weights[name] = whole.cpu()
+        return weights
+
+
+class _Timed:
+    """One of FSDP's collectives, traced as waiting so that it does not pass for compute."""
+
+    def __init__(self, kind: str) -> None:
+        # torch 2.13 renamed both.
+        older = {"all_gather": "all_gather_into_tensor", "reduce_scatter": "reduce_scatter_tensor"}[kind]
+        self._collective = getattr(dist, f"{kind}_single", None) or getattr(dist, older)
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **options: Any) -> Any:
+        with scope("wait"):
+            return self._collective(output_tensor, input_tensor, **options)

@@ -1,0 +1,54 @@
+"""What `loss._target_` names: a loss's settings, which know how to load its data and build it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+if TYPE_CHECKING:
+    import torch
+
+    from harness.data.config import DataConfig
+    from harness.data.examples import Splits
+    from harness.engine.loss import AnyLoss
+    from harness.engine.trainer import Feed
+    from harness.models.source import ModelSource
+    from harness.world import World
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """What a loss is built from."""
+
+    source: ModelSource
+    splits: Splits[Any]
+    training: Feed
+    held_out: Feed
+    steps: int
+    dtype: torch.dtype  # of matrix products, and so of frozen models
+    cache_root: Path
+    world: World
+
+    @property
+    def packs(self) -> bool:
+        return self.training.loader.collator.packs
+
+
+@dataclass(frozen=True)
+class LossConfig:
+    """Subclasses import torch only inside their methods, so that a bad key is refused at once."""
+
+    name: str
+
+    reads_pairs: ClassVar[bool] = False
+    demo_keys: ClassVar[tuple[str, ...]] = ()  # keys whose defaults are sized for a demo on a CPU
+
+    def load_data(self, data: DataConfig, source: ModelSource) -> Splits[Any]:
+        """Also the place to refuse data or a model that cannot work: no weights have been read yet."""
+        from harness.data.text.load import load_text_data
+
+        return load_text_data(data, source.tokenizer, pairs=self.reads_pairs)
+
+    def build(self, workshop: Workshop) -> AnyLoss:
+        raise NotImplementedError

@@ -1,0 +1,97 @@
+"""The shape of a draft, and how it follows from its target's."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from harness.errors import UserError
+
+if TYPE_CHECKING:
+    from harness.losses.draft.config import DraftConfig
+    from harness.models.source import ModelSource
+
+
+@dataclass(frozen=True)
+class MarkovHeadSpec:
+    kind: str  # vanilla, gated or rnn
+    rank: int
+    feeds_confidence: bool
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A draft is Qwen3-shaped, whatever the family of its target."""
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    rms_norm_eps: float
+    rope_theta: float
+    max_positions: int
+    num_target_layers: int
+    target_layer_ids: tuple[int, ...]
+    mask_token_id: int
+    block_size: int
+    shift: int  # slot k predicts the token k + shift places after the anchor
+    head: MarkovHeadSpec
+
+
+def describe_draft(settings: DraftConfig, source: ModelSource, *, shift: int, head: MarkovHeadSpec) -> Architecture:
+    """Widths are the target's. One without RoPE, GQA or a gated MLP, such as GPT-2, gets usual values."""
+    from harness.models.language_model import head_size
+
+    target = source.config
+    rope = getattr(target, "rope_parameters", None) or {}
+    return Architecture(
+        vocab_size=target.vocab_size,
+        hidden_size=target.hidden_size,
+        intermediate_size=getattr(target, "intermediate_size", None) or 4 * target.hidden_size,
+        num_layers=settings.num_layers,
+        num_heads=target.num_attention_heads,
+        num_kv_heads=getattr(target, "num_key_value_heads", None) or target.num_attention_heads,
+        head_dim=head_size(target),
+        rms_norm_eps=getattr(target, "rms_norm_eps", 1e-6),
+        rope_theta=float(rope.get("rope_theta", 10_000)),
+        max_positions=getattr(target, "max_position_embeddings", 32_768),
+        num_target_layers=target.num_hidden_layers,
+        target_layer_ids=choose_taps(settings.target_layer_ids, settings.num_layers, target.num_hidden_layers),
+        mask_token_id=choose_mask_token(settings.mask_token_id, source.tokenizer, target.vocab_size),
+        block_size=settings.block_size,
+        shift=shift,
+        head=head,
+    )
+
+
+def choose_taps(requested: list[int] | None, draft_layers: int, target_layers: int) -> tuple[int, ...]:
+    """By default one tap per draft layer, evenly spread; fewer where a shallow target would repeat one."""
+    last = target_layers - 2  # servers cannot tap the final layer
+    if last < 0:
+        raise UserError("The target has one layer, and a draft cannot tap the last. Choose a deeper model.name.")
+    if requested is not None:
+        if requested[-1] > last:
+            raise UserError(
+                f"loss.target_layer_ids={requested} is out of range for a target of {target_layers} layers. "
+                f"Use ids from 0 to {last}."
+            )
+        return tuple(requested)
+    if draft_layers == 1:
+        spread = [target_layers // 2]
+    else:
+        spread = [round(1 + layer * (target_layers - 4) / (draft_layers - 1)) for layer in range(draft_layers)]
+    return tuple(sorted({min(max(tap, 0), last) for tap in spread}))
+
+
+def choose_mask_token(requested: int | None, tokenizer: Any, vocab_size: int) -> int:
+    if requested is not None and requested >= vocab_size:
+        raise UserError(f"loss.mask_token_id={requested} is not in the target's vocabulary. Use 0 to {vocab_size - 1}.")
+    spare_row = len(tokenizer)
+    special = (tokenizer.pad_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id)
+    for candidate in (requested, tokenizer.mask_token_id, spare_row, *special):
+        if candidate is not None and candidate < vocab_size:
+            return int(candidate)
+    raise UserError("The tokeniser has no mask, pad, end or unknown token. Set loss.mask_token_id to a rare token.")

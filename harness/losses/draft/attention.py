@@ -1,0 +1,63 @@
+"""What a slot may see: its document's context strictly before the anchor, and all of its own block."""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from harness.losses.chunks import chunks
+from harness.losses.draft.blocks import Blocks
+
+_CPU_GROUP_SLOTS = 128
+_ACCELERATOR_GROUP_SLOTS = 1024
+
+
+class KeysValues(NamedTuple):
+    keys: Tensor  # [key/value heads, rows, head size]
+    values: Tensor
+
+
+class Attend(Protocol):
+    def __call__(self, layer: int, queries: Tensor, context: KeysValues, own: KeysValues) -> Tensor:
+        """`queries` and the result are [heads, slots, head size]; `own` has the same slots."""
+
+
+class GroupedAttention:
+    """Attends a few neighbouring blocks at a time.
+
+    One mask over all slots would cost slots x (context + slots). A group needs only the context before its last
+    anchor, and only its own slots.
+    """
+
+    def __init__(self, blocks: Blocks) -> None:
+        size, device = blocks.supervised.shape[1], blocks.anchors.device
+        group_blocks = max(1, (_CPU_GROUP_SLOTS if device.type == "cpu" else _ACCELERATOR_GROUP_SLOTS) // size)
+        self._contexts: list[slice] = []
+        counts = []
+        for start, anchors in blocks.documents:
+            for group in chunks(len(anchors), group_blocks):
+                self._contexts.append(slice(start, start + int(anchors[group.stop - 1])))
+                counts.append(group.stop - group.start)
+        self._slots = [count * size for count in counts]
+        self._masks = [
+            _visibility(anchors, context, size)
+            for anchors, context in zip(blocks.anchors.split(counts), self._contexts, strict=True)
+        ]
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # the groups differ in every batch
+    def __call__(self, layer: int, queries: Tensor, context: KeysValues, own: KeysValues) -> Tensor:
+        per_group = (part.split(self._slots, dim=1) for part in (queries, *own))
+        results = []
+        for rows, mask, query, own_keys, own_values in zip(self._contexts, self._masks, *per_group, strict=True):
+            keys = torch.cat([context.keys[:, rows], own_keys], dim=1)
+            values = torch.cat([context.values[:, rows], own_values], dim=1)
+            results.append(scaled_dot_product_attention(query[None], keys[None], values[None], mask, enable_gqa=True))
+        return torch.cat(results, dim=2)[0]
+
+
+def _visibility(anchors: Tensor, context: slice, block_size: int) -> Tensor:
+    """[slots, context + slots]. A slot always sees itself, so no softmax is over nothing."""
+    block_of_slot = torch.arange(len(anchors) * block_size, device=anchors.device) // block_size
+    positions = torch.arange(context.start, context.stop, device=anchors.device)
+    return torch.cat([positions < anchors[block_of_slot, None], block_of_slot == block_of_slot[:, None]], dim=1)

@@ -1,0 +1,93 @@
+"""From anchors to blocks: each slot's label and weight. All of it is worked out on the host."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from harness.data.batch import TextBatch
+
+
+@dataclass(frozen=True)
+class Slots:
+    """The supervised slots, ordered by source: the position of the token just before a slot's label.
+
+    Overlapping blocks share sources, and with them the teacher's distribution and the previous token.
+    """
+
+    places: Tensor  # [slots]: in the flattened [blocks, block size]
+    labels: Tensor  # [slots]
+    weights: Tensor  # [slots]
+    sources: Tensor  # [sources]: distinct positions in the flattened batch
+    source_of: Tensor  # [slots]: into `sources`, never decreasing
+    source_of_on_host: NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """All blocks of a micro-batch, document after document. There is always at least one."""
+
+    anchors: Tensor  # [blocks]: positions in the flattened batch
+    documents: list[tuple[int, NDArray[np.int64]]]  # (start, anchors within it) of each document that has blocks
+    previous: Tensor  # [blocks, block size]: the true token before each slot's label
+    supervised: Tensor  # [blocks, block size]
+    slots: Slots
+
+    def spread(self, values: Tensor) -> Tensor:
+        """[slots] -> [blocks, block size], with 0 where nothing is supervised."""
+        grid = torch.zeros(self.supervised.numel(), device=values.device)
+        return grid.index_copy_(0, self.slots.places, values.float()).view_as(self.supervised)
+
+    def at_slots(self, grid: Tensor) -> Tensor:
+        """[blocks, block size, ...] -> [slots, ...]"""
+        return grid.flatten(0, 1).index_select(0, self.slots.places)
+
+
+def build_blocks(
+    batch: TextBatch,
+    anchors: Sequence[NDArray[np.int64]],
+    *,
+    block_size: int,
+    shift: int,
+    stop_at_hole: bool,
+    gamma: float | None,
+) -> Blocks:
+    """`anchors` holds each document's own positions. No label lies beyond its document."""
+    documents = [(span, found) for span, found in zip(batch.spans, anchors, strict=True) if len(found)]
+    alive = bool(documents)
+    if not alive:  # one dead block takes the real graph's path, so that every parameter gets its zero gradient
+        documents = [(batch.spans[0], np.zeros(1, np.int64))]
+    flat_anchors = np.concatenate([span.start + found for span, found in documents])
+    ends = np.concatenate([np.full(len(found), span.start + span.length) for span, found in documents])
+
+    ids, targets = batch.input_ids.flatten().numpy(), batch.loss_mask.flatten().numpy()
+    depths = np.arange(block_size) + shift
+    wanted = flat_anchors[:, None] + depths
+    label_at = np.minimum(wanted, ends[:, None] - 1)
+    source_at = np.maximum(label_at - 1, flat_anchors[:, None])
+    supervised = alive & (wanted == label_at) & targets[label_at] & (depths >= 1)
+    if stop_at_hole:
+        supervised[:, 1 - shift :] = np.logical_and.accumulate(supervised[:, 1 - shift :], axis=1)
+
+    places = np.flatnonzero(supervised)
+    places = places[np.argsort(source_at.flat[places], kind="stable")]
+    sources, source_of = np.unique(source_at.flat[places], return_inverse=True)
+    decay = np.exp(-(depths - 1) / gamma) if gamma else np.ones(block_size)
+    slots = Slots(
+        places=torch.from_numpy(places),
+        labels=torch.from_numpy(ids[label_at.flat[places]]),
+        weights=torch.from_numpy(decay[places % block_size]).float(),
+        sources=torch.from_numpy(sources),
+        source_of=torch.from_numpy(source_of),
+        source_of_on_host=source_of,
+    )
+    return Blocks(
+        anchors=torch.from_numpy(flat_anchors),
+        documents=[(span.start, found) for span, found in documents],
+        previous=torch.from_numpy(ids[source_at]),
+        supervised=torch.from_numpy(supervised),
+        slots=slots,
+    )

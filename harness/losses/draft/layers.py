@@ -1,0 +1,101 @@
+"""A Qwen3 decoder layer whose keys and values also come from the target's features."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import rms_norm, silu
+
+from harness.losses.draft.architecture import Architecture
+from harness.losses.draft.attention import Attend, KeysValues
+
+
+class RMSNorm(nn.Module):
+    """Always in float32."""
+
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(size))
+        self.eps = eps
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return rms_norm(rows.float(), self.weight.shape, self.weight.float(), self.eps)
+
+
+class Rotation(NamedTuple):
+    """RoPE at given positions. It turns each pair (i, i + head size / 2)."""
+
+    cos: Tensor  # [rows, head size / 2]
+    sin: Tensor
+
+    @classmethod
+    def at(cls, positions: Tensor, architecture: Architecture) -> "Rotation":
+        exponents = torch.arange(0, architecture.head_dim, 2, device=positions.device) / architecture.head_dim
+        angles = positions[:, None] * architecture.rope_theta**-exponents
+        return cls(angles.cos(), angles.sin())
+
+    def turn(self, heads: Tensor) -> Tensor:
+        first, second = heads.chunk(2, dim=-1)
+        return torch.cat([first * self.cos - second * self.sin, second * self.cos + first * self.sin], dim=-1)
+
+
+class Attention(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        hidden, self.head_dim = architecture.hidden_size, architecture.head_dim
+        self.q_proj = nn.Linear(hidden, architecture.num_heads * self.head_dim, bias=False)
+        self.k_proj = nn.Linear(hidden, architecture.num_kv_heads * self.head_dim, bias=False)
+        self.v_proj = nn.Linear(hidden, architecture.num_kv_heads * self.head_dim, bias=False)
+        self.o_proj = nn.Linear(architecture.num_heads * self.head_dim, hidden, bias=False)
+        self.q_norm = RMSNorm(self.head_dim, architecture.rms_norm_eps)
+        self.k_norm = RMSNorm(self.head_dim, architecture.rms_norm_eps)
+
+    def queries(self, rows: Tensor, rotation: Rotation) -> Tensor:
+        return rotation.turn(self.q_norm(self._heads(self.q_proj(rows))))
+
+    def keys_values(self, rows: Tensor, rotation: Rotation) -> KeysValues:
+        keys = rotation.turn(self.k_norm(self._heads(self.k_proj(rows))))
+        return KeysValues(keys, self._heads(self.v_proj(rows)))
+
+    def _heads(self, rows: Tensor) -> Tensor:
+        return rows.unflatten(-1, (-1, self.head_dim)).transpose(0, 1)  # [heads, rows, head size]
+
+
+class MLP(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(architecture.hidden_size, architecture.intermediate_size, bias=False)
+        self.up_proj = nn.Linear(architecture.hidden_size, architecture.intermediate_size, bias=False)
+        self.down_proj = nn.Linear(architecture.intermediate_size, architecture.hidden_size, bias=False)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.down_proj(silu(self.gate_proj(rows)) * self.up_proj(rows))
+
+
+class Layer(nn.Module):
+    def __init__(self, architecture: Architecture, number: int) -> None:
+        super().__init__()
+        self.number = number
+        self.input_layernorm = RMSNorm(architecture.hidden_size, architecture.rms_norm_eps)
+        self.self_attn = Attention(architecture)
+        self.post_attention_layernorm = RMSNorm(architecture.hidden_size, architecture.rms_norm_eps)
+        self.mlp = MLP(architecture)
+
+    def forward(
+        self,
+        slots: Tensor,
+        slot_rotation: Rotation,
+        context: Tensor,
+        context_rotation: Rotation,
+        attend: Attend,
+    ) -> Tensor:
+        """Every layer reads the same `context`, which none updates or normalises again."""
+        attention, normed = self.self_attn, self.input_layernorm(slots)
+        attended = attend(
+            self.number,
+            attention.queries(normed, slot_rotation),
+            attention.keys_values(context, context_rotation),
+            attention.keys_values(normed, slot_rotation),
+        )
+        slots = slots + attention.o_proj(attended.transpose(0, 1).flatten(1))
+        return slots + self.mlp(self.post_attention_layernorm(slots))

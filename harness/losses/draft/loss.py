@@ -1,0 +1,101 @@
+"""What all draft methods share: anchors, the target's features and the backbone. A method adds its objective."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, Generic, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from harness.data.batch import TextBatch
+from harness.engine.loss import Loss, Output, Prepared, Step
+from harness.losses.draft.anchors import adjacent_targets, sample_anchors
+from harness.losses.draft.attention import GroupedAttention
+from harness.losses.draft.blocks import Blocks, build_blocks
+from harness.losses.draft.config import DraftConfig
+from harness.losses.draft.files import save_draft
+from harness.losses.draft.model import DraftModel
+from harness.losses.draft.target import Features, Target
+
+Settings = TypeVar("Settings", bound=DraftConfig)
+
+
+@dataclass(frozen=True)
+class DraftInputs:
+    batch: TextBatch
+    blocks: Blocks
+
+
+class DraftLoss(Loss[TextBatch, DraftInputs], Generic[Settings]):
+    terms: ClassVar[tuple[str, ...]]
+    stop_at_hole: ClassVar[bool] = False  # whether a non-target ends the supervision of its block
+    eligible = staticmethod(adjacent_targets)
+
+    def __init__(self, settings: Settings, draft: DraftModel, target: Target) -> None:
+        super().__init__()
+        self.settings = settings
+        self.draft = draft
+        self.target = target
+        self._layer_weights = sum(parameter.numel() for parameter in draft.layers.parameters())
+
+    @property
+    def gamma(self) -> float | None:
+        """Slots weigh exp(-(depth - 1) / gamma); None weighs them equally."""
+        raise NotImplementedError
+
+    def objective(self, hidden: Tensor, inputs: DraftInputs, features: Features) -> Output:
+        """`hidden` is [blocks, block size, hidden]."""
+        raise NotImplementedError
+
+    def prepare_batch(self, batch: TextBatch, step: Step) -> Prepared[DraftInputs]:
+        return self.prepare_anchored(batch, sample_anchors(batch, step, self.settings.num_anchors, self.eligible))
+
+    def prepare_anchored(self, batch: TextBatch, anchors: Sequence[NDArray[np.int64]]) -> Prepared[DraftInputs]:
+        shape = self.draft.architecture
+        blocks = build_blocks(
+            batch,
+            anchors,
+            block_size=shape.block_size,
+            shift=shape.shift,
+            stop_at_hole=self.stop_at_hole,
+            gamma=self.gamma,
+        )
+        weight = float(blocks.slots.weights.sum(dtype=torch.float64))
+        target_flops = self.target.model.forward_flops
+        draft_flops = self._draft_flops(blocks, sum(map(len, anchors)))
+        return Prepared(
+            DraftInputs(batch, blocks),
+            denominators=dict.fromkeys(self.terms, weight),
+            flops=draft_flops + target_flops([span.length for span in batch.spans]),
+            work=draft_flops + target_flops(batch.segments),
+        )
+
+    def forward(self, inputs: DraftInputs) -> Output:
+        features = self.target.features(inputs.batch)
+        return self.objective(self.slot_states(inputs, features.taps), inputs, features)
+
+    def slot_states(self, inputs: DraftInputs, taps: Tensor) -> Tensor:
+        ids, positions = inputs.batch.input_ids.flatten(), inputs.batch.position_ids.flatten()
+        anchors, attend = inputs.blocks.anchors, GroupedAttention(inputs.blocks)
+        return self.draft(taps, positions, ids[anchors], positions[anchors], self.target.embedding_weight, attend)
+
+    def shard_units(self) -> list[nn.Module]:
+        return list(self.draft.layers)
+
+    def compile_parts(self) -> None:
+        self.target.model.compile_layers()
+        for layer in self.draft.layers:  # the number of slots differs in every batch
+            layer.get_submodule("mlp").compile(dynamic=True)
+
+    def export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
+        draft_weights = {name.removeprefix("draft."): weight for name, weight in weights.items()}
+        save_draft(folder, self.draft.architecture, draft_weights, self.settings.num_anchors, self.target.model.name)
+
+    def _draft_flops(self, blocks: Blocks, anchors: int) -> float:
+        """The draft's layers, forward and backward, and the products with the frozen output matrix."""
+        layers = 6 * self._layer_weights * anchors * self.draft.architecture.block_size
+        products = 2 * len(blocks.slots.places) + len(blocks.slots.sources)
+        return layers + 2 * products * self.target.output_weight.numel()

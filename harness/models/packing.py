@@ -1,0 +1,45 @@
+"""Attention over a packed row, one document at a time: its cost is the sum of the documents' squares."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+IMPLEMENTATION = "lockstep_packed"  # it has no mask function, so transformers builds no [row, row] mask
+
+
+@dataclass
+class Packing:
+    """Travels to each attention layer as a keyword argument."""
+
+    segments: list[int]
+    windows_seen: set[int | None] = field(default_factory=set)  # lets the probe see what the layers asked for
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]  # the segments differ in every batch
+def _attend_per_document(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, _mask: None, **options: Any
+) -> tuple[Tensor, None]:
+    """Query, key and value are [1, heads, row, head size]; the result is [1, row, heads, head size]."""
+    packing: Packing | None = options.pop("packing", None)
+    if packing is None:
+        raise ValueError("it does not pass keyword arguments on to its attention")
+    window = options.get("sliding_window")
+    packing.windows_seen.add(window)
+    documents = zip(*(part.split(packing.segments, dim=2) for part in (query, key, value)), strict=True)
+    results = [sdpa_attention_forward(module, q, k, v, _window_mask(q, window), **options)[0] for q, k, v in documents]
+    return torch.cat(results, dim=1), None
+
+
+def _window_mask(query: Tensor, window: int | None) -> Tensor | None:
+    """None, which means causal, unless the document is longer than the window."""
+    length = query.shape[2]
+    if window is None or length <= window:
+        return None
+    return torch.ones(1, 1, length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)
+
+
+AttentionInterface.register(IMPLEMENTATION, _attend_per_document)

@@ -1,0 +1,108 @@
+"""Where a model comes from: the Hugging Face hub, a local folder, or `model=tiny`."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness.errors import UserError
+from harness.models.config import TINY, ModelConfig
+
+
+class ModelSource:
+    """Loads each part on first use, so that data can be checked before any weight is read."""
+
+    def __init__(self, settings: ModelConfig) -> None:
+        self.name = settings.name
+        self._settings = settings
+        self._folder = Path(settings.name).expanduser()
+
+    @cached_property
+    def revision(self) -> str:
+        """What identifies the weights: the hub's commit, or a hash of a folder's files."""
+        if self.name == TINY:
+            return TINY
+        if not self._folder.is_dir():
+            return self._commit
+        digest = hashlib.sha256()
+        for path in sorted([self._folder / "config.json", *self._folder.glob("*.safetensors")]):
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return f"sha256:{digest.hexdigest()}"
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        if self.name == TINY:
+            from harness.models.tiny import tiny_tokenizer
+
+            return tiny_tokenizer()
+        from transformers import AutoTokenizer
+
+        tokenizer = self._from_pretrained(AutoTokenizer)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of missing files
+            raise UserError(f"model.name={self.name} has no tokeniser. Save one there with `save_pretrained`.")
+        return tokenizer
+
+    @cached_property
+    def config(self) -> Any:
+        if self.name == TINY:
+            from harness.models.tiny import tiny_config
+
+            return tiny_config()
+        from transformers import AutoConfig
+
+        return self._from_pretrained(AutoConfig)
+
+    def causal_lm(self, dtype: torch.dtype) -> Any:
+        if self.name == TINY:
+            from harness.models.tiny import tiny_model
+
+            return tiny_model().to(dtype)
+        from huggingface_hub.utils import enable_progress_bars
+        from transformers import AutoModelForCausalLM
+        from transformers.utils.logging import disable_progress_bar
+
+        disable_progress_bar()  # "Loading weights", once per rank
+        enable_progress_bars()  # downloads
+        model, report = self._from_pretrained(
+            AutoModelForCausalLM, dtype=dtype, use_safetensors=True, output_loading_info=True
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise UserError(
+                f"model.name={self.name} has no weights for {', '.join(missing[:3])}, which would stay random. "
+                "Choose a checkpoint of a causal language model."
+            )
+        return model
+
+    @cached_property
+    def _commit(self) -> str:
+        """Fixed once, so that tokeniser, config and weights cannot come from different commits."""
+        from huggingface_hub import hf_hub_download
+
+        with self._explained():
+            return Path(hf_hub_download(self.name, "config.json", revision=self._settings.revision)).parent.name
+
+    def _from_pretrained(self, kind: Any, **options: Any) -> Any:
+        name, revision = (str(self._folder), None) if self._folder.is_dir() else (self.name, self._commit)
+        with self._explained():
+            return kind.from_pretrained(
+                name, revision=revision, trust_remote_code=self._settings.trust_remote_code, **options
+            )
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # the hub, its HTTP client and transformers share no base class
+            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            if "trust_remote_code" in str(error):
+                cure = "It needs its own code: if you trust that, set model.trust_remote_code=true."
+            elif self._folder.is_dir():
+                cure = "The folder must hold config.json, a tokeniser and weights in safetensors format."
+            else:
+                cure = "Check the name, the network and `hf auth login`, or try model=tiny, which needs no download."
+            raise UserError(f"Could not load model.name={self.name}: {cause}\n{cure}") from error

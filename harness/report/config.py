@@ -1,0 +1,26 @@
+from dataclasses import dataclass
+from typing import Literal
+
+from harness.errors import UserError
+from harness.schema import Positive
+
+_FORBIDDEN_IN_PROJECT = "/\\,#?%:"
+_LONGEST_TAG = 64
+
+
+@dataclass(frozen=True)
+class WandbConfig:
+    mode: Literal["auto", "online", "offline", "disabled"]
+    project: str | None
+    entity: str | None
+    tags: list[str]
+    timeout: Positive
+
+    def __post_init__(self) -> None:
+        if self.project and set(self.project) & set(_FORBIDDEN_IN_PROJECT):
+            raise UserError(
+                f"wandb.project={self.project} may not hold any of {_FORBIDDEN_IN_PROJECT} "
+                "Remove them; a team goes in wandb.entity."
+            )
+        if any(not 0 < len(tag) <= _LONGEST_TAG for tag in self.tags):
+            raise UserError(f"Each of wandb.tags must have 1 to {_LONGEST_TAG} characters.")

@@ -1,0 +1,133 @@
+"""What rank 0 prints. Text from outside is never read as markup."""
+
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TextColumn
+
+from harness.engine.observer import Observer, StepRecord
+from harness.trace import Listener
+
+_REDRAW_SECONDS = 0.1
+_LINE_SECONDS = 10.0  # between progress lines, where the output is a file or a pipe
+_SMOOTHING = 0.2
+
+
+def make_console(*, stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def shown_path(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def show_fields(console: Console, fields: Mapping[str, str]) -> None:
+    width = max(map(len, fields), default=0)
+    for label, text in fields.items():
+        console.print(f"  {label:<{width}}  {text}")
+
+
+class Bar:
+    """A progress bar on a terminal, and now and then a plain line elsewhere. It starts no thread."""
+
+    def __init__(self, console: Console, label: str, total: int) -> None:
+        self._console, self._label, self._total = console, label, total
+        self._shown = time.monotonic()
+        self._live: tuple[Progress, TaskID] | None = None
+        if console.is_interactive:
+            columns = (
+                TextColumn("{task.description}", markup=False),
+                BarColumn(20),
+                TextColumn("{task.fields[status]}", markup=False),
+            )
+            progress = Progress(*columns, console=console, auto_refresh=False, transient=True)
+            self._live = progress, progress.add_task(label, total=total, status="")
+            progress.start()
+
+    def update(self, done: int, status: str, *, urgent: bool = False) -> None:
+        if not urgent and time.monotonic() - self._shown < (_REDRAW_SECONDS if self._live else _LINE_SECONDS):
+            return
+        self._shown = time.monotonic()
+        if self._live:
+            self._live[0].update(self._live[1], completed=done, status=status, refresh=True)
+        else:
+            self._console.print(f"{self._label} {status}")
+
+    def close(self) -> None:
+        if self._live:
+            self._live[0].stop()
+
+
+class TaskProgress(Listener):
+    """Draws what is reported through `trace.progress`, such as tokenising."""
+
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._bars: dict[str, Bar] = {}
+
+    def progress(self, task: str, done: int, total: int) -> None:
+        if done < total:
+            if task not in self._bars:
+                self._bars[task] = Bar(self._console, task, total)
+            self._bars[task].update(done, f"{done / total:.0%}")
+        elif task in self._bars:
+            self._bars.pop(task).close()
+
+    def close(self) -> None:
+        while self._bars:
+            self._bars.popitem()[1].close()
+
+
+class TrainingProgress(Observer):
+    def __init__(self, console: Console, steps: int) -> None:
+        self._console, self._steps = console, steps
+        self._recent: dict[str, float] = {}  # smoothed
+        self._held_out: list[float] = []
+        self._empty_steps = 0
+
+    def __enter__(self) -> "TrainingProgress":
+        self._started = time.monotonic()
+        self._bar = Bar(self._console, "Training", self._steps)
+        return self
+
+    def on_step(self, record: StepRecord) -> None:
+        numbers = record.numbers
+        if record.step:
+            self._empty_steps = int(numbers["train/empty_steps"])
+            self._bar.update(record.step, self._status(record), urgent=record.step in (1, self._steps))
+        if "eval/loss" in numbers:
+            self._held_out.append(numbers["eval/loss"])
+            self._console.print(f"Step {record.step}: held-out loss {numbers['eval/loss']:.4f}.")
+        for note in record.notes:
+            self._console.print(note)
+        for alert in record.alerts:
+            self._console.print(alert, style="yellow")
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._bar.close()
+
+    def summary(self) -> str:
+        words = f"Finished {self._steps} steps in {_clock(time.monotonic() - self._started)}."
+        if self._held_out:
+            words += f" Held-out loss {self._held_out[0]:.4f} -> {self._held_out[-1]:.4f}."
+        if self._empty_steps:
+            words += f" {self._empty_steps} steps had nothing to learn from and changed no weight."
+        return words
+
+    def _status(self, record: StepRecord) -> str:
+        unit = "tokens" if "data/tokens" in record.numbers else "examples"
+        for name in ("time/step", f"data/{unit}"):
+            value = record.numbers[name]
+            self._recent[name] = _SMOOTHING * value + (1 - _SMOOTHING) * self._recent.get(name, value)
+        seconds = self._recent["time/step"]
+        rate, left = self._recent[f"data/{unit}"] / seconds, _clock(seconds * (self._steps - record.step))
+        return (
+            f"{record.step}/{self._steps}  loss {record.numbers['train/loss']:.3f}  {rate:,.0f} {unit}/s  {left} left"
+        )
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))

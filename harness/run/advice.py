@@ -1,0 +1,45 @@
+"""Warnings about a run that will work, but probably not as its user hopes."""
+
+from collections.abc import Iterator
+from functools import reduce
+from typing import Any
+
+from harness.diag import autoload
+from harness.models.config import TINY
+from harness.run.compose import Composer, Plain
+from harness.run.config import Config
+
+
+def demo_size_warnings(config: Config, settings: Plain, composer: Composer) -> Iterator[str]:
+    if config.model.name == TINY or not config.loss.demo_keys:
+        return
+    losses = composer.choices("loss")
+    demo = composer.compose([f"loss={config.loss.name}"]) if config.loss.name in losses else settings
+    if config.model.name == demo["model"]["name"]:
+        return
+    unchanged = [
+        f"{key}={_at(settings, key)}"
+        for key in config.loss.demo_keys
+        if _at(settings, key) == _at(demo, key) and not (key == "train.steps" and config.train.epochs)
+    ]
+    if unchanged:
+        recipes = [name for name in composer.choices("experiment") if name.startswith(config.loss.name)]
+        pointer = " or ".join(f"experiment={name}" for name in recipes) or "the recipes in conf/experiment"
+        yield (
+            f"{', '.join(unchanged)}: these defaults are sized for a demo on a CPU, and are too small to train "
+            f"{config.model.name} well. For real settings see {pointer}."
+        )
+
+
+def autoload_warnings(asked: autoload.Request, records: list[dict[str, Any]]) -> Iterator[str]:
+    if asked.too_late:
+        yield f"The autoload switch came too late: torch was imported already. Set {autoload.VARIABLE} in the shell."
+    if any(record["setting"] == "invalid" for record in records):
+        yield f"{autoload.VARIABLE} is neither 0 nor 1, which torch takes as 0: no device plug-in is loaded."
+    lines = [autoload.as_line(record) for record in records]
+    if odd := [rank for rank, line in enumerate(lines) if line != lines[0]]:
+        yield f"Ranks {odd} differ from rank 0 in their autoload state, which can skew timings. See run.json."
+
+
+def _at(settings: Plain, key: str) -> Any:
+    return reduce(lambda node, name: node[name], key.split("."), settings)

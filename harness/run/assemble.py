@@ -1,0 +1,65 @@
+"""Builds a trainer from a config: the data first, so that a mistake shows before any weight is read."""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from harness.data.examples import Dataset
+from harness.data.loader import Loader
+from harness.data.plan import Plan
+from harness.engine.optim import Optimizer
+from harness.engine.parallel import parallelize
+from harness.engine.trainer import Feed, Trainer
+from harness.errors import UserError
+from harness.losses.config import Workshop
+from harness.models.source import ModelSource
+from harness.run.config import Config
+from harness.world import World
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+def precision(config: Config, device: torch.device) -> str:
+    return config.train.precision or ("fp32" if device.type == "cpu" else "bf16")
+
+
+def prepare_data(config: Config, world: World) -> Workshop:
+    source, collator = ModelSource(config.model), config.collator.build()
+    splits = config.loss.load_data(config.data, source)
+
+    def feed(dataset: Dataset[Any], *, shuffle: bool) -> Feed:
+        collator.check_longest(int(dataset.lengths.max(initial=0)))
+        plan = Plan(dataset.lengths, dataclasses.replace(config.loader, shuffle=shuffle), config.seed)
+        return Feed(plan, Loader(dataset, collator, config.loader, world.rank, world.size))
+
+    training, held_out = feed(splits.train, shuffle=config.loader.shuffle), feed(splits.eval, shuffle=False)
+    steps = config.train.steps if config.train.epochs is None else training.plan.steps_in(config.train.epochs)
+    config.check_length(steps)
+
+    world.meet("reading the data")
+    fingerprints = world.gather(splits.fingerprint)
+    if odd := [rank for rank, fingerprint in enumerate(fingerprints) if fingerprint != fingerprints[0]]:
+        raise UserError(f"Ranks {odd} read other data than rank 0. Give every node the same data.path and tokeniser.")
+    dtype = DTYPES[precision(config, world.device)]
+    return Workshop(source, splits, training, held_out, steps, dtype, config.data.cache_root(), world)
+
+
+def build_trainer(config: Config, workshop: Workshop) -> Trainer:
+    world = workshop.world
+    torch.manual_seed(config.seed)  # every rank starts from the same weights
+    loss = config.loss.build(workshop)
+    world.meet("loading the model")
+    if config.train.compile:
+        loss.compile_parts()
+    parallel = parallelize(loss, config.parallel.kind, world)
+    return Trainer(
+        parallel,
+        Optimizer(loss, config.optim, world.device),
+        workshop.training,
+        workshop.held_out,
+        steps=workshop.steps,
+        eval_every=config.eval.every,
+        seed=config.seed,
+        dtype=workshop.dtype,
+    )

@@ -1,0 +1,149 @@
+"""From overrides to a checked config, without torch, and with Hydra's errors put in plain words."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hydra import compose, initialize_config_dir
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import ConfigCompositionException, HydraException, MissingConfigException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from yaml import YAMLError
+
+from harness.errors import UserError, nearest
+from harness.run.config import Config
+from harness.schema import parse
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # a wheel, or a checkout
+HYDRA_VERSION = "1.3"
+
+Plain = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Composer:
+    """The fields are Hydra's flags of the same names."""
+
+    config_name: str | None = None
+    config_path: str | None = None
+    config_dir: str | None = None
+
+    def jobs(self, overrides: Sequence[str], *, sweep: bool) -> list[Plain]:
+        with self._hydra():
+            each = _expand_sweep(overrides) if sweep else [list(overrides)]
+        return [self.compose(job) for job in each]
+
+    def compose(self, overrides: Sequence[str]) -> Plain:
+        """The resolved config as plain containers, not yet checked."""
+        with self._hydra():
+            try:
+                return resolve(self._compose(overrides))
+            except ConfigCompositionException as error:
+                if "Could not override" in str(error) and "To append to your config" in str(error):
+                    self._explain_unknown_key(overrides)
+                raise
+
+    def choices(self, group: str) -> list[str]:
+        with self._hydra():
+            return GlobalHydra.instance().config_loader().get_group_options(group)
+
+    def _compose(self, overrides: Sequence[str]) -> DictConfig:
+        return compose(self.config_name or "config", [_as_typed(override) for override in _parsed(overrides)])
+
+    def _explain_unknown_key(self, overrides: Sequence[str]) -> None:
+        """Hydra advises a `+`, which would hide a typo. Force the key in and let the schema judge it."""
+        loader = GlobalHydra.instance().config_loader()
+        forced = [
+            override
+            if override.startswith(("+", "~", "hydra")) or loader.get_group_options(override.partition("=")[0])
+            else f"++{override}"
+            for override in overrides
+        ]
+        parse(Config, resolve(self._compose(forced)))
+
+    @contextmanager
+    def _hydra(self) -> Iterator[None]:
+        """A Hydra of our own, which leaves a running one as it was."""
+        running = GlobalHydra.instance().hydra
+        GlobalHydra.instance().clear()
+        try:
+            root = _PACKAGE / self.config_path if self.config_path else CONF
+            with initialize_config_dir(str(root), version_base=HYDRA_VERSION):
+                self._add_config_dir()
+                yield
+        except MissingConfigException as error:
+            raise _unknown_choice(error) from error
+        except (HydraException, OmegaConfBaseException, YAMLError, ValueError) as error:
+            raise UserError(f"The config does not compose: {str(error) or error.__cause__}".strip()) from error
+        finally:
+            GlobalHydra.instance().hydra = running
+
+    def _add_config_dir(self) -> None:
+        if self.config_dir is None:
+            return
+        if not Path(self.config_dir).is_dir():
+            raise UserError(f"--config-dir {self.config_dir} is not a folder.")
+        search_path = GlobalHydra.instance().config_loader().get_search_path()
+        search_path.append("command-line", f"file://{Path(self.config_dir).resolve()}")
+
+
+def load_config(overrides: Sequence[str], composer: Composer | None = None) -> Config:
+    config = parse(Config, (composer or Composer()).compose(overrides))
+    config.check_paths()
+    return config
+
+
+def resolve(composed: DictConfig) -> Plain:
+    try:
+        plain: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    except MissingMandatoryValue as error:
+        raise UserError(f"{error.full_key} has no default in this recipe. Set {error.full_key}=...") from error
+    return plain
+
+
+def _expand_sweep(overrides: Sequence[str]) -> list[list[str]]:
+    """The overrides of each job. A continuous range, which only an adaptive sweeper can draw from, is left out."""
+    choices = [
+        [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
+        if override.is_sweep_override()
+        else [_as_typed(override)]
+        for override in _parsed(overrides)
+        if not override.is_interval_sweep()
+    ]
+    return [list(job) for job in itertools.product(*choices)]
+
+
+def _parsed(overrides: Sequence[str]) -> Iterator[Override]:
+    parser = OverridesParser.create(GlobalHydra.instance().config_loader())
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        if not equals and not key.startswith("~"):
+            raise UserError(f"'{override}' is not an override. Write key=value, with no space around the =.")
+        try:
+            yield parser.parse_overrides([override])[0]
+        except HydraException as error:
+            raise UserError(
+                f"Hydra cannot read {override}. Quote a value that holds brackets, =, ~ or accents twice: "
+                f"\"{key}='{value}'\""
+            ) from error
+
+
+def _as_typed(override: Override) -> str:
+    return str(override.input_line)
+
+
+def _unknown_choice(error: MissingConfigException) -> UserError:
+    group, _, choice = str(error.missing_cfg_file).rpartition("/")
+    if not (group and error.options):
+        return UserError(str(error).partition("\n")[0])
+    return UserError(
+        f"{group}={choice} does not exist. Did you mean {group}={nearest(choice, error.options)}? "
+        f"The choices are {', '.join(error.options)}."
+    )

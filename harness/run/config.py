@@ -1,0 +1,48 @@
+"""The whole config, typed. Neither this module nor any that it imports may import torch."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from harness.data.config import DataConfig
+from harness.data.loader_config import CollatorConfig, LoaderConfig
+from harness.diag.config import DiagConfig
+from harness.engine.config import EvalConfig, OptimConfig, ParallelConfig, TrainConfig
+from harness.errors import UserError
+from harness.losses.config import LossConfig
+from harness.models.config import ModelConfig
+from harness.report.config import WandbConfig
+from harness.schema import Range
+
+
+@dataclass(frozen=True)
+class Config:
+    seed: Annotated[int, Range(at_least=0, below=2**63)]
+    autoload: bool | None
+    loss: LossConfig
+    model: ModelConfig
+    data: DataConfig
+    loader: LoaderConfig
+    collator: CollatorConfig
+    train: TrainConfig
+    eval: EvalConfig
+    optim: OptimConfig
+    parallel: ParallelConfig
+    diag: DiagConfig
+    wandb: WandbConfig
+
+    def __post_init__(self) -> None:
+        if self.train.epochs is None:
+            self.check_length(self.train.steps)
+        if self.train.device == "npu" and self.autoload is False:
+            raise UserError("train.device=npu needs torch_npu, which autoload=false keeps out. Drop one of the two.")
+
+    def check_length(self, steps: int) -> None:
+        if self.optim.warmup_steps(steps) > steps:
+            raise UserError(
+                f"optim.warmup={self.optim.warmup:g} is longer than the run, of {steps} steps. "
+                "Use fewer steps of warm-up, or a share of the run such as optim.warmup=0.04."
+            )
+
+    def check_paths(self) -> None:
+        self.model.check_paths()
+        self.data.check_paths()
