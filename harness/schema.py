@@ -43,6 +43,7 @@ PositiveInt = Annotated[int, Range(at_least=1)]
 NonNegative = Annotated[float, Range(at_least=0)]
 Positive = Annotated[float, Range(above=0)]
 Fraction = Annotated[float, Range(at_least=0, below=1)]
+Share = Annotated[float, Range(at_least=0, at_most=1)]
 
 _SCALARS = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
 

@@ -1,8 +1,8 @@
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Literal
 
 from harness.errors import UserError
-from harness.schema import Count, Fraction, NonNegative, Positive, PositiveInt, Range
+from harness.schema import Count, Fraction, NonNegative, Positive, PositiveInt, Share
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class OptimConfig:
     eps: Positive
     warmup: NonNegative
     schedule: Literal["cosine", "linear", "constant"]
-    final_lr_share: Annotated[float, Range(at_least=0, at_most=1)]
+    final_lr_share: Share
     clip: Positive | None
 
     def __post_init__(self) -> None:

@@ -5,9 +5,13 @@ from typing import Any
 
 import torch
 
+from harness.world import World
+
 
 def move(value: Any, device: torch.device) -> Any:
     """A copy of `value` with its tensors on `device`. NumPy arrays stay, for what the host must still read."""
+    if device.type == "cpu" or isinstance(value, World):
+        return value
     if isinstance(value, torch.Tensor):
         return value.to(device, non_blocking=True)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

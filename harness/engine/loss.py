@@ -38,6 +38,7 @@ class Prepared(Generic[Inputs]):
 
     inputs: Inputs  # the engine moves the tensors in it, through dataclasses, tuples, lists and dicts
     denominators: Mapping[str, float]  # per term: this micro-batch's part of the step's denominator
+    is_empty: bool = False  # nothing to learn from, whatever the denominators say
     flops: float = 0.0  # of forward and backward on real tokens, for MFU; 0 if unknown
     work: float | None = None  # what is computed, padding included, in any unit; None counts examples
 

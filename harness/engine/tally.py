@@ -21,27 +21,30 @@ class StepCounts:
     denominators: dict[str, float]
     data: dict[str, float]  # examples, FLOPs and the batches' own counts
     work: list[float]  # per rank
+    is_empty: bool  # no rank has anything to learn from
 
     @classmethod
     def pool(cls, batches: Sequence[Batch], prepared: Sequence[Prepared[Any]], world: World) -> "StepCounts":
         denominators: Counter[str] = Counter()
         data: Counter[str] = Counter()
-        work = [0.0] * world.size
+        work, useful = [0.0] * world.size, 0
         for batch, ready in zip(batches, prepared, strict=True):
             real = not batch.is_filler
             counts = {"examples": len(batch.index), "flops": ready.flops, **batch.counts()}
             denominators.update({name: real * float(value) for name, value in ready.denominators.items()})
             data.update({name: real * value for name, value in counts.items()})
             work[world.rank] += real * (len(batch.index) if ready.work is None else ready.work)
+            useful += real and not ready.is_empty and any(ready.denominators.values())
 
         terms, names = sorted(denominators), sorted(data)
-        local = [*(denominators[term] for term in terms), *(data[name] for name in names), *work]
+        local = [useful, *(denominators[term] for term in terms), *(data[name] for name in names), *work]
         pooled = iter(world.sum(torch.tensor(local, dtype=torch.float64)).tolist())
-        return cls({term: next(pooled) for term in terms}, {name: next(pooled) for name in names}, list(pooled))
-
-    @property
-    def is_empty(self) -> bool:
-        return not any(self.denominators.values())
+        return cls(
+            is_empty=next(pooled) == 0,
+            denominators={term: next(pooled) for term in terms},
+            data={name: next(pooled) for name in names},
+            work=list(pooled),
+        )
 
 
 @dataclass(frozen=True)

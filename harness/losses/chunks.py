@@ -4,7 +4,9 @@ A chunk is the rows of one matrix product: large enough for the product to run a
 rows of a chunk that go through all elementwise steps together: on a CPU, few enough to stay in cache.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,3 +46,43 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total.addmm_(left, right)
     else:
         total += left @ right
+
+
+@contextmanager
+def by_hand(like: Tensor) -> Iterator[None]:
+    """No autograd and no autocast: the code inside chooses every dtype and forms its own gradients."""
+    with torch.no_grad(), torch.autocast(like.device.type, enabled=False):
+        yield
+
+
+class Buffers:
+    """Memory for products that each chunk reuses, since fresh pages of this size are slow on a CPU."""
+
+    def __init__(self, rows: int) -> None:
+        self._rows = rows
+        self._by_name: dict[str, Tensor] = {}
+
+    def product(self, name: str, rows: Tensor, weight: Tensor) -> Tensor:
+        """rows @ weight.T"""
+        if name not in self._by_name:
+            self._by_name[name] = rows.new_empty(self._rows, len(weight))
+        return torch.mm(rows, weight.T, out=self._by_name[name][: len(rows)])
+
+
+def with_gradients(value: Tensor, gradients: Sequence[Tensor], inputs: Sequence[Tensor]) -> Tensor:
+    """Tie `value` to gradients that are known already: a scalar, or one value per row of a single input."""
+    return _KnownGradients.apply(value, list(gradients), *inputs)
+
+
+class _KnownGradients(torch.autograd.Function):
+    """The weights are inputs of the function, or DDP and FSDP would not see their gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, gradients: list[Tensor], *inputs: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = ctx.__dict__.pop("gradients")  # scaled in place, so a second backward must fail
+        return None, None, *(gradient.mul_(upstream[..., None]) for gradient in gradients)

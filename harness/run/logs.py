@@ -1,4 +1,8 @@
-"""Each rank's log file. Warnings also go to the terminal, so code that warns for all ranks does so on rank 0."""
+"""Each rank's log file.
+
+Warnings, and records with `extra={"show": True}`, also reach the terminal, so code that speaks for all ranks
+does so on rank 0 only.
+"""
 
 import logging
 import sys
@@ -16,8 +20,11 @@ class _Redacted(logging.Formatter):
 
 class _Terminal(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno == logging.WARNING:  # errors are printed by the rank that failed first, and only by it
-            print(self.format(record), file=sys.stderr, flush=True)  # looked up late: the progress bar redirects it
+        # Not errors: the rank that failed first prints its own. The progress bar redirects sys.stderr.
+        if record.levelno == logging.WARNING:
+            print(f"Warning: {self.format(record)}", file=sys.stderr, flush=True)
+        elif getattr(record, "show", False):
+            print(self.format(record), file=sys.stderr, flush=True)
 
 
 @contextmanager
@@ -25,7 +32,7 @@ def logging_to(path: Path) -> Iterator[None]:
     path.parent.mkdir(parents=True, exist_ok=True)
     file, terminal = logging.FileHandler(path, encoding="utf-8"), _Terminal()
     file.setFormatter(_Redacted("%(asctime)s %(levelname)s %(name)s: %(message)s"))
-    terminal.setFormatter(_Redacted("Warning: %(message)s"))
+    terminal.setFormatter(_Redacted("%(message)s"))
     ours, root = logging.getLogger("harness"), logging.getLogger()
     ours.setLevel(logging.INFO)
     ours.addHandler(terminal)

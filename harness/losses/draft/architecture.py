@@ -20,6 +20,16 @@ class MarkovHeadSpec:
 
 
 @dataclass(frozen=True)
+class GruHeadSpec:
+    state_size: int
+    rank: int
+    pure_prefix: int  # depths up to this get no correction
+
+
+HeadSpec = MarkovHeadSpec | GruHeadSpec | None  # DSpark, Domino, DFlash
+
+
+@dataclass(frozen=True)
 class Architecture:
     """A draft is Qwen3-shaped, whatever the family of its target."""
 
@@ -38,14 +48,28 @@ class Architecture:
     mask_token_id: int
     block_size: int
     shift: int  # slot k predicts the token k + shift places after the anchor
-    head: MarkovHeadSpec
+    head: HeadSpec
+    draft_vocab_size: int | None = None
+
+    @property
+    def output_size(self) -> int:
+        return self.draft_vocab_size or self.vocab_size
+
+    @property
+    def proposals(self) -> int:
+        return self.block_size - 1 + self.shift
 
 
-def describe_draft(settings: DraftConfig, source: ModelSource, *, shift: int, head: MarkovHeadSpec) -> Architecture:
+def describe_draft(settings: DraftConfig, source: ModelSource) -> Architecture:
     """Widths are the target's. One without RoPE, GQA or a gated MLP, such as GPT-2, gets usual values."""
     from harness.models.language_model import head_size
 
     target = source.config
+    if (settings.draft_vocab_size or 0) >= target.vocab_size:
+        raise UserError(
+            f"loss.draft_vocab_size={settings.draft_vocab_size} is not below the target's {target.vocab_size} tokens. "
+            "Lower it, or set it to null for the whole vocabulary."
+        )
     rope = getattr(target, "rope_parameters", None) or {}
     return Architecture(
         vocab_size=target.vocab_size,
@@ -62,8 +86,9 @@ def describe_draft(settings: DraftConfig, source: ModelSource, *, shift: int, he
         target_layer_ids=choose_taps(settings.target_layer_ids, settings.num_layers, target.num_hidden_layers),
         mask_token_id=choose_mask_token(settings.mask_token_id, source.tokenizer, target.vocab_size),
         block_size=settings.block_size,
-        shift=shift,
-        head=head,
+        shift=settings.shift,
+        head=settings.head(),
+        draft_vocab_size=settings.draft_vocab_size,
     )
 
 

@@ -1,9 +1,11 @@
 """What a slot may see: its document's context strictly before the anchor, and all of its own block."""
 
-from typing import NamedTuple, Protocol
+from functools import cache
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 from harness.losses.chunks import chunks
@@ -61,3 +63,36 @@ def _visibility(anchors: Tensor, context: slice, block_size: int) -> Tensor:
     block_of_slot = torch.arange(len(anchors) * block_size, device=anchors.device) // block_size
     positions = torch.arange(context.start, context.stop, device=anchors.device)
     return torch.cat([positions < anchors[block_of_slot, None], block_of_slot == block_of_slot[:, None]], dim=1)
+
+
+class BlockSparseAttention:
+    """The same visibility as one FlexAttention call, which skips the hidden tiles. It has no backward on a CPU."""
+
+    def __init__(self, blocks: Blocks, positions: Tensor) -> None:
+        """`positions` gives each context row's place in its document."""
+        size, context_rows = blocks.supervised.shape[1], len(positions)
+        ends = blocks.anchors.repeat_interleave(size)
+        starts = ends - positions[ends]
+
+        def visible(_batch: Tensor, _head: Tensor, slot: Tensor, key: Tensor) -> Tensor:
+            own_block = (key >= context_rows) & ((key - context_rows) // size == slot // size)
+            return own_block | ((key >= starts[slot]) & (key < ends[slot]))
+
+        self._mask = create_block_mask(visible, None, None, len(ends), context_rows + len(ends), ends.device)
+
+    def __call__(self, layer: int, queries: Tensor, context: KeysValues, own: KeysValues) -> Tensor:
+        dtype = own.values.dtype  # queries and keys come out of their norms in float32
+        keys, values = (torch.cat(parts, dim=1).to(dtype)[None] for parts in zip(context, own, strict=True))
+        attend = _compiled_flex_attention() if queries.is_cuda else flex_attention
+        result: Any = attend(queries.to(dtype)[None], keys, values, block_mask=self._mask, enable_gqa=True)
+        return result[0]
+
+
+def attention_for(choice: str, blocks: Blocks, positions: Tensor) -> Attend:
+    use_flex = choice == "flex" or (choice == "auto" and positions.is_cuda)
+    return BlockSparseAttention(blocks, positions) if use_flex else GroupedAttention(blocks)
+
+
+@cache
+def _compiled_flex_attention() -> Any:
+    return torch.compile(flex_attention, dynamic=True)

@@ -25,6 +25,11 @@ class Slots:
     source_of: Tensor  # [slots]: into `sources`, never decreasing
     source_of_on_host: NDArray[np.int64]
 
+    def sources_of(self, rows: slice) -> tuple[slice, Tensor]:
+        """The run of sources that these slots use, and each slot's place in that run."""
+        first, last = self.source_of_on_host[[rows.start, rows.stop - 1]].tolist()
+        return slice(first, last + 1), self.source_of[rows] - first
+
 
 @dataclass(frozen=True)
 class Blocks:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from harness.errors import UserError
 from harness.losses.config import LossConfig, Workshop
-from harness.losses.draft.architecture import Architecture, MarkovHeadSpec, describe_draft
-from harness.schema import Count, NonNegative, PositiveInt
+from harness.losses.draft.architecture import Architecture, GruHeadSpec, HeadSpec, MarkovHeadSpec, describe_draft
+from harness.schema import Count, NonNegative, PositiveInt, Share
 
 if TYPE_CHECKING:
     from harness.data.config import DataConfig
@@ -25,6 +25,9 @@ class DraftConfig(LossConfig):
     block_size: PositiveInt
     num_anchors: PositiveInt
     mask_token_id: Count | None
+    draft_vocab_size: PositiveInt | None
+    feature_cache: bool
+    attention: Literal["auto", "sdpa", "flex"]
     chunk_size: PositiveInt | None
 
     demo_keys = ("train.steps", "loader.batch_size", "loss.num_layers", "loss.num_anchors")
@@ -38,8 +41,23 @@ class DraftConfig(LossConfig):
                 f"Did you mean 'loss.target_layer_ids={example}'?"
             )
 
+        if self.block_size + self.shift < 2:
+            raise UserError("loss.block_size=1 holds only the anchor and proposes nothing. Use 2 or more.")
+
+    @property
+    def shift(self) -> int:
+        return 0
+
+    @property
+    def gamma(self) -> float | None:
+        """Slots weigh exp(-(depth - 1) / gamma); None weighs them equally."""
+        return getattr(self, "loss_decay_gamma", None)
+
+    def head(self) -> HeadSpec:
+        return None
+
     def architecture(self, source: ModelSource) -> Architecture:
-        raise NotImplementedError
+        return describe_draft(self, source)
 
     def method(self) -> type[DraftLoss[Any]]:
         raise NotImplementedError
@@ -53,12 +71,9 @@ class DraftConfig(LossConfig):
         return splits
 
     def build(self, workshop: Workshop) -> AnyLoss:
-        from harness.losses.draft.model import DraftModel
-        from harness.losses.draft.target import Target
+        from harness.losses.draft.build import build_draft_loss
 
-        architecture = self.architecture(workshop.source)
-        draft = DraftModel(architecture)
-        return self.method()(self, draft, Target.load(workshop, architecture.target_layer_ids))
+        return build_draft_loss(self, workshop)
 
 
 @dataclass(frozen=True)
@@ -76,11 +91,67 @@ class DSparkConfig(DraftConfig):
         if not (self.ce_weight or self.l1_weight):
             raise UserError("loss.ce_weight and loss.l1_weight are both 0, so no token would be learnt. Raise one.")
 
-    def architecture(self, source: ModelSource) -> Architecture:
-        head = MarkovHeadSpec(self.markov_head_type, self.markov_rank, self.confidence_head_with_markov)
-        return describe_draft(self, source, shift=1, head=head)
+    @property
+    def shift(self) -> int:
+        return 1
+
+    def head(self) -> HeadSpec:
+        return MarkovHeadSpec(self.markov_head_type, self.markov_rank, self.confidence_head_with_markov)
 
     def method(self) -> type[DraftLoss[Any]]:
         from harness.losses.draft.dspark import DSparkLoss
 
         return DSparkLoss
+
+
+@dataclass(frozen=True)
+class DominoConfig(DraftConfig):
+    shift_label: bool
+    loss_decay_gamma: NonNegative | None
+    gru_hidden_dim: PositiveInt
+    emb_dim: PositiveInt
+    pure_draft_prefix_len: Count
+    lambda_base: Share
+    lambda_base_decay: Share
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        proposals = self.block_size - 1 + self.shift
+        if self.pure_draft_prefix_len >= proposals:
+            raise UserError(
+                f"loss.pure_draft_prefix_len={self.pure_draft_prefix_len} leaves the GRU none of the block's "
+                f"{proposals} proposals. Use at most {proposals - 1}, or loss=dflash."
+            )
+
+    @property
+    def shift(self) -> int:
+        return int(self.shift_label)
+
+    def head(self) -> HeadSpec:
+        return GruHeadSpec(self.gru_hidden_dim, self.emb_dim, self.pure_draft_prefix_len)
+
+    def method(self) -> type[DraftLoss[Any]]:
+        from harness.losses.draft.domino import DominoLoss
+
+        return DominoLoss
+
+
+@dataclass(frozen=True)
+class DFlashConfig(DraftConfig):
+    loss_decay_gamma: NonNegative | None
+
+    def method(self) -> type[DraftLoss[Any]]:
+        from harness.losses.draft.dflash import DFlashLoss
+
+        return DFlashLoss
+
+
+@dataclass(frozen=True)
+class DPaceConfig(DraftConfig):
+    dpace_alpha: Share
+    dpace_weighting: Literal["full", "cumulative", "continuation"]
+
+    def method(self) -> type[DraftLoss[Any]]:
+        from harness.losses.draft.dflash import DPaceLoss
+
+        return DPaceLoss

@@ -14,37 +14,32 @@ from harness.losses.draft.metrics import (
     weighted_mean,
 )
 from harness.losses.draft.target import Features
-from harness.losses.draft.vocabulary import Correction, VocabularyHead
+from harness.losses.draft.vocabulary import Correction
 
 
 class DSparkLoss(DraftLoss[DSparkConfig]):
     terms = ("tokens", "confidence")
     stop_at_hole = True
-
-    @property
-    def gamma(self) -> float | None:
-        return self.settings.loss_decay_gamma
+    needs_teacher = True
 
     def objective(self, hidden: Tensor, inputs: DraftInputs, features: Features) -> Output:
         settings, blocks, slots = self.settings, inputs.blocks, inputs.blocks.slots
         markov = self.draft.markov_head
-        # One lookup per source. Each further one would add a dense [vocabulary, rank] gradient.
-        if markov.kind == "vanilla":
+        if markov.kind == "vanilla":  # its correction depends on the source alone, so slots share it
             previous = markov.markov_w1(inputs.batch.input_ids.flatten()[slots.sources])
             correction = Correction(previous, markov.markov_w2.weight, per_source=True)
             slot_previous = previous.index_select(0, slots.source_of)
         else:
             previous = markov.markov_w1(blocks.previous)
-            correction = Correction(
-                blocks.at_slots(markov(hidden, previous)), markov.markov_w2.weight, per_source=False
-            )
+            correction = Correction(blocks.at_slots(markov(hidden, previous)), markov.markov_w2.weight)
             slot_previous = blocks.at_slots(previous)
 
         slot_hidden = blocks.at_slots(hidden)
-        head = VocabularyHead(self.target.output_weight, settings.ce_weight, settings.l1_weight, settings.chunk_size)
-        tokens, scores = head(slot_hidden, correction, features.last[slots.sources], slots)
+        tokens, scores, teacher = self.head.distil(
+            slot_hidden, correction, features.last[slots.sources], slots, settings.ce_weight, settings.l1_weight
+        )
 
-        acceptance = (1 - scores.l1 / 2).clamp(0, 1)
+        acceptance = (1 - teacher.l1 / 2).clamp(0, 1)
         confidence_logits = self.draft.confidence_head(slot_hidden, slot_previous)
         bce = binary_cross_entropy_with_logits(confidence_logits, acceptance, reduction="none")
         confidence = weighted_mean(bce, blocks)
@@ -52,14 +47,14 @@ class DSparkLoss(DraftLoss[DSparkConfig]):
         return Output(
             terms={"tokens": tokens, "confidence": settings.confidence_weight * confidence.numerator},
             metrics={
-                **token_metrics(scores.ce, scores.guess, blocks),
-                "l1": weighted_mean(scores.l1, blocks),
+                **token_metrics(scores, blocks),
+                "l1": weighted_mean(teacher.l1, blocks),
                 "confidence": confidence,
                 "confidence_abs_error": weighted_mean((confidence_logits.sigmoid() - acceptance).abs(), blocks),
                 "tau_expected": accepted_length(acceptance, blocks),
                 "accept_position": position_means(acceptance, blocks),
-                "teacher_agreement": slot_mean(scores.guess == scores.teacher_guess),
-                "teacher_top1_prob": slot_mean(scores.teacher_top_prob),
+                "teacher_agreement": slot_mean(scores.guess == teacher.guess),
+                "teacher_top1_prob": slot_mean(teacher.top_prob),
                 "draft_top1_prob": slot_mean(scores.top_prob),
             },
         )

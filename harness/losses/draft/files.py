@@ -8,7 +8,7 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from harness.losses.draft.architecture import Architecture, MarkovHeadSpec
+from harness.losses.draft.architecture import Architecture, GruHeadSpec, HeadSpec, MarkovHeadSpec
 from harness.losses.draft.model import DraftModel
 
 FORMAT_VERSION = 1
@@ -41,33 +41,35 @@ def save_draft(
 def load_draft(folder: Path) -> DraftModel:
     config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
     method = config["dflash_config"]
+    head, shift = _read_head(method)
     draft = DraftModel(
         Architecture(
             **{field: config[key] for field, key in _BACKBONE_KEYS.items()},
             target_layer_ids=tuple(method["target_layer_ids"]),
             mask_token_id=method["mask_token_id"],
-            shift=1,
-            head=MarkovHeadSpec(
-                method["markov_head_type"], method["markov_rank"], method["confidence_head_with_markov"]
-            ),
+            shift=shift,
+            head=head,
+            draft_vocab_size=config.get("draft_vocab_size"),
         )
     )
     draft.load_state_dict(load_file(folder / "model.safetensors"))
     return draft
 
 
+def _read_head(method: Mapping[str, Any]) -> tuple[HeadSpec, int]:
+    if method.get("projector_type") == "dspark":
+        keys = ("markov_head_type", "markov_rank", "confidence_head_with_markov")
+        return MarkovHeadSpec(*(method[key] for key in keys)), 1
+    if method.get("projector_type") == "domino":
+        keys = ("gru_hidden_dim", "emb_dim", "pure_draft_prefix_len")
+        return GruHeadSpec(*(method[key] for key in keys)), int(method["shift_label"])
+    return None, 0
+
+
 def _config(shape: Architecture) -> dict[str, Any]:
-    method = {
-        "target_layer_ids": list(shape.target_layer_ids),
-        "mask_token_id": shape.mask_token_id,
-        "markov_rank": shape.head.rank,
-        "markov_head_type": shape.head.kind,
-        "enable_confidence_head": True,
-        "confidence_head_with_markov": shape.head.feeds_confidence,
-    }
-    attention_mode = "mha" if shape.num_heads == shape.num_kv_heads else "gqa"
-    return {
-        "architectures": ["Qwen3DSparkModel"],  # vLLM gives the name DSparkDraftModel to another model
+    method: dict[str, Any] = {"target_layer_ids": list(shape.target_layer_ids), "mask_token_id": shape.mask_token_id}
+    config = {
+        "architectures": ["DFlashDraftModel"],
         "model_type": "qwen3",
         **{key: getattr(shape, field) for field, key in _BACKBONE_KEYS.items()},
         # A reader that misses the base under its own name silently uses a default, so it stands twice.
@@ -77,7 +79,29 @@ def _config(shape: Architecture) -> dict[str, Any]:
         "attention_bias": False,
         "tie_word_embeddings": False,
         "dtype": "float32",
-        "dflash_config": {**method, "projector_type": "dspark", "attention_mode": attention_mode},
-        **method,  # where DeepSpec and vLLM look
-        "sample_from_anchor": True,
+        "dflash_config": method,
     }
+    if shape.draft_vocab_size is not None:
+        config["draft_vocab_size"] = shape.draft_vocab_size
+    if isinstance(shape.head, GruHeadSpec):
+        method |= {
+            "projector_type": "domino",
+            "gru_hidden_dim": shape.head.state_size,
+            "emb_dim": shape.head.rank,
+            "pure_draft_prefix_len": shape.head.pure_prefix,
+            "shift_label": bool(shape.shift),
+        }
+    if isinstance(shape.head, MarkovHeadSpec):
+        method |= {
+            "markov_rank": shape.head.rank,
+            "markov_head_type": shape.head.kind,
+            "enable_confidence_head": True,
+            "confidence_head_with_markov": shape.head.feeds_confidence,
+        }
+        # DeepSpec and vLLM look at the top level, and vLLM gives the name DSparkDraftModel to another model.
+        config |= {**method, "architectures": ["Qwen3DSparkModel"], "sample_from_anchor": True}
+        method |= {
+            "projector_type": "dspark",
+            "attention_mode": "mha" if shape.num_heads == shape.num_kv_heads else "gqa",
+        }
+    return config

@@ -13,7 +13,7 @@ class MarkovHead(nn.Module):
         super().__init__()
         self.kind = spec.kind
         self.markov_w1 = nn.Embedding(architecture.vocab_size, spec.rank)
-        self.markov_w2 = nn.Linear(spec.rank, architecture.vocab_size, bias=False)
+        self.markov_w2 = nn.Linear(spec.rank, architecture.output_size, bias=False)
         if spec.kind == "gated":
             self.gate_proj = nn.Linear(architecture.hidden_size + spec.rank, spec.rank)
         if spec.kind == "rnn":

@@ -13,12 +13,14 @@ from torch import Tensor, nn
 from harness.data.batch import TextBatch
 from harness.engine.loss import Loss, Output, Prepared, Step
 from harness.losses.draft.anchors import adjacent_targets, sample_anchors
-from harness.losses.draft.attention import GroupedAttention
+from harness.losses.draft.attention import attention_for
 from harness.losses.draft.blocks import Blocks, build_blocks
 from harness.losses.draft.config import DraftConfig
 from harness.losses.draft.files import save_draft
+from harness.losses.draft.metrics import slot_mean
 from harness.losses.draft.model import DraftModel
 from harness.losses.draft.target import Features, Target
+from harness.losses.draft.vocabulary import VocabularyHead
 
 Settings = TypeVar("Settings", bound=DraftConfig)
 
@@ -27,11 +29,14 @@ Settings = TypeVar("Settings", bound=DraftConfig)
 class DraftInputs:
     batch: TextBatch
     blocks: Blocks
+    indices: list[int]  # of the examples, on the host; none for a filler
+    step: Step
 
 
 class DraftLoss(Loss[TextBatch, DraftInputs], Generic[Settings]):
-    terms: ClassVar[tuple[str, ...]]
+    terms: ClassVar[tuple[str, ...]] = ("tokens",)
     stop_at_hole: ClassVar[bool] = False  # whether a non-target ends the supervision of its block
+    needs_teacher: ClassVar[bool] = False  # whether `objective` reads the target's last hidden state
     eligible = staticmethod(adjacent_targets)
 
     def __init__(self, settings: Settings, draft: DraftModel, target: Target) -> None:
@@ -39,21 +44,23 @@ class DraftLoss(Loss[TextBatch, DraftInputs], Generic[Settings]):
         self.settings = settings
         self.draft = draft
         self.target = target
+        self.head = VocabularyHead(target.output_weight, draft.tokens, settings.chunk_size)
         self._layer_weights = sum(parameter.numel() for parameter in draft.layers.parameters())
-
-    @property
-    def gamma(self) -> float | None:
-        """Slots weigh exp(-(depth - 1) / gamma); None weighs them equally."""
-        raise NotImplementedError
 
     def objective(self, hidden: Tensor, inputs: DraftInputs, features: Features) -> Output:
         """`hidden` is [blocks, block size, hidden]."""
         raise NotImplementedError
 
-    def prepare_batch(self, batch: TextBatch, step: Step) -> Prepared[DraftInputs]:
-        return self.prepare_anchored(batch, sample_anchors(batch, step, self.settings.num_anchors, self.eligible))
+    def denominator(self, batch: TextBatch, blocks: Blocks) -> float:
+        return float(blocks.slots.weights.sum(dtype=torch.float64))
 
-    def prepare_anchored(self, batch: TextBatch, anchors: Sequence[NDArray[np.int64]]) -> Prepared[DraftInputs]:
+    def prepare_batch(self, batch: TextBatch, step: Step) -> Prepared[DraftInputs]:
+        anchors = sample_anchors(batch, step, self.settings.num_anchors, self.eligible)
+        return self.prepare_anchored(batch, anchors, step)
+
+    def prepare_anchored(
+        self, batch: TextBatch, anchors: Sequence[NDArray[np.int64]], step: Step
+    ) -> Prepared[DraftInputs]:
         shape = self.draft.architecture
         blocks = build_blocks(
             batch,
@@ -61,25 +68,27 @@ class DraftLoss(Loss[TextBatch, DraftInputs], Generic[Settings]):
             block_size=shape.block_size,
             shift=shape.shift,
             stop_at_hole=self.stop_at_hole,
-            gamma=self.gamma,
+            gamma=self.settings.gamma,
         )
-        weight = float(blocks.slots.weights.sum(dtype=torch.float64))
-        target_flops = self.target.model.forward_flops
         draft_flops = self._draft_flops(blocks, sum(map(len, anchors)))
         return Prepared(
-            DraftInputs(batch, blocks),
-            denominators=dict.fromkeys(self.terms, weight),
-            flops=draft_flops + target_flops([span.length for span in batch.spans]),
-            work=draft_flops + target_flops(batch.segments),
+            DraftInputs(batch, blocks, [] if batch.is_filler else batch.index.tolist(), step),
+            denominators=dict.fromkeys(self.terms, self.denominator(batch, blocks)),
+            is_empty=len(blocks.slots.places) == 0,
+            flops=draft_flops + self.target.forward_flops([span.length for span in batch.spans]),
+            work=draft_flops + self.target.forward_flops(batch.segments),
         )
 
     def forward(self, inputs: DraftInputs) -> Output:
-        features = self.target.features(inputs.batch)
-        return self.objective(self.slot_states(inputs, features.taps), inputs, features)
+        features = self.target.features(inputs.batch, inputs.indices, training=inputs.step.training)
+        terms, metrics = self.objective(self.slot_states(inputs, features.taps), inputs, features)
+        if self.head.tokens is not None:
+            metrics = {**metrics, "vocab_coverage": slot_mean(self.head.draft_ids(inputs.blocks.slots.labels) >= 0)}
+        return Output(terms, metrics)
 
     def slot_states(self, inputs: DraftInputs, taps: Tensor) -> Tensor:
         ids, positions = inputs.batch.input_ids.flatten(), inputs.batch.position_ids.flatten()
-        anchors, attend = inputs.blocks.anchors, GroupedAttention(inputs.blocks)
+        anchors, attend = inputs.blocks.anchors, attention_for(self.settings.attention, inputs.blocks, positions)
         return self.draft(taps, positions, ids[anchors], positions[anchors], self.target.embedding_weight, attend)
 
     def shard_units(self) -> list[nn.Module]:
@@ -97,5 +106,5 @@ class DraftLoss(Loss[TextBatch, DraftInputs], Generic[Settings]):
     def _draft_flops(self, blocks: Blocks, anchors: int) -> float:
         """The draft's layers, forward and backward, and the products with the frozen output matrix."""
         layers = 6 * self._layer_weights * anchors * self.draft.architecture.block_size
-        products = 2 * len(blocks.slots.places) + len(blocks.slots.sources)
-        return layers + 2 * products * self.target.output_weight.numel()
+        teacher = 2 * len(blocks.slots.sources) * self.target.output_weight.numel() * self.needs_teacher
+        return layers + teacher + 4 * len(blocks.slots.places) * self.head.weight.numel()

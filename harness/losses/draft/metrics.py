@@ -5,6 +5,7 @@ from torch import Tensor
 
 from harness.engine.loss import Ratio
 from harness.losses.draft.blocks import Blocks
+from harness.losses.draft.vocabulary import Scores
 
 
 def slot_mean(values: Tensor) -> Ratio:
@@ -26,11 +27,11 @@ def accepted_length(acceptance: Tensor, blocks: Blocks) -> Ratio:
     return Ratio(live_blocks + (chances.cumprod(dim=1) * blocks.supervised).sum(), live_blocks)
 
 
-def token_metrics(ce: Tensor, guess: Tensor, blocks: Blocks) -> dict[str, Ratio]:
-    correct = guess == blocks.slots.labels
+def token_metrics(scores: Scores, blocks: Blocks) -> dict[str, Ratio]:
+    correct = scores.guess == blocks.slots.labels
     return {
-        "ce": weighted_mean(ce, blocks),
-        "ce_position": position_means(ce, blocks),
+        "ce": weighted_mean(scores.ce, blocks),
+        "ce_position": position_means(scores.ce, blocks),
         "accuracy": slot_mean(correct),
         "accuracy_position": position_means(correct, blocks),
         "tau_greedy": accepted_length(correct, blocks),

@@ -2,9 +2,9 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import embedding
+from torch.nn.functional import embedding, pad
 
-from harness.losses.draft.architecture import Architecture
+from harness.losses.draft.architecture import Architecture, GruHeadSpec, MarkovHeadSpec
 from harness.losses.draft.attention import Attend
 from harness.losses.draft.heads import ConfidenceHead, MarkovHead
 from harness.losses.draft.layers import Layer, RMSNorm, Rotation
@@ -13,17 +13,45 @@ from harness.losses.draft.layers import Layer, RMSNorm, Rotation
 class DraftModel(nn.Module):
     """It has no embedding or output matrix of its own: it borrows the target's, frozen."""
 
+    d2t: Tensor  # with a draft vocabulary: what to add to each of its ids to get the target's
+
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.architecture = architecture
-        hidden = architecture.hidden_size
+        hidden, head = architecture.hidden_size, architecture.head
         self.fc = nn.Linear(len(architecture.target_layer_ids) * hidden, hidden, bias=False)
         self.hidden_norm = RMSNorm(hidden, architecture.rms_norm_eps)
         self.layers = nn.ModuleList(Layer(architecture, number) for number in range(architecture.num_layers))
         self.norm = RMSNorm(hidden, architecture.rms_norm_eps)
-        self.markov_head = MarkovHead(architecture, architecture.head)
-        self.confidence_head = ConfidenceHead(architecture, architecture.head)
+        if isinstance(head, MarkovHeadSpec):
+            self.markov_head = MarkovHead(architecture, head)
+            self.confidence_head = ConfidenceHead(architecture, head)
+        if isinstance(head, GruHeadSpec):
+            self.prefix_gru = nn.GRU(hidden, head.state_size, bias=False, batch_first=True)
+            self.embed_proj = nn.Sequential(
+                nn.Linear(hidden + head.state_size, head.rank, bias=False),
+                nn.SiLU(),
+                nn.Linear(head.rank, architecture.output_size, bias=False),
+            )
+        if architecture.draft_vocab_size is not None:
+            self.register_buffer("d2t", torch.zeros(architecture.draft_vocab_size, dtype=torch.int64))
         self.apply(_initialise)
+
+    @property
+    def tokens(self) -> Tensor | None:
+        """The target's id of each token in the draft's vocabulary, increasing; None if it has them all."""
+        if self.architecture.draft_vocab_size is None:
+            return None
+        return self.d2t + torch.arange(len(self.d2t), device=self.d2t.device)
+
+    def choose_tokens(self, tokens: Tensor) -> None:
+        self.d2t.copy_(tokens - torch.arange(len(tokens), device=tokens.device))
+
+    @property
+    def correction_weight(self) -> Tensor:
+        """[output size, rank]: turns a head's features into an addition to the logits."""
+        is_gru = isinstance(self.architecture.head, GruHeadSpec)
+        return self.embed_proj.get_parameter("2.weight") if is_gru else self.markov_head.markov_w2.weight
 
     def forward(
         self,
@@ -44,6 +72,25 @@ class DraftModel(nn.Module):
         for layer in self.layers:
             slots = layer(slots, slot_rotation, context, context_rotation, attend)
         return self.norm(slots).unflatten(0, (-1, shape.block_size))
+
+    def gru_features(self, hidden: Tensor, previous: Tensor) -> Tensor:
+        """Domino's features of whole blocks, [blocks, block size, rank], given the previous tokens' embeddings."""
+        shape = self.architecture
+        assert isinstance(shape.head, GruHeadSpec)
+        idle = 1 - shape.shift  # without a shift, slot 0 predicts nothing and reads nothing
+        states = pad(self.read_tokens(previous[:, idle:])[0], (0, 0, idle, 0))
+        depths = torch.arange(shape.block_size, device=hidden.device) + shape.shift
+        return self.gru_feature(hidden, states) * (depths > shape.head.pure_prefix)[:, None]
+
+    def read_tokens(self, embedded: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The GRU's states after each of [blocks, tokens, hidden], and the state from which to go on."""
+        device = embedded.device.type
+        keep_autocast = device == "cuda" and torch.is_autocast_enabled(device)  # an NPU has no bfloat16 GRU
+        with torch.autocast(device, enabled=keep_autocast):
+            return self.prefix_gru(embedded.float(), state)
+
+    def gru_feature(self, hidden: Tensor, state: Tensor) -> Tensor:
+        return self.embed_proj[:2](torch.cat([hidden, state], dim=-1))
 
 
 def _initialise(module: nn.Module) -> None:

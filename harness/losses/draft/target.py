@@ -1,46 +1,109 @@
 """The frozen model that a draft learns to imitate."""
 
+import hashlib
+import json
+import logging
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from harness.data.batch import TextBatch
+from harness.errors import UserError
 from harness.losses.config import Workshop
+from harness.losses.draft.feature_cache import FORMAT_VERSION, FeatureFile, reserve
 from harness.models.language_model import LanguageModel
 from harness.trace import scope
+
+log = logging.getLogger(__name__)
 
 
 class Features(NamedTuple):
     taps: Tensor  # [rows x width, taps x hidden]: raw outputs of the tapped layers
-    last: Tensor  # [rows x width, hidden]: after the final norm
+    last: Tensor  # [rows x width, hidden], after the final norm; no columns unless the target teaches
+
+
+class _LastTapReachedError(Exception):
+    """Ends the target's forward pass where its remaining layers are of no use."""
 
 
 class Target:
     """Not a module, which keeps it out of the draft's parameters, broadcasts and saved weights."""
 
-    def __init__(self, model: LanguageModel, layer_ids: Sequence[int]) -> None:
+    def __init__(self, model: LanguageModel, layer_ids: Sequence[int], *, teaches: bool) -> None:
         self.model = model.requires_grad_(False)
         self.embedding_weight: Tensor = model.model.get_input_embeddings().weight
         self.output_weight = model.output_weight
+        self._layer_ids, self._teaches = list(layer_ids), teaches
         self._tapped = [model.layers[layer] for layer in layer_ids]
+        self._caches: dict[bool, FeatureFile] = {}  # by whether the split is the training one
+        self._check_plain_embedding()
 
-    @classmethod
-    def load(cls, workshop: Workshop, layer_ids: Sequence[int]) -> "Target":
-        model = LanguageModel.load(workshop.source, workshop.dtype, workshop.world.device, packs=workshop.packs)
-        return cls(model, layer_ids)
+    def features(self, batch: TextBatch, indices: Sequence[int] = (), *, training: bool = True) -> Features:
+        """`indices` are those of the batch's examples, for the cache; a filler has none."""
+        with scope("target"):
+            cache = self._caches.get(training) if indices else None
+            joined = cache.read(indices, batch.spans, batch.input_ids.numel()) if cache else None
+            if joined is None:
+                joined = self._run(batch)
+                if cache:
+                    cache.write(indices, batch.spans, joined)
+            joined = joined.to(batch.input_ids.device, non_blocking=True)
+        tap_width = len(self._tapped) * self.output_weight.shape[1]
+        return Features(joined[:, :tap_width], joined[:, tap_width:])
+
+    def forward_flops(self, lengths: Sequence[int]) -> float:
+        """0 with a cache, where it is not known beforehand whether the target will run."""
+        share = 1.0 if self._teaches else (self._layer_ids[-1] + 1) / self.model.config.num_hidden_layers
+        return 0.0 if self._caches else share * self.model.forward_flops(lengths)
+
+    def use_cache(self, workshop: Workshop) -> None:
+        identity = [workshop.source.revision, workshop.splits.fingerprint, self._layer_ids, self._teaches]
+        key = hashlib.sha256(json.dumps([*identity, str(workshop.dtype)]).encode()).hexdigest()[:32]
+        folder = workshop.cache_root / f"features-v{FORMAT_VERSION}" / key
+        width = (len(self._tapped) + self._teaches) * self.output_weight.shape[1]
+        train, held_out = (
+            FeatureFile(folder / f"{name}.bin", dataset, width, workshop.dtype)
+            for name, dataset in (("train", workshop.splits.train), ("eval", workshop.splits.eval))
+        )
+        if workshop.world.is_main:
+            log.info("Feature cache: %.2f GB in %s", (train.size + held_out.size) / 1e9, folder, extra={"show": True})
+        workshop.world.meet("loading the target")
+        reserve(folder, [train, held_out])
+        self._caches = {True: train, False: held_out}
 
     @torch.no_grad()
-    def features(self, batch: TextBatch) -> Features:
-        taps: list[Tensor] = []
+    def _run(self, batch: TextBatch) -> Tensor:
+        outputs: list[Tensor] = []
 
         def keep(_layer: Any, _inputs: Any, output: Any) -> None:
-            taps.append((output[0] if isinstance(output, tuple) else output).flatten(0, 1))
+            outputs.append((output[0] if isinstance(output, tuple) else output).flatten(0, 1))
+            if len(outputs) == len(self._tapped) and not self._teaches:
+                raise _LastTapReachedError
 
-        with scope("target"), ExitStack() as hooks:
+        with ExitStack() as hooks, suppress(_LastTapReachedError):
             for layer in self._tapped:
                 hooks.enter_context(layer.register_forward_hook(keep))
             last = self.model(batch)
-        return Features(torch.cat(taps, dim=-1), last)
+            outputs.append(last)
+        return torch.cat(outputs, dim=-1).to(self.output_weight.dtype)
+
+    @torch.no_grad()
+    def _check_plain_embedding(self) -> None:
+        """Two tokens at one position must differ, on entering the first layer, as their embedding rows do."""
+        entering: list[Tensor] = []
+
+        def keep(_layer: Any, arguments: tuple[Tensor, ...], options: dict[str, Tensor]) -> None:
+            entering.append((arguments[0] if arguments else options["hidden_states"])[:, 0].float())
+
+        tokens = torch.tensor([1, 2], device=self.embedding_weight.device) * (len(self.embedding_weight) // 3)
+        with self.model.layers[0].register_forward_pre_hook(keep, with_kwargs=True):
+            self.model.model.base_model(input_ids=tokens[:, None], use_cache=False)
+        seen, expected = entering[0].diff(dim=0), self.embedding_weight[tokens].float().diff(dim=0)
+        if seen.shape != expected.shape or (seen - expected).norm() > 0.1 * expected.norm():
+            raise UserError(
+                f"model.name={self.model.name} scales or transforms its embeddings, which a draft's files cannot "
+                "record. Choose a target with a plain lookup, such as Llama, Qwen, Mistral or GPT-2."
+            )

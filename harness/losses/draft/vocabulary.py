@@ -1,161 +1,215 @@
-"""The vocabulary-sized part of a draft's loss, with its gradient formed in the forward pass.
+"""The vocabulary-sized part of the draft losses, with the gradient formed in the forward pass.
 
-With logits z = W h + B f, draft law q = softmax(z) and teacher p, a slot of weight w adds
+With logits z = W h + B f, the draft's law q = softmax(z) and the teacher's p:
 
-    w (a CE + b L1),   CE = -log q[label],   L1 = sum |q - p|,
+    CE = -log q[label]      dCE/dz = q - onehot(label)
+    L1 = sum |q - p|        dL1/dz = q (s - <s, q>),  s = sign(q - p)
 
-whose gradient in z is w (a (q - onehot) + b q (s - <s, q>)), with s = sign(q - p). That gradient overwrites the
-logits and is multiplied back onto h, f and B at once, so nothing of size slots x vocabulary outlives its chunk.
-The plain version of all this is `tests/losses/draft/reference.py`.
+The gradient overwrites the logits and is multiplied back onto h, f and B at once, so nothing of size
+slots x vocabulary outlives its chunk. The plain version of all this is `tests/losses/draft/reference.py`.
 """
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from harness.losses.chunks import add_product, chunk_rows, chunks, product_dtype, tiles
+from harness.losses.chunks import (
+    Buffers,
+    add_product,
+    by_hand,
+    chunk_rows,
+    chunks,
+    product_dtype,
+    tiles,
+    with_gradients,
+)
 from harness.losses.draft.blocks import Slots
 
 
 class Correction(NamedTuple):
     """A trainable low-rank addition B f to the logits."""
 
-    features: Tensor  # f: [sources, rank] if `per_source`, else [slots, rank]
-    weight: Tensor  # B: [vocabulary, rank]
-    per_source: bool
+    features: Tensor  # f: [slots, rank], or [sources, rank] if `per_source`
+    weight: Tensor  # B: [draft vocabulary, rank]
+    per_source: bool = False
 
 
 class Scores(NamedTuple):
-    """One value per slot, without gradient."""
+    """One law's view of each slot, without gradient."""
 
-    ce: Tensor
-    guess: Tensor  # the draft's most likely token
+    ce: Tensor  # 0 for a label outside the draft's vocabulary
+    guess: Tensor  # the most likely token, as the target's id
     top_prob: Tensor
+
+
+class TeacherScores(NamedTuple):
     l1: Tensor
-    teacher_guess: Tensor
-    teacher_top_prob: Tensor
+    guess: Tensor
+    top_prob: Tensor
 
 
-@dataclass(frozen=True)
 class VocabularyHead:
-    weight: Tensor  # W: [vocabulary, hidden], frozen
-    ce_weight: float
-    l1_weight: float
-    chunk_size: int | None
+    """The target's frozen output matrix, or the rows of it that `tokens` names; q is 0 for all others."""
 
-    def __call__(self, hidden: Tensor, correction: Correction, teacher: Tensor, slots: Slots) -> tuple[Tensor, Scores]:
-        """The weighted sum over slots. `hidden` is [slots, hidden]; `teacher` is [sources, hidden]."""
-        with torch.no_grad():
-            wants_gradient = hidden.requires_grad
-            work = _Pass(self, hidden, correction, teacher, slots, wants_gradient)
-            with torch.autocast(hidden.device.type, enabled=False):
-                for rows in chunks(len(hidden), work.chunk_rows):
-                    work.run_chunk(rows)
-            scores = work.scores
-            total = (slots.weights * (self.ce_weight * scores.ce + self.l1_weight * scores.l1)).sum()
-        if wants_gradient:
-            total = _WithGradients.apply(total, work.gradients, hidden, correction.features, correction.weight)
-        return total, scores
+    def __init__(self, target_weight: Tensor, tokens: Tensor | None, chunk_size: int | None) -> None:
+        self.target_weight, self.tokens, self.chunk_size = target_weight, tokens, chunk_size
+        self.weight = target_weight if tokens is None else target_weight[tokens]
+        self._draft_ids = torch.arange(len(target_weight), device=target_weight.device)
+        if tokens is not None:
+            self._draft_ids = torch.full_like(self._draft_ids, -1).index_copy_(
+                0, tokens, self._draft_ids[: len(tokens)]
+            )
 
+    def draft_ids(self, target_ids: Tensor) -> Tensor:
+        """-1 outside the draft's vocabulary."""
+        return self._draft_ids[target_ids]
 
-class _WithGradients(torch.autograd.Function):
-    """Ties a value to gradients that are known already. The weights are inputs, so DDP and FSDP see them."""
+    def slot_ce(self, hidden: Tensor, slots: Slots) -> tuple[Tensor, Scores]:
+        """Each slot's CE, to be weighted freely afterwards. `hidden` is [slots, hidden], here and below."""
+        work = _Pass(self, hidden, slots)
+        scores, unweighted = work.new_scores(), torch.ones_like(slots.weights)
+        with by_hand(hidden):
+            for rows in work.chunks:
+                logits = work.base_logits(rows)
+                for tile in tiles(logits):
+                    work.cross_entropy(logits[tile], _within(rows, tile), scores, unweighted)
+                work.push_hidden(rows, logits)
+        return work.attach(scores.ce), scores
 
-    @staticmethod
-    def forward(ctx: Any, value: Tensor, gradients: list[Tensor], *inputs: Tensor) -> Tensor:
-        ctx.gradients = gradients
-        return value.clone()
+    def mixed_ce(
+        self, hidden: Tensor, correction: Correction, slots: Slots, base_share: float
+    ) -> tuple[Tensor, Scores, Scores]:
+        """The weighted sum of (1 - base_share) CE(W h + B f) + base_share CE(W h), and the scores of each."""
+        work = _Pass(self, hidden, slots, correction)
+        final, base = work.new_scores(), work.new_scores()
+        final_weights, base_weights = (1 - base_share) * slots.weights, base_share * slots.weights
+        with by_hand(hidden):
+            for rows in work.chunks:
+                logits, corrected = work.base_logits(rows), work.correction(rows)
+                for tile in tiles(logits):
+                    work.cross_entropy(corrected[tile].add_(logits[tile]), _within(rows, tile), final, final_weights)
+                    work.cross_entropy(logits[tile], _within(rows, tile), base, base_weights)
+                    logits[tile] += corrected[tile]
+                work.push_hidden(rows, logits)
+                work.push_correction(rows, corrected)
+        return work.attach((final_weights * final.ce + base_weights * base.ce).sum()), final, base
 
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = ctx.__dict__.pop("gradients")  # scaled in place, so a second backward must fail
-        return None, None, *(gradient.mul_(upstream) for gradient in gradients)
+    def distil(
+        self, hidden: Tensor, correction: Correction, teacher: Tensor, slots: Slots, ce_weight: float, l1_weight: float
+    ) -> tuple[Tensor, Scores, TeacherScores]:
+        """The weighted sum of CE and L1. `teacher` is the target's last hidden state, [sources, hidden]."""
+        work = _Pass(self, hidden, slots, correction, widest=self.target_weight)
+        scores, taught = work.new_scores(), TeacherScores(*work.new_scores())
+        ce_weights, l1_weights = ce_weight * slots.weights * work.covered, l1_weight * slots.weights
+        with by_hand(hidden):
+            for rows in work.chunks:
+                sources, source_of = slots.sources_of(rows)
+                laws = work.teacher_laws(teacher[sources], source_of, rows, taught)
+                logits = work.base_logits(rows)
+                feature_rows = sources if correction.per_source else rows
+                added = work.correction(feature_rows)
+                for tile in tiles(logits):
+                    place, z = _within(rows, tile), logits[tile].float()
+                    z += added.index_select(0, source_of[tile]) if correction.per_source else added[tile]
+                    q, p = work.softmax(z, place, scores), laws.index_select(0, source_of[tile])
+                    difference = torch.sub(q, p, out=p)
+                    taught.l1[place] += torch.abs(difference, out=z).sum(dim=1)
+                    if work.wants_gradient:
+                        ce_scale, l1_scale = ce_weights[place, None], l1_weights[place, None]
+                        signed = difference.sign_().mul_(q)
+                        q.mul_(ce_scale - l1_scale * signed.sum(dim=1, keepdim=True))
+                        q.scatter_add_(1, work.labels[place], -ce_scale)
+                        torch.addcmul(q, signed, l1_scale, out=logits[tile])
+                if work.wants_gradient:
+                    work.push_hidden(rows, logits)
+                    pooled = added.zero_().index_add_(0, source_of, logits) if correction.per_source else logits
+                    work.push_correction(feature_rows, pooled)
+        return work.attach((ce_weights * scores.ce + l1_weights * taught.l1).sum()), scores, taught
 
 
 class _Pass:
-    """One call's inputs in the dtype of the products, its reused buffers, and its results so far."""
+    """One call's operands in the dtype of the products, its reused buffers, and its gradients so far."""
 
     def __init__(
         self,
         head: VocabularyHead,
         hidden: Tensor,
-        correction: Correction,
-        teacher: Tensor,
         slots: Slots,
-        wants_gradient: bool,
+        correction: Correction | None = None,
+        widest: Tensor | None = None,
     ) -> None:
-        self.head, self.slots, self.per_source = head, slots, correction.per_source
-        self.chunk_rows = chunk_rows(head.chunk_size, head.weight)
-        self.dtype = product_dtype(hidden)
-        self.hidden, self.teacher, self.weight, self.features, self.correction_weight = (
-            tensor.to(self.dtype) for tensor in (hidden, teacher, head.weight, correction.features, correction.weight)
+        most_rows = chunk_rows(head.chunk_size, head.weight if widest is None else widest)
+        self.chunks = list(chunks(len(hidden), most_rows))
+        self.wants_gradient = hidden.requires_grad
+        labels = head.draft_ids(slots.labels)
+        self.covered, self.labels = labels >= 0, labels.clamp(min=0)[:, None]
+
+        self._head, self._buffers = head, Buffers(min(most_rows, len(hidden)))
+        self._inputs = [hidden, *(correction[:2] if correction else ())]
+        dtype = product_dtype(hidden)
+        self._weight, self._hidden, *self._correction = (
+            part.detach().to(dtype) for part in (head.weight, *self._inputs)
         )
-        trainable = (hidden, correction.features, correction.weight) if wants_gradient else ()
-        self.gradients = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in trainable]
-        kinds = (torch.int64 if name.endswith("guess") else torch.float32 for name in Scores._fields)
-        self.scores = Scores(*(hidden.new_empty(len(hidden), dtype=kind) for kind in kinds))
-        self._buffers: dict[str, Tensor] = {}
+        self._gradients = [torch.zeros_like(part, dtype=torch.float32) for part in self._inputs if self.wants_gradient]
 
-    def run_chunk(self, rows: slice) -> None:
-        on_host = self.slots.source_of_on_host
-        sources = slice(int(on_host[rows.start]), int(on_host[rows.stop - 1]) + 1)
-        source_of = self.slots.source_of[rows] - sources.start
-        teacher = self._teacher_laws(sources, rows, source_of)
+    def new_scores(self) -> Scores:
+        kinds = (torch.float32, torch.int64, torch.float32)
+        return Scores(*(self._hidden.new_zeros(len(self._hidden), dtype=kind) for kind in kinds))
 
-        logits = self._product("logits", self.hidden[rows], self.weight)
-        feature_rows = sources if self.per_source else rows
-        if self.per_source:
-            correction = self._product("correction", self.features[sources], self.correction_weight)
-        else:
-            logits.addmm_(self.features[rows], self.correction_weight.T)
+    def base_logits(self, rows: slice) -> Tensor:
+        return self._buffers.product("base", self._hidden[rows], self._weight)
 
-        for tile in tiles(logits):
-            z = logits[tile].float()
-            if self.per_source:
-                z += correction.index_select(0, source_of[tile])
-            place = slice(rows.start + tile.start, rows.start + tile.stop)
-            self._score_tile(z, teacher.index_select(0, source_of[tile]), place, logits[tile])
+    def correction(self, rows: slice) -> Tensor:
+        features, weight = self._correction
+        return self._buffers.product("correction", features[rows], weight)
 
-        if self.gradients:
-            hidden_gradient, feature_gradient, weight_gradient = self.gradients
-            hidden_gradient[rows] = logits @ self.weight
-            pooled = correction.zero_().index_add_(0, source_of, logits) if self.per_source else logits
-            add_product(feature_gradient[feature_rows], pooled, self.correction_weight)
-            add_product(weight_gradient, pooled.T, self.features[feature_rows])
-
-    def _teacher_laws(self, sources: slice, rows: slice, source_of: Tensor) -> Tensor:
-        """[sources, vocabulary] in float32: once per position, however many slots share it."""
-        laws = self._product("teacher", self.teacher[sources], self.weight).float()
-        tops = []
+    def teacher_laws(self, teacher: Tensor, source_of: Tensor, rows: slice, scores: TeacherScores) -> Tensor:
+        """[sources, draft vocabulary] in float32: once per position, however many slots share it."""
+        weight = self._head.target_weight.to(self._weight.dtype)
+        laws, tops = self._buffers.product("teacher", teacher.to(weight.dtype), weight).float(), []
         for tile in tiles(laws):
             laws[tile] = laws[tile].softmax(dim=1)
             tops.append(laws[tile].max(dim=1))
-        self.scores.teacher_top_prob[rows] = torch.cat([top.values for top in tops])[source_of]
-        self.scores.teacher_guess[rows] = torch.cat([top.indices for top in tops])[source_of]
-        return laws
+        scores.top_prob[rows] = torch.cat([top.values for top in tops])[source_of]
+        scores.guess[rows] = torch.cat([top.indices for top in tops])[source_of]
+        if self._head.tokens is None:
+            return laws
+        inside = laws.index_select(1, self._head.tokens)
+        scores.l1[rows] = (1 - inside.sum(dim=1))[source_of]  # where q is 0, |q - p| is p
+        return inside
 
-    def _score_tile(self, z: Tensor, p: Tensor, place: slice, gradient_out: Tensor) -> None:
-        """Overwrites `p`. `gradient_out` may be the memory of `z`."""
-        scores, labels = self.scores, self.slots.labels[place, None]
+    def softmax(self, z: Tensor, place: slice, scores: Scores) -> Tensor:
         top, guess = z.max(dim=1, keepdim=True)
         q = z.softmax(dim=1)
         top_prob = q.gather(1, guess)
-        scores.ce[place] = (top - z.gather(1, labels) - top_prob.log())[:, 0]  # q[label] itself may underflow
-        scores.guess[place], scores.top_prob[place] = guess[:, 0], top_prob[:, 0]
-        difference = torch.sub(q, p, out=p)
-        scores.l1[place] = torch.abs(difference, out=z).sum(dim=1)
-        if not self.gradients:
-            return
-        weights = self.slots.weights[place, None]
-        ce_scale, l1_scale = self.head.ce_weight * weights, self.head.l1_weight * weights
-        signed = difference.sign_().mul_(q)
-        q.mul_(ce_scale - l1_scale * signed.sum(dim=1, keepdim=True)).scatter_add_(1, labels, -ce_scale)
-        torch.addcmul(q, signed, l1_scale, out=gradient_out)
+        ce = top - z.gather(1, self.labels[place]) - top_prob.log()  # q[label] itself may underflow
+        scores.ce[place] = ce[:, 0] * self.covered[place]
+        scores.guess[place] = guess[:, 0] if self._head.tokens is None else self._head.tokens[guess[:, 0]]
+        scores.top_prob[place] = top_prob[:, 0]
+        return q
 
-    def _product(self, name: str, rows: Tensor, weight: Tensor) -> Tensor:
-        """rows @ weight.T, in a buffer that later chunks reuse: fresh pages of this size are slow on a CPU."""
-        if name not in self._buffers:
-            self._buffers[name] = rows.new_empty(min(self.chunk_rows, len(self.hidden)), len(weight))
-        return torch.mm(rows, weight.T, out=self._buffers[name][: len(rows)])
+    def cross_entropy(self, logits: Tensor, place: slice, scores: Scores, weights: Tensor) -> None:
+        """Scores a tile, and overwrites it with the gradient of its weighted CE."""
+        q = self.softmax(logits.float(), place, scores)
+        if self.wants_gradient:
+            scale = (weights[place] * self.covered[place])[:, None]
+            q.scatter_add_(1, self.labels[place], torch.full_like(scale, -1))
+            torch.mul(q, scale, out=logits)
+
+    def push_hidden(self, rows: slice, logit_gradient: Tensor) -> None:
+        if self.wants_gradient:
+            add_product(self._gradients[0][rows], logit_gradient, self._weight)
+
+    def push_correction(self, rows: slice, logit_gradient: Tensor) -> None:
+        if self.wants_gradient:
+            features, weight = self._correction
+            add_product(self._gradients[1][rows], logit_gradient, weight)
+            add_product(self._gradients[2], logit_gradient.T, features[rows])
+
+    def attach(self, value: Tensor) -> Tensor:
+        return with_gradients(value, self._gradients, self._inputs) if self.wants_gradient else value
+
+
+def _within(rows: slice, tile: slice) -> slice:
+    return slice(rows.start + tile.start, rows.start + tile.stop)

@@ -1,0 +1,10 @@
+# @package _global_
+defaults:
+  - shared/draft
+  - _self_
+
+loss:
+  _target_: harness.losses.draft.config.DFlashConfig
+  name: dflash
+  block_size: 8 # the anchor and seven proposals
+  loss_decay_gamma: 4.0 # a slot weighs exp(-(depth - 1) / gamma); null weighs all equally

@@ -1,0 +1,16 @@
+# @package _global_
+defaults:
+  - shared/draft
+  - _self_
+
+loss:
+  _target_: harness.losses.draft.config.DominoConfig
+  name: domino
+  block_size: 7
+  shift_label: true # slot 0 proposes too, so a block makes block_size proposals and not one fewer
+  loss_decay_gamma: 4.0 # a slot weighs exp(-(depth - 1) / gamma); null weighs all equally
+  gru_hidden_dim: 256
+  emb_dim: 64 # rank of the correction to the logits
+  pure_draft_prefix_len: 1 # proposals up to this depth come from the backbone alone
+  lambda_base: 1.0 # weight of the backbone's own loss at the first step
+  lambda_base_decay: 0.5 # share of the run over which that weight falls to 0

@@ -1,0 +1,11 @@
+# @package _global_
+defaults:
+  - shared/draft
+  - _self_
+
+loss:
+  _target_: harness.losses.draft.config.DPaceConfig
+  name: dpace
+  block_size: 8 # the anchor and seven proposals
+  dpace_alpha: 0.5 # floor on a slot's chance of acceptance, so that deep slots keep some weight
+  dpace_weighting: full # or the ablations cumulative, continuation

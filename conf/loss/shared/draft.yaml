@@ -1,0 +1,14 @@
+# @package _global_
+# What all draft methods share, sized for a demo on two CPU cores. conf/experiment has real settings.
+loss:
+  num_layers: 1
+  target_layer_ids: null # target layers that the draft reads; null spreads one per draft layer
+  num_anchors: 16 # blocks per example
+  mask_token_id: null # null: the tokeniser's mask token, else a spare row, else pad, end or unknown
+  draft_vocab_size: null # propose only this many of the most frequent tokens; null means all
+  feature_cache: false # keep the target's features on disk, for later epochs and other jobs
+  attention: auto # flex (block-sparse, CUDA only) or sdpa; auto chooses by device
+  chunk_size: null # slots per product with the vocabulary; null suits the device
+
+loader:
+  batch_size: 2
