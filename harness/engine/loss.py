@@ -99,6 +99,10 @@ class Loss(nn.Module, Generic[B, Inputs]):
         """Whatever held-out terms and metrics cannot express. Every rank is asked; rank 0's answer is shown."""
         return Findings()
 
+    def conclude(self, weights: Mapping[str, Tensor], step: Step, evaluation: Mapping[str, float]) -> Findings:
+        """Add to the last evaluation from the gathered `state_dict`, as by decoding. Only rank 0 is asked."""
+        return Findings()
+
     def after_update(self, step: Step) -> None:
         """Called on every rank once the weights have changed: the place for a teacher's average."""
 

@@ -12,7 +12,7 @@ from harness.data.loader import Loader, Share
 from harness.data.plan import Plan
 from harness.engine.device import move
 from harness.engine.findings import Findings
-from harness.engine.loss import Step
+from harness.engine.loss import Loss, Step
 from harness.engine.observer import Observer, StepRecord
 from harness.engine.optim import Optimizer, learning_rate
 from harness.engine.parallel import Parallel
@@ -94,6 +94,11 @@ class Trainer:
             if tally.has_weight:
                 findings.numbers = {**tally.means(world).as_numbers(), "examples": round(examples)}
             findings.include(loss.evaluate(step), "")
+            if number == self.steps and type(loss).conclude is not Loss.conclude:
+                weights = self.parallel.gathered_weights()
+                if world.is_main:
+                    findings.include(loss.conclude(weights, step, findings.numbers), "")
+                world.meet("the last evaluation")
             loss.train()
         return findings
 
