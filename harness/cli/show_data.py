@@ -1,0 +1,21 @@
+"""Show how the data is read, and build its cache."""
+
+from contextlib import closing
+
+from harness.cli import options as shared
+
+
+def main(arguments: list[str]) -> None:
+    parser = shared.parser("data", __doc__)
+    parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
+    shared.add_overrides(parser, "data.path=FILE loss=dpo")
+    options = parser.parse_intermixed_args(arguments)
+    config = shared.compose(options)
+
+    from harness.cli.data import describe
+    from harness.models.source import ModelSource
+    from harness.report.console import TaskProgress, make_console
+    from harness.trace import listening
+
+    with closing(TaskProgress(make_console(stderr=True))) as bars, listening(bars):
+        describe(config.data, ModelSource(config.model).tokenizer, pairs=config.loss.reads_pairs, as_json=options.json)

@@ -1,0 +1,51 @@
+"""Where a reply starts and ends, learnt by rendering chats exactly as training does."""
+
+from functools import cached_property
+from typing import Any
+
+from harness.data.config import DataConfig
+from harness.data.text.chat import ChatTemplate, Rendered, render_plainly
+from harness.data.text.encode import start_of_text
+from harness.data.text.samples import Chat
+
+_PROBE = "lockstepreply"
+
+
+class ChatFormat:
+    def __init__(self, config: DataConfig, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        has_template = config.use_template and tokenizer.chat_template
+        self._template = ChatTemplate(tokenizer, config.template_args) if has_template else None
+
+    def sequences(self, chat: Chat) -> list[Rendered]:
+        if self._template:
+            return list(self._template.sequences(chat))
+        start = start_of_text(self.tokenizer)
+        text, spans = render_plainly(chat, self.tokenizer.eos_token or "")
+        return [Rendered(start + text, [(first + len(start), last + len(start)) for first, last in spans])]
+
+    def prompt(self, chat: Chat) -> list[int]:
+        """The tokens that stand before the next reply."""
+        text, spans = self._with_probe(chat)
+        return self.tokenizer.backend_tokenizer.encode(text[: spans[-1][0]], add_special_tokens=False).ids
+
+    def content(self, reply: list[int]) -> str:
+        text = self.tokenizer.backend_tokenizer.decode(reply, skip_special_tokens=False)
+        return text if self._template else text.removeprefix(" ")  # the plain layout puts that space back
+
+    @cached_property
+    def end_of_turn(self) -> str:
+        text, spans = self._with_probe(Chat([{"role": "user", "content": "a"}]))
+        return text[: spans[-1][1]].rpartition(_PROBE)[2]
+
+    def stop_tokens(self, model: Any) -> frozenset[int]:
+        """Those that the model and its tokeniser declare, and the special token that ends a turn."""
+        declared = model.generation_config.eos_token_id
+        ending = self.tokenizer.backend_tokenizer.encode(self.end_of_turn, add_special_tokens=False).ids
+        special = [token for token in ending if token in self.tokenizer.added_tokens_decoder]
+        stops = [*(declared if isinstance(declared, list) else [declared]), self.tokenizer.eos_token_id, *special[:1]]
+        return frozenset(token for token in stops if token is not None)
+
+    def _with_probe(self, chat: Chat) -> Rendered:
+        history = [{**message, "weight": 0} for message in chat.messages]  # so that only the probe is rendered
+        return self.sequences(Chat([*history, {"role": "assistant", "content": _PROBE}], chat.tools))[-1]

@@ -1,0 +1,84 @@
+"""The output file. Each line names its prompt and its settings, so the file alone says where to resume."""
+
+import fcntl
+import json
+from pathlib import Path
+from typing import Any
+
+from harness.errors import UserError
+from harness.regenerate.conversation import Conversation
+
+FORMAT_VERSION = 1
+_LINE_START = b'{"messages": '
+_START_ANEW = "Choose another --output."
+
+
+class AnswerFile:
+    def __init__(self, path: Path, settings: dict[str, Any]) -> None:
+        self._path, self._settings = path, {"version": FORMAT_VERSION, **settings}
+        self.digests: dict[int, str] = {}  # of the prompts that it held when it was opened, by index
+        self.replies = self.cut_off = 0
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = path.open("a+b")
+        except OSError as error:
+            raise UserError(f"--output {path} cannot be written: {error.strerror}. {_START_ANEW}") from error
+        try:
+            self._resume()
+        except BaseException:
+            self._file.close()
+            raise
+
+    def append(self, conversation: Conversation) -> None:
+        origin = {"index": conversation.prompt.index, "digest": conversation.prompt.digest, "settings": self._settings}
+        record = {**conversation.record(), "regenerated": origin}
+        self._file.write(json.dumps(record, default=str).encode() + b"\n")
+        self._file.flush()
+        self._count(record)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _resume(self) -> None:
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"Another job is writing {self._path}. Wait for it, or choose another --output.") from None
+        self._file.seek(0)
+        whole = 0
+        for number, line in enumerate(self._file, start=1):
+            if not line.endswith(b"\n") and _LINE_START.startswith(line[: len(_LINE_START)]) and self._is_torn(line):
+                self._file.truncate(whole)
+                return
+            self._read(line, number)
+            whole += len(line)
+
+    def _is_torn(self, last_line: bytes) -> bool:
+        """Whether a kill left it, and not someone who saved a record of their own without a line end."""
+        try:
+            return "regenerated" in json.loads(last_line)
+        except ValueError:
+            return True
+
+    def _read(self, line: bytes, number: int) -> None:
+        try:
+            record = json.loads(line)
+            origin = record["regenerated"]
+            self.digests[origin["index"]], settings = origin["digest"], dict(origin["settings"])
+            self._count(record)
+        except (ValueError, LookupError, TypeError):
+            raise UserError(f"{self._path}, line {number} was not written by this command. {_START_ANEW}") from None
+        for name, value in self._settings.items():
+            if settings.get(name) != value:
+                raise UserError(
+                    f"{self._path} was made with {name} {json.dumps(settings.get(name))}, not {json.dumps(value)}. "
+                    "Use the same settings to continue it, or choose another --output."
+                )
+
+    def _count(self, record: dict[str, Any]) -> None:
+        cut_off = sum("cut_off" in message for message in record["messages"])
+        self.cut_off += cut_off
+        self.replies += sum(
+            message["role"] == "assistant" and ("cut_off" in message or message.get("weight") != 0)
+            for message in record["messages"]
+        )

@@ -1,0 +1,76 @@
+"""A prompt on its way to being answered, turn by turn."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from harness.data.text.chat import is_target
+from harness.data.text.records import BrokenRecord
+from harness.data.text.samples import Chat
+from harness.errors import UserError
+from harness.losses.draft.decoding.chat import ChatFormat
+from harness.regenerate.prompts import Prompt
+
+
+@dataclass(frozen=True)
+class Reply:
+    message: dict[str, Any]
+    tokens: int
+    cut_off: bool
+
+
+@dataclass(frozen=True)
+class Limits:
+    new_tokens: int  # of one reply
+    length: int  # of a conversation
+
+
+class Conversation:
+    def __init__(self, prompt: Prompt, chat_format: ChatFormat, limits: Limits) -> None:
+        self.prompt, self._format, self._limits = prompt, chat_format, limits
+        self.chat = Chat([], prompt.tools)
+        self.replies: list[Reply] = []
+        self.ids: list[int] = []  # what the next reply follows
+        self.room = 0  # tokens that the next reply may take; 0 once the conversation is over
+        self._advance()
+
+    @property
+    def out_of_room(self) -> bool:
+        """Whether it ended for its length, with turns still to answer."""
+        return not self.room and len(self.chat.messages) < len(self.prompt.script)
+
+    def add(self, reply: Reply) -> None:
+        self.replies.append(reply)
+        self.chat.messages.append({**reply.message, "cut_off": True} if reply.cut_off else reply.message)
+        self._advance()
+
+    def record(self) -> dict[str, Any]:
+        record = {"messages": self.chat.messages, **({"tools": self.chat.tools} if self.chat.tools else {})}
+        if any(reply.cut_off for reply in self.replies):
+            record |= self._without_false_endings()
+        return record
+
+    def _advance(self) -> None:
+        rest = self.prompt.script[len(self.chat.messages) :]
+        self.room = 0
+        if not rest:
+            return
+        given = [message for message in rest[: rest.index(None)] if message]
+        try:
+            self.ids = self._format.prompt(Chat(self.chat.messages + given, self.chat.tools))
+        except BrokenRecord as problem:
+            raise UserError(f"{self.prompt.place}: {problem}") from None
+        self.room = max(0, min(self._limits.new_tokens, self._limits.length - len(self.ids)))
+        if self.room:
+            self.chat.messages.extend(given)
+
+    def _without_false_endings(self) -> dict[str, Any]:
+        """A template ends every turn, cut off or not. Training prefers tokens to messages, and they can say so."""
+        (text, spans), *further = self._format.sequences(self.chat)
+        if further:  # the template rewrites earlier turns, so no one row of tokens holds them all
+            return {"messages": [{**turn, "weight": 0} if "cut_off" in turn else turn for turn in self.chat.messages]}
+        replies = filter(is_target, self.chat.messages)
+        ending = len(self._format.end_of_turn)
+        spans = [(start, end - ending * ("cut_off" in turn)) for (start, end), turn in zip(spans, replies, strict=True)]
+        encoding = self._format.tokenizer.backend_tokenizer.encode(text[: spans[-1][1]], add_special_tokens=False)
+        mask = [int(any(first < end and last > start for start, end in spans)) for first, last in encoding.offsets]
+        return {"input_ids": encoding.ids, "loss_mask": mask}

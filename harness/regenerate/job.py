@@ -1,0 +1,121 @@
+"""One `harness regenerate`: check everything, then answer the prompts that the output file lacks."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+from rich.console import Console
+
+from harness.data.text.sources import builtin_source, find_sources
+from harness.errors import UserError
+from harness.losses.draft.decoding.chat import ChatFormat
+from harness.models.source import ModelSource
+from harness.regenerate.answers import AnswerFile
+from harness.regenerate.conversation import Conversation, Limits
+from harness.regenerate.prompts import Prompt, PromptReader
+from harness.report.console import Bar
+from harness.run.config import Config
+
+Answerer = Callable[[Iterable[Conversation]], Iterator[Conversation]]
+
+
+@dataclass(frozen=True)
+class Request:
+    output: Path
+    max_new_tokens: int
+    temperature: float
+    limit: int | None
+
+
+class Job:
+    def __init__(self, config: Config, request: Request, console: Console) -> None:
+        self._config, self._request, self._console = config, request, console
+        data = config.data
+        sources = find_sources("data.path", data.path, data) if data.path else [builtin_source("instructions")]
+        if any(Path(source.name).resolve() == request.output.resolve() for source in sources):
+            raise UserError(f"--output {request.output} is among the files of data.path. Write it elsewhere.")
+        self._reader = PromptReader(sources, data)
+        self.source = ModelSource(config.model)
+        self.chat_format = ChatFormat(data, self.source.tokenizer)
+        positions = getattr(self.source.config, "max_position_embeddings", data.max_length)
+        self._limits = Limits(request.max_new_tokens, min(data.max_length, positions))
+        self._too_long = self._shortened = 0
+
+    def run(self, make_answerer: Callable[[], Answerer]) -> None:
+        with closing(AnswerFile(self._request.output, self._settings())) as file:
+            missing = self._survey(file)
+            if file.digests:
+                self._console.print(f"Continuing after {len(file.digests):,} prompts, with {missing:,} to go.")
+            if missing:
+                waiting = (each for each in map(self._conversation, self._missing(file)) if each.room)
+                self._write(make_answerer()(waiting), missing, file)
+            self._summarise(file)
+
+    def _settings(self) -> dict[str, object]:
+        """What decides the answers. The batch size, the precision and the servers may change on the way."""
+        config, request = self._config, self._request
+        return {
+            "model.name": config.model.name,
+            "model.revision": self.source.revision,
+            "data.use_template": config.data.use_template,
+            "data.template_args": config.data.template_args,
+            "data.max_length": config.data.max_length,
+            "seed": config.seed if request.temperature else None,
+            "--max-new-tokens": request.max_new_tokens,
+            "--temperature": request.temperature,
+        }
+
+    def _survey(self, file: AnswerFile) -> int:
+        """Read every prompt once, so that a broken one stops the job now and not hours later."""
+        missing = 0
+        for prompt in itertools.islice(self._reader, self._request.limit):
+            if prompt.index not in file.digests:
+                fits = self._conversation(prompt).room > 0
+                missing += fits
+                self._too_long += not fits
+            elif file.digests[prompt.index] != prompt.digest:
+                raise UserError(
+                    f"{prompt.place} is not the prompt that {self._request.output} answers in its place. "
+                    "Use the same data to continue it, or choose another --output."
+                )
+        if not (missing or file.digests):
+            cure = (
+                f"of fewer than {self._limits.length:,} tokens. Raise data.max_length" if self._too_long else "at all"
+            )
+            raise UserError(f"data.path={self._config.data.path} holds no prompt {cure}.")
+        return missing
+
+    def _missing(self, file: AnswerFile) -> Iterator[Prompt]:
+        return (each for each in itertools.islice(self._reader, self._request.limit) if each.index not in file.digests)
+
+    def _conversation(self, prompt: Prompt) -> Conversation:
+        return Conversation(prompt, self.chat_format, self._limits)
+
+    def _write(self, answered: Iterator[Conversation], total: int, file: AnswerFile) -> None:
+        started, tokens = time.monotonic(), 0
+        with closing(Bar(self._console, "Answering", total)) as bar:
+            bar.update(0, f"0/{total:,}", urgent=True)
+            for done, conversation in enumerate(answered, start=1):
+                file.append(conversation)
+                tokens += sum(reply.tokens for reply in conversation.replies)
+                self._shortened += conversation.out_of_room
+                seconds = time.monotonic() - started
+                left = timedelta(seconds=round(seconds / done * (total - done)))
+                bar.update(done, f"{done:,}/{total:,}  {tokens / seconds:,.0f} tokens/s  {left} left")
+        self._console.print(f"Wrote {tokens:,} tokens in {seconds:,.0f} s, {tokens / seconds:,.0f} tokens/s.")
+
+    def _summarise(self, file: AnswerFile) -> None:
+        length = f"{self._limits.length:,} tokens (data.max_length, or the model's limit)"
+        self._console.print(f"{self._request.output} holds {file.replies:,} answers.")
+        for count, words in (
+            (file.cut_off, f"Answers cut off, and marked so (--max-new-tokens {self._limits.new_tokens})"),
+            (self._too_long, f"Prompts skipped for filling {length}"),
+            (self._shortened, f"Conversations ended early at {length}"),
+            (self._reader.broken, "Broken records skipped"),
+        ):
+            if count:
+                self._console.print(f"{words}: {count:,}.")

@@ -1,0 +1,90 @@
+"""The target answers here, in batches of prompts of like length."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from harness.data.randomness import keyed_rng
+from harness.losses.draft.decoding.cache import KeyValueCache
+from harness.losses.draft.decoding.chat import ChatFormat
+from harness.losses.draft.decoding.sampling import choose
+from harness.regenerate.conversation import Conversation, Reply
+
+_SORTED_BATCHES = 8  # sorting all prompts would leave only the shortest in a file whose job was stopped
+_PREFILL_TOKENS = 2048  # per pass, which bounds the activations whatever the batch size
+
+
+class LocalTarget:
+    def __init__(self, model: Any, chat_format: ChatFormat, *, batch_size: int, temperature: float, seed: int) -> None:
+        self._model, self._format = model.eval(), chat_format
+        self._batch_size, self._temperature, self._seed = batch_size, temperature, seed
+        self._stops = chat_format.stop_tokens(model)
+
+    def answer(self, conversations: Iterable[Conversation]) -> Iterator[Conversation]:
+        """Yield each conversation as soon as it is over."""
+        waiting = iter(conversations)
+        while window := list(itertools.islice(waiting, _SORTED_BATCHES * self._batch_size)):
+            while window := sorted((each for each in window if each.room), key=lambda each: len(each.ids)):
+                for start in range(0, len(window), self._batch_size):
+                    for conversation, reply in self._generate(window[start : start + self._batch_size]):
+                        conversation.add(reply)
+                        if not conversation.room:
+                            yield conversation
+
+    @torch.inference_mode()
+    def _generate(self, batch: list[Conversation]) -> Iterator[tuple[Conversation, Reply]]:
+        device = self._model.device
+        width, steps = max(len(each.ids) for each in batch), max(each.room for each in batch)
+        padding = torch.tensor([width - len(each.ids) for each in batch], device=device)
+        uniforms = torch.tensor(np.stack([self._rng(each).random(steps, np.float32) for each in batch]), device=device)
+        cache = KeyValueCache(self._model.config.num_hidden_layers, width + steps, len(batch))
+        hidden = self._prefill(batch, padding, cache)
+        written: list[list[int]] = [[] for _ in batch]
+        live = list(range(len(batch)))  # for each row of the cache, its place in the batch
+        for step in range(steps):
+            logits = self._model.get_output_embeddings()(hidden)
+            tokens = choose(logits, self._temperature, uniforms[live, step, None]).tolist()
+            for row in reversed(range(len(live))):
+                conversation, reply = batch[live[row]], written[live[row]]
+                stopped = tokens[row] in self._stops
+                reply += [] if stopped else [tokens[row]]
+                if stopped or len(reply) == conversation.room:
+                    message = {"role": "assistant", "content": self._format.content(reply)}
+                    yield conversation, Reply(message, step + 1, cut_off=not stopped)
+                    cache.copy_row(len(live) - 1, row)  # the last row fills the gap, so the rest need not move
+                    live[row] = live[-1]
+                    live.pop()
+            if not live:
+                return
+            cache.seek(width + step, slice(len(live)))
+            hidden = self._run([written[place][-1:] for place in live], padding[live], cache)
+
+    def _prefill(self, batch: list[Conversation], padding: Tensor, cache: KeyValueCache) -> Tensor:
+        width = max(len(each.ids) for each in batch)
+        count, parts = max(1, _PREFILL_TOKENS // width), []
+        for start in range(0, len(batch), count):
+            rows = slice(start, start + count)
+            cache.seek(0, rows)
+            ids = [[0] * (width - len(each.ids)) + each.ids for each in batch[rows]]
+            parts.append(self._run(ids, padding[rows], cache))
+        return torch.cat(parts)
+
+    def _run(self, ids: list[list[int]], padding: Tensor, cache: KeyValueCache) -> Tensor:
+        """The last hidden state of each row. Rows are padded on the left, by `padding` tokens."""
+        seen = cache.get_seq_length()
+        positions = torch.arange(seen + len(ids[0]), device=padding.device) - padding[:, None]
+        output = self._model.base_model(
+            input_ids=torch.tensor(ids, device=padding.device),
+            attention_mask=positions >= 0,
+            position_ids=positions[:, seen:].clamp_min(0),
+            cache=cache,
+            use_cache=True,
+        )
+        return output.last_hidden_state[:, -1].clone()
+
+    def _rng(self, conversation: Conversation) -> np.random.Generator:
+        return keyed_rng(self._seed, "answer", conversation.prompt.index, len(conversation.replies))
