@@ -67,9 +67,7 @@ class DataConfig:
         if about_files and self.path is None:
             raise UserError(f"data.{about_files[0]} describes your own files. Set data.path too, or drop it.")
         if self.template_args and not self.use_template:
-            raise UserError(
-                "data.template_args has no effect with data.use_template=false. Drop one of them."
-            )
+            raise UserError("data.template_args has no effect with data.use_template=false. Drop one of them.")
         if self.encoding is not None:
             try:
                 io.TextIOWrapper(io.BytesIO(), self.encoding)

@@ -28,9 +28,7 @@ def passages() -> Iterator[dict[str, str]]:
     from pydoc_data.topics import topics
 
     # Topics overlap, and a paragraph that came twice could be both trained on and held out.
-    paragraphs = dict.fromkeys(
-        " ".join(block.split()) for topic in topics.values() for block in topic.split("\n\n")
-    )
+    paragraphs = dict.fromkeys(" ".join(block.split()) for topic in topics.values() for block in topic.split("\n\n"))
     prose = " ".join(paragraph for paragraph in paragraphs if not re.search(r"[-=*~]{4}|::=|>>>", paragraph))
     for passage in textwrap.wrap(prose, _PASSAGE_CHARS, break_on_hyphens=False)[:-1]:
         yield {"text": passage}

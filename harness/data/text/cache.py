@@ -58,9 +58,7 @@ def cached_store(sources: list[Source], config: DataConfig, tokenizer: Any, *, p
             for source, (_, digest) in zip(sources, contents, strict=True):
                 if source.digest() != digest:
                     writer.reset()
-                    raise UserError(
-                        f"{source.name} changed while it was read. Run again when it is complete."
-                    )
+                    raise UserError(f"{source.name} changed while it was read. Run again when it is complete.")
             if not writer.manifest.tally.examples:
                 raise UserError(why_empty(writer.manifest.tally, sources, config))
             writer.finish()

@@ -5,7 +5,7 @@ A reply is whatever rendering the chat through that turn adds to rendering the p
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -60,7 +60,7 @@ class ChatTemplate:
                 yield Rendered(text, spans)
                 spans = []
             text = through
-            spans.append((_shared_length(self._prompt(chat, turn), text), len(text.rstrip())))
+            spans.append((shared_length(self._prompt(chat, turn), text), len(text.rstrip())))
         yield Rendered(text, spans)
 
     def left_out(self, chat: Chat) -> list[str]:
@@ -141,8 +141,9 @@ def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _shared_length(prompt: str, text: str) -> int:
-    if text.startswith(prompt):
-        return len(prompt)
-    pairs = enumerate(zip(prompt, text, strict=False))
-    return next((place for place, (one, other) in pairs if one != other), len(text))
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """The length of the longest common prefix."""
+    if second[: len(first)] == first:
+        return len(first)
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((place for place, (one, other) in pairs if one != other), len(second))

@@ -84,9 +84,7 @@ class Encoder:
                 "Keep one reply in each of 'chosen' and 'rejected'."
             )
         if any(
-            isinstance(part, Rendered) and first_non_character(part.text) is not None
-            for side in sides
-            for part in side
+            isinstance(part, Rendered) and first_non_character(part.text) is not None for side in sides for part in side
         ):
             raise BrokenRecord("a message or tool holds half of an escaped surrogate pair. Remove it.")
         if not isinstance(samples[0], Text) or samples[0].opens:
@@ -122,9 +120,7 @@ class Encoder:
                     notes.add("no template")
                     text, spans = render_plainly(sample, self._end)
                     shift = len(self._start)
-                    return [
-                        Rendered(self._start + text, [(start + shift, end + shift) for start, end in spans])
-                    ]
+                    return [Rendered(self._start + text, [(start + shift, end + shift) for start, end in spans])]
                 notes.update(self._template.left_out(sample))
                 return list(self._template.sequences(sample))
 
@@ -142,10 +138,11 @@ class Encoder:
             tally.skipped["no_targets"] += 1
             return []
         length = max(len(document.ids) for document in example)
-        if length > limit:
+        goes_on = isinstance(draft.sample, Text) and not draft.sample.closes
+        if length > limit or goes_on:
             if policy == "refuse":
                 cure = "Raise data.max_length, or set data.overlong to split, truncate or drop."
-                raise Refusal(source, draft.line, f"{length:,} tokens exceed data.max_length={limit}. {cure}")
+                raise Refusal(source, draft.line, f"the example is longer than data.max_length={limit}. {cure}")
             if policy == "drop":
                 tally.skipped["too_long"] += 1
                 return []
@@ -163,7 +160,7 @@ class Encoder:
 
 
 def start_of_text(tokenizer: Any) -> str:
-    """The token that this tokeniser puts before plain text, if any. Many name a BOS token and never use it."""
+    """What this tokeniser puts before plain text, if anything. Many name a BOS token and never use it."""
     return tokenizer.bos_token if tokenizer("a").input_ids[0] == tokenizer.bos_token_id else ""
 
 

@@ -1,12 +1,12 @@
 """Recognises a record's format by the names of its fields, and reads it as samples."""
 
-import os
 import re
 from collections.abc import Iterable
 from itertools import compress
 from typing import Any
 
 from harness.data.config import Fields
+from harness.data.text.chat import shared_length
 from harness.data.text.messages import read_messages, read_tools
 from harness.data.text.records import BrokenRecord, as_text, shown, structured, wrong_type
 from harness.data.text.samples import Chat, Completion, Message, Sample, Text, Tokens
@@ -41,6 +41,12 @@ _FORMATS = {
     "text": (("text",), ()),
 }
 _DIALECTS = {("messages", "conversations"): "sharegpt", ("prompt_completion", "instruction"): "alpaca"}
+_USUAL_PARTNERS = {
+    "instruction": "output",
+    "output": "instruction",
+    "question": "answer",
+    "answer": "question",
+}
 _MAY_BE_ABSENT = {"system", "context", "tools"}
 
 Layout = dict[str, str]  # from the name of a field in data.fields to its key in the record
@@ -117,7 +123,8 @@ class FormatReader:
         for role, name in self._named.items():
             if role not in layout and role not in _MAY_BE_ABSENT:
                 guess = f" Did you mean {nearest(name, keys[:100])!r}?" if keys else ""
-                return f"field {name!r} (data.fields.{role}) is missing or empty; the record has {present}.{guess}"
+                missing = f"field {name!r} (data.fields.{role}) is missing or empty"
+                return f"{missing}; the record has {present}.{guess}"
         for roles in (("chosen", "rejected"), ("prompt", "completion")):
             for role, other in (roles, roles[::-1]):
                 if role in layout and other not in layout:
@@ -128,16 +135,8 @@ class FormatReader:
                     )
         return (
             f"the record has {present}, which fits no known format (such as 'text' or 'messages'). Name your "
-            "fields with data.fields.prompt and data.fields.completion, data.fields.text or data.fields.messages."
+            "fields with data.fields.prompt and data.fields.completion, or with data.fields.text."
         )
-
-
-_USUAL_PARTNERS = {
-    "instruction": "output",
-    "output": "instruction",
-    "question": "answer",
-    "answer": "question",
-}
 
 
 def _fold(name: str) -> str:
@@ -198,9 +197,7 @@ def _pair(record: dict[str, Any], layout: Layout) -> tuple[Sample, ...]:
         if holds_prompt or not has_prompt:
             shared = _shared_messages(*sides)
             if not shared:
-                raise BrokenRecord(
-                    f"fields {keys[0]!r} and {keys[1]!r} do not start with the same prompt. Add one."
-                )
+                raise BrokenRecord(f"fields {keys[0]!r} and {keys[1]!r} do not start with the same prompt. Add one.")
             return tuple(_chat(record, layout, _untrained(side[:shared]) + side[shared:]) for side in sides)
     if has_prompt:
         return _answered(record, layout, "chosen"), _answered(record, layout, "rejected")
@@ -216,13 +213,12 @@ def _pair(record: dict[str, Any], layout: Layout) -> tuple[Sample, ...]:
 
 def _shared_messages(chosen: list[Message], rejected: list[Message]) -> int:
     """How many leading messages are the prompt. Each side keeps at least its last as the answer."""
-    pairs = list(zip(chosen[:-1], rejected[:-1], strict=False))
-    return next((place for place, (one, other) in enumerate(pairs) if one != other), len(pairs))
+    return shared_length(chosen[:-1], rejected[:-1])
 
 
 def _shared_words(chosen: str, rejected: str) -> int:
     """How many leading characters are the prompt: "blue" and "black" share no word, so not "bl"."""
-    shared = os.path.commonprefix([chosen, rejected])
+    shared = chosen[: shared_length(chosen, rejected)]
     if not any(character.isspace() for character in shared):
         return len(shared) if not shared.isascii() else 0  # a script that is written without spaces
     return len(shared.rstrip() if shared[-1].isspace() else "".join(shared.rsplit(maxsplit=1)[:-1]))
@@ -235,13 +231,9 @@ def _tokens(record: dict[str, Any], layout: Layout) -> Tokens:
         labels = _integers(record, key, len(ids))
         targets = [label != NOT_A_TARGET for label in labels]
         if any(label not in (token, NOT_A_TARGET) for token, label in zip(ids, labels, strict=True)):
-            raise BrokenRecord(
-                f"field {key!r} must repeat each input id or be -100. Do not shift the labels."
-            )
+            raise BrokenRecord(f"field {key!r} must repeat each input id or be -100. Do not shift the labels.")
     if key := layout.get("loss_mask"):
-        targets = [
-            target and kept for target, kept in zip(targets, _mask(record, key, len(ids)), strict=True)
-        ]
+        targets = [target and kept for target, kept in zip(targets, _mask(record, key, len(ids)), strict=True)]
     if record.get("attention_mask") is None:
         return Tokens(ids, targets)
     real = _mask(record, "attention_mask", len(ids))
@@ -253,9 +245,7 @@ def _integers(record: dict[str, Any], key: str, length: int | None = None) -> li
     if not (isinstance(values, list) and all(isinstance(value, int) for value in values)):
         raise wrong_type(key, "a list of whole numbers", values)
     if length is not None and len(values) != length:
-        raise BrokenRecord(
-            f"field {key!r} has {len(values)} entries for {length} input ids. Give one for each."
-        )
+        raise BrokenRecord(f"field {key!r} has {len(values)} entries for {length} input ids. Give one for each.")
     return values
 
 

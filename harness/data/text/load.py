@@ -44,9 +44,7 @@ def load_text_data(config: DataConfig, tokenizer: Any, *, pairs: bool) -> Splits
     store = cached_store(sources, config, tokenizer, pairs=pairs)
     warnings += tally_warnings(store.manifest.tally, sources, config)
 
-    held = held_out(
-        store.opens_group, 0 if config.eval_path else config.eval_fraction, config.eval_max_examples
-    )
+    held = held_out(store.opens_group, 0 if config.eval_path else config.eval_fraction, config.eval_max_examples)
     train, evaluation = TextDataset(store, np.flatnonzero(~held)), TextDataset(store, np.flatnonzero(held))
     left_out = 0
     if config.eval_path:
@@ -57,8 +55,8 @@ def load_text_data(config: DataConfig, tokenizer: Any, *, pairs: bool) -> Splits
         warnings += [f"In data.eval_path: {sentence}" for sentence in about_eval]
         if left_out := len(eval_store) - len(evaluation):
             warnings.append(
-                f"Evaluation uses a fixed sample of {len(evaluation):,} examples from data.eval_path and leaves "
-                f"out {left_out:,}. Set data.eval_max_examples=null to use all."
+                f"Evaluation uses a fixed sample of {len(evaluation):,} examples from data.eval_path and "
+                f"leaves out {left_out:,}. Set data.eval_max_examples=null to use all."
             )
     elif config.eval_fraction and not evaluation:
         warnings.append("There is too little data to hold any out, so nothing is evaluated.")
@@ -75,18 +73,14 @@ def load_text_data(config: DataConfig, tokenizer: Any, *, pairs: bool) -> Splits
         "cache": str(store.folder),
         "warnings": warnings,
     }
-    return Splits(
-        train, evaluation, value_digest([contents, recipe(config, tokenizer, pairs=pairs), split]), summary
-    )
+    return Splits(train, evaluation, value_digest([contents, recipe(config, tokenizer, pairs=pairs), split]), summary)
 
 
 def _training_sources(config: DataConfig, *, pairs: bool) -> list[Source]:
     if config.path is not None:
         return find_sources("data.path", config.path, config)
     if pairs and config.builtin not in ("auto", "preferences"):
-        raise UserError(
-            f"This loss needs pairs, and data.builtin={config.builtin} has none. Use preferences."
-        )
+        raise UserError(f"This loss needs pairs, and data.builtin={config.builtin} has none. Use preferences.")
     automatic = "preferences" if pairs else "passages"
     return [builtin_source(automatic if config.builtin == "auto" else config.builtin)]
 

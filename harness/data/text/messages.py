@@ -32,9 +32,7 @@ def read_messages(value: Any, field: str) -> list[Message]:
     if not isinstance(turns, list):
         raise wrong_type(field, "a list of messages", turns)
     if len(turns) > MAX_MESSAGES:
-        raise BrokenRecord(
-            f"field {field!r} has more than the limit of {MAX_MESSAGES:,} messages. Divide it."
-        )
+        raise BrokenRecord(f"field {field!r} has more than the limit of {MAX_MESSAGES:,} messages. Divide it.")
     return [_message(turn, f"{field}[{place}]") for place, turn in enumerate(turns)]
 
 
@@ -68,9 +66,7 @@ def _message(turn: Any, field: str) -> Message:
     message = {**given, "role": _ROLES[speaker], "content": _content(content, f"{field}.{content_key}")}
     if calls:
         field = f"{field}.{calls_key}"
-        message["tool_calls"] = [
-            _call(call, field) for call in _objects(calls, field, "a list of tool calls")
-        ]
+        message["tool_calls"] = [_call(call, field) for call in _objects(calls, field, "a list of tool calls")]
     return message
 
 

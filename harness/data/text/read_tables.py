@@ -63,9 +63,9 @@ def _find_header(head: list[str], is_header: Callable[[list[str]], bool]) -> tup
         raise BrokenFile(number, NOT_DECODED)
     raise BrokenFile(
         number,
-        f"the columns {', '.join(repr(cell[:40]) for cell in cells[:20])} fit no known format. Start the table "
-        "with a row of column names, and name yours with data.fields.prompt and data.fields.completion, "
-        "or with data.fields.text.",
+        f"the columns {', '.join(repr(cell[:40]) for cell in cells[:20])} fit no known format. "
+        "Start the table with a row of column names, and name yours with data.fields.prompt and "
+        "data.fields.completion, or with data.fields.text.",
     )
 
 
@@ -74,9 +74,7 @@ def _row(header: list[str], cells: list[str], delimiter: str) -> dict[str, str] 
         return BrokenRecord(NOT_DECODED)
     last_named = max(place for place, name in enumerate(header) if name.strip())
     if any(cell.strip() for cell in cells[last_named + 1 :]):
-        return BrokenRecord(
-            f"the row has more cells than the header. Does one hold a {delimiter!r}? {_QUOTING}"
-        )
+        return BrokenRecord(f"the row has more cells than the header. Does one hold a {delimiter!r}? {_QUOTING}")
     return {name: cell for name, cell in zip(header, cells, strict=False) if cell}
 
 
@@ -89,9 +87,7 @@ def read_arrow(file: IO[bytes], name: str, *, parquet: bool) -> Iterator[Record]
 
     rows = itertools.count(1)
     try:
-        batches = (
-            pyarrow.parquet.ParquetFile(file).iter_batches(256) if parquet else pyarrow.ipc.open_stream(file)
-        )
+        batches = pyarrow.parquet.ParquetFile(file).iter_batches(256) if parquet else pyarrow.ipc.open_stream(file)
         for batch in batches:
             for place, value in enumerate(batch.to_pylist()):
                 size = batch.slice(place, 1).nbytes

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import chain
 from typing import IO, Any, NamedTuple
 
 MAX_RECORD_CHARS = 16_000_000
@@ -52,14 +53,8 @@ def check_depth(value: Any, source: str) -> None:
         return
     level = [value]
     for _ in range(MAX_DEPTH):
-        containers = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [
-            child
-            for children in containers
-            if not isinstance(children, str)
-            for child in children
-            if isinstance(child, (dict, list))
-        ]
+        children = chain.from_iterable(item.values() if isinstance(item, dict) else item for item in level)
+        level = [child for child in children if isinstance(child, (dict, list))]
     if level:
         raise BrokenRecord(TOO_DEEP)
 
@@ -88,7 +83,7 @@ def structured(value: Any, field: str) -> Any:
 
 
 def as_text(value: Any, field: str) -> str:
-    if type(value) in (int, float) and value == value:  # noqa: PLR0124 (NaN is how pandas says "missing")
+    if type(value) in (int, float) and value == value:  # not NaN, which is how pandas says "missing"
         return str(value)
     if not isinstance(value, str):
         raise wrong_type(field, "text", value)

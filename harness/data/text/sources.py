@@ -69,6 +69,6 @@ def _download(key: str, path: str) -> list[Path]:
         dataset = datasets.load_dataset(name, config, split=split)
     except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
         raise UserError(
-            f"{key}={path} cannot be loaded: {error}\nCheck the name (hf:NAME[:CONFIG][@SPLIT]) and the network."
+            f"{key}={path} cannot be loaded: {error}\nCheck the network and hf:NAME[:CONFIG][@SPLIT]."
         ) from error
     return [Path(entry["filename"]) for entry in dataset.cache_files]

@@ -43,9 +43,7 @@ class Shard:
         ends = lengths.cumsum()
         tally.examples, tally.tokens = len(examples), len(ids)
         tally.targets = int(targets.sum() - targets[ends - lengths].sum())
-        return cls(
-            {"ids": ids, "targets": targets, "ends": ends, "opens_group": np.array(opens_group)}, tally
-        )
+        return cls({"ids": ids, "targets": targets, "ends": ends, "opens_group": np.array(opens_group)}, tally)
 
 
 @dataclass
@@ -131,8 +129,7 @@ class Store:
         self.folder = folder
         self.manifest = manifest
         self._ids, self._targets, self._ends, self.opens_group = (
-            np.asarray(np.memmap(_array_path(folder, name), dtype, mode="r"))
-            for name, dtype in _ARRAYS.items()
+            np.asarray(np.memmap(_array_path(folder, name), dtype, mode="r")) for name, dtype in _ARRAYS.items()
         )
         self.documents_per_example = len(self._ends) // len(self)
 

@@ -16,7 +16,7 @@ _SKIPS = {
     "too_long": "they are longer than data.max_length={limit}. Raise it, or change data.overlong",
 }
 _NOTES = {
-    "no template": "No chat template is in use, so {records} became 'User: ...' and 'Assistant: ...' paragraphs.",
+    "no template": "With no chat template, {records} became 'User: ...' and 'Assistant: ...' paragraphs.",
     "empty replies": "There is an empty reply in {records}, which teaches the model to stop at once.",
     "identical pairs": "Chosen and rejected are the same in {records}, which can teach no preference.",
 }
@@ -72,9 +72,7 @@ def _skips(tally: Tally, sources: list[Source], config: DataConfig) -> list[str]
         if (count := tally.skipped[name])
     ]
     if tally.broken:
-        first = " ".join(
-            f"{sources[source].place(line)}: {problem}" for source, line, problem in tally.broken
-        )
+        first = " ".join(f"{sources[source].place(line)}: {problem}" for source, line, problem in tally.broken)
         sentences.append(f"Skipped {_many(tally.skipped['broken'], 'broken record')}, starting with {first}")
     return sentences
 

@@ -21,9 +21,8 @@ class Tally:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
-        return cls(
-            **{name: Counter(value) if isinstance(value, dict) else value for name, value in saved.items()}
-        )
+        counters: dict[str, Any] = {name: Counter(saved[name]) for name in ("formats", "skipped", "notes")}
+        return cls(**saved | counters)
 
     def skip_broken(self, source: int, line: int, problem: str) -> None:
         self.skipped["broken"] += 1

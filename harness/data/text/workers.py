@@ -17,9 +17,7 @@ from harness.data.text.encode import Batch, Encoder
 from harness.data.text.store import Shard
 from harness.errors import UserError
 
-_BYTES_PER_WORKER = (
-    8_000_000  # with less to do, a worker does not earn back the seconds that it takes to start
-)
+_BYTES_PER_WORKER = 8_000_000  # with less to do, a worker does not earn back the seconds that it takes to start
 
 _encoder: Encoder  # in a worker
 
@@ -29,9 +27,7 @@ def worker_count(source_bytes: int) -> int:
     return max(1, min(cores, source_bytes // _BYTES_PER_WORKER))
 
 
-def encode_all(
-    encoder: Encoder, batches: Iterable[Batch], workers: int
-) -> Generator[tuple[Shard, int], None, None]:
+def encode_all(encoder: Encoder, batches: Iterable[Batch], workers: int) -> Generator[tuple[Shard, int], None, None]:
     """Each batch's shard, with the bytes that had been read by the batch's end."""
     if workers == 1:
         yield from ((encoder(batch), batch.bytes_read) for batch in batches)

@@ -1,0 +1,69 @@
+"""`harness data`: how the data was understood."""
+
+import json
+import sys
+from itertools import groupby
+from typing import Any
+
+from harness.data.config import DataConfig
+from harness.data.examples import Document
+from harness.data.text.load import load_text_data
+
+_SHOWN_CHARS = 600  # of each stretch of the sample
+
+
+def describe(config: DataConfig, tokenizer: Any, *, pairs: bool, as_json: bool) -> None:
+    splits = load_text_data(config, tokenizer, pairs=pairs)
+    example = splits.train[0]
+    names = ("chosen", "rejected") if pairs else ("document",)
+    sample = {name: _stretches(doc, tokenizer) for name, doc in zip(names, example.documents, strict=True)}
+    if as_json:
+        shown = {"index": example.index, **sample}
+        print(json.dumps({**splits.summary, "fingerprint": splits.fingerprint, "sample": shown}))
+        return
+    lines = [f"{label:<12}{value}" for label, value in _rows(splits.summary).items()]
+    lines += [f"{'Warning':<12}{warning}" for warning in splits.summary["warnings"]]
+    for name, stretches in sample.items():
+        title = f"Example {example.index}" + (f", {name}" if pairs else "")
+        lines += ["", f"{title} (targets are between [[ and ]])", "".join(map(_marked, stretches))]
+    # Plain print, not rich: the text is the user's, and must be read neither as markup nor by the terminal.
+    print(_printable("\n".join(lines)))
+
+
+def _rows(summary: dict[str, Any]) -> dict[str, str]:
+    reasons = ", ".join(f"{name.replace('_', ' ')}: {n:,}" for name, n in summary["skip_reasons"].items())
+    rows = {
+        "Format": summary["format"],
+        "Records": "{records:,} in {files:,} file".format_map(summary) + "s" * (summary["files"] != 1),
+        "Examples": f"{summary['examples']:,}",
+        "Split": "{train_examples:,} to train on, {eval_examples:,} to evaluate".format_map(summary),
+        "Tokens": "{tokens:,}, of which {targets:,} are targets".format_map(summary),
+        "Lengths": ", ".join(f"{name} {length:,}" for name, length in summary["lengths"].items()),
+        "Truncated": f"{summary['truncated']:,}",
+        "Skipped": f"{summary['skipped']:,}" + (f" ({reasons})" if reasons else ""),
+        "Template": ", ".join(f"{name}={value}" for name, value in summary["template_args"].items()),
+        "Cache": summary["cache"],
+    }
+    return {label: value for label, value in rows.items() if value}
+
+
+def _stretches(document: Document, tokenizer: Any) -> list[dict[str, Any]]:
+    """The document's text, cut wherever targets begin or end."""
+    tokens = zip(document.ids.tolist(), document.targets.tolist(), strict=True)
+    return [
+        {"text": tokenizer.decode([token for token, _ in stretch]), "target": target}
+        for target, stretch in groupby(tokens, key=lambda token: token[1])
+    ]
+
+
+def _marked(stretch: dict[str, Any]) -> str:
+    text, half = stretch["text"], _SHOWN_CHARS // 2
+    if len(text) > _SHOWN_CHARS + 50:
+        text = f"{text[:half]} (... {len(text) - _SHOWN_CHARS:,} more characters ...) {text[-half:]}"
+    return f"[[{text}]]" if stretch["target"] else text
+
+
+def _printable(text: str) -> str:
+    shown = "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return shown.encode(encoding, "backslashreplace").decode(encoding)
