@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from harness.errors import UserError
+
 if TYPE_CHECKING:
     import torch
 
@@ -48,7 +50,14 @@ class LossConfig:
         """Also the place to refuse data or a model that cannot work: no weights have been read yet."""
         from harness.data.text.load import load_text_data
 
-        return load_text_data(data, source.tokenizer, pairs=self.reads_pairs)
+        positions = getattr(source.config, "max_position_embeddings", None) or data.max_length
+        splits = load_text_data(data, source.tokenizer, pairs=self.reads_pairs)
+        if positions < min(data.max_length, max(part.lengths.max(initial=0) for part in (splits.train, splits.eval))):
+            raise UserError(
+                f"data.max_length={data.max_length} lets in examples longer than the {positions} positions of "
+                f"{source.name}. Did you mean data.max_length={positions}?"
+            )
+        return splits
 
     def build(self, workshop: Workshop) -> AnyLoss:
         raise NotImplementedError

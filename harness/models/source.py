@@ -54,8 +54,16 @@ class ModelSource:
 
             return tiny_config()
         from transformers import AutoConfig
+        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-        return self._from_pretrained(AutoConfig)
+        config = self._from_pretrained(AutoConfig)
+        causal = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or self._settings.trust_remote_code
+        if not causal or getattr(config, "is_encoder_decoder", False) or not hasattr(config, "num_attention_heads"):
+            raise UserError(
+                f"model.name={self.name} is a {config.model_type} model, not a plain decoder of text. "
+                "Choose one such as Llama, Qwen, Mistral or GPT-2."
+            )
+        return config
 
     def causal_lm(self, dtype: torch.dtype) -> Any:
         if self.name == TINY:

@@ -1,0 +1,28 @@
+# @package _global_
+# Tulu 3's DPO settings on a 7B model. Checked to compose; never run by this project.
+defaults:
+  - override /loss: dpo
+  - override /parallel: fsdp
+
+model:
+  name: allenai/OLMo-2-1124-7B-SFT
+data:
+  path: ??? # preference pairs
+  max_length: 2048
+  eval_max_examples: 512
+loss:
+  variant: dpo_norm
+  beta: 5.0
+  activation_checkpointing: true
+collator:
+  max_tokens: 4096
+loader:
+  batch_size: 128
+train:
+  epochs: 1
+optim:
+  lr: 5.0e-7
+  schedule: linear
+  warmup: 0.1
+eval:
+  every: 500

@@ -1,0 +1,22 @@
+# @package _global_
+# A common starting point for fine-tuning a model of a few billion parameters. Never run by this project.
+defaults:
+  - override /loss: sft
+
+data:
+  path: ??? # chats, or prompts with completions
+  max_length: 4096
+  eval_max_examples: 512
+loss:
+  activation_checkpointing: true
+collator:
+  max_tokens: 8192
+loader:
+  batch_size: 128
+train:
+  epochs: 2
+optim:
+  lr: 1.0e-5
+  schedule: linear
+eval:
+  every: 500

@@ -1,0 +1,21 @@
+# @package _global_
+# Sized for a demo on two CPU cores. conf/experiment has real settings.
+loss:
+  _target_: harness.losses.policy.config.DpoConfig
+  name: dpo
+  variant: dpo # or dpo_norm, simpo, wpo, hinge, ipo
+  beta: null # null is 5 for dpo_norm, 2 for simpo, and 0.1 otherwise
+  label_smoothing: 0.0
+  gamma_beta_ratio: null # SimPO's margin; null is 0.3
+  sft_weight: 0.0 # adds this much of the chosen answers' mean cross-entropy
+  activation_checkpointing: false # recompute each layer in backward: less memory, a third more time
+  chunk_size: null # targets per product with the vocabulary; null suits the device
+
+data:
+  eval_max_examples: 32
+loader:
+  batch_size: 2
+train:
+  steps: 50
+optim:
+  lr: 2.0e-5

@@ -1,0 +1,16 @@
+# @package _global_
+# Sized for a demo on two CPU cores. conf/experiment has real settings.
+loss:
+  _target_: harness.losses.policy.config.SftConfig
+  name: sft
+  activation_checkpointing: false # recompute each layer in backward: less memory, a third more time
+  chunk_size: null # targets per product with the vocabulary; null suits the device
+
+data:
+  builtin: instructions
+loader:
+  batch_size: 4
+train:
+  steps: 50
+optim:
+  lr: 1.0e-4

@@ -1,0 +1,133 @@
+"""DPO's reference: the untrained policy's log-probabilities, scored once and shared by all jobs.
+
+No second model stays in memory. Only the pairs that this run will meet are scored, and each is scored alone, so
+its value does not depend on which job or layout happened to fill the cache.
+"""
+
+import hashlib
+import logging
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from filelock import FileLock
+from numpy.typing import NDArray
+from torch import Tensor
+
+from harness.data.collators import SingleCollator
+from harness.data.examples import Dataset, TextExample
+from harness.data.plan import deal
+from harness.engine.device import move
+from harness.errors import UserError
+from harness.losses.config import Workshop
+from harness.losses.policy.head import token_scores
+from harness.losses.policy.policy import Policy, Targets
+from harness.trace import progress
+
+FORMAT_VERSION = 1
+log = logging.getLogger(__name__)
+
+Sums = NDArray[np.float32]  # [examples of a split, 2], by position; NaN where not scored yet
+
+
+class _Split:
+    def __init__(self, dataset: Dataset[TextExample], sums: Sums) -> None:
+        order = np.argsort(dataset.indices)
+        self.indices, self.sums = dataset.indices[order], sums[order]
+
+
+@dataclass(frozen=True)
+class Reference:
+    train: _Split
+    held_out: _Split
+
+    @classmethod
+    def load_or_score(cls, policy: Policy, workshop: Workshop, chunk_size: int | None) -> "Reference":
+        """Every rank must call it, before the first update."""
+        splits = workshop.splits
+        planned = np.zeros(len(splits.train), np.bool_)
+        for step in workshop.training.plan.steps(workshop.steps):
+            if step.epoch > 0:
+                break
+            planned[step.positions] = True
+        scorer = _Scorer(policy, workshop, chunk_size)
+        train = scorer.sums("train", splits.train, planned)
+        held_out = scorer.sums("held-out", splits.eval, np.ones(len(splits.eval), np.bool_))
+        return cls(_Split(splits.train, train), _Split(splits.eval, held_out))
+
+    def lookup(self, index: Tensor, *, training: bool) -> Tensor:
+        split = self.train if training else self.held_out
+        return torch.from_numpy(split.sums[np.searchsorted(split.indices, index.numpy())])
+
+
+@dataclass(frozen=True)
+class _Scorer:
+    policy: Policy
+    workshop: Workshop
+    chunk_size: int | None
+
+    def sums(self, name: str, dataset: Dataset[TextExample], needed: NDArray[np.bool_]) -> Sums:
+        world = self.workshop.world
+        path = self._path(name) if world.is_main else None  # one reader, so that all ranks agree on what is missing
+        sums = _read(path, len(dataset)) if path else np.zeros((len(dataset), 2), np.float32)
+        world.meet("loading the model")
+        world.sum(torch.from_numpy(sums))
+        missing = np.flatnonzero(needed & np.isnan(sums[:, 0]))
+        if world.is_main:
+            log.info("Reference: %d of %d %s pairs were cached.", needed.sum() - len(missing), needed.sum(), name)
+        if not len(missing):
+            return sums
+
+        mine, scored = deal(missing, dataset.lengths, world.size)[world.rank], torch.zeros(len(dataset), 2)
+        for done, position in enumerate(mine, start=1):
+            scored[position] = self._score(dataset[position])
+            progress(f"Scoring {name} pairs with the reference", done, len(mine))
+        world.meet("scoring the reference")
+        sums[missing] = world.sum(scored).numpy()[missing]
+        if len(broken := missing[~np.isfinite(sums[missing]).all(axis=1)]):
+            raise UserError(
+                f"The reference model gives no finite log-probability for examples {dataset.indices[broken[:8]]}. "
+                "Check model.name, or try train.precision=fp32."
+            )
+        if path:
+            _merge_into(path, sums)
+        return sums
+
+    @torch.no_grad()
+    def _score(self, pair: TextExample) -> Tensor:
+        device, dtype = self.workshop.world.device, self.workshop.dtype
+        targets = move(Targets.of(SingleCollator()([pair])), device)
+        with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+            scores = token_scores(*self.policy.head_inputs(targets), self.chunk_size)
+        return targets.per_document(scores.log_prob).cpu()
+
+    def _path(self, name: str) -> Path:
+        """The revision identifies the weights, and the fingerprint the token ids and labels."""
+        workshop = self.workshop
+        identity = (workshop.source.revision, workshop.splits.fingerprint, workshop.dtype, workshop.world.device.type)
+        key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+        return workshop.cache_root / f"reference-v{FORMAT_VERSION}" / f"{key}-{name}.npz"
+
+
+def _read(path: Path, examples: int) -> Sums:
+    if path.exists():
+        try:
+            with path.open("rb") as file:
+                sums = np.load(file)["sums"]  # the archive's checksum catches damage
+            if sums.shape == (examples, 2):
+                return sums
+        except (zipfile.BadZipFile, ValueError, KeyError, EOFError) as error:
+            log.warning("The reference cache %s is damaged (%s), so it is scored again.", path, error)
+            path.unlink(missing_ok=True)
+    return np.full((examples, 2), np.nan, np.float32)
+
+
+def _merge_into(path: Path, sums: Sums) -> None:
+    """Another job may have added other pairs meanwhile."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):
+        partial = path.with_suffix(".partial.npz")
+        np.savez(partial, sums=np.where(np.isnan(sums), _read(path, len(sums)), sums))
+        partial.replace(path)
