@@ -3,6 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -190,4 +191,4 @@ def _windows(document: Document, limit: int) -> list[Document]:
     length = len(document.ids)
     starts = list(range(0, length, limit))
     starts[-1] = min(starts[-1], length - 2)  # a last window of one token would have no target
-    return [_slice(document, start, min(start + limit, length)) for start in starts]
+    return [_slice(document, start, max(end, start + 2)) for start, end in pairwise([*starts, length])]

@@ -61,7 +61,7 @@ def _read_unpacked(source: Source, file: IO[bytes], config: DataConfig) -> Itera
         start = text.read(1024)
         text.seek(0)
         if "\0" in start:
-            raise UserError(f"{source.name} is not a text file. Check data.path, or set data.encoding.")
+            raise UserError(f"{source.name} holds NUL bytes, so it is not text. Check the file, or set data.encoding.")
         if source.file_type == "csv":
             yield from read_csv(text, FormatReader(config.fields, pairs=False).recognises)
         elif source.file_type == "json" or (config.file_type == "auto" and _looks_like_json(start)):

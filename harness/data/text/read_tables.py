@@ -33,7 +33,10 @@ def read_csv(text: IO[str], is_header: Callable[[list[str]], bool]) -> Iterator[
         return
     header_line, delimiter, header = _find_header(head, is_header)
     line = header_line + 1
-    rows = csv.reader(itertools.chain(head[header_line:], lines), delimiter=delimiter, strict=True)
+    # A header typed as "question, answer" shows that the space belongs to the delimiter, not to the cells.
+    spaced = len(header) > 1 and not header[0].startswith(" ") and all(name.startswith(" ") for name in header[1:])
+    body = itertools.chain(head[header_line:], lines)
+    rows = csv.reader(body, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     try:
         for cells in rows:
             joined = "".join(cells)

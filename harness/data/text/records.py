@@ -97,5 +97,5 @@ def wrong_type(field: str, expected: str, value: Any) -> BrokenRecord:
 
 
 def shown(value: Any) -> str:
-    text = json.dumps(value, default=str)
+    text = json.dumps(value, default=str, ensure_ascii=False)
     return text if len(text) <= 60 else f"{text[:57]}..."
