@@ -68,8 +68,9 @@ class LocalTarget:
         count, parts = max(1, _PREFILL_TOKENS // width), []
         for start in range(0, len(batch), count):
             rows = slice(start, start + count)
-            cache.seek(0, rows)
-            ids = [[0] * (width - len(each.ids)) + each.ids for each in batch[rows]]
+            longest = max(len(each.ids) for each in batch[rows])
+            cache.seek(width - longest, rows)  # padding that all these rows share is masked, and never computed
+            ids = [[0] * (longest - len(each.ids)) + each.ids for each in batch[rows]]
             parts.append(self._run(ids, padding[rows], cache))
         return torch.cat(parts)
 

@@ -10,7 +10,7 @@ def law(logits: Tensor, temperature: float) -> Tensor:
 
 
 def draw(weights: Tensor, uniform: Tensor | float) -> Tensor:
-    """Invert the distribution function of each row [..., vocabulary], which need not sum to 1, at `uniform` [..., 1]."""
+    """Invert the distribution function of `weights` [..., vocabulary], of any sum, at `uniform` [..., 1]."""
     cumulative = weights.cumsum(-1)
     total = cumulative[..., -1:]
     # In (0, total], so the first entry to reach it is in range and has weight.
