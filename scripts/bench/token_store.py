@@ -17,6 +17,7 @@ import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from omegaconf import OmegaConf
 
@@ -54,7 +55,8 @@ def start(path: Path, workers: int | None) -> tuple[float, float]:
 
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     settings = {"path": str(path), "cache_dir": str(path.parent / "cache"), "workers": workers}
-    config = parse(DataConfig, OmegaConf.to_container(OmegaConf.load(DEFAULTS)) | settings)
+    defaults: Any = OmegaConf.to_container(OmegaConf.load(DEFAULTS))
+    config = parse(DataConfig, defaults | settings)
     samples, done = [resident_megabytes()], threading.Event()
 
     def watch() -> None:
