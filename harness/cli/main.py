@@ -13,6 +13,8 @@ _COMMANDS = {
     "train": ("train:train", "train under torchrun: on every accelerator, or on two CPU ranks"),
     "data": ("show_data:main", "show how the data is read, and build its cache"),
     "regenerate": ("regenerate:main", "have the target answer your prompts, as data for its draft"),
+    "decode": ("decode:main", "decode with a run's draft: accepted length and measured speed"),
+    "export": ("export:main", "write a run's draft for SGLang, vLLM or DeepSpec"),
 }
 
 

@@ -2,16 +2,26 @@
 
 import argparse
 import math
+from pathlib import Path
 from typing import TYPE_CHECKING
+
+from harness.errors import UserError
 
 if TYPE_CHECKING:
     import torch
 
     from harness.run.config import Config
+    from harness.run.record import RunRecord
 
 
 def parser(command: str, description: str | None) -> argparse.ArgumentParser:
     return argparse.ArgumentParser(prog=f"harness {command}", description=description, allow_abbrev=False)
+
+
+def count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 0")
+    return int(text)
 
 
 def positive_int(text: str) -> int:
@@ -39,6 +49,24 @@ def compose(options: argparse.Namespace) -> "Config":
     config = load_config(options.overrides, Composer(config_dir=options.config_dir))
     autoload.request(config.autoload)
     return config
+
+
+def add_run(parser: argparse.ArgumentParser, example: str) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN", help="the folder of a finished run")
+    parser.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help=f"such as {example}")
+
+
+def draft_run(path: Path) -> "RunRecord":
+    """Like `compose`, it comes before torch."""
+    from harness.diag import autoload
+    from harness.run.record import RunRecord
+
+    record = RunRecord(path)
+    loss = record.settings["loss"]
+    if "num_anchors" not in loss:
+        raise UserError(f"{path} trained loss={loss['name']}, not a draft. Its model is ready in {record.export}.")
+    autoload.request(record.settings["autoload"])
+    return record
 
 
 def placement(device: str, precision: str | None) -> "tuple[torch.device, torch.dtype]":

@@ -2,34 +2,58 @@
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from harness.cli import options as shared
+from harness.errors import UserError
+
+if TYPE_CHECKING:
+    from harness.regenerate.job import Answerer, Job
+    from harness.run.config import Config
+
+_LOCAL_DEFAULTS = {"batch_size": 64, "precision": None}
+_SERVER_DEFAULTS = {"server_model": None, "concurrency": 32, "retries": 5, "timeout": 600}
 
 
 def main(arguments: list[str]) -> None:
-    options = _parser().parse_intermixed_args(arguments)
+    options = _parse(arguments)
     config = shared.compose(options)
 
-    from harness.losses.draft.decoding.cache import check_cacheable
-    from harness.regenerate.job import Answerer, Job, Request
-    from harness.regenerate.local import LocalTarget
+    from harness.regenerate.job import Job, Request
     from harness.report.console import make_console
 
     request = Request(options.output.expanduser(), options.max_new_tokens, options.temperature, options.limit)
     job = Job(config, request, make_console())
-
-    def local() -> Answerer:
-        check_cacheable(job.source.config, job.source.name, "Serve it, and use --server.")
-        device, dtype = shared.placement(config.train.device, options.precision or config.train.precision)
-        model = job.source.causal_lm(dtype).to(device)
-        return LocalTarget(
-            model, job.chat_format, batch_size=options.batch_size, temperature=options.temperature, seed=config.seed
-        ).answer
-
-    job.run(local)
+    if options.server:
+        answerer = _served(config, options)
+        job.run(lambda: answerer)
+    else:
+        job.run(lambda: _local(job, config, options))
 
 
-def _parser() -> argparse.ArgumentParser:
+def _local(job: "Job", config: "Config", options: argparse.Namespace) -> "Answerer":
+    from harness.losses.draft.decoding.cache import check_cacheable
+    from harness.regenerate.local import LocalTarget
+
+    check_cacheable(job.source.config, job.source.name, "Serve it, and use --server.")
+    device, dtype = shared.placement(config.train.device, options.precision or config.train.precision)
+    model = job.source.causal_lm(dtype).to(device)
+    return LocalTarget(
+        model, job.chat_format, batch_size=options.batch_size, temperature=options.temperature, seed=config.seed
+    ).answer
+
+
+def _served(config: "Config", options: argparse.Namespace) -> "Answerer":
+    from harness.regenerate.server import Connection, ServedTarget
+
+    if not config.data.use_template:
+        raise UserError("A server always applies the chat template. Drop data.use_template=false, or --server.")
+    model = options.server_model or config.model.name
+    connection = Connection(options.server, model, options.concurrency, options.retries, options.timeout)
+    return ServedTarget(connection, config.data.template_args, temperature=options.temperature, seed=config.seed).answer
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
     parser = shared.parser("regenerate", __doc__)
     shared.add_overrides(parser, "model.name=NAME data.path=FILE")
     add = parser.add_argument
@@ -37,6 +61,21 @@ def _parser() -> argparse.ArgumentParser:
     add("--max-new-tokens", type=shared.positive_int, default=512, metavar="N", help="per answer (default: 512)")
     add("--temperature", type=shared.non_negative, default=0.0, metavar="T", help="0, the default, is greedy")
     add("--limit", type=shared.positive_int, metavar="N", help="answer only the first N prompts")
-    add("--batch-size", type=shared.positive_int, default=64, metavar="N", help="prompts at a time (default: 64)")
+    add = parser.add_argument_group("on this machine").add_argument
+    add("--batch-size", type=shared.positive_int, metavar="N", help="prompts at a time (default: 64)")
     add("--precision", choices=["fp32", "bf16"], help="default: as for training")
-    return parser
+    add = parser.add_argument_group("through servers", "Any key is read from $OPENAI_API_KEY.").add_argument
+    add("--server", action="append", metavar="URL", help="OpenAI-compatible, as http://HOST:PORT/v1; may be repeated")
+    add("--server-model", metavar="NAME", help="what the servers call the model (default: model.name)")
+    add("--concurrency", type=shared.positive_int, metavar="N", help="requests at a time in all (default: 32)")
+    add("--retries", type=shared.count, metavar="N", help="per request (default: 5)")
+    add("--timeout", type=shared.positive_int, metavar="SECONDS", help="per request (default: 600)")
+    options = parser.parse_intermixed_args(arguments)
+
+    used, unused = (_SERVER_DEFAULTS, _LOCAL_DEFAULTS) if options.server else (_LOCAL_DEFAULTS, _SERVER_DEFAULTS)
+    for name in unused:
+        if getattr(options, name) is not None:
+            mode = "with" if options.server else "without"
+            raise UserError(f"--{name.replace('_', '-')} has no effect {mode} --server. Drop it.")
+    vars(options).update({name: default for name, default in used.items() if getattr(options, name) is None})
+    return options

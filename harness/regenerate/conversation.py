@@ -4,9 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.data.text.chat import is_target
-from harness.data.text.records import BrokenRecord
 from harness.data.text.samples import Chat
-from harness.errors import UserError
 from harness.losses.draft.decoding.chat import ChatFormat
 from harness.regenerate.prompts import Prompt
 
@@ -55,10 +53,7 @@ class Conversation:
         if not rest:
             return
         given = [message for message in rest[: rest.index(None)] if message]
-        try:
-            self.ids = self._format.prompt(Chat(self.chat.messages + given, self.chat.tools))
-        except BrokenRecord as problem:
-            raise UserError(f"{self.prompt.place}: {problem}") from None
+        self.ids = self._format.prompt(Chat(self.chat.messages + given, self.chat.tools), self.prompt.place)
         self.room = max(0, min(self._limits.new_tokens, self._limits.length - len(self.ids)))
         if self.room:
             self.chat.messages.extend(given)

@@ -64,9 +64,9 @@ class Job:
             "data.use_template": config.data.use_template,
             "data.template_args": config.data.template_args,
             "data.max_length": config.data.max_length,
-            "seed": config.seed if request.temperature else None,
             "--max-new-tokens": request.max_new_tokens,
             "--temperature": request.temperature,
+            "seed": config.seed if request.temperature else None,
         }
 
     def _survey(self, file: AnswerFile) -> int:

@@ -78,14 +78,8 @@ class LocalTarget:
         """The last hidden state of each row. Rows are padded on the left, by `padding` tokens."""
         seen = cache.get_seq_length()
         positions = torch.arange(seen + len(ids[0]), device=padding.device) - padding[:, None]
-        output = self._model.base_model(
-            input_ids=torch.tensor(ids, device=padding.device),
-            attention_mask=positions >= 0,
-            position_ids=positions[:, seen:].clamp_min(0),
-            cache=cache,
-            use_cache=True,
-        )
-        return output.last_hidden_state[:, -1].clone()
+        inputs, own_positions = torch.tensor(ids, device=padding.device), positions[:, seen:].clamp_min(0)
+        return cache.run(self._model, inputs, attention_mask=positions >= 0, position_ids=own_positions)[:, -1].clone()
 
     def _rng(self, conversation: Conversation) -> np.random.Generator:
         return keyed_rng(self._seed, "answer", conversation.prompt.index, len(conversation.replies))

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from harness.errors import UserError
 from harness.losses.config import LossConfig, Workshop
 from harness.losses.draft.architecture import Architecture, GruHeadSpec, HeadSpec, MarkovHeadSpec, describe_draft
-from harness.schema import Count, NonNegative, PositiveInt, Share
+from harness.schema import Count, NonNegative, PositiveInt, Range, Share
 
 if TYPE_CHECKING:
     from harness.data.config import DataConfig
@@ -29,6 +29,9 @@ class DraftConfig(LossConfig):
     feature_cache: bool
     attention: Literal["auto", "sdpa", "flex"]
     chunk_size: PositiveInt | None
+    warm_start: str | None
+    decode_prompts: Count
+    decode_tokens: Annotated[int, Range(at_least=2)]
 
     demo_keys = ("train.steps", "loader.batch_size", "loss.num_layers", "loss.num_anchors")
 
@@ -57,7 +60,10 @@ class DraftConfig(LossConfig):
         return None
 
     def architecture(self, source: ModelSource) -> Architecture:
-        return describe_draft(self, source)
+        from harness.losses.draft.warm_start import warm_architecture
+
+        shape = describe_draft(self, source)
+        return shape if self.warm_start is None else warm_architecture(self.warm_start, shape, source)
 
     def method(self) -> type[DraftLoss[Any]]:
         raise NotImplementedError
@@ -65,7 +71,7 @@ class DraftConfig(LossConfig):
     def load_data(self, data: DataConfig, source: ModelSource) -> Splits[Any]:
         from harness.losses.draft.anchors import require_anchors
 
-        self.architecture(source)  # refuses a bad layer or mask id before the data is tokenised
+        self.architecture(source)  # refuses a bad layer, mask id or warm start before the data is tokenised
         splits = super().load_data(data, source)
         require_anchors(splits.train, self.method().eligible, data.path or "The built-in data")
         return splits

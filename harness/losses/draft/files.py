@@ -1,107 +1,108 @@
-"""A draft on disk, in the layout that SpecForge and SGLang read."""
+"""A draft on disk. A run saves the layout of SpecForge and SGLang; all three layouts are read."""
 
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
+import torch
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from harness.losses.draft.architecture import Architecture, GruHeadSpec, HeadSpec, MarkovHeadSpec
+from harness.errors import UserError
+from harness.losses.draft.architecture import Architecture
+from harness.losses.draft.layouts import Json, read_config, sglang_config
 from harness.losses.draft.model import DraftModel
+from harness.models.source import ModelSource
 
 FORMAT_VERSION = 1
 
-_BACKBONE_KEYS = {
-    "vocab_size": "vocab_size",
-    "hidden_size": "hidden_size",
-    "intermediate_size": "intermediate_size",
-    "num_layers": "num_hidden_layers",
-    "num_heads": "num_attention_heads",
-    "num_kv_heads": "num_key_value_heads",
-    "head_dim": "head_dim",
-    "rms_norm_eps": "rms_norm_eps",
-    "rope_theta": "rope_theta",
-    "max_positions": "max_position_embeddings",
-    "num_target_layers": "num_target_layers",
-    "block_size": "block_size",
-}
+# Some layouts carry the target's matrices, or the draft vocabulary a second time.
+_NOT_THE_DRAFTS_OWN = ("embed_tokens.", "lm_head.", "verifier_", "t2d")
 
 
 def save_draft(
     folder: Path, architecture: Architecture, weights: Mapping[str, Tensor], num_anchors: int, target: str
 ) -> None:
-    config = {**_config(architecture), "num_anchors": num_anchors}
-    config["lockstep"] = {"version": FORMAT_VERSION, "target": target}
+    write_files(folder, sglang_config(architecture, num_anchors), weights, target)
+
+
+def write_files(folder: Path, config: Json, weights: Mapping[str, Tensor], target: str) -> None:
+    config = {**config, "lockstep": {"version": FORMAT_VERSION, "target": target}}
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
     save_file(dict(weights), folder / "model.safetensors", metadata={"format": "pt"})
 
 
+def read_architecture(folder: Path) -> Architecture:
+    """Also checks, from the headers alone, that the tensors are those of such a draft."""
+    path = folder / "config.json"
+    try:
+        shape = read_config(json.loads(path.read_text(encoding="utf-8")))
+        expected = {name: list(weight.shape) for name, weight in _hollow(shape).state_dict().items()}
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}. Name the folder of a draft or a run.") from error
+    except KeyError as error:
+        raise UserError(f"{path} has no key {error}. Name a DFlash, Domino or DSpark draft.") from error
+    except (ValueError, TypeError, AttributeError) as error:
+        raise UserError(f"{path} is not a draft that Lockstep can load: {error}. Name another.") from error
+    found = _tensor_shapes(folder)
+    for name in sorted(expected.keys() | found.keys()):
+        if expected.get(name) != found.get(name):
+            raise UserError(
+                f"The tensor {name} is {found.get(name, 'absent')} in {folder}, but should be "
+                f"{expected.get(name, 'absent')} for the draft that config.json describes. Name another draft."
+            )
+    return shape
+
+
+def read_weights(folder: Path) -> dict[str, Tensor]:
+    weights = {name: weight for file in _weight_files(folder) for name, weight in load_file(file).items()}
+    return {name: weight for name, weight in weights.items() if not name.startswith(_NOT_THE_DRAFTS_OWN)}
+
+
 def load_draft(folder: Path) -> DraftModel:
-    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-    method = config["dflash_config"]
-    head, shift = _read_head(method)
-    draft = DraftModel(
-        Architecture(
-            **{field: config[key] for field, key in _BACKBONE_KEYS.items()},
-            target_layer_ids=tuple(method["target_layer_ids"]),
-            mask_token_id=method["mask_token_id"],
-            shift=shift,
-            head=head,
-            draft_vocab_size=config.get("draft_vocab_size"),
-        )
-    )
-    draft.load_state_dict(load_file(folder / "model.safetensors"))
-    return draft
+    return draft_from(read_architecture(folder), read_weights(folder))
 
 
-def _read_head(method: Mapping[str, Any]) -> tuple[HeadSpec, int]:
-    if method.get("projector_type") == "dspark":
-        keys = ("markov_head_type", "markov_rank", "confidence_head_with_markov")
-        return MarkovHeadSpec(*(method[key] for key in keys)), 1
-    if method.get("projector_type") == "domino":
-        keys = ("gru_hidden_dim", "emb_dim", "pure_draft_prefix_len")
-        return GruHeadSpec(*(method[key] for key in keys)), int(method["shift_label"])
-    return None, 0
+def draft_from(architecture: Architecture, weights: Mapping[str, Tensor]) -> DraftModel:
+    """It shares the memory of weights that are in float32."""
+    draft = _hollow(architecture)
+    draft.load_state_dict(weights, assign=True)
+    return draft.float()
 
 
-def _config(shape: Architecture) -> dict[str, Any]:
-    method: dict[str, Any] = {"target_layer_ids": list(shape.target_layer_ids), "mask_token_id": shape.mask_token_id}
-    config = {
-        "architectures": ["DFlashDraftModel"],
-        "model_type": "qwen3",
-        **{key: getattr(shape, field) for field, key in _BACKBONE_KEYS.items()},
-        # A reader that misses the base under its own name silently uses a default, so it stands twice.
-        "rope_parameters": {"rope_theta": shape.rope_theta, "rope_type": "default"},
-        "hidden_act": "silu",
-        "layer_types": ["full_attention"] * shape.num_layers,
-        "attention_bias": False,
-        "tie_word_embeddings": False,
-        "dtype": "float32",
-        "dflash_config": method,
-    }
-    if shape.draft_vocab_size is not None:
-        config["draft_vocab_size"] = shape.draft_vocab_size
-    if isinstance(shape.head, GruHeadSpec):
-        method |= {
-            "projector_type": "domino",
-            "gru_hidden_dim": shape.head.state_size,
-            "emb_dim": shape.head.rank,
-            "pure_draft_prefix_len": shape.head.pure_prefix,
-            "shift_label": bool(shape.shift),
-        }
-    if isinstance(shape.head, MarkovHeadSpec):
-        method |= {
-            "markov_rank": shape.head.rank,
-            "markov_head_type": shape.head.kind,
-            "enable_confidence_head": True,
-            "confidence_head_with_markov": shape.head.feeds_confidence,
-        }
-        # DeepSpec and vLLM look at the top level, and vLLM gives the name DSparkDraftModel to another model.
-        config |= {**method, "architectures": ["Qwen3DSparkModel"], "sample_from_anchor": True}
-        method |= {
-            "projector_type": "dspark",
-            "attention_mode": "mha" if shape.num_heads == shape.num_kv_heads else "gqa",
-        }
-    return config
+def check_target(shape: Architecture, source: ModelSource, subject: str) -> None:
+    target = source.config
+    for what, drafted_for, found in (
+        ("hidden size", shape.hidden_size, target.hidden_size),
+        ("vocabulary", shape.vocab_size, target.vocab_size),
+        ("depth", shape.num_target_layers or target.num_hidden_layers, target.num_hidden_layers),
+    ):
+        if drafted_for != found:
+            raise UserError(
+                f"{subject} drafts for a target with a {what} of {drafted_for}, but that of {source.name} is {found}. "
+                "Set model.name to the draft's own target."
+            )
+
+
+def _hollow(architecture: Architecture) -> DraftModel:
+    with torch.device("meta"):
+        return DraftModel(architecture)
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if files := sorted(folder.glob("model*.safetensors")):
+        return files
+    raise UserError(f"{folder} has no model.safetensors. Pickled weights are not read; convert them to safetensors.")
+
+
+def _tensor_shapes(folder: Path) -> dict[str, list[int]]:
+    shapes = {}
+    for path in _weight_files(folder):
+        try:
+            with safe_open(path, "pt") as file:
+                names = [name for name in file.offset_keys() if not name.startswith(_NOT_THE_DRAFTS_OWN)]
+                shapes |= {name: file.get_slice(name).get_shape() for name in names}
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"{path} cannot be read ({error}). Copy or download it again.") from error
+    return shapes

@@ -11,12 +11,15 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from harness.data.batch import TextBatch
+from harness.engine.findings import Findings
 from harness.engine.loss import Loss, Output, Prepared, Step
 from harness.losses.draft.anchors import adjacent_targets, sample_anchors
 from harness.losses.draft.attention import attention_for
 from harness.losses.draft.blocks import Blocks, build_blocks
 from harness.losses.draft.config import DraftConfig
-from harness.losses.draft.files import save_draft
+from harness.losses.draft.decoding.decoder import Decoder
+from harness.losses.draft.decoding.trial import Trial
+from harness.losses.draft.files import draft_from, save_draft
 from harness.losses.draft.metrics import slot_mean
 from harness.losses.draft.model import DraftModel
 from harness.losses.draft.target import Features, Target
@@ -39,11 +42,12 @@ class DraftLoss(Loss[TextBatch, DraftInputs], Generic[Settings]):
     needs_teacher: ClassVar[bool] = False  # whether `objective` reads the target's last hidden state
     eligible = staticmethod(adjacent_targets)
 
-    def __init__(self, settings: Settings, draft: DraftModel, target: Target) -> None:
+    def __init__(self, settings: Settings, draft: DraftModel, target: Target, trial: Trial | None = None) -> None:
         super().__init__()
         self.settings = settings
         self.draft = draft
         self.target = target
+        self.trial = trial
         self.head = VocabularyHead(target.output_weight, draft.tokens, settings.chunk_size)
         self._layer_weights = sum(parameter.numel() for parameter in draft.layers.parameters())
 
@@ -99,12 +103,23 @@ class DraftLoss(Loss[TextBatch, DraftInputs], Generic[Settings]):
         for layer in self.draft.layers:  # the number of slots differs in every batch
             layer.get_submodule("mlp").compile(dynamic=True)
 
+    def conclude(self, weights: Mapping[str, Tensor], step: Step, evaluation: Mapping[str, float]) -> Findings:
+        if self.trial is None:
+            return Findings()
+        whole_draft = draft_from(self.draft.architecture, _of_draft(weights))  # our own may be sharded
+        return self.trial.run(Decoder(whole_draft, self.target.model), evaluation)
+
     def export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
-        draft_weights = {name.removeprefix("draft."): weight for name, weight in weights.items()}
-        save_draft(folder, self.draft.architecture, draft_weights, self.settings.num_anchors, self.target.model.name)
+        save_draft(
+            folder, self.draft.architecture, _of_draft(weights), self.settings.num_anchors, self.target.model.name
+        )
 
     def _draft_flops(self, blocks: Blocks, anchors: int) -> float:
         """The draft's layers, forward and backward, and the products with the frozen output matrix."""
         layers = 6 * self._layer_weights * anchors * self.draft.architecture.block_size
         teacher = 2 * len(blocks.slots.sources) * self.target.output_weight.numel() * self.needs_teacher
         return layers + teacher + 4 * len(blocks.slots.places) * self.head.weight.numel()
+
+
+def _of_draft(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix("draft."): weight for name, weight in weights.items()}

@@ -38,6 +38,14 @@ class KeyValueCache(Cache):
         self._buffers = [Buffer(rows, capacity) for _ in range(layers)]
         super().__init__(layers=[*self._buffers])
 
+    def run(self, model: Any, input_ids: Tensor, **options: Any) -> Tensor:
+        """The last hidden states of tokens that follow the cached ones."""
+        length = self.get_seq_length() + input_ids.shape[1]
+        output = model.base_model(input_ids=input_ids, cache=self, use_cache=True, **options)
+        if self.get_seq_length() != length:  # it would go on without its context, in silence
+            raise UserError(f"{type(model).__name__} does not use transformers' key/value cache. Choose another model.")
+        return output.last_hidden_state
+
     def seek(self, length: int, rows: slice | None = None) -> None:
         """Go on from position `length`, and from now on in these rows."""
         for buffer in self._buffers:

@@ -6,7 +6,9 @@ from typing import Any
 from harness.data.config import DataConfig
 from harness.data.text.chat import ChatTemplate, Rendered, render_plainly
 from harness.data.text.encode import start_of_text
+from harness.data.text.records import BrokenRecord, first_non_character
 from harness.data.text.samples import Chat
+from harness.errors import UserError
 
 _PROBE = "lockstepreply"
 
@@ -24,9 +26,14 @@ class ChatFormat:
         text, spans = render_plainly(chat, self.tokenizer.eos_token or "")
         return [Rendered(start + text, [(first + len(start), last + len(start)) for first, last in spans])]
 
-    def prompt(self, chat: Chat) -> list[int]:
-        """The tokens that stand before the next reply."""
-        text, spans = self._with_probe(chat)
+    def prompt(self, chat: Chat, place: str) -> list[int]:
+        """The tokens that stand before the next reply. `place` says where the chat came from."""
+        try:
+            text, spans = self._with_probe(chat)
+        except BrokenRecord as problem:
+            raise UserError(f"{place}: {problem}") from None
+        if first_non_character(text) is not None:
+            raise UserError(f"{place}: some bytes of the prompt are not text. Remove them.")
         return self.tokenizer.backend_tokenizer.encode(text[: spans[-1][0]], add_special_tokens=False).ids
 
     def content(self, reply: list[int]) -> str:
@@ -39,13 +46,17 @@ class ChatFormat:
         return text[: spans[-1][1]].rpartition(_PROBE)[2]
 
     def stop_tokens(self, model: Any) -> frozenset[int]:
-        """Those that the model and its tokeniser declare, and the special token that ends a turn."""
-        declared = model.generation_config.eos_token_id
+        """The declared ones, and the special token that ends a turn, which a base model may not declare."""
         ending = self.tokenizer.backend_tokenizer.encode(self.end_of_turn, add_special_tokens=False).ids
         special = [token for token in ending if token in self.tokenizer.added_tokens_decoder]
-        stops = [*(declared if isinstance(declared, list) else [declared]), self.tokenizer.eos_token_id, *special[:1]]
-        return frozenset(token for token in stops if token is not None)
+        return declared_stops(model, self.tokenizer).union(special[:1])
 
     def _with_probe(self, chat: Chat) -> Rendered:
         history = [{**message, "weight": 0} for message in chat.messages]  # so that only the probe is rendered
         return self.sequences(Chat([*history, {"role": "assistant", "content": _PROBE}], chat.tools))[-1]
+
+
+def declared_stops(model: Any, tokenizer: Any) -> frozenset[int]:
+    declared = model.generation_config.eos_token_id
+    stops = [*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id]
+    return frozenset(token for token in stops if token is not None)

@@ -1,5 +1,6 @@
 """Drawing tokens. The random numbers come from the host, so a seed means the same on any device and in any batch."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,3 +21,22 @@ def draw(weights: Tensor, uniform: Tensor | float) -> Tensor:
 
 def choose(logits: Tensor, temperature: float, uniform: Tensor | float) -> Tensor:
     return draw(law(logits, temperature), uniform) if temperature else logits.argmax(-1)
+
+
+def accept_greedy(proposals: list[int], logits: Tensor) -> tuple[int, int]:
+    """How many proposals pass, and the target's own next token. `logits` is [proposals + 1, vocabulary]."""
+    best = logits.argmax(-1).tolist()
+    accepted = next((depth for depth, token in enumerate(proposals) if token != best[depth]), len(proposals))
+    return accepted, best[accepted]
+
+
+def accept_sampled(proposals: list[int], p: Tensor, q: Tensor, rng: np.random.Generator) -> tuple[int, int]:
+    """The same by rejection sampling: the tokens have the target's laws `p`, given that proposals came from `q`."""
+    depths = list(range(len(proposals)))
+    ratios = (p[depths, proposals] / q[depths, proposals]).tolist()
+    accepted = next((depth for depth in depths if rng.random() >= ratios[depth]), len(proposals))
+    weights = p[accepted]
+    if accepted < len(proposals):
+        surplus = (weights - q[accepted]).clamp_min(0)
+        weights = torch.where(surplus.any(), surplus, weights)
+    return accepted, int(draw(weights, rng.random()))

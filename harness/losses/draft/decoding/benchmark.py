@@ -1,0 +1,78 @@
+"""Decodes prompts with and without the draft, and sums up."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from harness.data.randomness import keyed_rng
+from harness.errors import UserError
+from harness.losses.draft.decoding import calibration
+from harness.losses.draft.decoding.acceptance import accepted_length, by_position
+from harness.losses.draft.decoding.decoder import Decoded, Decoder, Policy, Round
+from harness.trace import progress
+
+_WARM_UP_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    policy: Policy
+    drafted: list[Decoded]
+    alone: list[Decoded]
+
+    @classmethod
+    def run(cls, decoder: Decoder, prompts: Sequence[list[int]], policy: Policy, seed: int) -> "Benchmark":
+        """The two loops take turns, so that a change in the machine's load falls on both."""
+        drafted: list[Decoded] = []
+        alone: list[Decoded] = []
+        loops = (decoder.speculate, drafted), (decoder.alone, alone)
+        for loop, _ in loops:
+            loop(prompts[0], replace(policy, max_new_tokens=_WARM_UP_TOKENS), keyed_rng(seed, "warm-up"))
+        for number, prompt in enumerate(prompts):
+            progress("Decoding", number, len(prompts))
+            for loop, results in loops:
+                results.append(loop(prompt, policy, keyed_rng(seed, "decode", number)))
+        progress("Decoding", len(prompts), len(prompts))
+        if not all(any(len(each.tokens) > 1 for each in results) for _, results in loops):
+            raise UserError("The target ended every answer at its first token, so nothing was drafted. Try --prompt.")
+        return cls(policy, drafted, alone)
+
+    def summary(self) -> dict[str, Any]:
+        rounds, speed, target_speed = _rounds(self.drafted), _speed(self.drafted), _speed(self.alone)
+        same = sum(ours.tokens == theirs.tokens for ours, theirs in zip(self.drafted, self.alone, strict=True))
+        greedy = not self.policy.temperature  # sampled answers share a law, not their tokens
+        return {
+            "accepted_length": accepted_length(rounds),
+            "speedup": speed / target_speed,
+            "matches_target": same == len(self.drafted) if greedy else None,
+            "matching_prompts": same if greedy else None,
+            "prompts": len(self.drafted),
+            "rounds": len(rounds),
+            "tokens": sum(each.committed for each in rounds),
+            "verified_per_round": sum(each.verified for each in rounds) / len(rounds),
+            "tokens_per_second": speed,
+            "target_tokens_per_second": target_speed,
+            "positions": by_position(rounds),
+        }
+
+    def calibrate(self) -> dict[str, Any]:
+        """Fit on every other prompt and judge on the rest, since the rounds of one answer are alike."""
+        fitted, judged = _rounds(self.drafted[::2]), _rounds(self.drafted[1::2])
+        if not all(any(each.verified for each in rounds) for rounds in (fitted, judged)):
+            raise UserError("Too few proposals were verified to calibrate. Raise --limit or --max-new-tokens.")
+        scales = calibration.fit(fitted)
+        return {
+            "scales": scales,
+            "error_before": calibration.error(judged, [1.0] * len(scales)),
+            "error_after": calibration.error(judged, scales),
+            "fitted_rounds": len(fitted),
+            "judged_rounds": len(judged),
+        }
+
+
+def _rounds(answers: Sequence[Decoded]) -> list[Round]:
+    return [each for answer in answers for each in answer.rounds]
+
+
+def _speed(answers: Sequence[Decoded]) -> float:
+    return sum(len(answer.tokens) - 1 for answer in answers) / sum(answer.seconds for answer in answers)

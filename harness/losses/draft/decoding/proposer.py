@@ -1,0 +1,96 @@
+"""The draft's side of one sequence."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, scaled_dot_product_attention
+
+from harness.losses.draft.architecture import GruHeadSpec, MarkovHeadSpec
+from harness.losses.draft.attention import KeysValues
+from harness.losses.draft.decoding.cache import Buffer
+from harness.losses.draft.decoding.sampling import draw, law
+from harness.losses.draft.model import DraftModel
+
+
+class Borrowed(NamedTuple):
+    """What a draft takes from its target."""
+
+    embedding: Tensor  # [vocabulary, hidden]
+    output: Tensor  # [draft vocabulary, hidden]
+    tokens: Tensor  # [draft vocabulary]: the target's id of each
+
+    @classmethod
+    def by(cls, draft: DraftModel, embedding: Tensor, output: Tensor) -> "Borrowed":
+        if (tokens := draft.tokens) is None:
+            return cls(embedding, output, torch.arange(len(output), device=output.device))
+        return cls(embedding, output[tokens], tokens)
+
+
+class Proposal(NamedTuple):
+    tokens: list[int]  # by depth, from 1
+    laws: Tensor | None  # [depths, vocabulary]: what each was drawn from; None if greedy
+    confidence_logits: list[float]  # DSpark's; a depth's does not depend on the token drawn there
+
+
+class Proposer:
+    def __init__(self, draft: DraftModel, borrowed: Borrowed, capacity: int) -> None:
+        self._draft, self._borrowed, self._shape = draft, borrowed, draft.architecture
+        self._caches = [Buffer(1, capacity + self._shape.block_size) for _ in draft.layers]
+
+    def propose(self, taps: Tensor, anchor: int, depths: int, temperature: float, rng: np.random.Generator) -> Proposal:
+        """`taps` are the target's features of the positions since the last call, up to but not of the anchor."""
+        device, dtype = taps.device, self._borrowed.output.dtype
+        with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+            tokens = [torch.tensor(anchor, device=device)]
+            hidden = self._block(taps, tokens[0])[1 - self._shape.shift :][:depths]
+            state, laws = None, []
+            for depth, logits in enumerate(linear(hidden, self._borrowed.output), start=1):
+                feature, state = self._head_feature(depth, hidden[depth - 1], tokens[-1], state)
+                corrected = logits if feature is None else logits + linear(feature, self._draft.correction_weight)
+                if temperature:
+                    laws.append(law(corrected, temperature))
+                choice = draw(laws[-1], rng.random()) if temperature else corrected.argmax()
+                tokens.append(self._borrowed.tokens.take(choice))
+            chain = torch.stack(tokens)
+            confidence = self._confidence(hidden, chain[:-1])
+        return Proposal(chain[1:].tolist(), self._over_all_tokens(torch.stack(laws)) if laws else None, confidence)
+
+    def _block(self, taps: Tensor, anchor: Tensor) -> Tensor:
+        seen = self._caches[0].length
+        positions = torch.arange(seen, seen + len(taps) + 1, device=taps.device)
+        return self._draft(taps, positions[:-1], anchor[None], positions[-1:], self._borrowed.embedding, self._attend)[
+            0
+        ]
+
+    def _attend(self, layer: int, queries: Tensor, context: KeysValues, own: KeysValues) -> Tensor:
+        """All that is cached lies before the anchor, so nothing is masked."""
+        cache, dtype = self._caches[layer], own.values.dtype
+        new_keys, new_values = (torch.cat(parts, dim=1).to(dtype)[None] for parts in zip(context, own, strict=True))
+        keys, values = cache.update(new_keys, new_values)
+        cache.length -= self._shape.block_size  # the block's own are not kept
+        return scaled_dot_product_attention(queries.to(dtype)[None], keys, values, enable_gqa=True)[0]
+
+    def _head_feature(
+        self, depth: int, hidden: Tensor, previous: Tensor, state: Tensor | None
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """What corrects this depth's logits, if anything does, and the head's next state."""
+        draft, head = self._draft, self._shape.head
+        if isinstance(head, MarkovHeadSpec):
+            embedded = draft.markov_head.markov_w1(previous)
+            return draft.markov_head.advance(hidden, embedded, torch.zeros_like(embedded) if state is None else state)
+        if isinstance(head, GruHeadSpec):
+            output, state = draft.read_tokens(self._borrowed.embedding[previous.view(1, 1)], state)
+            return draft.gru_feature(hidden, output[0, 0]) if depth > head.pure_prefix else None, state
+        return None, None
+
+    def _confidence(self, hidden: Tensor, previous: Tensor) -> list[float]:
+        if not isinstance(self._shape.head, MarkovHeadSpec):
+            return []
+        return self._draft.confidence_head(hidden, self._draft.markov_head.markov_w1(previous)).tolist()
+
+    def _over_all_tokens(self, laws: Tensor) -> Tensor:
+        if self._shape.draft_vocab_size is None:
+            return laws
+        return laws.new_zeros(len(laws), self._shape.vocab_size).index_copy_(1, self._borrowed.tokens, laws)

@@ -1,0 +1,95 @@
+"""Rewrites a run's draft in a server's layout."""
+
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness.errors import UserError
+from harness.losses.draft.architecture import Architecture
+from harness.losses.draft.files import check_target, draft_from, read_architecture, read_weights, write_files
+from harness.losses.draft.layouts import deepspec_config, sglang_config, speculators_config
+from harness.losses.draft.serving import check_layout, command
+from harness.models.config import TINY
+from harness.models.source import ModelSource
+
+
+def export_draft(saved: Path, layout: str, source: ModelSource, num_anchors: int, output: Path) -> list[str]:
+    """Returns the command that serves it."""
+    shape = read_architecture(saved)
+    check_layout(layout, shape)
+    check_target(shape, source, str(saved))
+    if layout == "speculators" and source.config.model_type == "gpt2":
+        raise UserError("speculators finds a target's tensors by Llama's names, not GPT-2's. Use --layout sglang.")
+    output = output.expanduser().resolve()
+    target, revision = _target_for_servers(source, output)
+    with _new_folder(output) as folder:
+        weights = read_weights(saved)
+        if layout == "speculators":
+            config = speculators_config(shape, target, source.config.architectures or [])
+            weights |= _reduced_vocabulary(shape, weights, source)
+        elif layout == "deepspec":
+            config, model = deepspec_config(shape, num_anchors), _model(source)
+            weights["embed_tokens.weight"] = _copy(model.get_input_embeddings().weight)
+            weights["lm_head.weight"] = _copy(model.get_output_embeddings().weight)
+        else:
+            config = sglang_config(shape, num_anchors)
+        write_files(folder, config, weights, target)
+        if source.name == TINY:
+            _save_tiny_target(source, folder / "target")
+    return command(layout, shape, target, revision, output)
+
+
+def _target_for_servers(source: ModelSource, output: Path) -> tuple[str, str | None]:
+    if source.name == TINY:
+        return str(output / "target"), None
+    folder = Path(source.name).expanduser()
+    return (str(folder.resolve()), None) if folder.is_dir() else (source.name, source.revision)
+
+
+def _save_tiny_target(source: ModelSource, folder: Path) -> None:
+    """It exists nowhere else."""
+    from transformers.utils.logging import disable_progress_bar
+
+    disable_progress_bar()
+    _model(source).save_pretrained(folder)
+    source.tokenizer.save_pretrained(folder)
+
+
+def _reduced_vocabulary(shape: Architecture, weights: dict[str, Tensor], source: ModelSource) -> dict[str, Tensor]:
+    """Beside `d2t`, its inverse and the output rows, which vLLM does not cut from the target's matrix itself."""
+    if (tokens := draft_from(shape, weights).tokens) is None:
+        return {}
+    return {
+        "t2d": torch.zeros(shape.vocab_size, dtype=torch.bool).index_fill_(0, tokens, True),
+        "lm_head.weight": _copy(_model(source).get_output_embeddings().weight[tokens]),
+    }
+
+
+def _model(source: ModelSource) -> Any:
+    return source.causal_lm(source.config.dtype or torch.float32)
+
+
+def _copy(weight: Tensor) -> Tensor:
+    return weight.detach().to(torch.float32, copy=True)  # safetensors refuses tied tensors
+
+
+@contextmanager
+def _new_folder(path: Path) -> Iterator[Path]:
+    """It appears only once it is whole, and a rename never replaces anything but an empty folder."""
+    partial = path.parent / f".{path.name}.{uuid.uuid4().hex}.partial"
+    try:
+        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise UserError(f"{path} already exists. Choose another --output, or move it away.")
+        partial.mkdir(parents=True)
+        yield partial
+        partial.rename(path)
+    except OSError as error:
+        raise UserError(f"{path} cannot be written: {error.strerror}. Choose another --output.") from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

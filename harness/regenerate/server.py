@@ -1,0 +1,183 @@
+"""The target answers through OpenAI-compatible servers, such as vLLM and SGLang."""
+
+import json
+import os
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from http.client import HTTPException
+from queue import SimpleQueue
+from typing import Any
+from urllib.error import HTTPError
+from urllib.parse import urlsplit
+from urllib.request import HTTPRedirectHandler, Request, build_opener
+
+from harness.data.randomness import keyed_rng
+from harness.data.text.messages import read_messages
+from harness.data.text.records import BrokenRecord
+from harness.errors import UserError
+from harness.regenerate.conversation import Conversation, Reply
+
+KEY_VARIABLE = "OPENAI_API_KEY"
+_PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
+_FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 1.0, 30.0
+_OUR_KEYS = ("weight", "cut_off")
+
+
+@dataclass(frozen=True)
+class Connection:
+    urls: Sequence[str]
+    model: str  # as the servers call it
+    concurrency: int  # requests at a time, over all servers
+    retries: int
+    timeout: float
+
+
+class _PassingError(Exception):
+    """A failure that another try may not meet."""
+
+
+class _NoRedirects(HTTPRedirectHandler):
+    def redirect_request(self, *_: Any, **__: Any) -> None:
+        """A redirect would take the key to a host that the user did not name."""
+
+
+def endpoint(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.query
+    except ValueError:
+        usable = False
+    if not usable or "@" in url or not url.isascii():
+        raise UserError(f"--server must look like http://HOST:PORT/v1, with any key in ${KEY_VARIABLE}.")
+    path = parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
+    return f"{parts.scheme}://{parts.netloc}{path}/chat/completions"
+
+
+class ServedTarget:
+    def __init__(self, connection: Connection, template_args: dict[str, Any], *, temperature: float, seed: int) -> None:
+        self._connection, self._seed = connection, seed
+        self._endpoints = [endpoint(url) for url in connection.urls]
+        self._options: dict[str, Any] = {"model": connection.model, "temperature": temperature, "top_p": 1.0}
+        if template_args:
+            self._options["chat_template_kwargs"] = template_args
+        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise UserError(f"${KEY_VARIABLE} holds characters that a key cannot have. Set it again.")
+        self._opener = build_opener(_NoRedirects)
+        self._failed_last = dict.fromkeys(self._endpoints, False)
+        self._over = threading.Event()
+
+    def answer(self, conversations: Iterable[Conversation]) -> Iterator[Conversation]:
+        """Yield each conversation as soon as it is over. Only the requests run in other threads."""
+        results: SimpleQueue[tuple[Conversation, Reply | Exception]] = SimpleQueue()
+
+        def ask(conversation: Conversation) -> None:
+            try:
+                results.put((conversation, self._reply(conversation)))
+            except Exception as error:  # raised again below, in the main thread
+                results.put((conversation, error))
+
+        def start(conversation: Conversation | None) -> bool:
+            if conversation:  # a daemon, so that Ctrl-C does not wait for a slow server
+                threading.Thread(target=ask, args=[conversation], daemon=True).start()
+            return conversation is not None
+
+        waiting = iter(conversations)
+        under_way = sum(start(next(waiting, None)) for _ in range(self._connection.concurrency))
+        try:
+            while under_way:
+                conversation, reply = results.get()
+                if isinstance(reply, Exception):
+                    raise reply
+                conversation.add(reply)
+                under_way -= not start(conversation if conversation.room else next(waiting, None))
+                if not conversation.room:
+                    yield conversation
+        finally:
+            self._over.set()
+
+    def _reply(self, conversation: Conversation) -> Reply:
+        body, tries = self._body(conversation), self._connection.retries + 1
+        for attempt in range(tries):
+            # Retries visit every server; first tries avoid those whose last request failed.
+            healthy = [url for url in self._endpoints if not self._failed_last[url]]
+            choices = healthy if healthy and not attempt else self._endpoints
+            url = choices[(conversation.prompt.index + attempt) % len(choices)]
+            try:
+                reply = self._post(url, body, conversation.prompt.place)
+            except _PassingError as error:
+                self._failed_last[url], problem = True, f"{url}: {error}"
+                wait = min(_FIRST_WAIT_SECONDS * 2 ** min(attempt, 16), _LONGEST_WAIT_SECONDS)
+                if attempt + 1 == tries or self._over.wait(wait):
+                    break
+            else:
+                self._failed_last[url] = False
+                return reply
+        raise UserError(
+            f"No answer to {conversation.prompt.place} in {tries} tries; the last was {problem}. "
+            "Check the server, then repeat the command to resume."
+        )
+
+    def _body(self, conversation: Conversation) -> bytes:
+        rng = keyed_rng(self._seed, "answer", conversation.prompt.index, len(conversation.replies))
+        body = {
+            **self._options,
+            "messages": [_for_the_wire(message) for message in conversation.chat.messages],
+            "max_tokens": conversation.room,
+            "seed": int(rng.integers(2**31)),
+            **({"tools": conversation.chat.tools} if conversation.chat.tools else {}),
+        }
+        return json.dumps(body, default=str).encode()
+
+    def _post(self, url: str, body: bytes, place: str) -> Reply:
+        headers = {
+            "Content-Type": "application/json",
+            **({"Authorization": f"Bearer {self._key}"} if self._key else {}),
+        }
+        try:
+            with self._opener.open(Request(url, body, headers), timeout=self._connection.timeout) as response:
+                return _read_reply(json.load(response))
+        except HTTPError as error:
+            with error:
+                if error.code in _PASSING_STATUSES:
+                    raise _PassingError(f"status {error.code}") from None
+                words = self._quoted(error.read(10_000).decode(errors="replace"))
+            cures = dict.fromkeys((401, 403), f"Check ${KEY_VARIABLE}.") | {404: "Check --server and --server-model."}
+            cure = cures.get(error.code, "Check --server, and that data.max_length is within its limit.")
+            raise UserError(f"{url} refused {place} with status {error.code}: {words}. {cure}") from None
+        except (OSError, HTTPException) as error:
+            raise _PassingError(self._quoted(str(error))) from None
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise _PassingError("the response is not a chat completion") from None
+
+    def _quoted(self, text: str) -> str:
+        """Servers may echo the key."""
+        return repr((text.replace(self._key, "KEY") if self._key else text)[:300])
+
+
+def _for_the_wire(message: dict[str, Any]) -> dict[str, Any]:
+    """Templates take a call's arguments as an object, and the API takes them as JSON text."""
+    message = {key: value for key, value in message.items() if key not in _OUR_KEYS}
+    if calls := message.get("tool_calls"):
+        message["tool_calls"] = [
+            {"id": f"call{number:05}", **call}
+            | {"function": {**call["function"], "arguments": json.dumps(call["function"]["arguments"])}}
+            for number, call in enumerate(calls)
+        ]
+    return message
+
+
+def _read_reply(response: dict[str, Any]) -> Reply:
+    choice = response["choices"][0]
+    if choice["finish_reason"] in ("abort", "error"):
+        raise _PassingError("the server gave the request up")
+    sent = choice["message"]
+    kept = {"content": sent["content"], "tool_calls": sent.get("tool_calls")}
+    kept["reasoning_content"] = sent.get("reasoning_content") or sent.get("reasoning")
+    try:
+        (message,) = read_messages({"role": "assistant", **kept}, "message")
+    except BrokenRecord as problem:
+        raise _PassingError(str(problem)) from None
+    tokens = int((response.get("usage") or {}).get("completion_tokens") or 0)
+    return Reply(message, tokens, cut_off=choice["finish_reason"] not in ("stop", "tool_calls"))
