@@ -2,7 +2,9 @@
 
 import logging
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +18,7 @@ log = logging.getLogger(__name__)
 
 _FAILURE = "failure"
 _REMINDER_SECONDS = 60.0
+_UNUSED_TAG = 2**20
 
 
 class PeerFailedError(Exception):
@@ -76,6 +79,18 @@ class World:
         """Tell the other ranks that this one failed. True if it is the first, whose error is the cause."""
         entry = f"rank {self.rank}: {description}"
         return self.store.compare_set(_FAILURE, "", entry).decode() == entry
+
+    def hang_up(self) -> None:
+        """Free the peers that wait for this rank in a gloo collective, after a failure.
+
+        Destroying a group does not close its connections while anything still refers to it. A receive that times
+        out does, so this waits for a message that nobody sends.
+        """
+        if self.size > 1:
+            with suppress(RuntimeError):  # the timeout, or a connection that a peer closed first
+                peer = (self.rank + 1) % self.size
+                receive: Any = dist.irecv(torch.zeros(1), peer, group=self.host_group, tag=_UNUSED_TAG)
+                receive.wait(timedelta(milliseconds=1))
 
     def first_failure(self) -> str | None:
         return self.store.get(_FAILURE).decode() if self.store.check([_FAILURE]) else None

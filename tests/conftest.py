@@ -3,6 +3,9 @@ import os
 import pytest
 from hypothesis import settings
 
+# Tiny models gain nothing from threads, and lose much when ranks outnumber cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 

@@ -4,7 +4,7 @@ defaults:
   - override /loss: dpo
 
 data:
-  path: ??? # preference pairs
+  path: ${required:'preference pairs'}
   eval_fraction: 0.1
   eval_max_examples: null
 loader:

@@ -7,7 +7,7 @@ defaults:
 model:
   name: allenai/OLMo-2-1124-7B-SFT
 data:
-  path: ??? # preference pairs
+  path: ${required:'preference pairs'}
   max_length: 2048
   eval_max_examples: 512
 loss:

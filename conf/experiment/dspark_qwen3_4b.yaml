@@ -6,7 +6,7 @@ defaults:
 model:
   name: Qwen/Qwen3-4B
 data:
-  path: ??? # chats answered by the target itself
+  path: ${required:'chats answered by the target itself'}
   max_length: 4096
   eval_max_examples: 512
 loss:

@@ -4,7 +4,7 @@ defaults:
   - override /loss: sft
 
 data:
-  path: ??? # chats, or prompts with completions
+  path: ${required:'chats, or prompts with completions'}
   max_length: 4096
   eval_max_examples: 512
 loss:

@@ -1,4 +1,4 @@
-"""Whether torch loaded device plug-ins such as torch_npu when it was imported. Imports no torch itself.
+"""Whether torch loaded device plug-ins such as torch_npu when it was imported. Recording it imports no torch.
 
 The variable is only a request; `torch_npu_loaded` is the fact. That import claims a device, which can skew one
 arm of a comparison.
@@ -9,6 +9,7 @@ import os
 import sys
 from dataclasses import dataclass
 from importlib.metadata import entry_points
+from importlib.util import find_spec
 from typing import Any
 
 VARIABLE = "TORCH_DEVICE_BACKEND_AUTOLOAD"
@@ -33,6 +34,22 @@ def request(autoload: bool | None) -> Request:
         return Request(raw, too_late=autoload != _enables(raw))
     os.environ[VARIABLE] = str(int(autoload))
     return Request(os.environ[VARIABLE])
+
+
+def keep_transformers_from_loading(asked: Request) -> None:
+    """transformers imports torch_npu just to see whether it works, which would undo a request not to load it.
+
+    It remembers its answer, so it is asked once while the package is hidden. An explicit import still works.
+    """
+    if _enables(asked.raw) or "torch_npu" in sys.modules or find_spec("torch_npu") is None:
+        return
+    sys.modules["torch_npu"] = None  # type: ignore[assignment]
+    try:
+        from transformers.utils import is_torch_npu_available
+
+        is_torch_npu_available()
+    finally:
+        del sys.modules["torch_npu"]
 
 
 def record(asked: Request, rank: int) -> dict[str, Any]:

@@ -54,34 +54,43 @@ class Replicated(Parallel):
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         no_buffer_sync: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
         self._module = self._ddp = DistributedDataParallel(loss, gradient_as_bucket_view=True, **no_buffer_sync)
-        self._names = [name for name, parameter in loss.named_parameters() if parameter.requires_grad]
-        self._without_gradient: set[str] = set()
-        self._waiting = ExitStack()
-        for name in self._names:
-            loss.get_parameter(name).register_post_accumulate_grad_hook(partial(self._on_gradient, name))
+        self._gradients = _GradientWatch(loss)
 
     @contextmanager
     def micro_batch(self, *, last: bool) -> Iterator[None]:
-        self._without_gradient = set(self._names) if last else set()
+        self._gradients.awaited = set(self._gradients.names) if last else set()
         with nullcontext() if last else self._ddp.no_sync():
             yield
 
     def backward(self, loss: Tensor) -> None:
-        with self._waiting:
+        with self._gradients.waiting:
             super().backward(loss)
-        if self._without_gradient:
+        if self._gradients.awaited:
             raise UserError(
-                f"The loss gave no gradient to {', '.join(sorted(self._without_gradient))} on rank "
+                f"The loss gave no gradient to {', '.join(sorted(self._gradients.awaited))} on rank "
                 f"{self.world.rank}, so its peers would wait for ever. Use every trainable parameter in every "
                 "forward pass, at weight 0 if need be, or freeze it."
             )
 
+
+class _GradientWatch:
+    """Once the last gradient is in, the rest of `backward()` is waiting for the other ranks.
+
+    The parameters' hooks hold it, so it must not hold DDP: no collector could free that cycle after the job.
+    """
+
+    def __init__(self, loss: AnyLoss) -> None:
+        self.names = [name for name, parameter in loss.named_parameters() if parameter.requires_grad]
+        self.awaited: set[str] = set()
+        self.waiting = ExitStack()
+        for name in self.names:
+            loss.get_parameter(name).register_post_accumulate_grad_hook(partial(self._on_gradient, name))
+
     def _on_gradient(self, name: str, _: Tensor) -> None:
-        """Once the last gradient is in, the rest of `backward()` is waiting for the other ranks."""
-        if name in self._without_gradient:
-            self._without_gradient.remove(name)
-            if not self._without_gradient:
-                self._waiting.enter_context(scope("wait"))
+        if name in self.awaited:
+            self.awaited.remove(name)
+            if not self.awaited:
+                self.waiting.enter_context(scope("wait"))
 
 
 def parallelize(loss: AnyLoss, kind: str, world: World) -> Parallel:

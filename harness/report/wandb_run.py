@@ -51,9 +51,12 @@ class WandbRun(Observer):
         name: str,
         group: str | None,
         settings: dict[str, Any],
+        *,
+        record_command: bool = True,
     ) -> None:
         self._config, self._mode, self._folder = config, mode, folder
         self._identity = {"name": name, "group": group, "config": settings}
+        self._record_command = record_command
         self._run: Any = None
 
     def __enter__(self) -> "WandbRun":
@@ -109,6 +112,7 @@ class WandbRun(Observer):
             settings=wandb.Settings(
                 silent=True,
                 console="off",
+                x_disable_meta=not self._record_command,
                 init_timeout=self._config.timeout,
                 x_transaction_log_flush_interval=1,  # seconds; a killed run would otherwise lose the last 15
             ),

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from hydra import compose, initialize_config_dir
 from hydra.core.global_hydra import GlobalHydra
@@ -13,7 +13,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import ConfigCompositionException, HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from omegaconf.errors import InterpolationResolutionError, MissingMandatoryValue, OmegaConfBaseException
 from yaml import YAMLError
 
 from harness.errors import UserError, nearest
@@ -100,11 +100,23 @@ def load_config(overrides: Sequence[str], composer: Composer | None = None) -> C
     return config
 
 
+def _required(what: str, *, _node_: Any) -> NoReturn:
+    """`${required:'...'}` in a recipe. OmegaConf's own `???` cannot replace a default that is merged before it."""
+    key = _node_._get_full_key(None)
+    raise UserError(f"{key} has no default in this recipe. Set {key} to {what}.")
+
+
+OmegaConf.register_new_resolver("required", _required)
+
+
 def resolve(composed: DictConfig) -> Plain:
     try:
         plain: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
         raise UserError(f"{error.full_key} has no default in this recipe. Set {error.full_key}=...") from error
+    except InterpolationResolutionError as error:
+        _, ours, message = str(error).partition("UserError raised while resolving interpolation: ")
+        raise UserError(message.partition("\n")[0] if ours else f"The config does not resolve: {error}") from error
     return plain
 
 

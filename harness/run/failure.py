@@ -56,7 +56,9 @@ def reporting_failure(world: World) -> Iterator[None]:
         yield
     except (Exception, Interrupted) as error:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        raise JobEndedError(_report(error, world)) from None
+        cause = _report(error, world)
+        world.hang_up()
+        raise JobEndedError(cause) from None
 
 
 def _interrupt(number: int, _: FrameType | None) -> None:

@@ -27,7 +27,7 @@ def run_job(order: Order) -> str:
         try:
             with ExitStack() as cleanup, reporting_failure(world):
                 _run(order, world, cleanup)
-        except JobEndedError as ended:  # caught here, so that no traceback keeps the process group alive
+        except JobEndedError as ended:
             return ended.status
     return "finished"
 

@@ -52,6 +52,7 @@ class Launch:
         settings, state = resolve(composed), HydraConfig.get()
         config = parse(Config, settings)
         import_torch()
+        autoload.keep_transformers_from_loading(self.autoload)
         from harness.run.job import run_job
 
         in_sweep = state.mode == RunMode.MULTIRUN

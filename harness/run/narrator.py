@@ -1,5 +1,6 @@
 """Rank 0's account of a run, in `run.json`, on the console and in W&B."""
 
+import dataclasses
 import logging
 import sys
 from collections.abc import Iterable
@@ -109,7 +110,9 @@ class Narrator:
         path = self._folder.path
         group = None if self._order.sweep_number is None else path.parent.name
         name = f"{group}/{path.name}" if group else path.name
-        return WandbRun(self._config.wandb, self._wandb_mode, path, name, group, redact(settings))
+        config = dataclasses.replace(self._config.wandb, tags=redact(self._config.wandb.tags))
+        clean_command = redact(sys.argv) == sys.argv
+        return WandbRun(config, self._wandb_mode, path, name, group, redact(settings), record_command=clean_command)
 
 
 def _warn(warnings: Iterable[str]) -> None:

@@ -56,7 +56,7 @@ def join_world(config: TrainConfig, job: int) -> Iterator[World]:
         yield world
     finally:
         world.host_group = None
-        gc.collect()  # a peer stuck in a collective is freed only when the last holder of the group is gone
+        gc.collect()  # so that the next job of a sweep does not load its model beside this one's
         dist.destroy_process_group()
 
 

@@ -1,0 +1,94 @@
+import gc
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from harness.diag.clock import StepClock
+from harness.diag.throughput import Throughput, bf16_peak_tflops
+from harness.engine.observer import StepRecord
+from harness.trace import scope
+
+
+@pytest.fixture
+def now(monkeypatch):
+    """A clock that only the test advances."""
+    state = SimpleNamespace(ns=0)
+    monkeypatch.setattr("harness.diag.clock.time", SimpleNamespace(perf_counter_ns=lambda: state.ns))
+    return state
+
+
+def one_step(state):
+    with scope("step"):
+        state.ns += 1
+        with scope("forward"):
+            state.ns += 10
+            with scope("a user's own"):
+                state.ns += 20
+                with scope("wait"):
+                    state.ns += 400
+            state.ns += 30
+    with scope("evaluate"), scope("forward"):
+        state.ns += 5000
+
+
+def spent(clock):
+    return {phase: ns for phase, ns in clock.last.durations.items() if ns}
+
+
+def test_phases_are_disjoint_and_end_with_the_step(now):
+    with StepClock(torch.device("cpu")) as clock:
+        one_step(now)
+    assert spent(clock) == {"other": 1, "forward": 60, "wait": 400}
+
+
+def test_garbage_collection_is_taken_out_of_the_phase_it_interrupts(now):
+    class Slow:
+        def __del__(self):
+            now.ns += 70
+
+    callbacks = list(gc.callbacks)
+    with StepClock(torch.device("cpu")) as clock, scope("step"), scope("backward"):
+        now.ns += 5
+        cycle = Slow()
+        cycle.itself = cycle
+        del cycle
+        gc.collect()
+    assert spent(clock) == {"backward": 5, "gc": 70}
+    assert gc.callbacks == callbacks
+
+
+def test_on_an_accelerator_times_come_from_events_that_are_read_late(now, monkeypatch):
+    device, waits = SimpleNamespace(ns=0), []
+
+    class Event:
+        def __init__(self, enable_timing):
+            self.query, self.synchronize = lambda: False, lambda: waits.append(self)
+
+        def record(self):
+            self.ns = device.ns
+
+        def elapsed_time(self, end):
+            return (end.ns - self.ns) / 1e6
+
+    monkeypatch.setattr(torch, "get_device_module", lambda _: SimpleNamespace(Event=Event))
+    with StepClock(torch.device("cuda")) as clock:
+        one_step(device)
+    assert (clock.last.ready, waits) == (False, [])
+    assert spent(clock) == {"other": 1, "forward": 60, "wait": 400}
+    assert len(waits) == 1
+
+
+def test_rates_and_mfu():
+    counts = {"time/step": 2.0, "data/examples": 8, "data/tokens": 300, "data/padding": 100, "data/flops": 4e14}
+    known, unknown = StepRecord(dict(counts), step=1), StepRecord(dict(counts), step=1)
+    Throughput(ranks=4, peak_tflops=100).on_step(known)
+    Throughput(ranks=4, peak_tflops=None).on_step(unknown)
+    assert [known.numbers[key] for key in ("throughput/tokens_per_second", "data/padding_share", "throughput/mfu")] == [
+        150,
+        0.25,
+        0.5,
+    ]
+    assert "throughput/mfu" not in unknown.numbers
+    names = ("NVIDIA A100-SXM4-80GB", "NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA RTX A1000")
+    assert list(map(bf16_peak_tflops, names)) == [312, 990, None, None]

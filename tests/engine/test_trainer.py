@@ -1,0 +1,208 @@
+"""The loop and the loss contract, on one rank."""
+
+import dataclasses
+import json
+import math
+import threading
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+from torch.testing import assert_close
+
+from harness.data.collators import PackedCollator, PaddedCollator
+from harness.data.loader import Loader
+from harness.data.plan import Plan
+from harness.engine.device import move
+from harness.engine.findings import Findings
+from harness.engine.loss import Loss, Output, ParameterGroup, Prepared, Ratio
+from harness.engine.optim import Optimizer, learning_rate
+from harness.engine.parallel import Parallel
+from harness.engine.trainer import Feed, Trainer
+from harness.errors import UserError
+from harness.report.metrics_file import MetricsFile
+from harness.run.assemble import precision
+from harness.run.compose import load_config
+from harness.world import PeerFailedError, World
+from tests.support.launch import read_lines
+from tests.support.scenarios import settings_of, train
+from tests.support.text import ListDataset, a_step, random_examples
+
+
+class Distilled(Loss):
+    """Shaped like self-distillation: a teacher pass over the whole step, two denominators, an averaged teacher."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.student, self.head = nn.Embedding(200, 4), nn.Linear(4, 1)
+        self.teacher = nn.Embedding(200, 4).requires_grad_(False)
+
+    def prepare(self, batches, step):
+        views = [self.teacher(batch.input_ids[batch.loss_mask]) for batch in batches]
+        centre = step.world.sum(torch.cat(views).sum(dim=0)) / 100
+        return [
+            Prepared((batch, view - centre), {"tokens": len(view), "examples": len(batch.index)})
+            for batch, view in zip(batches, views, strict=True)
+        ]
+
+    def forward(self, inputs):
+        batch, target = inputs
+        errors = (self.student(batch.input_ids[batch.loss_mask]) - target).square().sum(dim=1)
+        firsts = self.head(self.student(batch.input_ids[:, 0])).square()
+        return Output({"tokens": errors.sum(), "examples": firsts.sum()}, {"error": Ratio(errors.sum(), len(errors))})
+
+    def after_update(self, step):
+        self.teacher.weight.lerp_(self.student.weight, 0.5)
+
+    def parameter_groups(self):
+        frozen_at_first = ParameterGroup(list(self.head.parameters()), lr_scale=lambda step: float(step.number > 1))
+        return [ParameterGroup([self.student.weight]), frozen_at_first]
+
+    def clipping_groups(self):
+        return [[self.student.weight], list(self.head.parameters())]
+
+    def evaluate(self, step):
+        return Findings({"extra": 7.0}, {"table": [{"a": 1}]}, {"picture": np.full((2, 3, 3), 9, np.uint8)})
+
+
+def trainer_for(loss, *overrides):
+    config, dataset = (
+        load_config(["loader.batch_size=6", "train.steps=3", *overrides]),
+        ListDataset(random_examples(range(3, 15))),
+    )
+    feed = Feed(Plan(dataset.lengths, config.loader, 0), Loader(dataset, PaddedCollator(999), config.loader, 0, 1))
+    optimizer = Optimizer(loss, config.optim, torch.device("cpu"))
+    return Trainer(Parallel(loss, World()), optimizer, feed, feed, config.train.steps, 0, 0, torch.float32)
+
+
+def test_a_step_wide_teacher_pass_survives_accumulation():
+    whole, pieces = Distilled(), Distilled()
+    trainer_for(whole, "optim.lr=0.1").fit([])
+    trainer_for(pieces, "optim.lr=0.1", "loader.micro_batch_size=4").fit([])
+    assert_close(pieces.state_dict(), whole.state_dict())
+    assert not torch.allclose(whole.teacher.weight, Distilled().teacher.weight)
+
+
+def test_a_step_is_clipped_adamw_on_each_term_over_its_own_denominator():
+    ours, plain = Distilled(), Distilled()
+    trainer = trainer_for(
+        ours, "optim.lr=0.1", "optim.weight_decay=0.2", "optim.clip=0.01", "optim.eps=1e-3", "train.steps=2"
+    )
+    trainer.fit([])
+
+    adamw = torch.optim.AdamW(
+        [{"params": part.parameters()} for part in (plain.student, plain.head)], eps=1e-3, weight_decay=0.2
+    )
+    for share, rates in zip(
+        trainer.training.loader.shares(trainer.training.plan.steps(2)), [(0.1, 0), (0.05, 0.05)], strict=True
+    ):
+        (ready,) = plain.prepare(share.batches, a_step())
+        adamw.zero_grad()
+        sum(value / ready.denominators[term] for term, value in plain(ready.inputs).terms.items()).backward()
+        for group, rate in zip(adamw.param_groups, rates, strict=True):
+            nn.utils.clip_grad_norm_(group["params"], 0.01)
+            group["lr"] = rate
+        adamw.step()
+        plain.teacher.weight.lerp_(plain.student.weight.detach(), 0.5)
+    assert_close(ours.state_dict(), plain.state_dict())
+
+
+def test_a_losss_own_numbers_tables_and_pictures_reach_the_folder(tmp_path):
+    with MetricsFile(tmp_path) as file:
+        trainer_for(Distilled()).fit([file])
+    last = read_lines(tmp_path / "metrics.jsonl")[-1]
+    assert (last["step"], last["eval/extra"], last["eval/examples"]) == (3, 7, 12)
+    assert json.loads((tmp_path / "media" / "eval-table" / "step3.json").read_text())["rows"] == [{"a": 1}]
+    with Image.open(tmp_path / "media" / "eval-picture" / "step3.png") as picture:
+        assert picture.getpixel((2, 1)) == (9, 9, 9)
+
+
+def test_a_non_finite_term_stops_the_run_before_the_update():
+    loss = Distilled()
+    loss.head.bias.data.fill_(math.inf)
+    with pytest.raises(UserError, match="loss term 'examples' is inf at step 1"):
+        trainer_for(loss).fit([])
+    assert torch.equal(loss.student.weight, Distilled().student.weight)
+
+
+def test_a_term_without_a_denominator_is_named():
+    class Careless(Distilled):
+        def forward(self, inputs):
+            return Output({"total": super().forward(inputs).terms["tokens"]}, {})
+
+    with pytest.raises(UserError, match=r"terms \['total'\] but prepared denominators for \['examples', 'tokens'\]"):
+        trainer_for(Careless()).fit([])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "rates"),
+    [
+        ("optim.schedule=linear optim.warmup=2", [0.5, 1, 1, 0.75, 0.5, 0.25]),
+        ("optim.schedule=cosine optim.warmup=0.5", [1 / 3, 2 / 3, 1, 1, 0.75, 0.25]),
+        ("optim.schedule=linear optim.warmup=0 optim.final_lr_share=0.4", [1, 0.9, 0.8, 0.7, 0.6, 0.5]),
+        ("optim.schedule=constant optim.warmup=6", [step / 6 for step in range(1, 7)]),
+    ],
+)
+def test_schedules(overrides, rates):
+    config = load_config(["optim.lr=1", *overrides.split()]).optim
+    assert [learning_rate(config, step, 6) for step in range(1, 7)] == pytest.approx(rates)
+
+
+def test_precision_follows_the_device_unless_set():
+    auto, fixed = load_config([]), load_config(["train.precision=fp32"])
+    cases = [(auto, "cpu"), (auto, "cuda"), (fixed, "cuda")]
+    assert [precision(config, torch.device(device)) for config, device in cases] == ["fp32", "bf16", "fp32"]
+
+
+@pytest.mark.parametrize("loss", ["dspark", "domino", "dpace", "sft", "dpo"])
+def test_bf16_stays_close_to_fp32_and_keeps_float32_weights(loss):
+    common = [f"loss={loss}", "train.steps=1", "data.eval_fraction=0", "data.max_length=128"]
+    full, half = (train(settings_of(*common, f"train.precision={name}")) for name in ("fp32", "bf16"))
+    assert half.numbers[1]["train/loss"] == pytest.approx(full.numbers[1]["train/loss"], rel=0.02)
+    assert 1e-4 < (half.gradients[0] - full.gradients[0]).norm() / full.gradients[0].norm() < 0.2
+    assert half.weights[-1].dtype == torch.float32
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", ["dspark", "sft"])
+def test_fixed_rows_compile_nothing_after_step_2(loss, monkeypatch):
+    common = [f"loss={loss}", "collator.fixed_length=true", "collator.max_tokens=1024", "data.eval_max_examples=3"]
+    settings = settings_of(*common, "train.steps=7", "eval.every=3", "loader.batch_size=3", "data.max_length=1000")
+    eager, compiled_by_step, step = train(settings), [], Trainer.train_step
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+
+    def counting(self, *arguments):
+        record = step(self, *arguments)
+        compiled_by_step.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+        return record
+
+    monkeypatch.setattr(Trainer, "train_step", counting)
+    settings["train"]["compile"] = True
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+        compiled = train(settings)
+    assert 0 < compiled_by_step[1] == torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    assert compiled.numbers[-1]["eval/loss"] == pytest.approx(eager.numbers[-1]["eval/loss"], rel=1e-4)
+
+
+def test_move_reaches_every_tensor_and_leaves_the_rest():
+    batch, step, array = PackedCollator(9, False)(random_examples([4])), a_step(), np.ones(2)
+    moved = move({"a": [batch, Ratio(torch.ones(1), 2.0)], "b": (step, array)}, torch.device("meta"))
+    assert all(tensor.is_meta for tensor in (moved["a"][0].input_ids, moved["a"][0].index, moved["a"][1].numerator))
+    assert moved["a"][0].spans == batch.spans
+    assert moved["b"][0].world is step.world
+    assert moved["b"][1] is array
+
+
+def test_a_meeting_names_the_late_rank_and_ends_when_it_fails(monkeypatch, caplog):
+    monkeypatch.setattr("harness.world._REMINDER_SECONDS", 0.0)
+    waiting = World(rank=0, size=2)
+    late = dataclasses.replace(waiting, rank=1)
+    threading.Timer(0.3, late.announce_failure, ["out of disk"]).start()
+    with pytest.raises(PeerFailedError, match="rank 1: out of disk"):
+        waiting.meet("tokenising")
+    assert "Still waiting for rank 1 to finish tokenising." in caplog.text
+    assert not waiting.announce_failure("connection closed")

@@ -1,0 +1,216 @@
+"""The fast path against the plain reference, and what a block may and may not see."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from harness.data.collators import PackedCollator, PaddedCollator, SingleCollator
+from harness.data.examples import TextExample
+from harness.errors import UserError
+from harness.losses.draft.anchors import adjacent_targets, sample_anchors
+from harness.losses.draft.architecture import choose_mask_token, choose_taps
+from harness.losses.draft.frequent import most_frequent_targets
+from harness.run.assemble import prepare_data
+from harness.run.config import Config
+from harness.schema import parse
+from harness.world import World
+from tests.losses.draft.reference import Reference, objective
+from tests.support.families import save_family
+from tests.support.launch import write_lines
+from tests.support.scenarios import settings_of, train
+from tests.support.text import ListDataset, a_step, document, random_examples, run_batch
+
+EXAMPLES = random_examples([70, 23, 9, 2])
+PACK = PackedCollator(999, fixed_length=False)
+
+
+def build(*overrides):
+    config = parse(Config, settings_of(*overrides))
+    workshop = prepare_data(config, World())
+    torch.manual_seed(0)
+    loss = config.loss.build(workshop)
+    for parameter in loss.parameters():  # far from the start, where every head is next to silent
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    return loss
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "loss=dspark loss.num_layers=2",
+        "loss=dspark loss.markov_head_type=gated loss.confidence_head_with_markov=false loss.loss_decay_gamma=null",
+        "loss=dspark loss.markov_head_type=rnn loss.draft_vocab_size=120",
+        "loss=dspark loss.draft_vocab_size=120 loss.ce_weight=0.7 loss.confidence_weight=0.2",
+        "loss=domino loss.gru_hidden_dim=16 loss.draft_vocab_size=120 loss.pure_draft_prefix_len=2",
+        "loss=domino loss.gru_hidden_dim=16 loss.shift_label=false loss.pure_draft_prefix_len=0",
+        "loss=dflash loss.draft_vocab_size=120",
+        "loss=dpace loss.draft_vocab_size=120 loss.dpace_alpha=0.3",
+    ],
+)
+def test_the_fast_path_equals_the_plain_one(overrides, monkeypatch):
+    monkeypatch.setattr("harness.losses.chunks._CPU_TILE_ELEMENTS", 1500)
+    loss = build(*overrides.split(), "loss.chunk_size=37", "loss.num_anchors=24")
+    batch, step = PACK(EXAMPLES), a_step(number=3, total=10)
+    anchors = sample_anchors(batch, step, 24, adjacent_targets)
+    ours, _ = run_batch(loss, batch, loss.prepare_batch(batch, step))
+
+    reference, blocks = Reference(loss.draft, loss.target.embedding_weight, loss.target.output_weight), []
+    for example, found in zip(EXAMPLES, anchors, strict=True):
+        (text,), ids = example.documents, torch.from_numpy(example.documents[0].ids)[None]
+        loss.target.model.config._attn_implementation = "sdpa"
+        states = loss.target.model.model(ids, output_hidden_states=True).hidden_states
+        taps = torch.cat([states[layer + 1][0] for layer in loss.draft.architecture.target_layer_ids], dim=1)
+        blocks += [reference.block(text.ids.tolist(), text.targets, taps, states[-1][0], a) for a in found.tolist()]
+    base_share = 1 - 2 / 5 if "domino" in overrides else 0
+    plain = objective(loss.settings, blocks, examples=len(EXAMPLES), base_share=base_share)
+
+    assert_close(ours, plain, rtol=1e-5, atol=0)
+    parameters = list(loss.parameters())
+    assert_close(torch.autograd.grad(ours, parameters), torch.autograd.grad(plain, parameters), rtol=1e-4, atol=1e-5)
+
+
+@pytest.fixture(scope="module")
+def dspark():
+    return build("loss=dspark", "loss.num_layers=2")
+
+
+def states(loss, batch, anchors, taps):
+    inputs = loss.prepare_anchored(batch, [np.array(found, np.int64) for found in anchors], a_step()).inputs
+    return loss.slot_states(inputs, taps)
+
+
+@pytest.mark.parametrize("collator", [PACK, PaddedCollator(999)], ids=["packed", "padded"])
+def test_a_block_sees_only_its_document_before_its_anchor(dspark, collator):
+    batch, anchors = collator(EXAMPLES[:2]), [[5, 60], [3, 10, 12, 20]]
+    start, block = batch.spans[1].start, 3  # the block anchored at 10 of the second document
+    taps = dspark.target.features(batch).taps
+    before = states(dspark, batch, anchors, taps)[block]
+
+    hidden_from_it = torch.ones(len(taps), dtype=torch.bool)
+    hidden_from_it[start : start + 10] = False
+    other_taps = torch.where(hidden_from_it[:, None], torch.randn_like(taps), taps)
+    other_ids = (batch.input_ids + 1).flatten()
+    other_ids[start + 10] -= 1
+    other_batch = dataclasses.replace(batch, input_ids=other_ids.view_as(batch.input_ids))
+    assert torch.equal(states(dspark, other_batch, anchors, other_taps)[block], before)
+    assert_close(states(dspark, batch, [[], [10, 11]], taps)[0], before)
+
+    taps[start + 9] += 1
+    assert not torch.allclose(states(dspark, batch, anchors, taps)[block], before, atol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.parametrize("collator", [PACK, PaddedCollator(999)], ids=["packed", "padded"])
+def test_flex_attention_gives_the_same_states(dspark, collator, monkeypatch):
+    batch, anchors = collator(EXAMPLES[:3]), [[0, 5, 60, 68], [], [3, 4]]
+    with torch.no_grad():
+        taps = dspark.target.features(batch).taps
+        grouped = states(dspark, batch, anchors, taps)
+        monkeypatch.setattr(dspark, "settings", dataclasses.replace(dspark.settings, attention="flex"))
+        assert_close(states(dspark, batch, anchors, taps), grouped, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("method", ["dspark", "domino", "dflash"])
+def test_no_tensor_holds_more_logits_than_a_chunk(method):
+    loss, widest = build(f"loss={method}", "loss.chunk_size=16", "loss.num_anchors=64"), []
+    vocabulary = loss.draft.architecture.vocab_size
+    batch = PACK(EXAMPLES[:2])
+    prepared = loss.prepare_batch(batch, a_step())
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            result = operator(*args, **(kwargs or {}))
+            if not operator.is_view and isinstance(result, torch.Tensor) and result.shape[-1:] == (vocabulary,):
+                widest.append(result.numel() // vocabulary)
+            return result
+
+    with Watch():
+        run_batch(loss, batch, prepared)[0].backward()
+    assert max(widest) <= 16 < len(prepared.inputs.blocks.slots.places) / 5
+
+
+@given(st.lists(st.booleans(), min_size=1, max_size=40), st.integers(1, 12), st.integers(0, 5))
+def test_anchors_are_distinct_sorted_and_eligible(mask, count, epoch):
+    batch = SingleCollator()([TextExample(3, (document([1] * len(mask), mask),))])
+    (anchors,) = sample_anchors(batch, a_step(epoch=epoch), count, adjacent_targets)
+    eligible = [place for place in range(len(mask) - 1) if mask[place] and mask[place + 1]]
+    assert anchors.tolist() == sorted(set(anchors.tolist()) & set(eligible))
+    assert len(anchors) == min(count, len(eligible))
+
+
+def test_anchors_follow_the_example_and_the_epoch_and_cover_all_positions():
+    examples = random_examples([21, 21], target_share=1)
+
+    def draw(offered, **step):
+        return [found.tolist() for found in sample_anchors(PACK(offered), a_step(**step), 5, adjacent_targets)]
+
+    first, second = draw(examples)
+    assert draw(examples[1:], number=9) == [second] != [first]
+    assert draw(examples, seed=1)[0] != first
+    counts = np.bincount(np.concatenate([draw(examples[:1], epoch=epoch)[0] for epoch in range(400)]))
+    assert len(counts) == 20
+    assert 70 < counts.min() <= counts.max() < 130
+
+
+def test_a_method_may_narrow_the_eligible_positions(dspark, monkeypatch):
+    monkeypatch.setattr(dspark, "eligible", lambda targets: np.arange(len(targets)) == 4)
+    assert dspark.prepare_batch(PACK(EXAMPLES[:2]), a_step()).inputs.blocks.anchors.tolist() == [4, 74]
+
+
+def test_data_without_any_anchor_is_refused_before_the_weights_load(tmp_path):
+    data = write_lines(tmp_path / "a.jsonl", [{"input_ids": [5] * 8, "loss_mask": [0, 1] * 4}] * 3)
+    with pytest.raises(UserError, match=r"a\.jsonl has no anchor"):
+        prepare_data(parse(Config, settings_of(data)), World())
+
+
+def test_dominos_base_loss_fades_and_is_absent_from_evaluation():
+    loss = build("loss=domino", "loss.lambda_base=0.8", "loss.lambda_base_decay=0.45")
+    assert [loss.base_share(a_step(number, total=10)) for number in (1, 2, 5, 10)] == pytest.approx([0.8, 0.6, 0, 0])
+    assert loss.base_share(a_step(1, training=False)) == 0
+
+
+@pytest.mark.parametrize(
+    ("draft_layers", "target_layers", "taps"),
+    [(5, 36, (1, 9, 17, 25, 33)), (1, 30, (15,)), (5, 4, (1,)), (1, 2, (0,)), (3, 9, (1, 4, 6))],
+)
+def test_default_taps(draft_layers, target_layers, taps):
+    assert choose_taps(None, draft_layers, target_layers) == taps
+
+
+def test_the_mask_token_is_the_first_that_exists():
+    class Tokenizer(list):
+        mask_token_id, pad_token_id, eos_token_id, unk_token_id = None, None, 7, 8
+
+    tokenizer = Tokenizer(range(10))
+    assert [choose_mask_token(asked, tokenizer, size) for asked, size in ((3, 12), (None, 12), (None, 10))] == [
+        3,
+        10,
+        7,
+    ]
+
+
+def test_the_draft_vocabulary_counts_targets_only():
+    text = document([9, 9, 9, 9, 7, 7, 5, 8, 8], [0, 0, 0, 0, 1, 1, 1, 1, 1])
+    assert most_frequent_targets(ListDataset([TextExample(0, (text,))]), 10, 4).tolist() == [0, 5, 7, 8]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("llama", {"tie_word_embeddings": True}), ("qwen2", {}), ("mistral", {"sliding_window": 8}), ("gpt2", {})],
+)
+def test_each_family_of_target_trains(tmp_path, family, changes):
+    model = save_family(tmp_path, family, **changes)
+    numbers = train(settings_of(model, "train.steps=6", "optim.lr=3e-3", "data.eval_max_examples=2")).numbers
+    assert numbers[-1]["eval/loss"] < numbers[0]["eval/loss"]
+
+
+@pytest.mark.parametrize(("family", "changes"), [("gemma", {}), ("granite", {"embedding_multiplier": 2.0})])
+def test_a_target_with_scaled_embeddings_is_refused(tmp_path, family, changes):
+    with pytest.raises(UserError, match="scales or transforms its embeddings"):
+        build(save_family(tmp_path, family, **changes))

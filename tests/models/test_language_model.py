@@ -1,0 +1,74 @@
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
+
+from harness.data.collators import PackedCollator, PaddedCollator
+from harness.errors import UserError
+from harness.models import packing
+from harness.models.language_model import LanguageModel
+from tests.support.families import family_model
+from tests.support.text import random_examples
+
+EXAMPLES = random_examples([17, 9, 2])
+
+
+def wrapped(family, **changes):
+    return LanguageModel(family_model(family, **changes), family)
+
+
+@pytest.mark.parametrize("collator", [PaddedCollator(99), PackedCollator(99, False), PackedCollator(40, True)], ids=str)
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("llama", {}), ("qwen2", {}), ("qwen3", {"head_dim": 16}), ("mistral", {"sliding_window": 5}), ("gpt2", {})],
+)
+def test_a_batched_document_gets_the_logits_it_gets_alone(family, changes, collator):
+    model, alone = wrapped(family, **changes).train(), family_model(family, **changes).eval()
+    model.check_plain_head()
+    model.check_packing()
+    batch = collator(EXAMPLES)
+    logits = model(batch) @ model.output_weight.T
+    for span, example in zip(batch.spans, EXAMPLES, strict=True):
+        expected = alone(torch.from_numpy(example.documents[0].ids)[None]).logits[0]
+        assert_close(logits[span.where], expected, atol=1e-4, rtol=1e-4)
+
+
+def test_packed_attention_costs_the_sum_of_the_documents_squares(monkeypatch):
+    model, pairs, attend = wrapped("llama"), [], packing.sdpa_attention_forward
+    model.check_packing()
+
+    def counting(module, query, key, *rest, **options):
+        pairs.append(query.shape[2] * key.shape[2])
+        return attend(module, query, key, *rest, **options)
+
+    monkeypatch.setattr(packing, "sdpa_attention_forward", counting)
+    model(PackedCollator(99, False)(EXAMPLES))
+    assert sum(pairs) == len(model.layers) * (17**2 + 9**2 + 2**2)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"), [("bloom", {}), ("lfm2", {"layer_types": ["conv", "full_attention", "conv"]})]
+)
+def test_the_probe_refuses_a_model_that_would_leak(family, changes):
+    with pytest.raises(UserError, match=r"cannot use collator=packed.*Use collator=padded"):
+        wrapped(family, **changes).check_packing()
+
+
+def test_a_packed_batch_needs_the_probe():
+    with pytest.raises(UserError, match="packs = True"):
+        wrapped("llama")(PackedCollator(99, False)(EXAMPLES))
+
+
+@pytest.mark.parametrize(("family", "changes"), [("granite", {"logits_scaling": 1.5}), ("gemma2", {}), ("phi", {})])
+def test_a_head_that_is_not_a_plain_product_is_refused(family, changes):
+    with pytest.raises(UserError, match="scales, caps or biases its logits"):
+        wrapped(family, **changes).check_plain_head()
+
+
+def test_flops_follow_each_documents_length_and_match_a_count():
+    model = wrapped("llama", attn_implementation="eager")
+    with FlopCounterMode(display=False) as counter, torch.no_grad():
+        for example in EXAMPLES:
+            model(PaddedCollator(99)([example]))
+    assert model.forward_flops([17, 9, 2]) == pytest.approx(counter.get_total_flops(), rel=0.02)
+    assert model.forward_flops([17, 1]) > model.forward_flops([9, 9])

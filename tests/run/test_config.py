@@ -1,0 +1,156 @@
+import dataclasses
+import re
+import shlex
+import sys
+
+import pytest
+
+from harness.errors import UserError
+from harness.run.advice import demo_size_warnings
+from harness.run.compose import CONF, Composer, load_config
+from harness.run.config import Config
+from harness.schema import parse
+from tests.support.launch import ROOT, TRAIN, run
+
+LOSSES = sorted(path.stem for path in (CONF / "loss").glob("*.yaml"))
+EXPERIMENTS = sorted(path.stem for path in (CONF / "experiment").glob("*.yaml"))
+
+
+def unchecked_paths(*overrides):
+    return parse(Config, Composer().compose(overrides))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("optim.lrr=1", "optim.lrr is not a config key. Did you mean optim.lr?"),
+        ("+optim.lrr=1", "Did you mean optim.lr?"),
+        ("++optm.lr=1", "optm.lr is not a config key. Did you mean optim.lr?"),
+        ("train.lr=1", "Did you mean optim.lr?"),
+        ("loss=sft diag.stragler.interval=5", "Did you mean diag.straggler.interval?"),
+        ("+loss.blok_size=5", "Did you mean loss.block_size?"),
+        ("los=sft", "Did you mean loss?"),
+        ("loss=dsprak", "Did you mean loss=dspark?"),
+        ("experiment=dspark_qwen4b", "Did you mean experiment=dspark_qwen3_4b?"),
+        ("optim.schedule=cosin", "Did you mean optim.schedule=cosine?"),
+        ("train.precision=fp16", "one of fp32, bf16"),
+        ("train.steps=0", "train.steps=0 is not valid: it must be at least 1"),
+        ("train.steps=2.5", "a whole number"),
+        ("train.steps=true", "a whole number"),
+        ("optim.lr=nan", "a finite number"),
+        ("optim.lr=-1", "at least 0"),
+        ("optim.betas=[0.9,1]", "optim.betas[1]=1 is not valid"),
+        ("diag.straggler=5", "a section of keys"),
+        ("~seed", "seed is missing"),
+        ("seed", "Write key=value"),
+        ("seed=0,1", "--multirun"),
+        ("data.path=é.jsonl", "\"data.path='é.jsonl'\""),
+        ("seed=${nowhere}", "nowhere"),
+        ("data.template_args.enable_thinking=false", "+data.template_args.enable_thinking=false"),
+        ("optim.warmup=200", "longer than the run, of 100 steps"),
+        ("loader.tokens=512", "or use loader=tokens"),
+        ("loader=tokens loader.batch_size=4", "or use loader=examples"),
+        ("loss.target_layer_ids=[3,1,1]", "loss.target_layer_ids=[1,3]"),
+        ("loss=dflash loss.block_size=1", "proposes nothing"),
+        ("loss=dpo loss.variant=ipo loss.label_smoothing=0.1", "has no effect"),
+        ("loss=dpo loss.gamma_beta_ratio=0.1", "loss.variant=simpo"),
+        ("train.device=npu autoload=false", "needs torch_npu"),
+        ("wandb.project=team/name", "wandb.entity"),
+        ("model.name=./nowhere", "is not a folder"),
+        ("data.path=nowhere.jsonl", "nowhere.jsonl"),
+        ("collator._target_=json.JSONDecoder", "must be a subclass of harness.data.loader_config.CollatorConfig"),
+        ("experiment=dspark_qwen3_4b", "data.path has no default in this recipe"),
+    ],
+)
+def test_a_mistake_is_refused_with_its_cure(overrides, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        load_config(overrides.split())
+
+
+def test_numbers_as_people_type_them():
+    config = load_config(["train.steps=1e3", "optim.lr=1", "wandb.project=2024"])
+    assert (config.train.steps, config.optim.lr, config.wandb.project) == (1000, 1.0, "2024")
+    assert (type(config.train.steps), type(config.optim.lr)) == (int, float)
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_every_loss_composes_with_a_token_budget(loss):
+    config = load_config([f"loss={loss}", "loader=tokens"])
+    assert (config.loss.name, config.loader.batch_size) == (loss, None)
+
+
+@pytest.mark.parametrize("experiment", EXPERIMENTS)
+def test_every_experiment_composes(experiment):
+    assert experiment.startswith(unchecked_paths(f"experiment={experiment}", "data.path=any").loss.name)
+
+
+def test_the_published_recipes_hold_the_published_settings():
+    tulu = unchecked_paths("experiment=dpo_tulu3_7b", "data.path=any")
+    assert (tulu.optim.lr, tulu.optim.schedule, tulu.loader.batch_size, tulu.data.max_length) == (
+        5e-7,
+        "linear",
+        128,
+        2048,
+    )
+    paper = unchecked_paths("experiment=dspark_qwen3_8b", "data.path=any")
+    assert (paper.model.name, paper.loader.batch_size, paper.train.epochs) == ("Qwen/Qwen3-8B", 512, 10)
+    wanted = {"num_layers": 5, "block_size": 7, "num_anchors": 512, "markov_rank": 256, "loss_decay_gamma": 4}
+    assert wanted.items() <= dataclasses.asdict(paper.loss).items()
+
+
+def test_each_job_of_a_sweep_is_composed():
+    jobs = Composer().jobs(["loss=dspark,sft", "seed=range(2)", "wandb.project='a b'"], sweep=True)
+    assert [(job["loss"]["name"], job["seed"]) for job in jobs] == [
+        ("dspark", 0),
+        ("dspark", 1),
+        ("sft", 0),
+        ("sft", 1),
+    ]
+    assert jobs[0]["wandb"]["project"] == "a b"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "named"),
+    [
+        ("seed=1", None),
+        ("model=tiny", None),
+        ("model.name=my/model", ["train.steps=100", "loss.num_layers=1", "experiment=dspark_qwen3_4b"]),
+        ("model.name=my/model loss=dpo train.epochs=1", ["optim.lr", "experiment=dpo_tulu3_7b"]),
+        ("experiment=dspark_qwen3_4b data.path=any", None),
+    ],
+)
+def test_demo_sizes_are_pointed_out_for_a_users_own_model(overrides, named):
+    settings = Composer().compose(overrides.split())
+    warnings = list(demo_size_warnings(parse(Config, settings), settings, Composer()))
+    assert len(warnings) == (named is not None)
+    assert all(words in warnings[0] for words in named or [])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["+optim.lrr=1"], "Did you mean optim.lr?"),
+        (["-m", "train.steps=5,0"], "at least 1"),
+        (["-m", "autoload=true,false"], "swept"),
+    ],
+)
+def test_a_mistake_is_refused_before_torch_is_imported(tmp_path, arguments, message):
+    done = run([sys.executable, "-X", "importtime", TRAIN, *arguments], cwd=tmp_path, check=False)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert (done.returncode, list(tmp_path.iterdir())) == (2, [])
+    assert message in done.stderr
+    assert "hydra" in imported
+    assert "torch" not in imported
+
+
+def documented_commands():
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
+        for line in page.read_text().replace("\\\n", " ").splitlines():
+            if found := re.match(r"\s*(?:scripts/run|torchrun .*harness/train\.py) (.+)", line):
+                yield shlex.split(found[1], comments=True)
+
+
+@pytest.mark.parametrize("words", [words for words in documented_commands() if words], ids=" ".join)
+def test_the_commands_in_the_docs_compose(words):
+    overrides = [word for word in words if "=" in word and not word.startswith("-")]
+    assert all(parse(Config, job) for job in Composer().jobs(overrides, sweep="-m" in words))

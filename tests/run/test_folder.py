@@ -1,0 +1,87 @@
+import json
+import subprocess
+
+import pytest
+
+from harness.errors import UserError
+from harness.run.folder import RunFolder
+from harness.run.provenance import code_state
+from harness.run.redact import redact
+
+
+@pytest.mark.parametrize("status", ["running", "finished", "failed"])
+def test_a_folder_that_holds_results_is_never_taken_again(tmp_path, status):
+    first = RunFolder(tmp_path)
+    first.claim({"seed": 1})
+    first.update(status=status)
+    (tmp_path / "metrics.jsonl").write_text("{}\n")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(UserError, match=r"another hydra\.run\.dir"):
+        RunFolder(tmp_path).claim({"seed": 2})
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_users_own_config_is_not_overwritten(tmp_path):
+    (tmp_path / "config.yaml").write_text("mine")
+    with pytest.raises(UserError):
+        RunFolder(tmp_path).claim({})
+    assert (tmp_path / "config.yaml").read_text() == "mine"
+
+
+def test_a_run_that_failed_to_start_can_be_started_again_in_place(tmp_path):
+    first = RunFolder(tmp_path)
+    first.claim({"seed": 1})
+    first.close("failed", error="no such model")
+    RunFolder(tmp_path).claim({"seed": 2})
+    assert "error" not in json.loads((tmp_path / "run.json").read_text())
+    assert "seed: 2" in (tmp_path / "config.yaml").read_text()
+
+
+def test_commit_and_diff_rebuild_the_code(tmp_path):
+    def git(*arguments, **options):
+        command = ["git", "-C", tmp_path, "-c", "user.name=a", "-c", "user.email=a@example.org", *arguments]
+        return subprocess.run(command, check=True, capture_output=True, text=True, **options).stdout
+
+    (tmp_path / "harness").mkdir()
+    old, new = tmp_path / "harness" / "old.py", tmp_path / "harness" / "né w.py"
+    old.write_text("a = 1\n")
+    assert code_state(tmp_path).commit is None
+    git("init")
+    git("add", ".")
+    git("commit", "-m", "first")
+    assert code_state(tmp_path).diff == ""
+
+    old.write_text("a = 2\n")
+    new.write_text("b = 3\n")
+    (tmp_path / "notes.txt").write_text("private\n")
+    code = code_state(tmp_path)
+    git("stash", "--include-untracked")
+    git("apply", input=code.diff)
+    assert (code.commit, old.read_text(), new.read_text()) == (git("rev-parse", "HEAD").strip(), "a = 2\n", "b = 3\n")
+    assert "private" not in code.diff
+
+
+@pytest.mark.parametrize(
+    ("template", "secret"),
+    [
+        ("from the environment: {}", "only-known-by-value"),
+        ("+export WANDB_API_KEY={}", "0123456789abcdef" * 2),
+        ("+os.environ['HF_TOKEN'] = '{}'", "abcdefgh12345678"),
+        ('+  "password": "{}"', "correct-horse!"),
+        ("login({})", "hf_" + "a" * 34),
+        ("https://{}@example.org/data", "me:pw"),
+    ],
+)
+def test_secrets_are_hidden(template, secret, monkeypatch):
+    monkeypatch.setenv("SOME_SERVICE_KEY", "only-known-by-value")
+    assert redact({"a": [template.format(secret)]}) == {"a": [template.format("REDACTED")]}
+
+
+def test_a_secret_key_of_the_config_is_hidden_and_honest_ones_are_not():
+    honest = {
+        "mask_token_id": 5,
+        "eos_token": "<|endoftext|>",
+        "commit": "a" * 40,
+        "line": "api_key = read_the_key(path)",
+    }
+    assert redact({"api_key": "x", **honest}) == {"api_key": "REDACTED", **honest}

@@ -1,0 +1,23 @@
+"""Tiny random models of the families that users bring."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from harness.models.tiny import tiny_tokenizer
+
+_SIZES = {"vocab_size": 264, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
+_GATED = {"intermediate_size": 48, "num_key_value_heads": 2}
+_EXTRAS = {"gpt2": {}, "bloom": {}}
+
+
+def family_model(family, **changes):
+    options = {**_SIZES, **_EXTRAS.get(family, _GATED), "initializer_range": 0.2, **changes}
+    tokens = {"bos_token_id": None, "eos_token_id": 2, "pad_token_id": 0}
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **options, **tokens))
+
+
+def save_family(folder, family, **changes):
+    family_model(family, **changes).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return f"model.name='{folder}'"

@@ -1,0 +1,76 @@
+"""Trains several configs in one launch, since a launch costs seconds, and keeps every step's gradient.
+
+Run as a script, this is the worker.
+"""
+
+import dataclasses
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from harness.engine.observer import Observer
+from harness.run.assemble import build_trainer, prepare_data
+from harness.run.compose import Composer
+from harness.run.config import Config
+from harness.run.rendezvous import join_world
+from harness.schema import parse
+from harness.world import World
+from tests.support.launch import run, torchrun_command
+
+
+def settings_of(*overrides):
+    return Composer().compose(["model=tiny", "train.device=cpu", *overrides])
+
+
+@dataclasses.dataclass
+class History(Observer):
+    numbers: list = dataclasses.field(default_factory=list)  # from step 0
+    indices: list = dataclasses.field(default_factory=list)
+    gradients: list = dataclasses.field(default_factory=list)  # from step 1, before clipping
+    weights: list = dataclasses.field(default_factory=list)  # from step 0
+
+
+def train(settings, world=None):
+    config = parse(Config, settings)
+    trainer = build_trainer(config, prepare_data(config, world or World()))
+    history, clip, parameters = History(), trainer.optimizer.clip, trainer.parallel.loss.trainable()
+
+    def flat(tensors):
+        return torch.cat([(part.full_tensor() if hasattr(part, "full_tensor") else part).flatten() for part in tensors])
+
+    def keep_gradient_and_clip():
+        history.gradients.append(flat(parameter.grad for parameter in parameters))
+        return clip()
+
+    def on_step(record):
+        history.numbers.append(record.numbers)
+        history.indices.append(record.indices)
+        history.weights.append(flat(parameter.detach() for parameter in parameters))
+
+    trainer.optimizer.clip, history.on_step = keep_gradient_and_clip, on_step
+    trainer.fit([history])
+    return history
+
+
+def train_all(scenarios, ranks, folder):
+    """`scenarios` maps a name to settings. Returns rank 0's history of each."""
+    if ranks == 1:
+        return {name: train(settings) for name, settings in scenarios.items()}
+    (folder / "scenarios.json").write_text(json.dumps(scenarios))
+    run(torchrun_command(ranks, "-m", "tests.support.scenarios", folder))
+    return {name: History(**fields) for name, fields in torch.load(folder / "histories.pt").items()}
+
+
+def _work(folder):
+    scenarios = json.loads((folder / "scenarios.json").read_text())
+    limits = dataclasses.replace(parse(Config, next(iter(scenarios.values()))).train, timeout=120)
+    with join_world(limits, job=0) as world:
+        histories = {name: dataclasses.asdict(train(settings, world)) for name, settings in scenarios.items()}
+        if world.is_main:
+            torch.save(histories, folder / "histories.pt")
+
+
+if __name__ == "__main__":
+    _work(Path(sys.argv[1]))
