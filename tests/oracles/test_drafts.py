@@ -3,6 +3,7 @@
 import json
 from functools import cached_property
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -11,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from harness.data.collators import PackedCollator, PaddedCollator
 from harness.data.examples import TextExample
+from harness.losses.draft.decoding.decoder import Decoder, Policy
 from harness.losses.draft.files import load_draft
 from harness.losses.draft.target import Target
 from harness.models.language_model import LanguageModel
@@ -127,3 +129,15 @@ def test_dpace_ablations(name, weighting):
     loss = case.loss(dpace_weighting=weighting)
     value, _ = run_batch(loss, *case.prepare(loss))
     assert_close(value, case.expected[f"term.loss_{weighting}_only"], **TOLERANCE)
+
+
+def test_the_trace_of_greedy_decoding(case):
+    prompt, trace = case.inputs["decode_prompt"].flatten().tolist(), case.named("decode.")
+    new_tokens = case.facts["decode_max_new_tokens"]
+    # The peers run one more round when their last token is an anchor, as we do if asked for one token more.
+    policy = Policy(new_tokens + 1, max_proposals=trace["proposals"].shape[1])
+    decoded = Decoder(case.draft, case.target.model).speculate(prompt, policy, np.random.default_rng(0))
+
+    assert prompt + decoded.tokens[:new_tokens] == trace["output_ids"].flatten().tolist()
+    assert [each.anchor for each in decoded.rounds] == trace["anchor_positions"].tolist()
+    assert [each.proposals for each in decoded.rounds] == trace["proposals"].tolist()

@@ -97,7 +97,7 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def _tensor_shapes(folder: Path) -> dict[str, list[int]]:
-    shapes = {}
+    shapes: dict[str, list[int]] = {}
     for path in _weight_files(folder):
         try:
             with safe_open(path, "pt") as file:

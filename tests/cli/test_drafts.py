@@ -1,0 +1,163 @@
+"""The commands that follow a draft's training, on one real run."""
+
+import json
+import shlex
+import shutil
+import sys
+from unittest.mock import Mock
+
+import pytest
+from torch.testing import assert_close
+
+from harness.cli.main import main
+from harness.losses.draft.decoding.benchmark import Benchmark
+from harness.losses.draft.files import read_weights
+from harness.run.assemble import prepare_data
+from harness.run.compose import load_config
+from harness.world import World
+from tests.support.families import save_family
+from tests.support.launch import TRAIN, read_lines, run, torchrun_command, write_lines
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """Under FSDP, with relative paths that the commands must find from elsewhere."""
+    home = tmp_path_factory.mktemp("it's here")
+    save_family(home / "target", "llama")
+    write_lines(home / "data.jsonl", [{"ask": f"Count to {n}.", "say": "one two " * 3} for n in range(12)])
+    data = ["data.path=data.jsonl", "data.fields.prompt=ask", "data.fields.completion=say", "data.eval_fraction=0.25"]
+    others = ["model.name=./target", "parallel=fsdp", "train.steps=2", "wandb.mode=disabled", "hydra.run.dir=run"]
+    run(torchrun_command(2, TRAIN, *data, *others), cwd=home)
+    return home / "run"
+
+
+@pytest.fixture
+def decode(trained, capsys):
+    def as_json(*arguments, folder=trained):
+        main(["decode", "--json", str(folder), "--max-new-tokens", "16", *map(str, arguments)])
+        return json.loads(capsys.readouterr().out)
+
+    return as_json
+
+
+@pytest.fixture
+def refusal(capsys):
+    def message(*arguments):
+        with pytest.raises(SystemExit) as ended:
+            main(list(map(str, arguments)))
+        assert ended.value.code
+        return capsys.readouterr().err
+
+    return message
+
+
+def test_the_last_evaluation_decodes_as_the_command_does(trained, decode):
+    *earlier, last = read_lines(trained / "metrics.jsonl")
+    result = decode()
+    assert (last["eval/accepted_length"], last["eval/decode_rounds"]) == (result["accepted_length"], result["rounds"])
+    assert "eval/tau_greedy" in last
+    assert not any("eval/accepted_length" in line for line in earlier)
+    (table,) = (trained / "media").rglob("*.json")
+    assert json.loads(table.read_text())["rows"] == result["positions"]
+    assert (result["prompts"], result["matches_target"]) == (3, True)
+    assert result["speedup"] == result["tokens_per_second"] / result["target_tokens_per_second"]
+
+
+def test_the_last_decode_can_be_turned_off():
+    config = load_config(["model=tiny", "loss.decode_prompts=0"])
+    assert not config.loss.build(prepare_data(config, World())).conclude({}, None, {}).numbers
+
+
+def test_given_prompts(decode, tmp_path):
+    (text := tmp_path / "prompts.txt").write_text("One\nTwo\nThree\n")
+    write_lines(table := tmp_path / "prompts.jsonl", [{"mine": "One"}, {"mine": "Two"}])
+    typed = decode("--prompt", "One", "--prompt", "Two", "--show")["answers"]
+    assert len(set(typed)) == 2
+    assert decode("--prompts", text, "--limit", 2, "--show")["answers"] == typed
+    assert decode("--prompts", table, "data.fields.prompt=mine", "--show")["answers"] == typed
+
+
+def test_sampling_follows_its_seed_and_claims_no_match(decode):
+    first, again, other = (decode("--temperature", 1, "--seed", seed, "--show", "--limit", 1) for seed in (0, 0, 1))
+    assert first["answers"] == again["answers"] != other["answers"]
+    assert first["matches_target"] is None
+
+
+def test_a_saved_calibration_reaches_the_threshold(trained, decode, tmp_path, monkeypatch):
+    monkeypatch.setattr(Benchmark, "run", spy := Mock(wraps=Benchmark.run))
+    folder = shutil.copytree(trained, tmp_path / "run")
+    raw = decode("--threshold", 0.3, folder=folder)
+    fit = decode("--calibrate", folder=folder)["calibration"]
+    calibrated = decode("--threshold", 0.3, folder=folder)
+    assert fit["error_after"] < fit["error_before"]
+    assert (raw["threshold_calibrated"], calibrated["threshold_calibrated"]) == (False, True)
+    assert [call.args[2].calibration for call in spy.call_args_list] == [(), (), tuple(fit["scales"])]
+    assert calibrated["matches_target"]
+
+
+def test_the_report_in_words(trained, capsys):
+    main(["decode", str(trained / "export"), "--max-new-tokens", "8", "--proposals", "2", "--show"])
+    printed = capsys.readouterr().out
+    assert "the same as the target's own" in printed
+    assert [line.split()[0] for line in printed.splitlines()[-3:]] == ["Position", "1", "2"]
+    assert all(character.isspace() or ord(character) >= 32 for character in printed)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--proposals", 8], "at most 7"),
+        (["--threshold", 2], "0 to 1"),
+        (["--threshold", 0.5, "--calibrate"], "Run it first"),
+        (["--calibrate", "--prompt", "One"], "at least two"),
+        (["--prompts", "absent.txt"], "matches no file"),
+        (["--prompt", "a" * 3000], "leaves no room"),
+        (["optim.lr=1"], "does not apply"),
+        (["data.pth=x"], "Did you mean data.path"),
+    ],
+)
+def test_mistakes_in_decode(trained, refusal, arguments, words):
+    assert words in refusal("decode", trained, *arguments)
+
+
+@pytest.mark.parametrize("command", ["decode", "export"])
+def test_what_is_no_finished_draft_of_this_target(trained, refusal, tmp_path, command):
+    assert f"Did you mean {trained}?" in refusal(command, trained.parent)
+    folder = shutil.copytree(trained, tmp_path / "run")
+    facts = json.loads((folder / "run.json").read_text())
+    (folder / "run.json").write_text(json.dumps(facts | {"model": {"revision": "sha256:0"}}))
+    assert "has changed since" in refusal(command, folder)
+    (folder / "config.yaml").write_text("loss: {name: sft}")
+    assert "not a draft" in refusal(command, folder)
+    shutil.rmtree(folder / "export")
+    assert "no trained model" in refusal(command, folder)
+
+
+def test_export_prints_a_command_that_a_shell_reads_back(trained, refusal, capsys):
+    main(["export", str(trained)])
+    command = shlex.split(capsys.readouterr().out.splitlines()[-1])
+    assert dict(zip(command[3::2], command[4::2], strict=True)) == {
+        "--model-path": str(trained.parent / "target"),
+        "--speculative-algorithm": "DSPARK",
+        "--speculative-draft-model-path": str(trained / "export-sglang"),
+    }
+    assert "already exists" in refusal("export", trained)
+
+
+def test_a_run_folder_is_a_warm_start(trained, monkeypatch):
+    monkeypatch.chdir(trained.parent)
+    config = load_config(["model.name=./target", "loss.warm_start=run"])
+    draft = config.loss.build(prepare_data(config, World())).draft
+    assert_close(draft.state_dict(), read_weights(trained / "export"), rtol=0, atol=0)
+
+
+def test_help_imports_no_torch():
+    code = """
+import contextlib, sys
+from harness.cli.main import main
+for command in ("data", "regenerate", "decode", "export"):
+    with contextlib.suppress(SystemExit):
+        main([command, "--help"])
+assert "torch" not in sys.modules
+"""
+    assert run([sys.executable, "-c", code]).stdout.count("usage: harness") == 4

@@ -1,0 +1,98 @@
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+from harness.errors import UserError
+from harness.losses.draft.export import export_draft
+from harness.losses.draft.files import load_draft
+from harness.losses.draft.serving import LAYOUTS
+from tests.losses.draft.small import KINDS, local_source, random_draft, saved
+from tests.support.oracles import ORACLES
+
+SUBSET = [0, 2, 3, 7, 100, 263]
+HOLDS = {
+    "sglang": [(kind, None) for kind in KINDS],
+    "deepspec": [("dspark", None), ("dspark_gated", None), ("dspark_rnn", None)],
+    "speculators": [("dflash", None), ("dspark", None), ("dflash", SUBSET), ("dspark", SUBSET)],
+}
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return local_source(tmp_path_factory.mktemp("target"), "qwen3", head_dim=8, tie_word_embeddings=True)
+
+
+def export(tmp_path, source, layout, kind="dspark", tokens=None):
+    draft = random_draft(kind, source.config, tokens=tokens)
+    return draft, export_draft(saved(draft, tmp_path / "run"), layout, source, 9, tmp_path / "out")
+
+
+@pytest.mark.parametrize("tokens", [None, SUBSET], ids=["all", "subset"])
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_layout_gives_the_draft_back_or_names_those_that_can(tmp_path, source, layout, kind, tokens):
+    able = [other for other in LAYOUTS if (kind, tokens) in HOLDS[other]]
+    if layout in able:
+        draft, _ = export(tmp_path, source, layout, kind, tokens)
+        loaded = load_draft(tmp_path / "out")
+        assert replace(loaded.architecture, num_target_layers=3) == draft.architecture
+        assert_close(loaded.state_dict(), draft.state_dict(), rtol=0, atol=0)
+    else:
+        with pytest.raises(UserError, match="cannot hold") as refusal:
+            export(tmp_path, source, layout, kind, tokens)
+        assert [other for other in LAYOUTS if f"--layout {other}" in str(refusal.value)] == able
+        assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+def test_deepspec_carries_the_targets_matrices(tmp_path, source):
+    export(tmp_path, source, "deepspec")
+    weights, model = load_file(tmp_path / "out" / "model.safetensors"), source.causal_lm(torch.float32)
+    assert torch.equal(weights["embed_tokens.weight"], model.get_input_embeddings().weight)
+    assert torch.equal(weights["lm_head.weight"], model.lm_head.weight)
+
+
+def test_speculators_carries_a_draft_vocabulary_as_vllm_reads_it(tmp_path, source):
+    _, command = export(tmp_path, source, "speculators", "dflash", SUBSET)
+    weights = load_file(tmp_path / "out" / "model.safetensors")
+    assert (weights["d2t"] + torch.arange(len(SUBSET))).tolist() == weights["t2d"].nonzero()[:, 0].tolist() == SUBSET
+    assert torch.equal(weights["lm_head.weight"], source.causal_lm(torch.float32).lm_head.weight[SUBSET])
+    assert command[:3] == ["vllm", "serve", source.name]
+    assert json.loads(command[-1]) == {"method": "dflash", "model": str(tmp_path / "out"), "num_speculative_tokens": 3}
+
+
+def assert_says_the_same(ours, theirs):
+    for key in ours.keys() - {"lockstep", "rope_theta", "verifier", "proposal_methods"}:
+        if isinstance(ours[key], dict):
+            assert_says_the_same(ours[key], theirs[key])
+        else:
+            assert ours[key] == theirs.get(key, True if key == "sample_from_anchor" else None), key
+
+
+@pytest.mark.parametrize("peers", sorted(ORACLES.glob("drafts/*/config.*.json")), ids=lambda path: path.stem)
+def test_configs_agree_with_those_that_the_peers_write(tmp_path, peers):
+    theirs = json.loads(peers.read_text())
+    target = local_source(ORACLES / "drafts" / "target")
+    export_draft(peers.parent, peers.suffixes[0][1:], target, theirs.get("num_anchors", 1), tmp_path / "out")
+    assert_says_the_same(json.loads((tmp_path / "out" / "config.json").read_text()), theirs)
+
+    ours = load_draft(tmp_path / "out").architecture
+    shutil.copyfile(peers, tmp_path / "out" / "config.json")
+    assert load_draft(tmp_path / "out").architecture == ours
+
+
+def test_files_of_the_user_are_never_overwritten(tmp_path, source):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "config.json").write_text("mine")
+    with pytest.raises(UserError, match="already exists"):
+        export(tmp_path, source, "sglang")
+    assert [path.read_text() for path in (tmp_path / "out").iterdir()] == ["mine"]
+
+
+def test_speculators_cannot_read_gpt2(tmp_path):
+    with pytest.raises(UserError, match="--layout sglang"):
+        export(tmp_path, local_source(tmp_path / "target", "gpt2"), "speculators")

@@ -1,0 +1,130 @@
+"""Against mock servers on the loopback interface."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from harness.errors import UserError
+from harness.regenerate import server as client
+from tests.support.launch import write_lines
+
+KEY = "a-key-for-the-mock"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append({**body, "path": self.path, "key": self.headers["Authorization"]})
+        fault, asked = self.server.fault(body), body["messages"][-1]["content"]
+        if fault == "hang up":
+            return
+        message = {"role": "assistant", "content": f"{asked.upper()} after {len(body['messages'])}"}
+        choice = {"message": message, "finish_reason": "length" if asked == "long" else "stop"}
+        reply = {"error": f"no: {self.headers['Authorization']}"} if fault else {"choices": [choice]}
+        self.send_response(fault or 200)
+        self.send_header("Location", "/elsewhere")
+        self.end_headers()
+        self.wfile.write(json.dumps(reply).encode())
+
+    def log_message(self, *_):
+        """Quietly."""
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    monkeypatch.setattr(client, "_FIRST_WAIT_SECONDS", 0)
+    monkeypatch.setenv(client.KEY_VARIABLE, KEY)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    servers = []
+
+    def start(fault=lambda body: None):
+        servers.append(server := ThreadingHTTPServer(("127.0.0.1", 0), Handler))
+        server.requests, server.fault = [], fault
+        server.flag = f"--server=http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        return server
+
+    yield start
+    for server in servers:
+        server.shutdown()
+        server.server_close()
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    return write_lines(tmp_path / "prompts.jsonl", [{"prompt": text} for text in "abcd"])
+
+
+def answers(records):
+    return [turn["content"] for record in records for turn in record["messages"] if turn["role"] == "assistant"]
+
+
+def test_turns_build_on_the_servers_own_answers(tmp_path, serve, regenerate, output, capsys):
+    server, roles = serve(), ["user", "assistant", "user"]
+    chat = [{"role": role, "content": text} for role, text in zip(roles, ["long", "old", "b"], strict=True)]
+    data = write_lines(tmp_path / "in.jsonl", [{"messages": chat}])
+    (record,) = regenerate(data, server.flag, "--temperature", 0.7, "--server-model", "m", "+data.template_args.x=1")
+
+    assert answers([record]) == ["LONG after 1", "B after 3"]
+    assert ["cut_off" in turn for turn in record["messages"]] == [False, True, False, False]
+    assert sum(record["loss_mask"]) == len("LONG after 1B after 3") + 1  # only the second answer has an ending
+    request = server.requests[1]
+    assert request["messages"][1] == {"role": "assistant", "content": "LONG after 1"}
+    assert (request["path"], request["key"]) == ("/v1/chat/completions", f"Bearer {KEY}")
+    assert [request[key] for key in ("model", "temperature", "max_tokens")] == ["m", 0.7, 6]
+    assert request["chat_template_kwargs"] == {"x": 1}
+    assert KEY not in output.read_text() + capsys.readouterr().out
+
+
+def test_requests_run_at_once_on_all_servers(serve, regenerate, prompts):
+    together = threading.Barrier(4, timeout=60)
+    one, other = (serve(lambda body: together.wait() and None) for _ in range(2))
+    assert answers(regenerate(prompts, one.flag, other.flag, "--concurrency", 4)) == [f"{c} after 1" for c in "ABCD"]
+    assert len(one.requests) == len(other.requests) == 2
+
+
+def test_passing_failures_are_retried(serve, regenerate, prompts):
+    faults = iter([429, "hang up", 200, 503])
+    server = serve(lambda body: next(faults, None))
+    assert len(regenerate(prompts, server.flag, "--concurrency", 1, "--retries", 4)) == 4
+    assert len(server.requests) == 8
+
+
+def test_a_dead_server_is_passed_over(serve, regenerate, prompts):
+    dead, live = serve(lambda body: "hang up"), serve()
+    assert len(regenerate(prompts, dead.flag, live.flag, "--concurrency", 1, "--retries", 1)) == 4
+    assert len(dead.requests) == 1
+
+
+def test_retries_are_bounded_and_the_job_resumes(serve, regenerate, prompts):
+    failing = serve(lambda body: 500 if body["messages"][0]["content"] == "c" else None)
+    with pytest.raises(UserError, match=r"line 3 in 3 tries.*status 500"):
+        regenerate(prompts, failing.flag, "--concurrency", 1, "--retries", 2)
+    assert len(failing.requests) == 2 + 3
+
+    mended = serve()
+    assert answers(regenerate(prompts, mended.flag)) == [f"{letter} after 1" for letter in "ABCD"]
+    assert len(mended.requests) == 2
+
+
+@pytest.mark.parametrize("status", [302, 400, 401])
+def test_a_refusal_is_neither_retried_nor_followed_and_hides_the_key(serve, regenerate, prompts, status):
+    server = serve(lambda body: status)
+    with pytest.raises(UserError, match=f"line 1 with status {status}.*Bearer KEY"):
+        regenerate(prompts, server.flag, "--concurrency", 1)
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize("url", ["127.0.0.1:1", "ftp://127.0.0.1", "http://me:pw@127.0.0.1", "http://127.0.0.1:x"])
+def test_a_bad_address_is_refused(url):
+    with pytest.raises(UserError, match="must look like"):
+        client.endpoint(url)
+
+
+def test_a_flag_of_the_other_mode_is_refused(serve, regenerate, prompts):
+    with pytest.raises(UserError, match="--concurrency has no effect without --server"):
+        regenerate(prompts, "--concurrency", 2)
+    with pytest.raises(UserError, match="--batch-size has no effect with --server"):
+        regenerate(prompts, serve().flag, "--batch-size", 2)
