@@ -12,7 +12,6 @@ from harness.regenerate.prompts import Prompt
 @dataclass(frozen=True)
 class Reply:
     message: dict[str, Any]
-    tokens: int
     cut_off: bool
 
 

@@ -20,7 +20,10 @@ from harness.regenerate.prompts import Prompt, PromptReader
 from harness.report.console import Bar
 from harness.run.config import Config
 
-Answerer = Callable[[Iterable[Conversation]], Iterator[Conversation]]
+# It yields each conversation as soon as it is over, and reports tokens as they are generated.
+Answerer = Callable[[Iterable[Conversation], Callable[[int], None]], Iterator[Conversation]]
+
+_ENOUGH_TO_FORECAST = 256  # answers; a batch gives its first ones only when most of its work is done
 
 
 @dataclass(frozen=True)
@@ -51,8 +54,7 @@ class Job:
             if file.digests:
                 self._console.print(f"Continuing after {len(file.digests):,} prompts, with {missing:,} to go.")
             if missing:
-                waiting = (each for each in map(self._conversation, self._missing(file)) if each.room)
-                self._write(make_answerer()(waiting), missing, file)
+                self._write(make_answerer(), missing, file)
             self._summarise(file)
 
     def _settings(self) -> dict[str, object]:
@@ -95,18 +97,14 @@ class Job:
     def _conversation(self, prompt: Prompt) -> Conversation:
         return Conversation(prompt, self.chat_format, self._limits)
 
-    def _write(self, answered: Iterator[Conversation], total: int, file: AnswerFile) -> None:
-        started, tokens = time.monotonic(), 0
-        with closing(Bar(self._console, "Answering", total)) as bar:
-            bar.update(0, f"0/{total:,}", urgent=True)
-            for done, conversation in enumerate(answered, start=1):
+    def _write(self, answer: Answerer, total: int, file: AnswerFile) -> None:
+        waiting = (each for each in map(self._conversation, self._missing(file)) if each.room)
+        with closing(_Meter(self._console, total)) as meter:
+            for conversation in answer(waiting, meter.count_tokens):
                 file.append(conversation)
-                tokens += sum(reply.tokens for reply in conversation.replies)
                 self._shortened += conversation.out_of_room
-                seconds = time.monotonic() - started
-                left = timedelta(seconds=round(seconds / done * (total - done)))
-                bar.update(done, f"{done:,}/{total:,}  {tokens / seconds:,.0f} tokens/s  {left} left")
-        self._console.print(f"Wrote {tokens:,} tokens in {seconds:,.0f} s, {tokens / seconds:,.0f} tokens/s.")
+                meter.done += 1
+        self._console.print(f"Generated {meter.tokens:,} tokens in {meter.seconds:,.0f} s, {meter.rate}.")
 
     def _summarise(self, file: AnswerFile) -> None:
         length = f"{self._limits.length:,} tokens (data.max_length, or the model's limit)"
@@ -119,3 +117,29 @@ class Job:
         ):
             if count:
                 self._console.print(f"{words}: {count:,}.")
+
+
+class _Meter:
+    def __init__(self, console: Console, total: int) -> None:
+        self._total, self._started = total, time.monotonic()
+        self.done = self.tokens = 0
+        self._bar = Bar(console, "Answering", total)
+        self._bar.update(0, f"0/{total:,}", urgent=True)
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    @property
+    def rate(self) -> str:
+        return f"{self.tokens / self.seconds:,.0f} tokens/s"
+
+    def count_tokens(self, count: int) -> None:
+        self.tokens += count
+        status = f"{self.done:,}/{self._total:,}  {self.rate}"
+        if self.done >= min(self._total / 4, _ENOUGH_TO_FORECAST):
+            status += f"  {timedelta(seconds=round(self.seconds * (self._total / self.done - 1)))} left"
+        self._bar.update(self.done, status)
+
+    def close(self) -> None:
+        self._bar.close()

@@ -1,7 +1,7 @@
 """The target answers here, in batches of prompts of like length."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -24,19 +24,20 @@ class LocalTarget:
         self._batch_size, self._temperature, self._seed = batch_size, temperature, seed
         self._stops = chat_format.stop_tokens(model)
 
-    def answer(self, conversations: Iterable[Conversation]) -> Iterator[Conversation]:
-        """Yield each conversation as soon as it is over."""
+    def answer(self, conversations: Iterable[Conversation], count: Callable[[int], None]) -> Iterator[Conversation]:
         waiting = iter(conversations)
         while window := list(itertools.islice(waiting, _SORTED_BATCHES * self._batch_size)):
             while window := sorted((each for each in window if each.room), key=lambda each: len(each.ids)):
                 for start in range(0, len(window), self._batch_size):
-                    for conversation, reply in self._generate(window[start : start + self._batch_size]):
+                    for conversation, reply in self._generate(window[start : start + self._batch_size], count):
                         conversation.add(reply)
                         if not conversation.room:
                             yield conversation
 
     @torch.inference_mode()
-    def _generate(self, batch: list[Conversation]) -> Iterator[tuple[Conversation, Reply]]:
+    def _generate(
+        self, batch: list[Conversation], count: Callable[[int], None]
+    ) -> Iterator[tuple[Conversation, Reply]]:
         device = self._model.device
         width, steps = max(len(each.ids) for each in batch), max(each.room for each in batch)
         padding = torch.tensor([width - len(each.ids) for each in batch], device=device)
@@ -48,13 +49,14 @@ class LocalTarget:
         for step in range(steps):
             logits = self._model.get_output_embeddings()(hidden)
             tokens = choose(logits, self._temperature, uniforms[live, step, None]).tolist()
+            count(len(tokens))
             for row in reversed(range(len(live))):
                 conversation, reply = batch[live[row]], written[live[row]]
                 stopped = tokens[row] in self._stops
                 reply += [] if stopped else [tokens[row]]
                 if stopped or len(reply) == conversation.room:
                     message = {"role": "assistant", "content": self._format.content(reply)}
-                    yield conversation, Reply(message, step + 1, cut_off=not stopped)
+                    yield conversation, Reply(message, cut_off=not stopped)
                     cache.copy_row(len(live) - 1, row)  # the last row fills the gap, so the rest need not move
                     live[row] = live[-1]
                     live.pop()

@@ -3,7 +3,7 @@
 import json
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from http.client import HTTPException
 from queue import SimpleQueue
@@ -22,6 +22,8 @@ KEY_VARIABLE = "OPENAI_API_KEY"
 _PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
 _FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 1.0, 30.0
 _OUR_KEYS = ("weight", "cut_off")
+
+_Counted = tuple[Reply, int]  # with its number of tokens
 
 
 @dataclass(frozen=True)
@@ -68,9 +70,9 @@ class ServedTarget:
         self._failed_last = dict.fromkeys(self._endpoints, False)
         self._over = threading.Event()
 
-    def answer(self, conversations: Iterable[Conversation]) -> Iterator[Conversation]:
-        """Yield each conversation as soon as it is over. Only the requests run in other threads."""
-        results: SimpleQueue[tuple[Conversation, Reply | Exception]] = SimpleQueue()
+    def answer(self, conversations: Iterable[Conversation], count: Callable[[int], None]) -> Iterator[Conversation]:
+        """Only the requests run in other threads."""
+        results: SimpleQueue[tuple[Conversation, _Counted | Exception]] = SimpleQueue()
 
         def ask(conversation: Conversation) -> None:
             try:
@@ -87,9 +89,11 @@ class ServedTarget:
         under_way = sum(start(next(waiting, None)) for _ in range(self._connection.concurrency))
         try:
             while under_way:
-                conversation, reply = results.get()
-                if isinstance(reply, Exception):
-                    raise reply
+                conversation, result = results.get()
+                if isinstance(result, Exception):
+                    raise result
+                reply, tokens = result
+                count(tokens)
                 conversation.add(reply)
                 under_way -= not start(conversation if conversation.room else next(waiting, None))
                 if not conversation.room:
@@ -97,7 +101,7 @@ class ServedTarget:
         finally:
             self._over.set()
 
-    def _reply(self, conversation: Conversation) -> Reply:
+    def _reply(self, conversation: Conversation) -> _Counted:
         body, tries = self._body(conversation), self._connection.retries + 1
         for attempt in range(tries):
             # Retries visit every server; first tries avoid those whose last request failed.
@@ -130,7 +134,7 @@ class ServedTarget:
         }
         return json.dumps(body, default=str).encode()
 
-    def _post(self, url: str, body: bytes, place: str) -> Reply:
+    def _post(self, url: str, body: bytes, place: str) -> _Counted:
         headers = {
             "Content-Type": "application/json",
             **({"Authorization": f"Bearer {self._key}"} if self._key else {}),
@@ -168,7 +172,7 @@ def _for_the_wire(message: dict[str, Any]) -> dict[str, Any]:
     return message
 
 
-def _read_reply(response: dict[str, Any]) -> Reply:
+def _read_reply(response: dict[str, Any]) -> _Counted:
     choice = response["choices"][0]
     if choice["finish_reason"] in ("abort", "error"):
         raise _PassingError("the server gave the request up")
@@ -180,4 +184,4 @@ def _read_reply(response: dict[str, Any]) -> Reply:
     except BrokenRecord as problem:
         raise _PassingError(str(problem)) from None
     tokens = int((response.get("usage") or {}).get("completion_tokens") or 0)
-    return Reply(message, tokens, cut_off=choice["finish_reason"] not in ("stop", "tool_calls"))
+    return Reply(message, cut_off=choice["finish_reason"] not in ("stop", "tool_calls")), tokens
