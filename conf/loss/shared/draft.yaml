@@ -10,7 +10,7 @@ loss:
   attention: auto # flex (block-sparse, CUDA only) or sdpa; auto chooses by device
   chunk_size: null # slots per product with the vocabulary; null suits the device
   warm_start: null # start from the draft in this folder: a run, or any layout of `harness export`
-  decode_prompts: 4 # held-out prompts that the last evaluation decodes, for eval/accepted_length; 0 turns it off
+  decode_prompts: 3 # held-out prompts that the last evaluation decodes, for eval/accepted_length; 0 turns it off
   decode_tokens: 16 # new tokens for each
 
 loader:
