@@ -43,7 +43,7 @@ class LocalTarget:
         padding = torch.tensor([width - len(each.ids) for each in batch], device=device)
         uniforms = torch.tensor(np.stack([self._rng(each).random(steps, np.float32) for each in batch]), device=device)
         cache = KeyValueCache(self._model.config.num_hidden_layers, width + steps, len(batch))
-        hidden = self._prefill(batch, padding, cache)
+        hidden = self._prefill([each.ids for each in batch], padding, cache)
         written: list[list[int]] = [[] for _ in batch]
         live = list(range(len(batch)))  # for each row of the cache, its place in the batch
         for step in range(steps):
@@ -65,14 +65,25 @@ class LocalTarget:
             cache.seek(width + step, slice(len(live)))
             hidden = self._run([written[place][-1:] for place in live], padding[live], cache)
 
-    def _prefill(self, batch: list[Conversation], padding: Tensor, cache: KeyValueCache) -> Tensor:
-        width = max(len(each.ids) for each in batch)
-        count, parts = max(1, _PREFILL_TOKENS // width), []
-        for start in range(0, len(batch), count):
-            rows = slice(start, start + count)
-            longest = max(len(each.ids) for each in batch[rows])
-            cache.seek(width - longest, rows)  # padding that all these rows share is masked, and never computed
-            ids = [[0] * (longest - len(each.ids)) + each.ids for each in batch[rows]]
+    def _prefill(self, prompts: list[list[int]], padding: Tensor, cache: KeyValueCache) -> Tensor:
+        """`prompts` are in order of length. Their common start, such as a system message, is computed once."""
+        width, last = len(prompts[-1]), len(prompts) - 1
+        shared = next(
+            place
+            for place, tokens in enumerate(zip(*prompts, strict=False))
+            if len(set(tokens)) > 1 or place == len(prompts[0]) - 1
+        )
+        if shared:
+            cache.seek(0, slice(last, None))
+            self._run([prompts[last][:shared]], padding[last:], cache)
+            for row, prompt in enumerate(prompts[:last]):
+                cache.copy_row(last, row, shift=width - len(prompt))
+        count, parts = max(1, _PREFILL_TOKENS // (width - shared)), []
+        for first in range(0, len(prompts), count):
+            rows = slice(first, first + count)
+            start = width - len(prompts[rows][-1]) + shared  # before it, these rows hold padding or the common start
+            cache.seek(start, rows)
+            ids = [([0] * (width - len(prompt)) + prompt)[start:] for prompt in prompts[rows]]
             parts.append(self._run(ids, padding[rows], cache))
         return torch.cat(parts)
 

@@ -51,7 +51,7 @@ def own_answer(model, messages, limit):
 @pytest.mark.parametrize(("family", "changes"), [("llama", {}), ("mistral", {"sliding_window": 9}), ("gpt2", {})])
 def test_every_turn_is_the_targets_own_greedy_answer(tmp_path, regenerate, monkeypatch, family, changes):
     model, name = letter_model(tmp_path / "model", family, **changes)
-    monkeypatch.setattr(local, "_PREFILL_TOKENS", 130)  # several passes for a batch
+    monkeypatch.setattr(local, "_PREFILL_TOKENS", 80)  # several passes for a batch
     turns = [QUESTIONS[number : number + 1 + number % 3] for number in range(6)]
     chats = [[(role, text) for text in asked for role in ("user", "assistant")] for asked in turns]
     records = [{"messages": [{"role": role, "content": text} for role, text in chat]} for chat in chats]

@@ -51,10 +51,10 @@ class KeyValueCache(Cache):
         for buffer in self._buffers:
             buffer.length, buffer.in_use = length, rows or buffer.in_use
 
-    def copy_row(self, source: int, destination: int) -> None:
+    def copy_row(self, source: int, destination: int, shift: int = 0) -> None:
         for buffer in self._buffers:
             for store in buffer.stores:
-                store[destination, :, : buffer.length] = store[source, :, : buffer.length]
+                store[destination, :, shift : shift + buffer.length] = store[source, :, : buffer.length]
 
 
 def check_cacheable(config: Any, name: str, cure: str) -> None:

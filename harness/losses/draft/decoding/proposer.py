@@ -10,7 +10,7 @@ from torch.nn.functional import linear, scaled_dot_product_attention
 from harness.losses.draft.architecture import GruHeadSpec, MarkovHeadSpec
 from harness.losses.draft.attention import KeysValues
 from harness.losses.draft.decoding.cache import Buffer
-from harness.losses.draft.decoding.sampling import draw, law
+from harness.losses.draft.decoding.sampling import draw, law, most_likely
 from harness.losses.draft.model import DraftModel
 
 
@@ -51,7 +51,7 @@ class Proposer:
                 corrected = logits if feature is None else logits + linear(feature, self._draft.correction_weight)
                 if temperature:
                     laws.append(law(corrected, temperature))
-                choice = draw(laws[-1], rng.random()) if temperature else corrected.argmax()
+                choice = draw(laws[-1], rng.random()) if temperature else most_likely(corrected)
                 tokens.append(self._borrowed.tokens.take(choice))
             chain = torch.stack(tokens)
             confidence = self._confidence(hidden, chain[:-1])
