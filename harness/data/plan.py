@@ -14,6 +14,9 @@ from harness.errors import UserError
 
 Positions = NDArray[np.int64]
 
+_MOST_SWAPS = 64  # per step, so that dealing stays quick on thousands of ranks
+_EVEN_ENOUGH = 1.005  # the heaviest rank over the mean
+
 
 @dataclass(frozen=True)
 class PlannedStep:
@@ -73,10 +76,29 @@ def deal(positions: Positions, lengths: NDArray[np.int64], ranks: int) -> list[l
     """Each rank's share of a step, longest first. The longest example left always goes to the lightest rank."""
     costs = lengths[positions]
     order = np.lexsort((positions, -costs))
-    shares: list[list[int]] = [[] for _ in range(ranks)]
+    positions, costs = positions[order], costs[order]
+    shares: list[list[int]] = [[] for _ in range(ranks)]  # of places in that order
     loads = [(0, rank) for rank in range(ranks)]
-    for position, cost in zip(positions[order].tolist(), costs[order].tolist(), strict=True):
+    for place, cost in enumerate(costs.tolist()):
         load, rank = loads[0]
-        shares[rank].append(position)
+        shares[rank].append(place)
         heapq.heapreplace(loads, (load + cost, rank))
-    return shares
+    _even_out(shares, costs)
+    return [positions[sorted(share)].tolist() for share in shares]
+
+
+def _even_out(shares: list[list[int]], costs: NDArray[np.int64]) -> None:
+    """Swap examples between the heaviest and the lightest rank while that helps: all wait for the heaviest."""
+    loads = np.array([costs[share].sum() for share in shares])
+    for _ in range(_MOST_SWAPS):
+        heavy, light = int(loads.argmax()), int(loads.argmin())
+        if loads[heavy] <= _EVEN_ENOUGH * loads.mean() or not shares[light]:
+            return
+        gap = loads[heavy] - loads[light]
+        moved = costs[shares[heavy], None] - costs[shares[light]]
+        give, take = divmod(int(np.abs(2 * moved - gap).argmin()), len(shares[light]))
+        if not 0 < moved[give, take] < gap:
+            return
+        shares[heavy][give], shares[light][take] = shares[light][take], shares[heavy][give]
+        loads[heavy] -= moved[give, take]
+        loads[light] += moved[give, take]

@@ -103,15 +103,21 @@ def test_seeds_and_epochs_give_unrelated_orders():
 
 
 @given(lengths, st.integers(1, 64))
-def test_no_rank_is_heavier_than_another_by_more_than_its_lightest_example(sizes, ranks):
-    sizes = np.array(sizes)
-    shares = [sizes[share] for share in deal(np.arange(len(sizes)), sizes, ranks)]
-    lightest = min(share.sum() for share in shares)
-    assert all(share.sum() - share.min() <= lightest for share in shares if len(share))
+def test_dealing_is_never_worse_than_longest_first(sizes, ranks):
+    greedy = [0] * ranks
+    for size in sorted(sizes, reverse=True):
+        greedy[greedy.index(min(greedy))] += size
+    shares = [[sizes[position] for position in share] for share in deal(np.arange(len(sizes)), np.array(sizes), ranks)]
+    assert max(map(sum, shares)) <= max(greedy)
+    assert all(share == sorted(share, reverse=True) for share in shares)
 
 
 def test_dealing_goes_by_tokens_with_ties_by_position():
     assert deal(np.array([4, 3, 2, 1, 0]), np.array([3, 9, 3, 3, 1]), 2) == [[1, 4], [0, 2, 3]]
+
+
+def test_a_swap_mends_what_longest_first_leaves_uneven():
+    assert deal(np.arange(5), np.array([3, 3, 2, 2, 2]), 2) == [[2, 3, 4], [0, 1]]
 
 
 def test_an_example_over_the_budget_is_refused():

@@ -4,6 +4,7 @@ import json
 import re
 import signal
 import subprocess
+import sys
 import time
 
 import pytest
@@ -227,3 +228,14 @@ def test_a_signal_leaves_a_stopped_run_with_its_records_closed(tmp_path):
     assert run_json(tmp_path / "run")["status"] == "stopped"
     assert errors.count("The run was stopped by SIGTERM.") == 1
     assert any("exit" in record for record in wandb_records(tmp_path / "run")[1])
+
+
+def test_diagnostics_leave_the_weights_bit_identical(tmp_path):
+    small = ["model=tiny", "loss=sft", "train.steps=4", "data.eval_fraction=0", "wandb.mode=disabled"]
+    run(
+        [sys.executable, TRAIN, "-m", "diag=basic,minimal", *small, "diag.straggler.interval=2", "hydra.sweep.dir=."],
+        cwd=tmp_path,
+    )
+    basic, minimal = ((tmp_path / job / "export" / "model.safetensors").read_bytes() for job in "01")
+    assert basic == minimal
+    assert [(tmp_path / job / "diag").exists() for job in "01"] == [True, False]

@@ -21,7 +21,7 @@ _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 20
 _QUOTING = 'Put the whole cell in quotes, and double each " inside it.'
 
-NEEDS_EXTRA = "needs an optional extra: pip install 'lockstep-harness[datasets]'."
+NEEDS_EXTRA = "needs the optional datasets extra: pip install datasets."
 
 
 def read_csv(text: IO[str], is_header: Callable[[list[str]], bool]) -> Iterator[Record]:
