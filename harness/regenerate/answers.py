@@ -79,6 +79,5 @@ class AnswerFile:
         cut_off = sum("cut_off" in message for message in record["messages"])
         self.cut_off += cut_off
         self.replies += sum(
-            message["role"] == "assistant" and ("cut_off" in message or message.get("weight") != 0)
-            for message in record["messages"]
+            message["role"] == "assistant" and message.get("weight") != 0 for message in record["messages"]
         )

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from harness.data.text.chat import is_target
 from harness.data.text.samples import Chat
 from harness.losses.draft.decoding.chat import ChatFormat
 from harness.regenerate.prompts import Prompt
@@ -41,10 +40,7 @@ class Conversation:
         self._advance()
 
     def record(self) -> dict[str, Any]:
-        record = {"messages": self.chat.messages, **({"tools": self.chat.tools} if self.chat.tools else {})}
-        if any(reply.cut_off for reply in self.replies):
-            record |= self._without_false_endings()
-        return record
+        return {"messages": self.chat.messages, **({"tools": self.chat.tools} if self.chat.tools else {})}
 
     def _advance(self) -> None:
         rest = self.prompt.script[len(self.chat.messages) :]
@@ -56,15 +52,3 @@ class Conversation:
         self.room = max(0, min(self._limits.new_tokens, self._limits.length - len(self.ids)))
         if self.room:
             self.chat.messages.extend(given)
-
-    def _without_false_endings(self) -> dict[str, Any]:
-        """A template ends every turn, cut off or not. Training prefers tokens to messages, and they can say so."""
-        (text, spans), *further = self._format.sequences(self.chat)
-        if further:  # the template rewrites earlier turns, so no one row of tokens holds them all
-            return {"messages": [{**turn, "weight": 0} if "cut_off" in turn else turn for turn in self.chat.messages]}
-        replies = filter(is_target, self.chat.messages)
-        ending = len(self._format.end_of_turn)
-        spans = [(start, end - ending * ("cut_off" in turn)) for (start, end), turn in zip(spans, replies, strict=True)]
-        encoding = self._format.tokenizer.backend_tokenizer.encode(text[: spans[-1][1]], add_special_tokens=False)
-        mask = [int(any(first < end and last > start for start, end in spans)) for first, last in encoding.offsets]
-        return {"input_ids": encoding.ids, "loss_mask": mask}

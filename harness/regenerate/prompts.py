@@ -92,7 +92,7 @@ class PromptReader:
         if isinstance(value, BrokenRecord):
             raise value
         if isinstance(value, dict):
-            if "messages" in value:  # an answer that was cut off carries its tokens too
+            if "messages" in value:  # some files carry both
                 value = {key: item for key, item in value.items() if key != "input_ids"}
             keys = [key for key, item in value.items() if item is not None]
             answer = self._config.fields.completion or "completion"

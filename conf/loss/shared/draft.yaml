@@ -7,6 +7,7 @@ loss:
   mask_token_id: null # null: the tokeniser's mask token, else a spare row, else pad, end or unknown
   draft_vocab_size: null # propose only this many of the most frequent tokens; null means all
   feature_cache: false # keep the target's features on disk, for later epochs and other jobs
+  head_lr_scale: 1.0 # factor on optim.lr for the heads and the norms; short runs gain from 5 to 10
   attention: auto # flex (block-sparse, CUDA only) or sdpa; auto chooses by device
   chunk_size: null # slots per product with the vocabulary; null suits the device
   warm_start: null # start from the draft in this folder: a run, or any layout of `harness export`

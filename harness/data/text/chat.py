@@ -60,8 +60,13 @@ class ChatTemplate:
                 yield Rendered(text, spans)
                 spans = []
             text = through
-            spans.append((shared_length(self._prompt(chat, turn), text), len(text.rstrip())))
+            written = text.rstrip().removesuffix(self.end_of_turn if message.get("cut_off") else "")
+            spans.append((shared_length(self._prompt(chat, turn), text), len(written)))
         yield Rendered(text, spans)
+
+    @cached_property
+    def end_of_turn(self) -> str:
+        return self._render(Chat([_USER, {**_REPLY, "content": _MARKER}])).rpartition(_MARKER)[2].rstrip()
 
     def left_out(self, chat: Chat) -> list[str]:
         """The kinds of content in this chat that the template does not render."""
@@ -110,7 +115,7 @@ def render_plainly(chat: Chat, end_of_reply: str) -> Rendered:
         start = len(text)
         text += f" {body}{end_of_reply if message['role'] == 'assistant' else ''}"
         if is_target(message):
-            spans.append((start, len(text)))
+            spans.append((start, len(text.removesuffix(end_of_reply if message.get("cut_off") else ""))))
         text += "\n\n"
     return Rendered(text[: spans[-1][1]] if spans else "", spans)
 

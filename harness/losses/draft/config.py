@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from harness.errors import UserError
 from harness.losses.config import LossConfig, Workshop
 from harness.losses.draft.architecture import Architecture, GruHeadSpec, HeadSpec, MarkovHeadSpec, describe_draft
-from harness.schema import Count, NonNegative, PositiveInt, Range, Share
+from harness.schema import Count, NonNegative, Positive, PositiveInt, Range, Share
 
 if TYPE_CHECKING:
     from harness.data.config import DataConfig
@@ -27,6 +27,7 @@ class DraftConfig(LossConfig):
     mask_token_id: Count | None
     draft_vocab_size: PositiveInt | None
     feature_cache: bool
+    head_lr_scale: Positive
     attention: Literal["auto", "sdpa", "flex"]
     chunk_size: PositiveInt | None
     warm_start: str | None

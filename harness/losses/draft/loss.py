@@ -1,5 +1,6 @@
 """What all draft methods share: anchors, the target's features and the backbone. A method adds its objective."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from harness.data.batch import TextBatch
 from harness.engine.findings import Findings
-from harness.engine.loss import Loss, Output, Prepared, Step
+from harness.engine.loss import Loss, Output, ParameterGroup, Prepared, Step
 from harness.losses.draft.anchors import adjacent_targets, sample_anchors
 from harness.losses.draft.attention import attention_for
 from harness.losses.draft.blocks import Blocks, build_blocks
@@ -94,6 +95,19 @@ class DraftLoss(Loss[TextBatch, DraftInputs], Generic[Settings]):
         ids, positions = inputs.batch.input_ids.flatten(), inputs.batch.position_ids.flatten()
         anchors, attend = inputs.blocks.anchors, attention_for(self.settings.attention, inputs.blocks, positions)
         return self.draft(taps, positions, ids[anchors], positions[anchors], self.target.embedding_weight, attend)
+
+    def parameter_groups(self) -> list[ParameterGroup]:
+        backbone = {weight for part in (self.draft.fc, self.draft.layers) for weight in part.parameters()}
+        matrices, vectors = super().parameter_groups()
+
+        def faster(_: Step) -> float:
+            return self.settings.head_lr_scale
+
+        return [
+            ParameterGroup([weight for weight in matrices.parameters if weight in backbone]),
+            ParameterGroup([weight for weight in matrices.parameters if weight not in backbone], lr_scale=faster),
+            dataclasses.replace(vectors, lr_scale=faster),
+        ]
 
     def shard_units(self) -> list[nn.Module]:
         return list(self.draft.layers)

@@ -214,3 +214,14 @@ def test_each_family_of_target_trains(tmp_path, family, changes):
 def test_a_target_with_scaled_embeddings_is_refused(tmp_path, family, changes):
     with pytest.raises(UserError, match="scales or transforms its embeddings"):
         build(save_family(tmp_path, family, **changes))
+
+
+def test_heads_and_norms_can_learn_faster_than_the_backbone():
+    loss = build("loss=domino", "loss.head_lr_scale=8")
+    names = {weight: name for name, weight in loss.draft.named_parameters()}
+    scales = {
+        names[weight]: group.lr_scale(a_step()) for group in loss.parameter_groups() for weight in group.parameters
+    }
+    assert scales.keys() == set(names.values())
+    wanted = {"fc.weight": 1, "layers.0.mlp.up_proj.weight": 1, "embed_proj.2.weight": 8, "norm.weight": 8}
+    assert wanted.items() <= scales.items()

@@ -1,6 +1,5 @@
 """Where a reply starts and ends, learnt by rendering chats exactly as training does."""
 
-from functools import cached_property
 from typing import Any
 
 from harness.data.config import DataConfig
@@ -40,14 +39,10 @@ class ChatFormat:
         text = self.tokenizer.backend_tokenizer.decode(reply, skip_special_tokens=False)
         return text if self._template else text.removeprefix(" ")  # the plain layout puts that space back
 
-    @cached_property
-    def end_of_turn(self) -> str:
-        text, spans = self._with_probe(Chat([{"role": "user", "content": "a"}]))
-        return text[: spans[-1][1]].rpartition(_PROBE)[2]
-
     def stop_tokens(self, model: Any) -> frozenset[int]:
         """The declared ones, and the special token that ends a turn, which a base model may not declare."""
-        ending = self.tokenizer.backend_tokenizer.encode(self.end_of_turn, add_special_tokens=False).ids
+        end_of_turn = self._template.end_of_turn if self._template else ""
+        ending = self.tokenizer.backend_tokenizer.encode(end_of_turn, add_special_tokens=False).ids
         special = [token for token in ending if token in self.tokenizer.added_tokens_decoder]
         return declared_stops(model, self.tokenizer).union(special[:1])
 
