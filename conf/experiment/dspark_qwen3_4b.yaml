@@ -13,6 +13,8 @@ loss:
   num_layers: 5
   num_anchors: 512
   markov_rank: 256
+  decode_prompts: 32
+  decode_tokens: 128
 collator:
   max_tokens: 4096
 loader:

@@ -65,7 +65,8 @@ def runs(tmp_path_factory):
 
     def add(kind, loss, names, *overrides):
         data = [pairs if loss == "dpo" else sequences, "data.eval_fraction=0.5", "data.eval_max_examples=4"]
-        base = settings_of(*LOSSES[loss], *data, "loader.batch_size=5", *overrides)
+        no_decode = ["loss.decode_prompts=0"] * (loss in DRAFTS)
+        base = settings_of(*LOSSES[loss], *data, *no_decode, "loader.batch_size=5", *overrides)
         for name in names:
             layout = layouts[name.removesuffix("-again")]
             settings = copy.deepcopy(base) | {key: layout[key] for key in LAYOUT_KEYS}

@@ -19,7 +19,7 @@ from harness.engine.device import move
 from harness.engine.findings import Findings
 from harness.engine.loss import Loss, Output, ParameterGroup, Prepared, Ratio
 from harness.engine.optim import Optimizer, learning_rate
-from harness.engine.parallel import Parallel
+from harness.engine.parallel import Parallel, Replicated
 from harness.engine.trainer import Feed, Trainer
 from harness.errors import UserError
 from harness.report.metrics_file import MetricsFile
@@ -135,6 +135,22 @@ def test_a_term_without_a_denominator_is_named():
 
     with pytest.raises(UserError, match=r"terms \['total'\] but prepared denominators for \['examples', 'tokens'\]"):
         trainer_for(Careless()).fit([])
+
+
+def test_under_ddp_a_parameter_without_gradient_is_named():
+    class Skipping(Distilled):
+        def forward(self, inputs):
+            terms, metrics = super().forward(inputs)
+            return Output({**terms, "examples": terms["examples"].detach()}, metrics)
+
+    trainer = trainer_for(Skipping())
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        trainer.parallel = Replicated(trainer.parallel.loss, World())
+        with pytest.raises(UserError, match=r"no gradient to head\.bias, head\.weight"):
+            trainer.fit([])
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@ import shutil
 
 import pytest
 
-from harness.engine.findings import Findings
 from harness.errors import UserError
 from harness.losses.draft.target import Target
 from tests.support.launch import write_lines
@@ -16,11 +15,10 @@ def run(tmp_path, monkeypatch):
     common = [data, f"data.cache_dir='{tmp_path}'", "data.eval_fraction=0.5", "data.eval_max_examples=2"]
     seen, compute = [], Target._run
     monkeypatch.setattr(Target, "_run", lambda self, batch: seen.append(len(batch.index)) or compute(self, batch))
-    monkeypatch.setattr("harness.losses.draft.loss.DraftLoss.conclude", lambda *_: Findings(), raising=False)
 
     def run(*overrides):
         seen.clear()
-        numbers = train(settings_of(*common, "train.epochs=2", *overrides)).numbers
+        numbers = train(settings_of(*common, "train.epochs=2", "loss.decode_prompts=0", *overrides)).numbers
         return [each[key] for each in numbers for key in ("train/loss", "eval/loss") if key in each], sum(seen)
 
     return run

@@ -1,0 +1,64 @@
+"""What can be shown of accelerators without one."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+
+from harness.engine.device import move
+from harness.engine.tally import StepCounts, Tally, step_loss
+from harness.errors import UserError
+from harness.losses.draft.loss import DraftLoss
+from harness.losses.draft.target import Target
+from harness.run.assemble import prepare_data
+from harness.run.config import Config
+from harness.run.rendezvous import BACKENDS, device_type
+from harness.schema import parse
+from harness.world import World
+from tests.support.scenarios import settings_of
+from tests.support.text import a_step
+
+META = torch.device("meta")
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "loss=dspark loss.draft_vocab_size=99",
+        "loss=dspark loss.markov_head_type=rnn",
+        "loss=domino",
+        "loss=dpace",
+        "loss=sft collator.fixed_length=true",
+        "loss=dpo loss.variant=simpo loss.sft_weight=1",
+    ],
+)
+def test_a_micro_batch_stays_on_its_device_and_never_waits_for_it(overrides, monkeypatch):
+    """The meta device holds no values: reading one on the host fails, and so does mixing it with the CPU."""
+    config = parse(Config, settings_of(*overrides.split()))
+    workshop = prepare_data(config, World())
+    loss = config.loss.build(workshop).to(META)
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
+    if isinstance(loss, DraftLoss):
+        monkeypatch.setattr(Target, "_check_plain_embedding", lambda _: None)
+        model, taps = copy.deepcopy(loss.target.model).to(META), loss.draft.architecture.target_layer_ids
+        loss.target = Target(model, taps, teaches=loss.needs_teacher)
+        loss.head = type(loss.head)(model.output_weight, loss.draft.tokens, None)
+
+    (batch,) = next(workshop.training.loader.shares(workshop.training.plan.steps(1))).batches
+    ready, tally = loss.prepare_batch(batch, a_step()), Tally()
+    tally.expect(counts := StepCounts.pool([batch], [ready], World()))
+    output = loss(move(ready.inputs, META))
+    tally.add(output, real=True)
+    step_loss(output.terms, counts, real=True).backward()
+    assert all(parameter.grad.is_meta for parameter in loss.trainable())
+
+
+@pytest.mark.parametrize(("found", "backend"), [(None, "gloo"), ("cuda", "nccl"), ("npu", "hccl"), ("mps", "gloo")])
+def test_the_backend_follows_the_device(found, backend, monkeypatch):
+    accelerator = found and type("Device", (), {"type": found})
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: accelerator)
+    assert (BACKENDS[device_type("auto")], device_type("cpu")) == (backend, "cpu")
+    with pytest.raises(UserError, match="not available here"):
+        device_type("npu" if found == "cuda" else "cuda")
