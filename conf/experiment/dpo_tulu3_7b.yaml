@@ -3,9 +3,8 @@
 defaults:
   - override /loss: dpo
   - override /parallel: fsdp
+  - override /model: olmo2_7b_sft
 
-model:
-  name: allenai/OLMo-2-1124-7B-SFT
 data:
   path: ${required:'preference pairs'}
   max_length: 2048
@@ -14,8 +13,6 @@ loss:
   variant: dpo_norm
   beta: 5.0
   activation_checkpointing: true
-collator:
-  max_tokens: 4096
 loader:
   batch_size: 128
 train:

@@ -2,9 +2,8 @@
 # The DSpark paper's settings. Checked to compose; never run by this project.
 defaults:
   - override /loss: dspark
+  - override /model: qwen3_4b
 
-model:
-  name: Qwen/Qwen3-4B
 data:
   path: ${required:'chats answered by the target itself'}
   max_length: 4096
@@ -15,8 +14,6 @@ loss:
   markov_rank: 256
   decode_prompts: 32
   decode_tokens: 128
-collator:
-  max_tokens: 4096
 loader:
   batch_size: 512
 train:

@@ -9,8 +9,6 @@ data:
   eval_max_examples: 512
 loss:
   activation_checkpointing: true
-collator:
-  max_tokens: 8192
 loader:
   batch_size: 128
 train:

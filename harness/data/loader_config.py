@@ -26,7 +26,8 @@ class LoaderConfig:
         if getattr(self, unused) is not None:
             other = "tokens" if self.unit == "examples" else "examples"
             raise UserError(
-                f"loader.{unused} has no effect with loader={self.unit}. Set loader.{used}, or use loader={other}."
+                f"loader.{unused} has no effect with loader={self.unit}. "
+                f"Set loader.{unused}=null and loader.{used}, or use loader={other}."
             )
         if getattr(self, used) is None:
             raise UserError(f"loader={self.unit} needs a step size. Set loader.{used}.")

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -12,13 +12,15 @@ from harness.data.loader import Loader, Share
 from harness.data.plan import Plan
 from harness.engine.device import move
 from harness.engine.findings import Findings
-from harness.engine.loss import Loss, Step
+from harness.engine.loss import Step
 from harness.engine.observer import Observer, StepRecord
 from harness.engine.optim import Optimizer, learning_rate
 from harness.engine.parallel import Parallel
 from harness.engine.tally import Means, StepCounts, Tally, step_loss
 from harness.errors import UserError
 from harness.trace import scope
+
+Export = Callable[[Mapping[str, torch.Tensor]], None]  # takes the gathered weights, on rank 0
 
 
 @dataclass(frozen=True)
@@ -39,11 +41,13 @@ class Trainer:
     dtype: torch.dtype  # of matrix products; weights stay float32
     empty_steps: int = 0
 
-    def fit(self, observers: Sequence[Observer]) -> None:
+    def fit(self, observers: Sequence[Observer], export: Export | None = None) -> None:
         with closing(self.training.loader.shares(self.training.plan.steps(self.steps))) as shares:
             for number in range(self.steps + 1):
                 record = self.train_step(number, shares) if number else StepRecord()
-                if number in (0, self.steps) or (self.eval_every and number % self.eval_every == 0):
+                if number == self.steps:
+                    record.include(self.finish(export), "eval/")
+                elif number == 0 or (self.eval_every and number % self.eval_every == 0):
                     record.include(self.evaluate(number), "eval/")
                 for observer in observers:
                     observer.on_step(record)
@@ -85,7 +89,7 @@ class Trainer:
 
     def evaluate(self, number: int) -> Findings:
         loss, world, tally = self.parallel.loss, self.parallel.world, Tally()
-        step = Step(number, self.steps, epoch=0, seed=self.seed, training=False, world=world)
+        step = self._evaluation_step(number)
         findings, examples = Findings(), 0.0
         with scope("evaluate"), torch.no_grad():
             loss.eval()
@@ -94,12 +98,21 @@ class Trainer:
             if tally.has_weight:
                 findings.numbers = {**tally.means(world).as_numbers(), "examples": round(examples)}
             findings.include(loss.evaluate(step), "")
-            if number == self.steps and type(loss).conclude is not Loss.conclude:
-                weights = self.parallel.gathered_weights()
-                if world.is_main:
-                    findings.include(loss.conclude(weights, step, findings.numbers), "")
-                world.meet("the last evaluation")
             loss.train()
+        return findings
+
+    def finish(self, export: Export | None) -> Findings:
+        """The export comes first, so that an evaluation that fails does not cost the trained model."""
+        world, weights = self.parallel.world, self.parallel.gathered_weights()
+        if world.is_main and export:
+            export(weights)
+        world.meet("exporting the model")
+        findings = self.evaluate(self.steps)
+        if world.is_main:
+            with torch.no_grad():
+                step = self._evaluation_step(self.steps)
+                findings.include(self.parallel.loss.conclude(weights, step, findings.numbers), "")
+        world.meet("the last evaluation")
         return findings
 
     def accumulate(self, step: Step, share: Share, loader: Loader, tally: Tally) -> StepCounts:
@@ -123,6 +136,9 @@ class Trainer:
                     with scope("backward"):
                         parallel.backward(step_loss(output.terms, counts, real=not batch.is_filler))
         return counts
+
+    def _evaluation_step(self, number: int) -> Step:
+        return Step(number, self.steps, epoch=0, seed=self.seed, training=False, world=self.parallel.world)
 
 
 def _require_finite(means: Means, grad_norm: float, number: int, share: Share) -> None:

@@ -59,5 +59,9 @@ class LossConfig:
             )
         return splits
 
+    def next_commands(self, run: str) -> dict[str, str]:
+        """For the closing summary. `run` is the run's folder, quoted for a shell."""
+        return {}
+
     def build(self, workshop: Workshop) -> AnyLoss:
         raise NotImplementedError

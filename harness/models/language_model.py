@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -62,14 +63,12 @@ class LanguageModel(nn.Module):
             raise UserError("A collator made a packed batch without saying so. Set `packs = True` on its class.")
         return self._run(batch, Packing(batch.segments) if batch.packed else None)
 
-    def checkpoint_layers(self) -> None:
-        """transformers' own switch works only in training mode, which would bring dropout back."""
+    def wrap_layers(self, *, checkpointed: bool = False, compiled: bool = False) -> None:
+        """transformers' own checkpointing works only in training mode, which would bring dropout back."""
         for layer in self.layers:
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-
-    def compile_layers(self) -> None:
-        for layer in self.layers:
-            layer.forward = torch.compile(layer.forward)
+            forward = MethodType(type(layer).forward, layer)
+            inner = torch.compile(forward) if compiled else forward  # inside, or the compiler would skip it all
+            layer.forward = partial(checkpoint, inner, use_reentrant=False) if checkpointed else inner
 
     def forward_flops(self, lengths: Sequence[int]) -> float:
         """Of the decoder layers on documents of these lengths, with no halving for causality."""

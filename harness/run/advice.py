@@ -31,6 +31,21 @@ def demo_size_warnings(config: Config, settings: Plain, composer: Composer) -> I
         )
 
 
+def idle_override_warnings(config: Config, overrides: list[str]) -> Iterator[str]:
+    """A warning, not an error, because a sweep may switch a key off in some of its jobs only."""
+    data, straggler = config.data, config.diag.straggler
+    switched_off = {
+        "train.steps": config.train.epochs and "train.epochs is set, and wins. Set train.epochs=null",
+        "diag.straggler.": not straggler.enabled and "straggler reports are off. Set diag.straggler.enabled=true",
+        "data.builtin": data.path and "data.path is set. Drop one of them",
+        "data.eval_fraction": data.eval_path and "data.eval_path is set. Drop one of them",
+    }
+    for key in (override.lstrip("+").partition("=")[0] for override in overrides):
+        for start, reason in switched_off.items():
+            if reason and key.startswith(start) and not key.endswith(".enabled"):
+                yield f"{key} has no effect: {reason}."
+
+
 def autoload_warnings(asked: autoload.Request, records: list[dict[str, Any]]) -> Iterator[str]:
     if asked.too_late:
         yield f"The autoload switch came too late: torch was imported already. Set {autoload.VARIABLE} in the shell."

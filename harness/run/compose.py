@@ -1,6 +1,7 @@
 """From overrides to a checked config, without torch, and with Hydra's errors put in plain words."""
 
 import itertools
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -107,6 +108,18 @@ def _required(what: str, *, _node_: Any) -> NoReturn:
 
 
 OmegaConf.register_new_resolver("required", _required)
+
+
+def check_output_folder(overrides: Sequence[str], *, sweep: bool) -> None:
+    """Hydra makes the folder itself, and would answer a failure with a traceback."""
+    key, folder = f"hydra.{'sweep' if sweep else 'run'}.dir", "outputs"
+    for override in OverridesParser.create().parse_overrides([each for each in overrides if key in each]):
+        if override.key_or_group == key:
+            folder = str(override.value())
+    fixed = Path(folder.partition("${")[0]).absolute()
+    existing = next(path for path in (fixed, *fixed.parents) if os.path.lexists(path))
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        raise UserError(f"The run cannot be written under {existing}, which is no writable folder. Set {key}.")
 
 
 def resolve(composed: DictConfig) -> Plain:

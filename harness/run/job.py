@@ -3,7 +3,10 @@
 import logging
 import shlex
 import sys
+from collections.abc import Mapping
 from contextlib import ExitStack
+
+from torch import Tensor
 
 from harness.diag import autoload
 from harness.run import provenance
@@ -28,6 +31,8 @@ def run_job(order: Order) -> str:
             with ExitStack() as cleanup, reporting_failure(world):
                 _run(order, world, cleanup)
         except JobEndedError as ended:
+            if world.size > 1 and world.device.type != "cpu":
+                sys.exit(1)  # nothing frees a peer from a device collective but torchrun, once a rank has left
             return ended.status
     return "finished"
 
@@ -58,12 +63,11 @@ def _run(order: Order, world: World, cleanup: ExitStack) -> None:
         cleanup.enter_context(observer)
     world.meet("starting its reports")
 
-    trainer.fit(observers)
-
-    weights = trainer.parallel.gathered_weights()
-    if world.is_main:
+    def export(weights: Mapping[str, Tensor]) -> None:
         folder.update(steps=trainer.steps, empty_steps=trainer.empty_steps)
         with folder.exporting() as partial:
             trainer.parallel.loss.export(weights, partial)
-    world.meet("exporting the model")
+
+    trainer.fit(observers, export)
+    world.meet("reporting the last step")
     log.info("Finished %d steps.", trainer.steps)

@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from harness.diag import autoload
 from harness.errors import UserError
-from harness.run.compose import CONF, HYDRA_VERSION, Composer, resolve
+from harness.run.compose import CONF, HYDRA_VERSION, Composer, check_output_folder, resolve
 from harness.run.config import Config
 from harness.run.order import Order
 from harness.schema import parse
@@ -38,6 +38,7 @@ class Launch:
     def check(cls, arguments: argparse.Namespace) -> "Launch":
         composer = Composer(arguments.config_name, arguments.config_path, arguments.config_dir)
         jobs = composer.jobs(arguments.overrides, sweep=arguments.multirun)
+        check_output_folder(arguments.overrides, sweep=arguments.multirun)
         switch = jobs[0].get("autoload")
         if any(job.get("autoload") != switch for job in jobs):
             raise UserError("autoload cannot be swept, since a launch imports torch once. Launch once per value.")

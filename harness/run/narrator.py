@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import shlex
 import sys
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
@@ -15,7 +16,7 @@ from harness.report.console import TaskProgress, TrainingProgress, make_console,
 from harness.report.metrics_file import MetricsFile
 from harness.report.wandb_run import WandbRun, choose_mode
 from harness.run import provenance
-from harness.run.advice import autoload_warnings, demo_size_warnings
+from harness.run.advice import autoload_warnings, demo_size_warnings, idle_override_warnings
 from harness.run.assemble import precision
 from harness.run.failure import JobEndedError
 from harness.run.folder import RunFolder
@@ -76,6 +77,7 @@ class Narrator:
         self._console.print(f"Lockstep: {config.loss.name} on {config.model.name}", style="bold")
         show_fields(self._console, redact(fields))
         _warn(splits.summary.get("warnings", []))
+        _warn(idle_override_warnings(config, self._order.overrides))
         _warn(demo_size_warnings(config, self._order.settings, self._order.composer))
 
     def reports(self, workshop: Workshop, autoload_records: list[dict[str, Any]]) -> list[Observer]:
@@ -98,7 +100,8 @@ class Narrator:
         self._folder.close("finished")
         places = {"Run folder": shown_path(self._folder.path), "Trained model": shown_path(self._folder.export)}
         self._console.print(f"\n{self._progress.summary()}", style="bold")
-        show_fields(self._console, places | (self._wandb.next_steps if self._wandb else {}))
+        commands = self._config.loss.next_commands(shlex.quote(shown_path(self._folder.path)))
+        show_fields(self._console, places | commands | (self._wandb.next_steps if self._wandb else {}))
 
     def _wandb_run(self, autoload_records: list[dict[str, Any]]) -> WandbRun:
         filterable = {key: autoload_records[0][key] for key in ("setting", "effective", "torch_npu_loaded")}

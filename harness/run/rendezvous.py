@@ -50,14 +50,11 @@ def join_world(config: TrainConfig, job: int) -> Iterator[World]:
         backend, store=dist.PrefixStore("group", store), rank=rank, world_size=size, timeout=timeout
     )
     world = World(rank, size, device, store=store)
-    try:
-        if backend != "gloo":
-            world.host_group = dist.new_group(backend="gloo", timeout=timeout)
-        yield world
-    finally:
-        world.host_group = None
-        gc.collect()  # so that the next job of a sweep does not load its model beside this one's
-        dist.destroy_process_group()
+    if backend != "gloo":
+        world.host_group = dist.new_group(backend="gloo", timeout=timeout)
+    yield world  # an exception ends the process, and must not wait in a teardown that the peers never reach
+    gc.collect()  # so that the next job of a sweep does not load its model beside this one's
+    dist.destroy_process_group()
 
 
 def _size() -> int:

@@ -128,6 +128,17 @@ def test_a_non_finite_term_stops_the_run_before_the_update():
     assert torch.equal(loss.student.weight, Distilled().student.weight)
 
 
+def test_the_model_is_exported_before_a_last_evaluation_that_may_fail():
+    class Failing(Distilled):
+        def conclude(self, weights, step, evaluation):
+            raise MemoryError(f"{evaluation['examples']} examples")
+
+    loss, exported = Failing(), {}
+    with pytest.raises(MemoryError, match="12 examples"):
+        trainer_for(loss).fit([], exported.update)
+    assert_close(exported, dict(loss.state_dict()))
+
+
 def test_a_term_without_a_denominator_is_named():
     class Careless(Distilled):
         def forward(self, inputs):
@@ -183,9 +194,9 @@ def test_bf16_stays_close_to_fp32_and_keeps_float32_weights(loss):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("loss", ["dspark", "sft"])
+@pytest.mark.parametrize("loss", ["loss=dspark", "loss=sft loss.activation_checkpointing=true"])
 def test_fixed_rows_compile_nothing_after_step_2(loss, monkeypatch):
-    common = [f"loss={loss}", "collator.fixed_length=true", "collator.max_tokens=1024", "data.eval_max_examples=3"]
+    common = [*loss.split(), "collator.fixed_length=true", "collator.max_tokens=1024", "data.eval_max_examples=3"]
     settings = settings_of(*common, "train.steps=7", "eval.every=3", "loader.batch_size=3", "data.max_length=1000")
     eager, compiled_by_step, step = train(settings), [], Trainer.train_step
     torch.compiler.reset()

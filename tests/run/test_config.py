@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from harness.errors import UserError
-from harness.run.advice import demo_size_warnings
-from harness.run.compose import CONF, Composer, load_config
+from harness.run.advice import demo_size_warnings, idle_override_warnings
+from harness.run.compose import CONF, Composer, check_output_folder, load_config
 from harness.run.config import Config
 from harness.schema import parse
 from tests.support.launch import ROOT, TRAIN, run
@@ -141,6 +141,35 @@ def test_a_mistake_is_refused_before_torch_is_imported(tmp_path, arguments, mess
     assert message in done.stderr
     assert "hydra" in imported
     assert "torch" not in imported
+
+
+@pytest.mark.parametrize("experiment", EXPERIMENTS)
+def test_group_choices_win_over_a_recipe(experiment):
+    config = unchecked_paths(f"experiment={experiment}", "data.path=any", "model=tiny", "collator=single")
+    assert config.model.name == "builtin:tiny"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "keys"),
+    [
+        ("experiment=dspark_smollm2 data.path=any train.steps=10", ["train.steps"]),
+        (
+            "diag=minimal diag.straggler.interval=5 data.builtin=passages data.path=any",
+            ["diag.straggler.interval", "data.builtin"],
+        ),
+        ("train.steps=10 diag.straggler.enabled=false loss=sft data.path=any", []),
+    ],
+)
+def test_an_override_that_is_switched_off_draws_a_warning(overrides, keys):
+    warnings = idle_override_warnings(unchecked_paths(*overrides.split()), overrides.split())
+    assert [warning.partition(" has no effect")[0] for warning in warnings] == keys
+
+
+def test_a_folder_that_cannot_be_made_is_refused(tmp_path):
+    (tmp_path / "file").touch()
+    check_output_folder([f"hydra.run.dir='{tmp_path}/new/${{seed}}'"], sweep=False)
+    with pytest.raises(UserError, match=r"file, which is no writable folder\. Set hydra\.sweep\.dir"):
+        check_output_folder([f"hydra.sweep.dir='{tmp_path}/file/sweep'"], sweep=True)
 
 
 def documented_commands():

@@ -125,6 +125,7 @@ def test_the_console_shows_progress_and_what_to_do_next(finished):
     folder, output = finished
     assert re.search(r"22/22 +loss [\d.]+ +[\d,]+ tokens/s +[\d:]+ left", output)
     assert output.count("Finished 22 steps") == 1
+    assert f"harness decode outputs/{folder.parent.name}/{folder.name}\n" in output
     assert f"wandb sync outputs/{folder.parent.name}/{folder.name}/wandb/offline-run-" in output
 
 

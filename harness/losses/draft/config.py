@@ -77,6 +77,13 @@ class DraftConfig(LossConfig):
         require_anchors(splits.train, self.method().eligible, data.path or "The built-in data")
         return splits
 
+    def next_commands(self, run: str) -> dict[str, str]:
+        layout = " --layout speculators" if self.draft_vocab_size else ""
+        servable = not self.draft_vocab_size or self.head() is None or getattr(self.head(), "kind", "") == "vanilla"
+        return {"Decode with it": f"harness decode {run}"} | (
+            {"Serve it": f"harness export {run}{layout}"} if servable else {}
+        )
+
     def build(self, workshop: Workshop) -> AnyLoss:
         from harness.losses.draft.build import build_draft_loss
 

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from harness.losses.draft.architecture import Architecture, MarkovHeadSpec
 
@@ -49,3 +50,28 @@ class ConfidenceHead(nn.Module):
 
     def forward(self, hidden: Tensor, embedded: Tensor) -> Tensor:
         return self.proj(torch.cat([hidden, embedded], dim=-1) if self.reads_token else hidden)[..., 0].float()
+
+
+class Gru(nn.Module):
+    """`nn.GRU` without biases, with its tensor names and initialisation, in plain operations.
+
+    cuDNN's runs in float16 under any autocast and moves its weights from under FSDP; an NPU has none in bfloat16.
+    """
+
+    def __init__(self, input_size: int, state_size: int) -> None:
+        super().__init__()
+        bound = state_size**-0.5
+        self.weight_ih_l0 = nn.Parameter(torch.empty(3 * state_size, input_size).uniform_(-bound, bound))
+        self.weight_hh_l0 = nn.Parameter(torch.empty(3 * state_size, state_size).uniform_(-bound, bound))
+
+    def forward(self, inputs: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The states after each of [blocks, tokens, input size], in float32, and the last one."""
+        if state is None:
+            state = self.weight_hh_l0.new_zeros(len(inputs), self.weight_hh_l0.shape[1])
+        states = []
+        for token in linear(inputs, self.weight_ih_l0).float().unbind(1):
+            token_reset, token_keep, token_new = token.chunk(3, dim=-1)
+            reset, keep, new = linear(state, self.weight_hh_l0).float().chunk(3, dim=-1)
+            candidate = (token_new + (token_reset + reset).sigmoid() * new).tanh()
+            states.append(state := torch.lerp(candidate, state, (token_keep + keep).sigmoid()))
+        return torch.stack(states, dim=1), state

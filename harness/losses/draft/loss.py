@@ -113,7 +113,7 @@ class DraftLoss(Loss[TextBatch, DraftInputs], Generic[Settings]):
         return list(self.draft.layers)
 
     def compile_parts(self) -> None:
-        self.target.model.compile_layers()
+        self.target.model.wrap_layers(compiled=True)
         for layer in self.draft.layers:  # the number of slots differs in every batch
             layer.get_submodule("mlp").compile(dynamic=True)
 

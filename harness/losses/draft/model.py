@@ -6,7 +6,7 @@ from torch.nn.functional import embedding, pad
 
 from harness.losses.draft.architecture import Architecture, GruHeadSpec, MarkovHeadSpec
 from harness.losses.draft.attention import Attend
-from harness.losses.draft.heads import ConfidenceHead, MarkovHead
+from harness.losses.draft.heads import ConfidenceHead, Gru, MarkovHead
 from harness.losses.draft.layers import Layer, RMSNorm, Rotation
 
 
@@ -27,7 +27,7 @@ class DraftModel(nn.Module):
             self.markov_head = MarkovHead(architecture, head)
             self.confidence_head = ConfidenceHead(architecture, head)
         if isinstance(head, GruHeadSpec):
-            self.prefix_gru = nn.GRU(hidden, head.state_size, bias=False, batch_first=True)
+            self.prefix_gru = Gru(hidden, head.state_size)
             self.embed_proj = nn.Sequential(
                 nn.Linear(hidden + head.state_size, head.rank, bias=False),
                 nn.SiLU(),
@@ -78,16 +78,9 @@ class DraftModel(nn.Module):
         shape = self.architecture
         assert isinstance(shape.head, GruHeadSpec)
         idle = 1 - shape.shift  # without a shift, slot 0 predicts nothing and reads nothing
-        states = pad(self.read_tokens(previous[:, idle:])[0], (0, 0, idle, 0))
+        states = pad(self.prefix_gru(previous[:, idle:])[0], (0, 0, idle, 0))
         depths = torch.arange(shape.block_size, device=hidden.device) + shape.shift
         return self.gru_feature(hidden, states) * (depths > shape.head.pure_prefix)[:, None]
-
-    def read_tokens(self, embedded: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The GRU's states after each of [blocks, tokens, hidden], and the state from which to go on."""
-        device = embedded.device.type
-        keep_autocast = device == "cuda" and torch.is_autocast_enabled(device)  # an NPU has no bfloat16 GRU
-        with torch.autocast(device, enabled=keep_autocast):
-            return self.prefix_gru(embedded.float(), state)
 
     def gru_feature(self, hidden: Tensor, state: Tensor) -> Tensor:
         return self.embed_proj[:2](torch.cat([hidden, state], dim=-1))

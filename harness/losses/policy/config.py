@@ -20,6 +20,13 @@ class PolicyConfig(LossConfig):
 
     demo_keys = ("train.steps", "loader.batch_size", "optim.lr")
 
+    def next_commands(self, run: str) -> dict[str, str]:
+        return (
+            {"Go on with DPO": f"harness train loss=dpo model.name={run}/export data.path=PAIRS"}
+            if not self.reads_pairs
+            else {}
+        )
+
 
 @dataclass(frozen=True)
 class SftConfig(PolicyConfig):

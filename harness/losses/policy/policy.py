@@ -61,7 +61,7 @@ class PolicyLoss(Loss[TextBatch, Inputs], Generic[Settings, Inputs]):
         self.policy = policy
         self.model = policy.model  # registers the parameters
         if settings.activation_checkpointing:
-            self.model.checkpoint_layers()
+            self.model.wrap_layers(checkpointed=True)
 
     def costed(self, inputs: Inputs, targets: Targets, denominators: Mapping[str, float]) -> Prepared[Inputs]:
         """Backward costs twice the forward pass. The head counts only where it runs: on targets."""
@@ -76,7 +76,7 @@ class PolicyLoss(Loss[TextBatch, Inputs], Generic[Settings, Inputs]):
         return self.model.layers
 
     def compile_parts(self) -> None:
-        self.model.compile_layers()
+        self.model.wrap_layers(checkpointed=self.settings.activation_checkpointing, compiled=True)
 
     def export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
         pretrained = self.model.model

@@ -81,7 +81,7 @@ class Proposer:
             embedded = draft.markov_head.markov_w1(previous)
             return draft.markov_head.advance(hidden, embedded, torch.zeros_like(embedded) if state is None else state)
         if isinstance(head, GruHeadSpec):
-            output, state = draft.read_tokens(self._borrowed.embedding[previous.view(1, 1)], state)
+            output, state = draft.prefix_gru(self._borrowed.embedding[previous.view(1, 1)], state)
             return draft.gru_feature(hidden, output[0, 0]) if depth > head.pure_prefix else None, state
         return None, None
 

@@ -1,0 +1,5 @@
+defaults:
+  - smollm2
+  - _self_
+
+name: Qwen/Qwen3-4B
