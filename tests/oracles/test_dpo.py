@@ -22,14 +22,15 @@ pytestmark = pytest.mark.oracle
 
 LOSSES = json.loads((ORACLES / "dpo" / "losses.json").read_text())
 PAIRS = json.loads((ORACLES / "dpo" / "smollm2_pairs.json").read_text())
-COLLATORS = {
-    "padded": PaddedCollator(10**6),
-    "packed": PackedCollator(10**6, fixed_length=False),
-    "fixed": PackedCollator(1024, fixed_length=True),
-}
+COLLATORS = ["padded", "packed", "fixed"]
 COUNT = len(LOSSES["input_ids"]) // 2
 ORDER = [pair + side * COUNT for pair in range(COUNT) for side in (0, 1)]  # the file has all chosen first
 SIDES = ("chosen", "rejected")
+
+
+def collate(kind, examples):
+    tokens = sum(len(text.ids) for example in examples for text in example.documents)
+    return (PaddedCollator(10**6) if kind == "padded" else PackedCollator(tokens + 13, kind == "fixed"))(examples)
 
 
 def labelled(ids, labels):
@@ -53,7 +54,7 @@ def score(logits, targets):
 def test_loss_rewards_and_gradient(case, collator):
     keys = ("variant", "beta", "label_smoothing", "gamma_beta_ratio", "sft_weight")
     settings = loss_settings("dpo", **{key: case[key] for key in keys if key in case})
-    targets = Targets.of(COLLATORS[collator](EXAMPLES))
+    targets = Targets.of(collate(collator, EXAMPLES))
     logits = [torch.tensor(rows, requires_grad=True) for rows in LOSSES["policy_logits"]]
     reference = targets.per_document(
         score([torch.tensor(rows) for rows in LOSSES["reference_logits"]], targets).log_prob
@@ -86,7 +87,7 @@ def test_loss_rewards_and_gradient(case, collator):
 
 
 def test_the_packed_row():
-    batch = COLLATORS["packed"]([TextExample(number, (text,)) for number, text in enumerate(DOCUMENTS)])
+    batch = collate("packed", [TextExample(number, (text,)) for number, text in enumerate(DOCUMENTS)])
     expected = {name: torch.tensor(value).flatten().tolist() for name, value in LOSSES["packed"].items()}
     assert batch.input_ids[0].tolist() == expected["input_ids"]
     assert batch.position_ids[0].tolist() == expected["position_ids"]
@@ -121,7 +122,7 @@ def test_real_pairs_from_text_to_log_probabilities(smollm2, tmp_path, collator):
         assert text.ids.tolist() == wanted["input_ids"]
         assert text.targets.tolist() == [label != -100 for label in wanted["labels"]]
 
-    targets = Targets.of(COLLATORS[collator](examples))
+    targets = Targets.of(collate(collator, examples))
     with torch.no_grad():
         sums = targets.per_document(token_scores(*smollm2.head_inputs(targets), chunk_size=None).log_prob)
     assert_close(sums, torch.tensor([wanted["logp_sum"] for wanted in expected]), atol=1e-3, rtol=0)
