@@ -22,7 +22,9 @@ def main(arguments: list[str]) -> None:
     from harness.regenerate.job import Job, Request
     from harness.report.console import make_console
 
-    request = Request(options.output.expanduser(), options.max_new_tokens, options.temperature, options.limit)
+    request = Request(
+        options.output.expanduser(), options.max_new_tokens, options.temperature, options.limit, options.part
+    )
     job = Job(config, request, make_console())
     if options.server:
         answerer = _served(config, options)
@@ -53,6 +55,13 @@ def _served(config: "Config", options: argparse.Namespace) -> "Answerer":
     return ServedTarget(connection, config.data.template_args, temperature=options.temperature, seed=config.seed).answer
 
 
+def _part(text: str) -> tuple[int, int]:
+    part, _, parts = text.partition("/")
+    if not (part.isdecimal() and parts.isdecimal() and 1 <= int(part) <= int(parts)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a part such as 1/2 or 2/2")
+    return int(part), int(parts)
+
+
 def _parse(arguments: list[str]) -> argparse.Namespace:
     parser = shared.parser("regenerate", __doc__)
     shared.add_overrides(parser, "model.name=NAME data.path=FILE")
@@ -61,6 +70,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     add("--max-new-tokens", type=shared.positive_int, default=512, metavar="N", help="per answer (default: 512)")
     add("--temperature", type=shared.non_negative, default=0.0, metavar="T", help="0, the default, is greedy")
     add("--limit", type=shared.positive_int, metavar="N", help="answer only the first N prompts")
+    add("--part", type=_part, default=(1, 1), metavar="I/N", help="answer every Nth of them, from the Ith")
     add = parser.add_argument_group("on this machine").add_argument
     add("--batch-size", type=shared.positive_int, metavar="N", help="prompts at a time (default: 64)")
     add("--precision", choices=["fp32", "bf16"], help="default: as for training")

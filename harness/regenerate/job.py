@@ -32,6 +32,7 @@ class Request:
     max_new_tokens: int
     temperature: float
     limit: int | None
+    part: tuple[int, int]  # (i, n): every nth prompt, from the ith
 
 
 class Job:
@@ -74,7 +75,7 @@ class Job:
     def _survey(self, file: AnswerFile) -> int:
         """Read every prompt once, so that a broken one stops the job now and not hours later."""
         missing = 0
-        for prompt in itertools.islice(self._reader, self._request.limit):
+        for prompt in self._prompts():
             if prompt.index not in file.digests:
                 fits = self._conversation(prompt).room > 0
                 missing += fits
@@ -91,8 +92,12 @@ class Job:
             raise UserError(f"data.path={self._config.data.path} holds no prompt {cure}.")
         return missing
 
+    def _prompts(self) -> Iterator[Prompt]:
+        part, parts = self._request.part
+        return itertools.islice(self._reader, part - 1, self._request.limit, parts)
+
     def _missing(self, file: AnswerFile) -> Iterator[Prompt]:
-        return (each for each in itertools.islice(self._reader, self._request.limit) if each.index not in file.digests)
+        return (each for each in self._prompts() if each.index not in file.digests)
 
     def _conversation(self, prompt: Prompt) -> Conversation:
         return Conversation(prompt, self.chat_format, self._limits)

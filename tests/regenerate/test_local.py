@@ -147,3 +147,11 @@ def test_two_jobs_cannot_share_a_file(regenerate, prompts, output):
 def test_prompts_that_fill_the_length_are_counted(regenerate, prompts, capsys):
     assert len(regenerate(prompts, "data.max_length=45")) == len(QUESTIONS) - 1
     assert "Prompts skipped for filling 45 tokens" in capsys.readouterr().out
+
+
+def test_parts_divide_the_prompts(regenerate, prompts, output):
+    def answered(part):
+        output.unlink(missing_ok=True)
+        return [record["regenerated"]["index"] for record in regenerate(prompts, "--limit", 5, "--part", part)]
+
+    assert (answered("1/2"), answered("2/2")) == ([0, 2, 4], [1, 3])
