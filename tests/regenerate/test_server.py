@@ -6,8 +6,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from harness.data.text.load import load_text_data
 from harness.errors import UserError
+from harness.models.tiny import tiny_tokenizer
 from harness.regenerate import server as client
+from harness.run.compose import load_config
 from tests.support.launch import write_lines
 
 KEY = "a-key-for-the-mock"
@@ -69,7 +72,8 @@ def test_turns_build_on_the_servers_own_answers(tmp_path, serve, regenerate, out
 
     assert answers([record]) == ["LONG after 1", "B after 3"]
     assert ["cut_off" in turn for turn in record["messages"]] == [False, True, False, False]
-    assert sum(record["loss_mask"]) == len("LONG after 1B after 3") + 1  # only the second answer has an ending
+    trained = load_text_data(load_config([f"data.path='{output}'"]).data, tiny_tokenizer(), pairs=False)
+    assert trained.summary["targets"] == len("LONG after 1B after 3") + 1  # only the second answer has an ending
     request = server.requests[1]
     assert request["messages"][1] == {"role": "assistant", "content": "LONG after 1"}
     assert (request["path"], request["key"]) == ("/v1/chat/completions", f"Bearer {KEY}")
