@@ -40,6 +40,7 @@ wandb:
   entity: null
   tags: []
   timeout: 30 # seconds to reach the server before going offline
+  pictures: false # upload pictures too; they may show your own data
 
 hydra:
   output_subdir: null

@@ -12,7 +12,7 @@ class JsonLines:
 
     def __init__(self, path: Path, version: int) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._file = path.open("w", encoding="utf-8")
+        self._file = path.open("a", encoding="utf-8")
         self._version = version
 
     def write(self, row: Mapping[str, Any]) -> None:

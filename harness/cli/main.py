@@ -15,6 +15,9 @@ _COMMANDS = {
     "regenerate": ("regenerate:main", "have the target answer your prompts, as data for its draft"),
     "decode": ("decode:main", "decode with a run's draft: accepted length and measured speed"),
     "export": ("export:main", "write a run's draft for SGLang, vLLM or DeepSpec"),
+    "report": ("report:main", "rebuild every report of a run or a sweep from its files"),
+    "phases": ("phases:main", "statistics of a phase log"),
+    "compare": ("compare:main", "say whether one set of runs is faster than another"),
 }
 
 

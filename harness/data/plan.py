@@ -2,7 +2,7 @@
 
 import heapq
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,6 +22,7 @@ _EVEN_ENOUGH = 1.005  # the heaviest rank over the mean
 class PlannedStep:
     epoch: int  # from 0
     positions: Positions  # in the data set
+    number: int = 0  # in the run, from 1; 0 outside training
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,11 @@ class Plan:
         for start, end in itertools.pairwise(self._cuts(order)):
             yield PlannedStep(epoch, order[start:end])
 
-    def steps(self, count: int) -> Iterator[PlannedStep]:
-        """The first `count` steps, through as many epochs as that takes."""
-        return itertools.islice(itertools.chain.from_iterable(map(self.epoch, itertools.count())), count)
+    def steps(self, count: int, *, after: int = 0) -> Iterator[PlannedStep]:
+        """Steps `after + 1` to `count`, through as many epochs as that takes."""
+        endless = itertools.chain.from_iterable(map(self.epoch, itertools.count()))
+        for number, step in enumerate(itertools.islice(endless, after, count), start=after + 1):
+            yield PlannedStep(step.epoch, step.positions, number)
 
     def steps_in(self, epochs: int) -> int:
         if self.config.batch_size is not None:
@@ -85,6 +88,18 @@ def deal(positions: Positions, lengths: NDArray[np.int64], ranks: int) -> list[l
         heapq.heapreplace(loads, (load + cost, rank))
     _even_out(shares, costs)
     return [positions[sorted(share)].tolist() for share in shares]
+
+
+def deal_unevenly(positions: Positions, lengths: NDArray[np.int64], shares: Sequence[float]) -> list[list[int]]:
+    """For drills and checks: each rank's cost comes near its part of `shares`, and a share of 0 gets nothing."""
+    hands: list[list[int]] = [[] for _ in shares]
+    room = np.array(shares) * lengths[positions].sum() / sum(shares)
+    room[np.array(shares) == 0] = -np.inf
+    for position in positions[np.lexsort((positions, -lengths[positions]))].tolist():
+        rank = int(room.argmax())
+        hands[rank].append(position)
+        room[rank] -= lengths[position]
+    return hands
 
 
 def _even_out(shares: list[list[int]], costs: NDArray[np.int64]) -> None:

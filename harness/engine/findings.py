@@ -1,7 +1,8 @@
 """Results as plain values, so that a loss or a diagnostic need not know where they are shown."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,7 @@ class Findings:
     numbers: dict[str, float] = field(default_factory=dict)
     tables: dict[str, Table] = field(default_factory=dict)
     pictures: dict[str, NDArray[np.uint8]] = field(default_factory=dict)  # each [height, width, 3]
+    pages: dict[str, Path] = field(default_factory=dict)  # self-contained HTML files, for W&B
     notes: list[str] = field(default_factory=list)  # for the console
     alerts: list[str] = field(default_factory=list)  # for the console and W&B; the first line is the title
 
@@ -21,5 +23,10 @@ class Findings:
         self.numbers |= {prefix + name: value for name, value in other.numbers.items()}
         self.tables |= {prefix + name: table for name, table in other.tables.items()}
         self.pictures |= {prefix + name: picture for name, picture in other.pictures.items()}
+        self.pages |= {prefix + name: page for name, page in other.pages.items()}
         self.notes += other.notes
         self.alerts += other.alerts
+
+    def including(self, other: "Findings", prefix: str) -> Self:
+        self.include(other, prefix)
+        return self

@@ -69,10 +69,17 @@ class ParameterGroup:
 class Loss(nn.Module, Generic[B, Inputs]):
     """A trainable model with its objective.
 
-    Read parameters only in `prepare` and `forward`, which the engine wraps, and pass any weight that a
+    Read parameters only in `start`, `prepare` and `forward`, which the engine wraps, and pass any weight that a
     hand-written gradient needs as an input of its autograd function. Keep frozen models out of the module
-    tree, so that they are neither broadcast nor saved.
+    tree, so that they are neither broadcast nor saved. A checkpoint holds the `state_dict` and nothing else.
     """
+
+    def start(self) -> None:
+        """Called once on every rank, wrapped like `prepare`, while the weights are still the initial ones."""
+
+    def initial_rows(self, name: str, rows: slice) -> Tensor:
+        """Under FSDP a loss may build all its parameters on the meta device. Each rank then asks for its rows."""
+        raise NotImplementedError
 
     def prepare(self, batches: Sequence[B], step: Step) -> Sequence[Prepared[Inputs]]:
         """See all of this rank's micro-batches, fillers included, before any gradient is taken.
@@ -90,7 +97,7 @@ class Loss(nn.Module, Generic[B, Inputs]):
         raise NotImplementedError
 
     def export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
-        """Write the servable model from the gathered `state_dict`. Only rank 0 is asked."""
+        """Write the servable model from the whole `state_dict`, fetched as it is read. Only rank 0 is asked."""
         from safetensors.torch import save_file
 
         save_file({name: weight.clone() for name, weight in weights.items()}, folder / "model.safetensors")

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
-from harness.engine.config import OptimConfig
 from harness.engine.loss import AnyLoss, Step
+from harness.engine.optim_config import OptimConfig
 from harness.trace import scope
 
 
@@ -28,7 +28,7 @@ class Optimizer:
         self.config = config
         self._groups = [group for group in loss.parameter_groups() if group.parameters]
         self._clipping_groups = loss.clipping_groups()
-        self._adamw = torch.optim.AdamW(
+        self.adamw = torch.optim.AdamW(
             [{"params": group.parameters} for group in self._groups],
             betas=(config.betas[0], config.betas[1]),
             eps=config.eps,
@@ -43,15 +43,18 @@ class Optimizer:
                 clip_grads_with_norm_(parameters, self.config.clip, norm)
         return torch.linalg.vector_norm(torch.stack(norms))
 
+    def rate(self, step: Step) -> float:
+        return learning_rate(self.config, step.number, step.total)
+
     def step(self, step: Step) -> None:
-        rate = learning_rate(self.config, step.number, step.total)
-        for group, settings in zip(self._groups, self._adamw.param_groups, strict=True):
+        rate = self.rate(step)
+        for group, settings in zip(self._groups, self.adamw.param_groups, strict=True):
             settings["lr"] = rate * group.lr_scale(step)
             settings["weight_decay"] = self.config.weight_decay * group.decay_scale(step)
-        self._adamw.step()
+        self.adamw.step()
 
     def zero_grad(self) -> None:
-        self._adamw.zero_grad()
+        self.adamw.zero_grad()
 
 
 def _gradient_norm(parameters: list[nn.Parameter]) -> Tensor:

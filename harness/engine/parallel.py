@@ -1,15 +1,17 @@
 """How a loss is spread over ranks. The loop sees only `Parallel`."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from harness.engine.loss import AnyLoss, Output
+from harness.engine.weights import LazyWeights
 from harness.errors import UserError
 from harness.trace import scope
 from harness.world import World
@@ -17,6 +19,8 @@ from harness.world import World
 
 class Parallel:
     """One rank, with nothing to share."""
+
+    is_sharded = False
 
     def __init__(self, loss: AnyLoss, world: World) -> None:
         self.loss = loss
@@ -39,10 +43,12 @@ class Parallel:
     def release_gathered(self) -> None:
         """Make the modules hold the parameters that the optimiser updates."""
 
-    def gathered_weights(self) -> dict[str, Tensor]:
-        """The whole `state_dict` on the host. Every rank must call; only rank 0 is sure to get it."""
-        weights = self.loss.state_dict() if self.world.is_main else {}
-        return {name: weight.cpu() for name, weight in weights.items()}
+    def lend_weights(self, use: Callable[[Mapping[str, Tensor]], None], task: str) -> None:
+        """Every rank must call. On rank 0, `use` gets the whole `state_dict`, brought to the host as it reads."""
+        if self.world.is_main:
+            weights = self.loss.state_dict()
+            use(LazyWeights(weights, lambda name: weights[name].cpu()))
+        self.world.meet(task)
 
 
 class Replicated(Parallel):
@@ -94,11 +100,16 @@ class _GradientWatch:
 
 
 def parallelize(loss: AnyLoss, kind: str, world: World) -> Parallel:
-    loss.to(world.device)
+    parallel: Parallel
     if world.size == 1:
-        return Parallel(loss, world)
-    if kind == "ddp":
-        return Replicated(loss, world)
-    from harness.engine.sharded import Sharded  # FSDP takes seconds to import
+        parallel = Parallel(loss.to(world.device), world)
+    elif kind == "ddp":
+        parallel = Replicated(loss.to(world.device), world)
+    else:
+        from harness.engine.sharded import Sharded  # FSDP takes seconds to import
 
-    return Sharded(loss, world)
+        parallel = Sharded(loss, world)
+    with torch.no_grad():
+        loss.start()
+    parallel.release_gathered()
+    return parallel

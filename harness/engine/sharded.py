@@ -1,6 +1,6 @@
-"""FSDP2. Each rank builds the whole model first and then keeps its shard."""
+"""FSDP2. A loss that leaves its parameters on the meta device is never whole on any rank."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,21 +8,26 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
-from torch.distributed.tensor import DTensor
 
 from harness.engine.loss import AnyLoss
 from harness.engine.parallel import Parallel
+from harness.engine.weights import LazyWeights, local_part, own_rows, whole
 from harness.trace import scope
 from harness.world import World
 
 
 class Sharded(Parallel):
+    is_sharded = True
+
     def __init__(self, loss: AnyLoss, world: World) -> None:
         super().__init__(loss, world)
         mesh = init_device_mesh(world.device.type, (world.size,))
         for unit in [*loss.shard_units(), loss]:
             fully_shard(unit, mesh=mesh)
-        register_fsdp_forward_method(loss, "prepare")
+        if any(parameter.is_meta for parameter in loss.parameters()):
+            self._fill_shards()
+        for method in ("start", "prepare"):
+            register_fsdp_forward_method(loss, method)
         self._units = [module for module in loss.modules() if isinstance(module, FSDPModule)]
         if world.device.type == "cpu":  # elsewhere these run on side streams and block nothing
             for sharded in self._units:
@@ -37,14 +42,30 @@ class Sharded(Parallel):
         for unit in self._units:
             unit.reshard()
 
-    def gathered_weights(self) -> dict[str, Tensor]:
+    def lend_weights(self, use: Callable[[Mapping[str, Tensor]], None], task: str) -> None:
+        """The other ranks serve rank 0 one tensor at a time, until it asks for none."""
         self.release_gathered()
-        weights = {}
-        for name, weight in self.loss.state_dict().items():
-            whole = weight.full_tensor() if isinstance(weight, DTensor) else weight
-            if self.world.is_main:
-                weights[name] = whole.cpu()
-        return weights
+        shards = self.loss.state_dict()
+
+        def ask(name: str | None) -> str | None:
+            self.world.meet(task)
+            return self.world.gather(name)[0]
+
+        if self.world.is_main:
+            use(LazyWeights(shards, lambda name: whole(shards[str(ask(name))]).cpu()))
+            ask(None)
+        else:
+            while wanted := ask(None):
+                whole(shards[wanted])
+
+    @torch.no_grad()
+    def _fill_shards(self) -> None:
+        buffers = dict(self.loss.named_buffers())
+        self.loss.to_empty(device=self.world.device)
+        for name, buffer in self.loss.named_buffers():
+            buffer.copy_(buffers[name])
+        for name, parameter in self.loss.named_parameters():
+            local_part(parameter).copy_(self.loss.initial_rows(name, own_rows(parameter, self.world)))
 
 
 class _Timed:

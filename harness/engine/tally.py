@@ -51,6 +51,7 @@ class StepCounts:
 class Means:
     terms: dict[str, float]
     metrics: dict[str, float]  # a metric whose denominator is 0 is left out
+    votes: list[float]
 
     def as_numbers(self) -> dict[str, float]:
         return {"loss": sum(self.terms.values()), **self.metrics}
@@ -81,9 +82,14 @@ class Tally:
         flat = torch.cat([part.detach().float().flatten() for part in parts])
         self._sums = self._sums + (flat if real else torch.zeros_like(flat))
 
-    def means(self, world: World) -> Means:
+    def own_terms(self) -> dict[str, float]:
+        """This rank's numerators."""
+        return dict(zip(sorted(self._denominators), self._sums.tolist(), strict=False))
+
+    def means(self, world: World, votes: Sequence[bool] = ()) -> Means:
         assert self._layout is not None, "every rank runs at least one micro-batch"
-        sums = iter(world.sum(self._sums).tolist())
+        ballot = torch.tensor(votes, dtype=torch.float32).to(self._sums.device, non_blocking=True)
+        sums = iter(world.sum(torch.cat([self._sums, ballot])).tolist())
         terms, shapes = self._layout
         term_means = {term: next(sums) / (self._denominators[term] or 1.0) for term in terms}
         metrics = {}
@@ -93,7 +99,7 @@ class Tally:
             for full_name, numerator, denominator in zip(names, numerators, denominators, strict=True):
                 if denominator:
                     metrics[full_name] = numerator / denominator
-        return Means(term_means, metrics)
+        return Means(term_means, metrics, votes=list(sums))
 
     def _check(self, layout: tuple[list[str], dict[str, torch.Size]]) -> None:
         if layout[0] != sorted(self._denominators):

@@ -15,6 +15,7 @@ class WandbConfig:
     entity: str | None
     tags: list[str]
     timeout: Positive
+    pictures: bool
 
     def __post_init__(self) -> None:
         if self.project and set(self.project) & set(_FORBIDDEN_IN_PROJECT):

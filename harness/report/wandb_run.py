@@ -78,16 +78,18 @@ class WandbRun(Observer):
         return self
 
     def on_step(self, record: StepRecord) -> None:
-        """Pictures stay in the run folder, as they may show a user's own data."""
         import wandb
 
-        tables = {
+        media: dict[str, Any] = {
             name: wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])
             for name, rows in record.tables.items()
             if rows
         }
-        if record.numbers or tables:
-            self._run.log({"step": record.step, **record.numbers, **tables})
+        media |= {name: wandb.Html(str(page), inject=False) for name, page in record.pages.items()}
+        if self._config.pictures:
+            media |= {name: wandb.Image(pixels) for name, pixels in record.pictures.items()}
+        if record.numbers or media:
+            self._run.log({"step": record.step, **record.numbers, **media})
         for alert in record.alerts:
             self._run.alert(title=alert.partition("\n")[0][:_LONGEST_ALERT_TITLE], text=alert, level="WARN")
 

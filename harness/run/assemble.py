@@ -36,13 +36,16 @@ def prepare_data(config: Config, world: World) -> Workshop:
     training, held_out = feed(splits.train, shuffle=config.loader.shuffle), feed(splits.eval, shuffle=False)
     steps = config.train.steps if config.train.epochs is None else training.plan.steps_in(config.train.epochs)
     config.check_length(steps)
+    config.diag.fault.check_run(world.size, steps)
 
     world.meet("reading the data")
     fingerprints = world.gather(splits.fingerprint)
     if odd := [rank for rank, fingerprint in enumerate(fingerprints) if fingerprint != fingerprints[0]]:
         raise UserError(f"Ranks {odd} read other data than rank 0. Give every node the same data.path and tokeniser.")
     dtype = DTYPES[precision(config, world.device)]
-    return Workshop(source, splits, training, held_out, steps, dtype, config.data.cache_root(), world)
+    shards = config.parallel.kind == "fsdp" and world.size > 1
+    cache = config.data.cache_root()
+    return Workshop(source, splits, training, held_out, steps, dtype, cache, world, config.seed, config.optim, shards)
 
 
 def build_trainer(config: Config, workshop: Workshop) -> Trainer:

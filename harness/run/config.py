@@ -6,7 +6,8 @@ from typing import Annotated
 from harness.data.config import DataConfig
 from harness.data.loader_config import CollatorConfig, LoaderConfig
 from harness.diag.config import DiagConfig
-from harness.engine.config import EvalConfig, OptimConfig, ParallelConfig, TrainConfig
+from harness.engine.config import EvalConfig, ParallelConfig, TrainConfig
+from harness.engine.optim_config import OptimConfig
 from harness.errors import UserError
 from harness.losses.config import LossConfig
 from harness.models.config import ModelConfig

@@ -9,9 +9,10 @@ from contextlib import ExitStack
 from torch import Tensor
 
 from harness.diag import autoload
+from harness.diag.drills.faults import Drill
 from harness.run import provenance
 from harness.run.assemble import build_trainer, prepare_data
-from harness.run.diagnostics import diagnostics
+from harness.run.diagnostics import Watched, diagnostics
 from harness.run.failure import JobEndedError, reporting_failure, restoring_signals
 from harness.run.folder import RunFolder
 from harness.run.logs import logging_to
@@ -56,7 +57,9 @@ def _run(order: Order, world: World, cleanup: ExitStack) -> None:
     log.info("%s", autoload.as_line(own_autoload))
     all_autoload = world.gather(own_autoload)
     stamp = f"{redact(shlex.join([sys.argv[0], *order.overrides]))} commit={commit or 'unknown'}"
-    observers = [*diagnostics(config.diag, workshop, folder, machines, stamp, autoload.as_line(own_autoload))]
+    watched = Watched(trainer, folder, machines, stamp, autoload.as_line(own_autoload), config.train.compile)
+    observers = [*diagnostics(config.diag, watched)]
+    observers.append(Drill(config.diag.fault, trainer, folder.path))
     if narrator:
         observers += narrator.reports(workshop, all_autoload)
     for observer in observers:
@@ -64,7 +67,7 @@ def _run(order: Order, world: World, cleanup: ExitStack) -> None:
     world.meet("starting its reports")
 
     def export(weights: Mapping[str, Tensor]) -> None:
-        folder.update(steps=trainer.steps, empty_steps=trainer.empty_steps)
+        folder.update(steps=trainer.steps, empty_steps=trainer.counters.empty_steps)
         with folder.exporting() as partial:
             trainer.parallel.loss.export(weights, partial)
 

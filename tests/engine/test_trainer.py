@@ -123,7 +123,7 @@ def test_a_losss_own_numbers_tables_and_pictures_reach_the_folder(tmp_path):
 def test_a_non_finite_term_stops_the_run_before_the_update():
     loss = Distilled()
     loss.head.bias.data.fill_(math.inf)
-    with pytest.raises(UserError, match="loss term 'examples' is inf at step 1"):
+    with pytest.raises(UserError, match=r"term 'examples' is inf on rank 0, with examples \[.*\], at step 1"):
         trainer_for(loss).fit([])
     assert torch.equal(loss.student.weight, Distilled().student.weight)
 

@@ -17,7 +17,7 @@ KEY = "k" * 40
 
 
 def config(mode="auto", timeout=30):
-    return WandbConfig(mode, "project", None, [], timeout)
+    return WandbConfig(mode, "project", None, [], timeout, pictures=False)
 
 
 class Server(BaseHTTPRequestHandler):

@@ -1,0 +1,46 @@
+"""Finds where a NaN or an infinity came from. All ranks call it together, and only on a step that had one."""
+
+import math
+from collections.abc import Callable
+
+from harness.data.loader import Share
+from harness.engine.parallel import Parallel
+from harness.engine.weights import local_part
+
+_MOST_SHOWN = 16
+
+
+def trace_source(parallel: Parallel, share: Share, own_terms: dict[str, float], replay: Callable[[], object]) -> str:
+    """`replay` runs the step again and leaves each rank its own gradient, which the first run mixed with all."""
+    world = parallel.world
+    examples = [index for batch in share.batches for index in batch.index.tolist()]
+    broken = (f"loss term '{name}' is {value}" for name, value in own_terms.items() if not math.isfinite(value))
+    if found := _on_which_rank(world.gather((next(broken, None), examples))):
+        return found
+    mixed = _broken_gradient(parallel)
+    if not parallel.is_sharded:  # FSDP reduces in every backward pass
+        parallel.loss.zero_grad()
+        replay()
+        if found := _on_which_rank(world.gather((_broken_gradient(parallel), examples))):
+            return found
+    what = next(filter(None, world.gather(mixed)), "gradient's norm overflows")
+    return f"The {what} once summed over ranks, with examples {_listed(share.indices)}"
+
+
+def _broken_gradient(parallel: Parallel) -> str | None:
+    for name, parameter in parallel.loss.named_parameters():
+        if parameter.grad is not None and not local_part(parameter.grad).isfinite().all():
+            return f"gradient of {name} is not finite"
+    return None
+
+
+def _on_which_rank(reports: list[tuple[str | None, list[int]]]) -> str | None:
+    if not (ranks := [rank for rank, (what, _) in enumerate(reports) if what]):
+        return None
+    what, examples = reports[ranks[0]]
+    others = f" (and on ranks {_listed(ranks[1:])})" if ranks[1:] else ""
+    return f"The {what} on rank {ranks[0]}, with examples {_listed(examples)}{others}"
+
+
+def _listed(numbers: list[int]) -> str:
+    return str(numbers) if len(numbers) <= _MOST_SHOWN else f"{numbers[:_MOST_SHOWN]} and more"
