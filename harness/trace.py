@@ -1,7 +1,8 @@
 """What the process is doing right now. Any code may say so here; diagnostics and the console listen."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ContextDecorator, contextmanager
+from typing import Self
 
 
 class Listener:
@@ -10,6 +11,9 @@ class Listener:
 
     def exit(self, name: str) -> None:
         """The innermost scope closes."""
+
+    def failing(self, error: BaseException) -> None:
+        """`error` is about to close the innermost scope."""
 
     def progress(self, task: str, done: int, total: int) -> None:
         """A long task has advanced."""
@@ -27,17 +31,32 @@ def listening(listener: Listener) -> Iterator[None]:
         _listeners.remove(listener)
 
 
-@contextmanager
-def scope(name: str) -> Iterator[None]:
-    """Name a stretch of the training thread's time. Scopes nest; background threads must not open them."""
-    listeners = tuple(_listeners)
-    for listener in listeners:
-        listener.enter(name)
-    try:
-        yield
-    finally:
-        for listener in reversed(listeners):
-            listener.exit(name)
+class scope(ContextDecorator):
+    """Name a stretch of the training thread's time, as `with scope("name"):` or as the decorator `@scope("name")`.
+
+    Scopes nest. Background threads must not open them.
+    """
+
+    def __init__(self, name: str) -> None:
+        if not isinstance(name, str):
+            raise TypeError('A scope needs a name: write @scope("name") or `with scope("name"):`.')
+        self._name = name
+
+    def __enter__(self) -> None:
+        self._told = tuple(_listeners)
+        for listener in self._told:
+            listener.enter(self._name)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            for listener in reversed(self._told):
+                listener.failing(error)
+        for listener in reversed(self._told):
+            listener.exit(self._name)
+
+    def _recreate_cm(self) -> Self:
+        """A decorated function may call itself, so each call gets a scope of its own."""
+        return type(self)(self._name)
 
 
 def progress(task: str, done: int, total: int) -> None:

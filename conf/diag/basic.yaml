@@ -1,10 +1,36 @@
 straggler:
   enabled: true
+  level: 2 # 0 is off, 1 times the step, 2 its sections too
   interval: 50 # steps between reports
   warmup: 3 # first steps left out of the timings
   threshold: 0.1 # share of a step by which a rank must trail its peers
+  scores: # a score below its threshold is flagged
+    device_relative: 0.75
+    device_individual: 0.75
+    section_relative: 0.75
+    section_individual: 0.75
+gc:
+  every: null # steps between collections on all ranks at once; null leaves it to Python
+dep_gen:
+  enabled: false
+  step: 3 # DDP regroups its buckets in the first two
+scope_stats:
+  enabled: false
+  steps: [1, 4] # the first step builds the optimiser's state
+profiler:
+  enabled: false
+  steps: [5]
 phases:
   enabled: true
 indices:
   enabled: true
+watchdog:
+  enabled: true
+  timeout: 300 # seconds without progress in a step before a hang report
+  patience: 1800 # the same for start-up, compiling, saving and the end of an evaluation
+fault: # a drill
+  kind: null # device, data, gc or work from `step` on; hang, crash, kill or nan at `step`
+  rank: 0
+  step: 1
+  size: null # extra seconds per step; for work, times the rank's share; for nan, steps
 peak_tflops: null # per device, for MFU; null knows A100, H100, H200 and B200 in bf16

@@ -9,3 +9,5 @@ phases:
   enabled: false
 indices:
   enabled: false
+watchdog:
+  enabled: false

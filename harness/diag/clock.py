@@ -16,9 +16,12 @@ from harness.trace import Listener, listening
 COMPUTE = ("prepare", "forward", "backward", "optimizer")
 PHASES = ("data", *COMPUTE, "wait", "gc", "other")
 
+_Place = tuple[str, tuple[str, ...]]  # the phase, and the open scopes that are not phases
+_OUTSIDE: _Place = ("end", ())
+
 
 class _Mark(NamedTuple):
-    phase: str  # the one that starts here
+    place: _Place  # the one that starts here
     host_ns: int
     event: Any  # on an accelerator, the same instant in the device's stream
 
@@ -26,7 +29,7 @@ class _Mark(NamedTuple):
 @dataclass
 class StepTiming:
     marks: list[_Mark] = field(default_factory=list)
-    pauses: Counter[str] = field(default_factory=Counter)  # garbage collection, by the phase it interrupted
+    pauses: Counter[_Place] = field(default_factory=Counter)  # garbage collection, by what it interrupted
 
     @property
     def ready(self) -> bool:
@@ -36,30 +39,48 @@ class StepTiming:
     @cached_property
     def durations(self) -> dict[str, int]:
         """Nanoseconds in each of `PHASES`. They add up to the step."""
-        if self.marks[-1].event is not None:
-            self.marks[-1].event.synchronize()
         spent = dict.fromkeys(PHASES, 0)
-        for start, end in itertools.pairwise(self.marks):
-            on_host = start.event is None
-            spent[start.phase] += end.host_ns - start.host_ns if on_host else _elapsed_ns(start.event, end.event)
-        for phase, pause in self.pauses.items():
-            stolen = min(pause, spent[phase])
-            spent[phase] -= stolen
-            spent["gc"] += stolen
+        for (phase, _), ns in self._by_place.items():
+            spent[phase] += ns
+        return spent
+
+    @property
+    def sections(self) -> dict[str, int]:
+        """Nanoseconds in each phase and other scope that ran, less waiting and garbage collection."""
+        spent: dict[str, int] = {}
+        for (phase, scopes), ns in self._by_place.items():
+            if phase not in ("wait", "gc"):
+                for name in scopes if phase == "other" else (phase, *scopes):
+                    spent[name] = spent.get(name, 0) + ns
         return spent
 
     def start_ns(self, phase: str) -> int:
         """When the host first entered `phase`; the step's start if it never did."""
-        return next((mark.host_ns for mark in self.marks if mark.phase == phase), self.marks[0].host_ns)
+        return next((mark.host_ns for mark in self.marks if mark.place[0] == phase), self.marks[0].host_ns)
+
+    @cached_property
+    def _by_place(self) -> dict[_Place, int]:
+        if self.marks[-1].event is not None:
+            self.marks[-1].event.synchronize()
+        spent: dict[_Place, int] = {("gc", ()): 0}
+        for start, end in itertools.pairwise(self.marks):
+            ns = end.host_ns - start.host_ns if start.event is None else _elapsed_ns(start.event, end.event)
+            spent[start.place] = spent.get(start.place, 0) + ns
+        for place, pause in self.pauses.items():
+            stolen = min(pause, spent[place])
+            spent[place] -= stolen
+            spent["gc", ()] += stolen
+        return spent
 
 
 class StepClock(Listener, Observer):
-    """A scope that is not one of `PHASES` counts towards the phase around it."""
+    """A scope that is not one of `PHASES` counts towards the phase around it, and with `sections` by itself too."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, *, sections: bool = False) -> None:
         self.last = StepTiming()  # of the step that is running, or that has just ended
-        self._device = device
-        self._open: list[str] = []
+        self._event = None if device.type == "cpu" else torch.get_device_module(device).Event
+        self._sections = sections
+        self._open: list[_Place] = []
         self._collection_started = 0
 
     def __enter__(self) -> "StepClock":
@@ -74,32 +95,38 @@ class StepClock(Listener, Observer):
 
     def enter(self, name: str) -> None:
         if self._open:
-            self._open.append(name if name in PHASES else self._open[-1])
+            phase, scopes = self._open[-1]
+            if name in PHASES:
+                phase = name
+            elif self._sections and name not in scopes:
+                scopes = (*scopes, name)
         elif name == "step":
             self.last = StepTiming()
-            self._open.append("other")
+            phase, scopes = "other", ()
         else:
             return
-        self._mark(self._open[-1])
+        self._mark((phase, scopes))
+        self._open.append((phase, scopes))
 
     def exit(self, name: str) -> None:
         if self._open:
             self._open.pop()
-            self._mark(self._open[-1] if self._open else "end")
+            self._mark(self._open[-1] if self._open else _OUTSIDE)
 
-    def _mark(self, phase: str) -> None:
-        if self.last.marks and self.last.marks[-1].phase == phase:
+    def _mark(self, place: _Place) -> None:
+        marks = self.last.marks
+        if marks and marks[-1].place == place:
             return
         event = None
-        if self._device.type != "cpu":
-            event = torch.get_device_module(self._device).Event(enable_timing=True)
+        if self._event is not None:
+            event = self._event(enable_timing=True)
             event.record()
-        self.last.marks.append(_Mark(phase, time.perf_counter_ns(), event))
+        marks.append(_Mark(place, time.perf_counter_ns(), event))
 
     def _on_collection(self, moment: str, _: dict[str, int]) -> None:
         if moment == "start":
             self._collection_started = time.perf_counter_ns()
-        elif self._open and self._open[-1] != "wait":  # another thread's collection delays no waiting rank
+        elif self._open and self._open[-1][0] != "wait":  # another thread's collection delays no waiting rank
             self.last.pauses[self._open[-1]] += time.perf_counter_ns() - self._collection_started
 
 

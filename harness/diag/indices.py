@@ -1,20 +1,22 @@
 """`indices.jsonl`: which examples each step trained on."""
 
-from pathlib import Path
+from contextlib import closing
 
-from harness.engine.observer import Observer, StepRecord
+from harness.diag.diagnostic import Diagnostic
+from harness.engine.observer import StepRecord
 from harness.jsonl import JsonLines
 
 FORMAT_VERSION = 1
 
 
-class IndexLog(Observer):
-    def __init__(self, path: Path) -> None:
-        self._lines = JsonLines(path, FORMAT_VERSION)
+class IndexLog(Diagnostic):
+    name = "The index log"
 
-    def on_step(self, record: StepRecord) -> None:
-        if record.step:
-            self._lines.write({"step": record.step, "epoch": record.epoch, "indices": record.indices})
+    def start(self) -> None:
+        self._lines = self.resources.enter_context(closing(JsonLines(self.post.diag / "indices.jsonl", FORMAT_VERSION)))
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._lines.close()
+    def observe(self, record: StepRecord) -> None:
+        self._lines.write({"step": record.step, "epoch": record.epoch, "indices": record.indices})
+
+    def why_nothing(self) -> str | None:
+        return None if self.step else "no step was completed."

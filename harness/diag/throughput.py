@@ -18,7 +18,8 @@ def bf16_peak_tflops(device_name: str) -> float | None:
 
 
 class Throughput(Observer):
-    def __init__(self, ranks: int, peak_tflops: float | None) -> None:
+    def __init__(self, ranks: int, peak_tflops: float | None, traced: frozenset[int] = frozenset()) -> None:
+        self._traced = traced
         self._ranks = ranks
         self._peak_tflops = peak_tflops
 
@@ -26,10 +27,14 @@ class Throughput(Observer):
         if not record.step:
             return
         numbers, seconds = record.numbers, record.numbers["time/step"]
-        numbers["throughput/examples_per_second"] = numbers["data/examples"] / seconds
         if tokens := numbers.get("data/tokens"):
             padding = numbers.get("data/padding", 0)
             numbers["data/padding_share"] = padding / (tokens + padding)
+        if record.step in self._traced:
+            numbers["time/traced"] = 1
+            return
+        numbers["throughput/examples_per_second"] = numbers["data/examples"] / seconds
+        if tokens:
             numbers["throughput/tokens_per_second"] = tokens / seconds
         if flops := numbers["data/flops"]:
             numbers["throughput/tflops_per_device"] = tflops = flops / 1e12 / seconds / self._ranks

@@ -1,73 +1,133 @@
 """Records each step's timings, and gathers them once per interval for a report."""
 
-import logging
+import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-
-import numpy as np
+from typing import Any, NamedTuple, TextIO
 
 from harness.diag.clock import COMPUTE, StepClock, StepTiming
-from harness.diag.config import StragglerConfig
-from harness.diag.stragglers.report import TIMES, Detector, alert, verdict
-from harness.engine.observer import Observer, StepRecord
-from harness.jsonl import JsonLines
-from harness.world import World
+from harness.diag.diagnostic import Diagnostic, Post
+from harness.diag.stragglers import timings
+from harness.diag.stragglers.config import StragglerConfig
+from harness.diag.stragglers.report import TIMES, alert, section_rows, verdict
+from harness.engine.findings import Table
+from harness.engine.observer import StepRecord
 
-FORMAT_VERSION = 1
-log = logging.getLogger(__name__)
+_MOST_RANKS_WITH_CURVES = 32
+_LONGEST_HISTORY = 1000
 
 
-class StragglerMonitor(Observer):
+class _Part(NamedTuple):
+    """One rank's window, in microseconds."""
+
+    times: list[list[int]]  # [steps, TIMES]
+    work: list[float]
+    sections: dict[str, int]  # medians
+
+
+class StragglerMonitor(Diagnostic):
+    name = "The straggler detector"
+
     def __init__(
-        self, path: Path, config: StragglerConfig, clock: StepClock, world: World, hosts: Sequence[str]
+        self,
+        post: Post,
+        config: StragglerConfig,
+        clock: StepClock,
+        hosts: Sequence[str],
+        computing: Sequence[str] = COMPUTE,
     ) -> None:
-        self._config, self._clock, self._world = config, clock, world
-        self._lines = JsonLines(path, FORMAT_VERSION) if world.is_main else None
-        self._detector = Detector(hosts, config.threshold)
+        super().__init__(post)
+        self.latest: dict[str, Any] | None = None  # on rank 0
+        self._config, self._clock, self._computing = config, clock, computing
+        self._launch = timings.opening(post.done, hosts, config)
+        self._detector = timings.detector_for(self._launch)
         self._window: list[tuple[StepTiming, float]] = []
         self._alerted: set[tuple[int, str]] = set()
-        self._last_step = 0
+        self._history: Table = []
 
-    def on_step(self, record: StepRecord) -> None:
-        self._last_step = record.step
-        if record.step > self._config.warmup:
+    def start(self) -> None:
+        if self.post.world.is_main:
+            self._timings = self._open(self.post.diag / timings.TIMINGS)
+            self._reports = self._open(self.post.diag / timings.REPORTS)
+            self._timings.write(timings.as_line(self._launch))
+
+    def observe(self, record: StepRecord) -> None:
+        if record.step > self.post.done + self._config.warmup and record.step not in self.post.traced:
             self._window.append((self._clock.last, record.work))
-        if not record.step or record.step % self._config.interval:
-            return
-        own = np.array([_row(timing, work) for timing, work in self._window]).reshape(-1, len(TIMES) + 1)
-        self._window.clear()
-        rows = np.stack(self._world.gather(own))
-        if self._lines is not None:
-            self._publish(record, rows, self._lines)
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self._lines is None:
-            return
-        self._lines.close()
-        if error is None and self._last_step < self._config.interval:
-            log.warning(
-                "No straggler report: the run's %d steps are fewer than diag.straggler.interval=%d.",
-                self._last_step,
-                self._config.interval,
-            )
+    def exchanges_after(self, step: int) -> bool:
+        return step % self._config.interval == 0
 
-    def _publish(self, record: StepRecord, rows: np.ndarray, lines: JsonLines) -> None:
-        report = self._detector.report(record.step, rows)
-        lines.write(report)
+    def contribute(self) -> _Part:
+        window, self._window = self._window, []
+        samples = defaultdict(list)
+        for timing, _ in window if self._config.times_sections else ():
+            for name, ns in timing.sections.items():
+                samples[name].append(ns // 1000)
+        medians = {name: statistics.median_low(values) for name, values in samples.items()}
+        return _Part([self._row(timing) for timing, _ in window], [work for _, work in window], medians)
+
+    def receive(self, record: StepRecord, parts: list[Any]) -> None:
+        if not self.post.world.is_main:
+            return
+        if None in parts:
+            raise RuntimeError(f"rank {parts.index(None)} sent no timings")
+        names = dict.fromkeys(name for part in parts for name in part.sections)
+        window = {
+            "step": record.step,
+            "times": [part.times for part in parts],
+            "work": [part.work for part in parts],
+            "sections": {name: [part.sections.get(name) for part in parts] for name in names},
+        }
+        self._timings.write(timings.as_line(window))
+        self.latest = timings.judge(self._detector, window)
+        self._reports.write(timings.as_line(self.latest))
+        self._announce(record, self.latest)
+        if self.latest["ranks"]:
+            self._tabulate(record, self.latest)
+
+    def why_nothing(self) -> str | None:
+        if self.step < self._config.interval:
+            return f"the run's {self.step} steps are fewer than diag.straggler.interval={self._config.interval}."
+        if self.latest and not self.latest["ranks"] and not self.post.done:
+            return f"no step was timed after diag.straggler.warmup={self._config.warmup}. Lower it, or train longer."
+        return None
+
+    def _open(self, path: Path) -> TextIO:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = self.resources.enter_context(path.open("a+", encoding="utf-8", buffering=1))
+        if self.post.done and not (written := path.read_bytes()).endswith(b"\n"):
+            file.truncate(written.rfind(b"\n") + 1)  # the line that a kill cut short
+        return file
+
+    def _row(self, timing: StepTiming) -> list[int]:
+        spent = {**timing.durations, "compute": 0}
+        spent["compute"] = sum(spent.pop(phase) for phase in self._computing)
+        return [spent.get(name, 0) // 1000 for name in TIMES]
+
+    def _announce(self, record: StepRecord, report: dict[str, Any]) -> None:
         record.notes.append(verdict(report))
         record.numbers["stragglers/suspects"] = len(report["suspects"])
         record.numbers["stragglers/confirmed"] = len(report["stragglers"])
-        if report["ranks"]:
-            record.tables["stragglers/ranks"] = [{**row, **_standing(row["rank"], report)} for row in report["ranks"]]
         confirmed = {(straggler["rank"], straggler["cause"]): straggler for straggler in report["stragglers"]}
         record.alerts += [alert(straggler, report) for key, straggler in confirmed.items() if key not in self._alerted]
         if report["judged"]:
             self._alerted = set(confirmed)
 
-
-def _row(timing: StepTiming, work: float) -> list[float]:
-    spent = {**timing.durations, "compute": sum(timing.durations[phase] for phase in COMPUTE)}
-    return [*(spent[name] / 1e9 for name in TIMES), work]
+    def _tabulate(self, record: StepRecord, report: dict[str, Any]) -> None:
+        ranks = report["ranks"]
+        record.tables["stragglers/ranks"] = [{**row, **_standing(row["rank"], report)} for row in ranks]
+        record.tables["stragglers/sections"] = section_rows(report)
+        if report["suspects"]:
+            found = [
+                {"step": record.step, **each, "confirmed": each in report["stragglers"]} for each in report["suspects"]
+            ]
+            record.tables["stragglers/history"] = self._history = [*self._history, *found][-_LONGEST_HISTORY:]
+        for column in ("compute_ms", "wait_ms", "data_ms"):
+            record.numbers[f"ranks/{column}/max"] = max(row[column] for row in ranks)
+            if len(ranks) <= _MOST_RANKS_WITH_CURVES:
+                record.numbers |= {f"ranks/{column}/rank{row['rank']}": row[column] for row in ranks}
 
 
 def _standing(rank: int, report: dict[str, list[dict[str, object]]]) -> dict[str, str]:

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from harness.diag.stragglers.analysis import Suspect, Window, find_suspects, steps_to_convict
+from harness.diag.stragglers.config import ScoreThresholds
+from harness.diag.stragglers.scores import Medians, Scorer, section_behind
 
 TIMES = ("data", "compute", "gc", "wait", "other")
 _COMMUNICATION_BOUND = 0.5  # the share of its step that even the least idle rank waits
@@ -23,7 +25,7 @@ _CAUSES = {
     "data": ("gets its data late", "Check its storage and free cores, or raise loader.prefetch."),
     "gc": (
         "pauses for garbage collection",
-        "Keep fewer Python objects alive on it, or call gc.freeze() after set-up.",
+        "Collect on all ranks at once with diag.gc.every=100, or keep fewer Python objects alive on it.",
     ),
 }
 
@@ -31,14 +33,14 @@ _CAUSES = {
 class Detector:
     """Remembers what spans windows. One window makes a suspect; two in a row, a straggler."""
 
-    def __init__(self, hosts: Sequence[str], threshold: float) -> None:
+    def __init__(self, hosts: Sequence[str], threshold: float, scores: ScoreThresholds | None = None) -> None:
         self._hosts = hosts
         self._threshold = threshold
         self._unjudged: list[np.ndarray] = []
         self._previous: set[tuple[int, str]] = set()
-        self._best_compute = np.full(len(hosts), np.inf)
+        self._scorer = Scorer(scores or ScoreThresholds())
 
-    def report(self, step: int, rows: np.ndarray) -> dict[str, Any]:
+    def report(self, step: int, rows: np.ndarray, sections: Medians | None = None) -> dict[str, Any]:
         """`rows` is [ranks, steps, column]: `TIMES` in seconds, then work. Short windows are pooled until they tell."""
         self._unjudged.append(rows)
         window = Window(*np.concatenate(self._unjudged, axis=1).transpose(2, 0, 1))
@@ -52,38 +54,41 @@ class Detector:
         waited = window.wait.sum(axis=1) / np.maximum(
             np.sum([getattr(window, name) for name in TIMES], axis=(0, 2)), 1e-9
         )
+        scores = self._scores(window, sections or {}) if steps else None
+        described = {suspect: self._describe(suspect, sections or {}) for suspect in suspects}
         return {
             "step": step,
             "steps": steps,
             "judged": judged,
-            "suspects": [self._describe(suspect) for suspect in suspects],
-            "stragglers": [self._describe(suspect) for suspect in confirmed],
+            "suspects": list(described.values()),
+            "stragglers": [described[suspect] for suspect in confirmed],
             "communication_bound": bool(ranks > 1 and steps and waited.min() > _COMMUNICATION_BOUND),
-            "ranks": self._rank_rows(window) if steps else [],
+            "ranks": self._rank_rows(window, scores["device"]) if scores else [],
+            "scores": scores,
         }
 
-    def _describe(self, suspect: Suspect) -> dict[str, Any]:
+    def _describe(self, suspect: Suspect, sections: Medians) -> dict[str, Any]:
+        locatable = suspect.cause in ("device", "data") and suspect.pattern == "persistent"
         return {
             **dataclasses.asdict(suspect),
             "host": self._hosts[suspect.rank],
+            "section": section_behind(suspect.rank, suspect.excess_ms / 1000, sections) if locatable else None,
             "action": _CAUSES[suspect.cause][1],
         }
 
-    def _rank_rows(self, window: Window) -> list[dict[str, Any]]:
-        """Means per step. A score is a reference time over the rank's own median compute, so 1 is best."""
-        compute = np.maximum(np.median(window.compute, axis=1), 1e-9)
-        self._best_compute = np.minimum(self._best_compute, compute)
-        columns = {f"{name}_ms": 1000 * getattr(window, name).mean(axis=1) for name in TIMES}
-        columns["work"] = window.work.mean(axis=1)
-        columns["individual_score"] = self._best_compute / compute
-        if len(compute) > 1:
-            columns["relative_score"] = compute.min() / compute
+    def _scores(self, window: Window, sections: Medians) -> dict[str, Any]:
+        own_step = np.median(window.data + window.compute + window.gc + window.other, axis=1)
+        timed = {"step": own_step.tolist(), **sections}
+        return self._scorer.score(np.median(window.compute, axis=1), timed, float(own_step.max()))
+
+    def _rank_rows(self, window: Window, device: dict[str, list[float]]) -> list[dict[str, Any]]:
+        """Means per step, and the device's scores."""
+        means = {f"{name}_ms": 1000 * getattr(window, name).mean(axis=1) for name in TIMES}
+        means["work"] = window.work.mean(axis=1)
+        columns = {name: values.round(3).tolist() for name, values in means.items()}
+        columns |= {f"{kind}_score": device[kind] for kind in ("individual", "relative") if kind in device}
         return [
-            {
-                "rank": rank,
-                "host": host,
-                **{name: round(float(values[rank]), 3) for name, values in columns.items()},
-            }
+            {"rank": rank, "host": host, **{name: values[rank] for name, values in columns.items()}}
             for rank, host in enumerate(self._hosts)
         ]
 
@@ -114,12 +119,28 @@ def verdict(report: dict[str, Any]) -> str:
 
 def alert(straggler: dict[str, Any], report: dict[str, Any]) -> str:
     """Verdict, evidence and next action, a line each."""
+    where = f", mostly in {straggler['section']}" if straggler.get("section") else ""
     return (
         f"Straggler: rank {straggler['rank']} on {straggler['host']} {_CAUSES[straggler['cause']][0]}.\n"
         f"It lost {straggler['excess_ms']:.0f} ms a step to its peers ({straggler['share']:.0%} of a step, "
-        f"{straggler['pattern']}) in the {report['steps']} steps up to {report['step']}, and trailed before too.\n"
+        f"{straggler['pattern']}{where}) in the {report['steps']} steps up to {report['step']}, and trailed before too.\n"
         f"{straggler['action']}"
     )
+
+
+def section_rows(report: dict[str, Any]) -> list[dict[str, Any]]:
+    """The scores as a table: one row per section and rank."""
+    flagged = {(flag["name"], flag["rank"]) for flag in report["scores"]["flagged"] if "section" in flag["kind"]}
+    return [
+        {
+            "section": name,
+            "rank": rank,
+            **{column: values[rank] for column, values in scores.items()},
+            "flagged": (name, rank) in flagged,
+        }
+        for name, scores in report["scores"]["sections"].items()
+        for rank in range(len(report["ranks"]))
+    ]
 
 
 def _span(rows: list[dict[str, Any]], column: str) -> str:

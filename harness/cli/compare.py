@@ -1,0 +1,71 @@
+"""Say whether B is faster than A. Exits 0 if it is or nothing changed, 1 if it is slower, 3 if not comparable."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from harness.cli import options as shared
+from harness.cli.phases import add_log_options, log_options, printable
+
+_EXIT_CODES = {"slower": 1, "not comparable": 3}  # 2 is a mistake in the command
+
+
+def main(arguments: list[str]) -> None:
+    parser = shared.parser("compare", __doc__)
+    parser.usage = "%(prog)s [options] A B\n       %(prog)s [options] A1 A2 ... --vs B1 B2 ..."
+    parser.add_argument("runs", nargs="+", type=Path, metavar="A", help="runs' folders, or phase logs")
+    parser.add_argument("--vs", nargs="+", type=Path, metavar="B", help="the other arm, paired with A's in order")
+    margin = "ignore a change within this many percent (default: 5 for one pair, 2 for several)"
+    parser.add_argument("--margin", type=shared.non_negative, metavar="PERCENT", help=margin)
+    parser.add_argument("--control", metavar="PHASE", help="an untouched phase; no verdict if it moved as well")
+    parser.add_argument("--force", action="store_true", help="give a verdict though the arms are not comparable")
+    add_log_options(parser)
+    options = parser.parse_intermixed_args(arguments)
+    if options.vs is None and len(options.runs) != 2:
+        parser.error("name two runs, or put --vs between the arms: A1 A2 --vs B1 B2")
+
+    from harness.diag.phases.arms import Trial
+    from harness.diag.phases.compare import compare
+
+    paths = (options.runs, options.vs) if options.vs else (options.runs[:1], options.runs[1:])
+    if any(len({path.resolve() for path in arm}) < len(arm) for arm in paths):
+        parser.error("an arm names the same run twice, which would hide the noise between runs")
+    a, b = ([Trial.load(path, log_options(options)) for path in arm] for arm in paths)
+    share = None if options.margin is None else options.margin / 100
+    result = compare(a, b, margin=share, control=options.control, force=options.force)
+    print(json.dumps(result, default=str) if options.json else printable(_as_text(result)))
+    if code := _EXIT_CODES.get(result["verdict"]):
+        sys.exit(code)
+
+
+def _as_text(result: dict[str, Any]) -> list[str]:
+    lines = [f"{name.upper()}: {' '.join(result[name])}" for name in "ab"]
+    difference = result["config_difference"]
+    lines += ["", "Config difference:" if difference else "Config difference: none."]
+    lines += [f"  {key}: {values['a']} -> {values['b']}" for key, values in difference.items()]
+    refused = result["verdict"] == "not comparable"
+    for rank, own in {} if refused else result["per_rank"].items():
+        lines += _rank(rank, own, result["pooled"])
+    lines += ["", *(f"Note: {note}" for note in result["notes"])]
+    lines += [f"{'Refused' if refused else 'Forced despite'}: {objection}" for objection in result["objections"]]
+    advice = "Mend that, or pass --force." if refused else f"The margin is {result['margin']:.1%} of A."
+    return [*lines, f"Verdict: {result['verdict']}. {advice}"]
+
+
+def _rank(rank: str, own: dict[str, Any], pooled: bool) -> list[str]:
+    title = "all ranks, pooled" if pooled else f"rank {rank}"
+    total = {"a": own["a_median_ms"], "b": own["b_median_ms"], "delta": own["median_delta_ms"]}
+    rows = {**own["phases_ms"], "median of sums": total}
+    width = max(map(len, [title, *rows]))
+    lines = ["", f"{title:<{width}}  {'A ms':>10} {'B ms':>10} {'change':>10}"]
+    for name, row in rows.items():
+        share = f"{row['delta'] / row['a']:+8.1%}" if row["a"] else ""
+        lines.append(f"{name:<{width}}  {row['a']:10.3f} {row['b']:10.3f} {row['delta']:+10.3f} {share}")
+    low, high = own["interval_ms"]
+    lines.append(f"95% interval {low:+.3f} to {high:+.3f} ms: {own['verdict']}.")
+    if len(own["pair_deltas_ms"]) > 1:
+        lines.append(f"Pair by pair: {', '.join(f'{delta:+.3f}' for delta in own['pair_deltas_ms'])} ms.")
+    if own["min_of_sums_delta_ms"] is not None:
+        lines.append(f"The fastest step changed by {own['min_of_sums_delta_ms']:+.3f} ms.")
+    return lines

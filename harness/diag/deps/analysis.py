@@ -1,0 +1,125 @@
+"""What `deps.json` says: needless edges, the critical path, and whether ranks agree. Imports no torch."""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.diag.files import rank_folders, read_document
+from harness.errors import UserError
+
+FORMAT_VERSION = 1
+DOCUMENT = "deps.json"
+
+Pair = tuple[int, int]  # (pred, succ). Tasks are numbered as they ran, so pred < succ and there is no cycle.
+
+
+@dataclass(frozen=True)
+class Agreement:
+    same: bool | None  # None: some rank left no record
+    words: str
+
+
+@dataclass(frozen=True)
+class Graph:
+    document: dict[str, Any]
+    kinds: dict[Pair, set[str]]  # the full edges
+    reduced: set[Pair]
+    critical_path: list[int]
+    agreement: Agreement
+
+    @property
+    def tasks(self) -> list[dict[str, Any]]:
+        return self.document["tasks"]
+
+    def milliseconds(self, tasks: Iterable[int]) -> float:
+        return sum(self.tasks[task]["dur_ns"] for task in tasks) / 1e6
+
+
+def load(folder: Path) -> Graph:
+    document = read_document(folder / DOCUMENT, FORMAT_VERSION)
+    kinds: dict[Pair, set[str]] = {}
+    for edge in document["edges"]:
+        if not 0 <= edge["pred"] < edge["succ"] < len(document["tasks"]):
+            raise UserError(f"{folder / DOCUMENT} has an edge that no step could make, {edge}. Record it again.")
+        kinds.setdefault((edge["pred"], edge["succ"]), set()).add(edge["kind"])
+    durations = [task["dur_ns"] for task in document["tasks"]]
+    reduced = reduce_edges(len(durations), kinds)
+    groups = document["collectives_by_ranks"] or _recorded_by_peers(folder.parent, document["step"])
+    return Graph(document, kinds, reduced, critical_path(durations, reduced), agreement(groups, document["world_size"]))
+
+
+def reduce_edges(tasks: int, pairs: Iterable[Pair]) -> set[Pair]:
+    """Drop each edge that a longer path implies."""
+    preds = predecessors(tasks, pairs)
+    last_use = {pred: task for task in range(tasks) for pred in preds[task]}
+    ancestors: dict[int, int] = {}  # bit sets, kept only while a later task needs them
+    kept = set()
+    for task in range(tasks):
+        reached = 0
+        for pred in reversed(preds[task]):
+            if not reached >> pred & 1:
+                kept.add((pred, task))
+                reached |= ancestors[pred] | 1 << pred
+            if last_use[pred] == task:
+                del ancestors[pred]
+        if task in last_use:
+            ancestors[task] = reached
+    return kept
+
+
+def critical_path(durations: Sequence[int], pairs: Iterable[Pair]) -> list[int]:
+    """The longest chain by summed duration: what the step would take with unlimited parallelism."""
+    finish: list[int] = []
+    through: list[int | None] = []
+    for duration, preds in zip(durations, predecessors(len(durations), pairs), strict=True):
+        latest = max(preds, key=finish.__getitem__, default=None)
+        finish.append(duration + (0 if latest is None else finish[latest]))
+        through.append(latest)
+    path, task = [], max(range(len(finish)), key=finish.__getitem__, default=None)
+    while task is not None:
+        path.append(task)
+        task = through[task]
+    return path[::-1]
+
+
+def predecessors(tasks: int, pairs: Iterable[Pair]) -> list[list[int]]:
+    preds: list[list[int]] = [[] for _ in range(tasks)]
+    for pred, succ in sorted(pairs):
+        preds[succ].append(pred)
+    return preds
+
+
+def group_ranks(calls: Mapping[int, list[str] | None]) -> list[dict[str, Any]]:
+    """Each distinct sequence of collectives once, with the ranks that issued it."""
+    groups: dict[tuple[str, ...], list[int]] = {}
+    for rank, sequence in calls.items():
+        if sequence is not None:
+            groups.setdefault(tuple(sequence), []).append(rank)
+    return [{"ranks": ranks, "calls": list(sequence)} for sequence, ranks in groups.items()]
+
+
+def agreement(groups: list[dict[str, Any]], ranks: int) -> Agreement:
+    if len(groups) > 1:
+        one, other = groups[:2]
+        calls = itertools.zip_longest(one["calls"], other["calls"], fillvalue="nothing")
+        place, (first, second) = next((place, pair) for place, pair in enumerate(calls, start=1) if pair[0] != pair[1])
+        issued = f"rank {one['ranks'][0]} issued {first}, and rank {other['ranks'][0]} {second}"
+        return Agreement(False, f"Ranks differ at collective {place}: {issued}.")
+    if ranks == 1:
+        return Agreement(True, "One rank: there are no collectives to compare.")
+    if (recorded := len(groups[0]["ranks"]) if groups else 0) < ranks:
+        return Agreement(None, f"Only {recorded} of {ranks} ranks recorded this step, so not all could be compared.")
+    return Agreement(
+        True, f"All {ranks} ranks issued the same {len(groups[0]['calls'])} collectives in the same order."
+    )
+
+
+def _recorded_by_peers(diag: Path, step: int) -> list[dict[str, Any]]:
+    """For a step that ended before the ranks could compare notes."""
+    calls: dict[int, list[str] | None] = {}
+    for rank, folder in rank_folders(diag).items():
+        if (folder / DOCUMENT).exists() and (peer := read_document(folder / DOCUMENT, FORMAT_VERSION))["step"] == step:
+            calls[rank] = [collective["call"] for collective in peer["collectives"]]
+    return group_ranks(calls)

@@ -1,0 +1,81 @@
+"""dep-gen: records one real step's operators as `deps.json`."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from harness.diag.deps.analysis import DOCUMENT, FORMAT_VERSION, group_ranks
+from harness.diag.deps.graph import GraphBuilder
+from harness.diag.diagnostic import Post, StepTracer
+from harness.diag.files import write_whole
+from harness.diag.operators import tapping
+from harness.diag.whereabouts import Whereabouts
+from harness.engine.findings import Findings
+from harness.engine.observer import StepRecord
+
+
+class DepGen(StepTracer):
+    name, key = "dep-gen", "diag.dep_gen.step"
+
+    def __init__(self, post: Post, step: int, root: nn.Module, publish: Callable[[Path], Findings]) -> None:
+        """`publish` makes the views from the file in a rank's folder."""
+        super().__init__(post, [step])
+        self._root, self._publish = root, publish
+        self._trainable: dict[str, nn.Parameter] | None = None  # while the step is traced
+        self._ungraded: list[str] | None = None
+        self._unsaved: dict[str, Any] | None = None
+
+    @contextmanager
+    def tracing(self, step: int) -> Iterator[None]:
+        graph = GraphBuilder(whereabouts := Whereabouts(self._root))
+        for name, tensor in (*self._root.named_parameters(), *self._root.named_buffers()):
+            graph.label(tensor, name)
+        self._trainable = {name: each for name, each in self._root.named_parameters() if each.requires_grad}
+        with whereabouts.following(), tapping(self, graph):
+            yield
+        self._trainable = None
+        self._unsaved = {
+            "version": FORMAT_VERSION,
+            "rank": self.post.world.rank,
+            "world_size": self.post.world.size,
+            "step": step,
+            "complete": False,
+            "parameters_without_gradient": self._ungraded,
+            "collectives": graph.collectives,
+            "collectives_by_ranks": None,
+            "tasks": graph.tasks,
+            "tensors": graph.tensors,
+            "edges": graph.edges,
+        }
+
+    def enter(self, name: str) -> None:
+        super().enter(name)
+        if name == "optimizer" and self._trainable is not None and self._ungraded is None:
+            self._ungraded = [name for name, parameter in self._trainable.items() if parameter.grad is None]
+
+    def exchanges_after(self, step: int) -> bool:
+        return step in self.steps
+
+    def contribute(self) -> list[str]:
+        assert self._unsaved is not None, "the step has just been traced"
+        self._unsaved["complete"] = True
+        return [collective["call"] for collective in self._unsaved["collectives"]]
+
+    def receive(self, record: StepRecord, parts: list[Any]) -> None:
+        record.include(self._save(collectives_by_ranks=group_ranks(dict(enumerate(parts)))), "")
+
+    def finish(self, error: BaseException | None) -> None:
+        if self._unsaved and not self.broken:
+            self._save()
+
+    def why_nothing(self) -> str | None:
+        return None if (self.post.folder / DOCUMENT).exists() else self.missed()
+
+    def _save(self, **facts: Any) -> Findings:
+        document, self._unsaved = {**(self._unsaved or {}), **facts}, None
+        write_whole(self.post.folder / DOCUMENT, json.dumps(document, separators=(",", ":")))
+        return self._publish(self.post.folder)

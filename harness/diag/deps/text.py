@@ -1,0 +1,75 @@
+"""`deps.txt`: the graph for a terminal, grep or diff."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from harness.diag.deps.analysis import FORMAT_VERSION, Graph
+
+CAVEAT = (
+    "Durations are host times under tracing: an asynchronous collective or kernel shows only its launch. "
+    "Tensors are followed by storage, so disjoint slices of one buffer appear to depend on each other."
+)
+_MOST_SHAPES = 4
+_MOST_NAMES = 5
+
+
+def gradient_words(graph: Graph) -> str:
+    names = graph.document["parameters_without_gradient"]
+    if names is None:
+        return "The step ended before its gradients were complete."
+    if not names:
+        return "Every trainable parameter has a gradient path."
+    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return f"No gradient reaches {', '.join(names[:_MOST_NAMES])}{more}."
+
+
+def signature(task: dict[str, Any], tensors: list[dict[str, Any]]) -> str:
+    """Such as `float32[8, 64], head.weight float32[64, 2] -> float32[8, 2]`."""
+
+    def listed(direction: str) -> str:
+        args = [arg for arg in task["args"] if direction in arg["direction"]]
+        words = [f"{tensors[arg['tensor_id']]['name'] or ''} {arg['dtype']}{arg['shape']}".strip() for arg in args]
+        more = [f"{len(words) - _MOST_SHAPES} more"] if len(words) > _MOST_SHAPES else []
+        return ", ".join(words[:_MOST_SHAPES] + more) or "()"
+
+    return f"{listed('in')} -> {listed('out')}"
+
+
+def as_text(graph: Graph) -> str:
+    return "".join(f"{line}\n" for line in _lines(graph))
+
+
+def _lines(graph: Graph) -> Iterator[str]:
+    document, tasks = graph.document, graph.tasks
+    cut = "" if document["complete"] else ", cut short by a failure"
+    phases = ", ".join(f"{phase} {count}" for phase, count in Counter(task["phase"] for task in tasks).items())
+    yield f"dep-gen version={FORMAT_VERSION}: step {document['step']} on rank {document['rank']}{cut}"
+    yield f"{len(tasks)} tasks ({phases}), {len(document['tensors'])} tensors"
+    yield f"{len(graph.kinds)} edges, {len(graph.reduced)} once reduced"
+    yield from (gradient_words(graph), graph.agreement.words, CAVEAT)
+    yield from (f"  no gradient: {name}" for name in document["parameters_without_gradient"] or ())
+
+    yield "\nCOLLECTIVES"
+    yield from (f"{collective['task_id']:>7}  {collective['call']}" for collective in document["collectives"])
+
+    spans = f"{graph.milliseconds(graph.critical_path):.2f} of {graph.milliseconds(range(len(tasks))):.2f} ms"
+    yield f"\nCRITICAL PATH: {len(graph.critical_path)} tasks, {spans}"
+    for task in map(tasks.__getitem__, graph.critical_path):
+        yield f"{task['task_id']:>7}  {task['dur_ns'] / 1e6:9.3f} ms  {_title(task)}"
+
+    yield "\nTASKS, with their neighbours. One in brackets is implied by a longer path, and is not a reduced edge."
+    before: list[list[str]] = [[] for _ in tasks]
+    after: list[list[str]] = [[] for _ in tasks]
+    for pred, succ in sorted(graph.kinds):
+        form = "{}" if (pred, succ) in graph.reduced else "[{}]"
+        before[succ].append(form.format(pred))
+        after[pred].append(form.format(succ))
+    for task, preds, succs in zip(tasks, before, after, strict=True):
+        yield f"{task['task_id']:>7}  {_title(task)}  in={len(preds)} out={len(succs)}"
+        yield f"         {signature(task, document['tensors'])}"
+        yield f"         needs {' '.join(preds) or '-'}; feeds {' '.join(succs) or '-'}"
+
+
+def _title(task: dict[str, Any]) -> str:
+    return f"{task['op']}  {task['phase']}  {task['module'] or '-'}"

@@ -1,0 +1,77 @@
+"""Shows each operator of a step, on plain tensors, to a recorder. The operator itself runs untouched."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
+
+from harness.diag.diagnostic import Diagnostic
+
+
+class Call(NamedTuple):
+    operator: Any
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    result: Any
+    dur_ns: int  # on the host
+
+
+class Recorder:
+    def before(self) -> None:
+        """An operator is about to run."""
+
+    def after(self, call: Call) -> None:
+        """It has run."""
+
+    def failing(self, error: Exception) -> None:
+        """It has raised `error`."""
+
+
+class _Tap(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, owner: Diagnostic, recorder: Recorder) -> None:
+        super().__init__()
+        self._owner, self._recorder = owner, recorder
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):  # DTensor is working out a shape
+            return func(*args, **kwargs)
+        if any(map(is_traceable_wrapper_subclass_type, types)):
+            return NotImplemented  # a DTensor unwraps itself, and its local operators and collectives come back here
+        self._owner.attempt(self._recorder.before)
+        started = time.perf_counter_ns()
+        try:
+            result = func(*args, **kwargs)
+        except Exception as error:
+            self._owner.attempt(self._recorder.failing, error)
+            raise
+        self._owner.attempt(self._recorder.after, Call(func, args, kwargs, result, time.perf_counter_ns() - started))
+        return result
+
+
+@contextmanager
+def tapping(owner: Diagnostic, recorder: Recorder) -> Iterator[None]:
+    """Compiled code runs eagerly meanwhile. Without that stance it would stay eager for the rest of the run."""
+    with torch.compiler.set_stance("force_eager"), _Tap(owner, recorder):
+        yield
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """The tensors that own memory, through lists and wrappers such as DTensor."""
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+    elif isinstance(value, Tensor):
+        if is_traceable_wrapper_subclass_type(type(value)):
+            parts, _ = value.__tensor_flatten__()  # type: ignore[attr-defined]
+            yield from tensors_in([getattr(value, part) for part in parts])
+        elif value.is_sparse:
+            yield from (value._indices(), value._values())
+        elif torch._C._has_storage(value) and not value.is_meta and not hasattr(value, "fake_mode"):
+            yield value

@@ -1,0 +1,119 @@
+"""Whether B is faster than A: by the median of per-step sums, rank by rank."""
+
+import statistics
+from collections.abc import Iterator
+from typing import Any
+
+from harness.diag.phases import arms
+from harness.diag.phases.arms import Arm
+from harness.diag.phases.interval import Runs, change_in_median
+from harness.diag.phases.summary import POOLED, Series
+from harness.errors import UserError, nearest
+
+FORMAT_VERSION = 1
+FASTER, SLOWER, NO_CHANGE, NOT_COMPARABLE = "faster", "slower", "no detectable change", "not comparable"
+
+# The share of a step that a change must exceed. One pair cannot see the drift between runs, so it must allow for it.
+MARGIN_OF_ONE_PAIR, MARGIN_OF_REPEATS = 0.05, 0.02
+_FEWEST_STEPS = 3
+
+
+def compare(
+    a: Arm, b: Arm, *, margin: float | None = None, control: str | None = None, force: bool = False
+) -> dict[str, Any]:
+    """`control` names a phase that the change should not have touched."""
+    repeated = min(len(a), len(b)) > 1
+    margin = (MARGIN_OF_REPEATS if repeated else MARGIN_OF_ONE_PAIR) if margin is None else margin
+    objections = list(arms.objections([*a, *b]))
+    per_rank = {}
+    for rank in a[0].summary.series:
+        if all(rank in trial.summary.series and trial.summary.series[rank].totals for trial in (*a, *b)):
+            before, after = ([trial.summary.series[rank] for trial in arm] for arm in (a, b))
+            per_rank[rank] = _rank(before, after, margin)
+            if control and (drift := _drift(before, after, control, margin)):
+                objections.append(("the control phase moved", f"{control} is {drift} on rank {rank}"))
+    if not per_rank:
+        objections.append(("no rank has whole groups in every log", "see `harness phases`"))
+
+    # Ranks move in lockstep, so one that is slower slows all, and B is faster only if all are.
+    verdicts = {result["verdict"] for result in per_rank.values()}
+    verdict = SLOWER if SLOWER in verdicts else FASTER if verdicts == {FASTER} else NO_CHANGE
+    worst = max(per_rank.values(), key=lambda result: result["median_delta_ms"], default={})
+    return {
+        "version": FORMAT_VERSION,
+        "verdict": NOT_COMPARABLE if not per_rank or (objections and not force) else verdict,
+        "comparable": not objections,
+        "reason": objections[0][0] if objections else None,
+        "objections": [f"{reason}: {evidence}" for reason, evidence in objections],
+        "a": [str(trial.summary.log.path) for trial in a],
+        "b": [str(trial.summary.log.path) for trial in b],
+        "margin": margin,
+        **{key: worst.get(key) for key in ("median_delta_ms", "interval_ms", "min_of_sums_delta_ms")},
+        "pooled": POOLED in per_rank,
+        "per_rank": per_rank,
+        "config_difference": arms.differences(a, b),
+        "notes": list(_notes(a, b, per_rank)),
+    }
+
+
+def _rank(a: list[Series], b: list[Series], margin: float) -> dict[str, Any]:
+    before, after = [run.totals for run in a], [run.totals for run in b]
+    # A minimum keeps falling as steps are added, so it compares only between equal counts.
+    equal_counts = sum(map(len, before)) == sum(map(len, after))
+    phases = {}
+    for name in _shared_phases(a, b):
+        first, second = (statistics.mean(statistics.median(run.phases[name]) for run in arm) for arm in (a, b))
+        phases[name] = {"a": first, "b": second, "delta": second - first}
+    return {
+        **_judge(before, after, margin),
+        "min_of_sums_delta_ms": min(map(min, after)) - min(map(min, before)) if equal_counts else None,
+        "phases_ms": phases,
+    }
+
+
+def _judge(before: Runs, after: Runs, margin: float) -> dict[str, Any]:
+    change = change_in_median(before, after)
+    pairs = [statistics.median(new) - statistics.median(old) for old, new in zip(before, after, strict=False)]
+    steps = min(map(len, (*before, *after)))
+    verdict = NO_CHANGE
+    if steps >= _FEWEST_STEPS and change.low > margin * change.before and min(pairs) > 0:
+        verdict = SLOWER
+    if steps >= _FEWEST_STEPS and change.high < -margin * change.before and max(pairs) < 0:
+        verdict = FASTER
+    return {
+        "verdict": verdict,
+        "a_median_ms": change.before,
+        "b_median_ms": change.after,
+        "median_delta_ms": change.delta,
+        "interval_ms": [change.low, change.high],
+        "pair_deltas_ms": pairs,
+        "fewest_steps": steps,
+    }
+
+
+def _drift(a: list[Series], b: list[Series], control: str, margin: float) -> str | None:
+    shared = _shared_phases(a, b)
+    if control not in shared:
+        cure = f"Did you mean {nearest(control, shared)}?" if shared else "They have none in common."
+        raise UserError(f"--control {control} is not a phase of every log. {cure}")
+    verdict = _judge([run.phases[control] for run in a], [run.phases[control] for run in b], margin)["verdict"]
+    return None if verdict == NO_CHANGE else verdict
+
+
+def _shared_phases(a: list[Series], b: list[Series]) -> list[str]:
+    return [name for name in a[0].phases if all(name in run.phases for run in (*a, *b))]
+
+
+def _notes(a: Arm, b: Arm, per_rank: dict[str, Any]) -> Iterator[str]:
+    if min(len(a), len(b)) == 1:
+        yield "One pair covers the noise within runs only. Run A B A B and compare A1 A2 --vs B1 B2."
+    if len(a) != len(b):
+        yield f"The arms have {len(a)} and {len(b)} runs. All count, but signs are checked only in pairs, in order."
+    if arms.ran_one_after_the_other(a, b):
+        yield "One arm ran wholly before the other, so a drift of the machine would pass for a change. Alternate them."
+    if POOLED in per_rank:
+        yield "These lines name no rank, so ranks are pooled, and the median may describe none of them."
+    if any(result["fewest_steps"] < _FEWEST_STEPS for result in per_rank.values()):
+        yield f"A run has fewer than {_FEWEST_STEPS} warm steps, which is too few to detect anything."
+    for trial in (*a, *b):
+        yield from (f"{trial.summary.log.path}: {warning}" for warning in trial.summary.facts["warnings"])

@@ -1,0 +1,46 @@
+"""`phases.log`: one line per phase and step, written between steps."""
+
+from collections import deque
+
+from harness.diag.clock import StepClock, StepTiming
+from harness.diag.diagnostic import Diagnostic, Post
+from harness.engine.observer import StepRecord
+
+FORMAT_VERSION = 1
+
+
+class PhaseLog(Diagnostic):
+    name = "The phase log"
+
+    def __init__(self, post: Post, clock: StepClock, stamp: str, autoload_line: str) -> None:
+        super().__init__(post)
+        self._clock = clock
+        self._header = [f"[stamp] {stamp} version={FORMAT_VERSION}", autoload_line]
+        self._pending: deque[tuple[int, StepTiming]] = deque()
+
+    def start(self) -> None:
+        self.post.folder.mkdir(parents=True, exist_ok=True)
+        self._file = self.resources.enter_context((self.post.folder / "phases.log").open("a", encoding="utf-8"))
+        self._file.writelines(f"{' '.join(line.splitlines())}\n" for line in self._header)
+        self._file.flush()
+
+    def observe(self, record: StepRecord) -> None:
+        self._pending.append((record.step, self._clock.last))
+        self._write(wait=False)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.attempt(lambda: self._write(wait=error is None))  # after an error the device may never get there
+        super().__exit__(kind, error, traceback)
+
+    def why_nothing(self) -> str | None:
+        return None if self.step else "no step was completed."
+
+    def _write(self, *, wait: bool) -> None:
+        while self._pending and (wait or self._pending[0][1].ready):
+            step, timing = self._pending.popleft()
+            keys = f"rank={self.post.world.rank} step={step}{' traced=1' if step in self.post.traced else ''}"
+            self._file.writelines(
+                f"step phase={phase} start_ns={timing.start_ns(phase)} dur_ns={spent} {keys}\n"
+                for phase, spent in timing.durations.items()
+            )
+        self._file.flush()

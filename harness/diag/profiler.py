@@ -1,0 +1,57 @@
+"""A torch.profiler trace of chosen steps, with our scopes in it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch.profiler import profile, record_function
+
+from harness.diag.diagnostic import Post, StepTracer
+from harness.engine.findings import Table
+from harness.engine.observer import StepRecord
+from harness.trace import Listener, listening
+
+_OPERATORS_SHOWN = 30
+
+
+class _Labels(Listener):
+    def __init__(self) -> None:
+        self._open: list[record_function] = []
+
+    def enter(self, name: str) -> None:
+        self._open.append(record_function(name).__enter__())
+
+    def exit(self, name: str) -> None:
+        self._open.pop().__exit__(None, None, None)
+
+
+class Profiler(StepTracer):
+    name, key = "The profiler", "diag.profiler.steps"
+
+    def __init__(self, post: Post, steps: list[int]) -> None:
+        super().__init__(post, steps)
+        self._costliest: Table = []
+
+    @contextmanager
+    def tracing(self, step: int) -> Iterator[None]:
+        with profile(record_shapes=True, profile_memory=True, acc_events=True) as profiler, listening(_Labels()):
+            yield
+        profiler.export_chrome_trace(str(self.post.folder / f"profile_step{step}.json"))
+        rows = [
+            {
+                "operator": event.key,
+                "calls": event.count,
+                "self_host_ms": event.self_cpu_time_total / 1e3,
+                "self_device_ms": event.self_device_time_total / 1e3,
+            }
+            for event in profiler.key_averages()
+        ]
+        rows.sort(key=lambda row: (row["self_device_ms"], row["self_host_ms"]), reverse=True)
+        self._costliest = rows[:_OPERATORS_SHOWN]
+
+    def observe(self, record: StepRecord) -> None:
+        if record.step in self.steps:
+            record.tables["profiler/operators"] = self._costliest
+            record.notes.append(f"Profile: open {self.post.folder / f'profile_step{record.step}.json'} in Perfetto.")
+
+    def why_nothing(self) -> str | None:
+        return None if any(self.post.folder.glob("profile_step*.json")) else self.missed()

@@ -1,0 +1,150 @@
+"""What `scope_stats.jsonl` says: a tree of scopes per sampled step, and where a run died. Imports no torch."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from harness.diag.files import read_document, read_records
+from harness.errors import UserError
+
+FORMAT_VERSION = 1
+RECORDS, BREADCRUMB = "scope_stats.jsonl", "last_scope.json"
+
+
+@dataclass
+class Scope:
+    """All calls of one scope at one place in a step. Bytes are the device's, not only the scope's own."""
+
+    path: tuple[str, ...]
+    site: str
+    kind: str
+    calls: int = 0
+    total_ns: int = 0
+    ops: int = 0
+    allocated: int = 0
+    live_at_exit: int = 0
+    peak: int = 0
+    own_peak: int = 0  # the highest peak that it set by allocating, and not through a child
+    rise: int = 0  # the most by which one call's peak lay above what was live at its entry
+    children: dict[str, "Scope"] = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        """A module's name without its parent's."""
+        return self.path[-1].removeprefix(f"{self.path[-2]}.") if len(self.path) > 1 else self.path[-1]
+
+    @property
+    def self_ns(self) -> int:
+        return self.total_ns - sum(child.total_ns for child in self.children.values())
+
+    def walk(self) -> Iterator["Scope"]:
+        yield self
+        for child in self.children.values():
+            yield from child.walk()
+
+
+@dataclass
+class Sample:
+    step: int
+    root: Scope
+    base: int  # live when the step began: weights, optimiser state, frozen models
+    timeline: list[tuple[int, int]]  # (ns, bytes live)
+    phases: list[tuple[str, int, int]]  # (name, from ns, to ns)
+    left_open: list[str]  # by a kill
+
+    @property
+    def peak_chain(self) -> list[Scope]:
+        """From the step down to the innermost scope that was open at the peak."""
+        chain = [self.root]
+        while inner := next((child for child in chain[-1].children.values() if child.peak == self.root.peak), None):
+            chain.append(inner)
+        return chain
+
+    def highest(self, count: int) -> list[Scope]:
+        """The scopes that raised memory to the highest levels themselves."""
+        raisers = [scope for scope in self.root.walk() if scope.own_peak]
+        return sorted(raisers, key=lambda scope: -scope.own_peak)[:count]
+
+
+@dataclass(frozen=True)
+class Stats:
+    header: dict[str, Any]
+    samples: list[Sample]
+    death: str | None  # in words
+
+
+def load(folder: Path) -> Stats:
+    header, *records = list(read_records(folder / RECORDS, FORMAT_VERSION)) or [{}]
+    if "capacity" not in header:
+        raise UserError(f"{folder / RECORDS} lacks its header line. Restore it from a copy.")
+    by_step: dict[int, list[dict[str, Any]]] = {}
+    for record in records:
+        if (record["phase"], record["depth"]) == ("begin", 0):
+            by_step[record["step"]] = []  # a resume may sample a step again
+        by_step[record["step"]].append(record)
+    samples = [_sample(by_step[step]) for step in sorted(by_step)]
+    return Stats(header, samples, _death(header, samples, folder / BREADCRUMB))
+
+
+def size(count: float) -> str:
+    unit, scale = next((pair for pair in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if abs(count) >= pair[1]), ("B", 1))
+    return f"{count / scale:.{2 if unit == 'GB' else 0 if unit == 'B' else 1}f} {unit}"
+
+
+def _sample(records: list[dict[str, Any]]) -> Sample:
+    found = max(record.get("found", 0) for record in records)
+    first = records[0]
+    sample = Sample(first["step"], Scope((first["name"],), first["site"], "scope"), first["live"] + found, [], [], [])
+    opened: list[tuple[Scope, dict[str, Any]]] = []
+    inner_peaks: list[int] = []
+
+    def close(end: dict[str, Any]) -> None:
+        (scope, begin), inner_peak = opened.pop(), inner_peaks.pop()
+        peak = max(end.get("peak", 0), end["live"], begin["live"], inner_peak)
+        scope.calls += 1
+        scope.total_ns += end["t_ns"] - begin["t_ns"]
+        scope.ops += end["ops"] - begin["ops"]
+        scope.allocated += end["allocated"] - begin["allocated"]
+        scope.live_at_exit = end["live"] + found
+        scope.peak, scope.rise = max(scope.peak, peak + found), max(scope.rise, peak - begin["live"])
+        if peak > max(inner_peak, begin["live"]):
+            scope.own_peak = max(scope.own_peak, peak + found)
+            sample.timeline.append(((sample.timeline[-1][0] + end["t_ns"]) // 2, peak + found))
+        if inner_peaks:
+            inner_peaks[-1] = max(inner_peaks[-1], peak)
+        if len(opened) == 1:
+            sample.phases.append((scope.path[-1], begin["t_ns"], end["t_ns"]))
+
+    for record in records:
+        if record["phase"] == "end":
+            close(record)
+        else:
+            opened.append((_child(opened[-1][0], record) if opened else sample.root, record))
+            inner_peaks.append(0)
+        sample.timeline.append((record["t_ns"], record["live"] + found))
+    sample.left_open = list(opened[-1][0].path) if opened else []
+    while opened:
+        close({**records[-1], "peak": 0})
+    return sample
+
+
+def _child(parent: Scope, begin: dict[str, Any]) -> Scope:
+    name = begin["name"]
+    return parent.children.setdefault(name, Scope((*parent.path, name), begin["site"], begin["kind"]))
+
+
+def _death(header: dict[str, Any], samples: list[Sample], breadcrumb: Path) -> str | None:
+    rank = header["rank"]
+    if death := header["death"]:
+        how = "ran out of memory" if death["out_of_memory"] else f"ended with {death['error']}"
+        return f"Rank {rank} {how} at step {death['step']}, in {' > '.join(death['scope'])}."
+    if not breadcrumb.exists() or not breadcrumb.stat().st_size:
+        return None
+    crumb = read_document(breadcrumb, FORMAT_VERSION)
+    scope = next((each.left_open for each in samples if each.step == crumb["step"]), None) or crumb["scope"]
+    step = crumb["step"] - (scope[:1] != ["step"])
+    return (
+        f"Rank {rank} was last seen at step {step}, in {' > '.join(scope) or 'no scope'}. "
+        "Unless it is still running it was killed there, as the kernel does when the host runs out of memory."
+    )

@@ -1,0 +1,61 @@
+"""`timings.jsonl`, the raw rows behind each straggler report, and the reports again from them.
+
+Each launch opens with a line of `start`, `hosts` and thresholds. A line per window follows, in microseconds.
+"""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from harness.diag.files import read_records, write_whole
+from harness.diag.stragglers.config import ScoreThresholds, StragglerConfig
+from harness.diag.stragglers.report import TIMES, Detector
+from harness.errors import UserError
+
+FORMAT_VERSION = 1
+TIMINGS, REPORTS = "timings.jsonl", "stragglers.jsonl"
+
+
+def opening(start: int, hosts: Sequence[str], config: StragglerConfig) -> dict[str, Any]:
+    thresholds = {"threshold": config.threshold, "scores": dataclasses.asdict(config.scores)}
+    return {"start": start, "hosts": list(hosts), "columns": TIMES, **thresholds}
+
+
+def detector_for(launch: dict[str, Any]) -> Detector:
+    return Detector(launch["hosts"], launch["threshold"], ScoreThresholds(**launch["scores"]))
+
+
+def judge(detector: Detector, window: dict[str, Any]) -> dict[str, Any]:
+    """`window` holds `times` [ranks, steps, TIMES], `work` [ranks, steps] and each section's median per rank."""
+    work = np.array(window["work"], dtype=np.float64)
+    seconds = np.array(window["times"], dtype=np.float64).reshape(*work.shape, len(TIMES)) / 1e6
+    sections = {name: [us and us / 1e6 for us in medians] for name, medians in window["sections"].items()}
+    return detector.report(window["step"], np.dstack([seconds, work]), sections)
+
+
+def as_line(record: dict[str, Any]) -> str:
+    return json.dumps({**record, "version": FORMAT_VERSION}) + "\n"
+
+
+def replay(path: Path) -> list[dict[str, Any]]:
+    reports: list[dict[str, Any]] = []
+    detector = None
+    for record in read_records(path, FORMAT_VERSION):
+        if "start" in record:  # a resume takes the later steps again
+            detector = detector_for(record)
+            reports = [report for report in reports if report["step"] <= record["start"]]
+        elif detector is None:
+            raise UserError(f"{path} lacks its opening line. Restore it from a copy.")
+        else:
+            reports.append(judge(detector, record))
+    return reports
+
+
+def rebuild_reports(diag: Path) -> Path:
+    """A file that is right already is left alone, as a running job may have it open."""
+    path, text = diag / REPORTS, "".join(map(as_line, replay(diag / TIMINGS)))
+    return path if path.is_file() and path.read_bytes() == text.encode() else write_whole(path, text)

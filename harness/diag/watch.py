@@ -1,0 +1,124 @@
+"""The straggler detector for a training loop of your own. It needs torch and numpy, and no config or run."""
+
+import socket
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from harness.diag.clock import COMPUTE, StepClock
+from harness.diag.diagnostic import Post
+from harness.diag.stragglers.config import StragglerConfig
+from harness.diag.stragglers.monitor import StragglerMonitor
+from harness.diag.stragglers.timings import REPORTS, TIMINGS
+from harness.engine.observer import StepRecord
+from harness.errors import UserError
+from harness.schema import parse
+from harness.trace import scope
+from harness.world import World
+
+__all__ = ["StragglerWatch", "scope"]
+
+B = TypeVar("B")
+
+
+class StragglerWatch:
+    """Enter it on every rank, once the process group exists. All ranks must take equally many steps.
+
+    `model` tells the device, and where a DDP backward pass stops computing and starts waiting. `settings` are the
+    keys of `diag.straggler`. A step's time is compute, but for what lies in `scope("data")` or `scope("wait")`.
+    """
+
+    def __init__(self, folder: str | Path, model: nn.Module | None = None, **settings: Any) -> None:
+        self._folder = Path(folder).expanduser()
+        self._parameters = [each for each in model.parameters() if each.requires_grad] if model is not None else []
+        self._config = parse(StragglerConfig, settings)
+        self._monitor: StragglerMonitor | None = None
+        self._steps = 0
+
+    @property
+    def report(self) -> dict[str, Any] | None:
+        """On rank 0, the latest line of `stragglers.jsonl`."""
+        return self._monitor.latest if self._monitor else None
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            if self._config.active:
+                self._begin(stack)
+            self._resources = stack.pop_all()
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self._resources.__exit__(kind, error, traceback)
+
+    @contextmanager
+    def step(self, work: float = 1.0) -> Iterator[StepRecord]:
+        """One training step. Give its `work`, such as tokens with padding, here or as the yielded record's `.work`."""
+        record = StepRecord(step=self._steps + 1, work=work)
+        with scope("step"):
+            yield record
+        self._completed(record)
+
+    def steps(self, batches: Iterable[B], work: Callable[[B], float] = lambda _: 1.0) -> Iterator[B]:
+        """Make each turn of `for batch in watch.steps(loader)` a step, whose wait for the batch is `data`."""
+        source = iter(batches)
+        while True:
+            with scope("step"):
+                with scope("data"):
+                    try:
+                        batch = next(source)
+                    except StopIteration:
+                        return
+                record = StepRecord(step=self._steps + 1, work=work(batch))
+                yield batch
+            self._completed(record)
+
+    def _begin(self, stack: ExitStack) -> None:
+        world = World(device=self._parameters[0].device if self._parameters else _default_device())
+        if dist.is_initialized():
+            world.rank, world.size = dist.get_rank(), dist.get_world_size()
+            world.host_group = None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+        hosts, taken = zip(*world.gather((socket.gethostname(), (self._folder / TIMINGS).exists())), strict=True)
+        if taken[0]:
+            raise UserError(f"{self._folder} already holds {TIMINGS} and {REPORTS}. Give StragglerWatch a new folder.")
+        clock = stack.enter_context(StepClock(world.device, sections=self._config.times_sections))
+        monitor = StragglerMonitor(Post(world, self._folder), self._config, clock, hosts, (*COMPUTE, "other"))
+        self._monitor = stack.enter_context(monitor)
+        tail = stack.enter_context(_BackwardTail())
+        for parameter in self._parameters:
+            stack.enter_context(parameter.register_post_accumulate_grad_hook(tail.on_gradient))
+
+    def _completed(self, record: StepRecord) -> None:
+        self._steps, record.work = record.step, float(record.work)
+        if self._monitor:
+            self._monitor.on_step(record)
+        for line in record.notes + record.alerts:
+            print(line, file=sys.stderr, flush=True)
+
+
+class _BackwardTail(ExitStack):
+    """Traces as `wait` what `backward()` does once its graph has run, which under DDP is to await the all-reduce.
+
+    Autograd then calls its queued callbacks in order. Ours is queued at the first gradient, ahead of DDP's, and
+    queues a second one, behind DDP's.
+    """
+
+    _pass = -1
+
+    def on_gradient(self, _: Tensor) -> None:
+        if self._pass != (current := torch._C._current_graph_task_id()):
+            self._pass = current
+            torch.autograd.Variable._execution_engine.queue_callback(self._wait)
+
+    def _wait(self) -> None:
+        self.enter_context(scope("wait"))
+        torch.autograd.Variable._execution_engine.queue_callback(self.close)
+
+
+def _default_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")

@@ -1,0 +1,105 @@
+"""The geometry of line charts. A long series is drawn as the mean of each stretch, inside the band of its extremes."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.report.page.render import number, short
+
+Values = NDArray[np.float64]
+
+_LEFT, _RIGHT, _TOP, _BOTTOM = 52, 14, 8, 22  # margins, in pixels
+_MOST_POINTS = 240
+_MOST_DOTS = 30
+
+
+class Curve(NamedTuple):
+    x: Values
+    y: Values
+
+
+@dataclass(frozen=True)
+class Line:
+    label: str
+    path: str  # SVG points
+    band: str
+    dots: list[tuple[float, float]]
+    readings: list[tuple[float, str, str]]  # for the pointer: pixel, x and y in words
+
+
+@dataclass(frozen=True)
+class Axis:
+    low: float
+    high: float
+    start: float  # pixels
+    end: float
+
+    def __call__(self, values: Values | float) -> Values:
+        share = (np.asarray(values) - self.low) / (self.high - self.low)
+        return np.round(self.start + share * (self.end - self.start), 1)
+
+    def ticks(self, words: Callable[[float], str], *, whole: bool = False) -> list[tuple[float, str]]:
+        rough = (self.high - self.low) / 5
+        power = 10 ** math.floor(math.log10(rough))
+        gap = max(next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough), whole)
+        places = range(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)
+        return [(float(self(place * gap)), words(place * gap)) for place in places]
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    width: int
+    height: int
+    x: Axis
+    y: Axis
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    lines: list[Line]
+
+
+def line_chart(
+    title: str,
+    curves: Mapping[str, Curve],
+    *,
+    width: int = 360,
+    height: int = 190,
+    from_zero: bool = False,
+    words: Callable[[float], str] | None = None,
+    most_points: int = _MOST_POINTS,
+) -> Chart | None:
+    """None if there is no finite value to draw."""
+    finite = {label: Curve(x[np.isfinite(y)], y[np.isfinite(y)]) for label, (x, y) in curves.items()}
+    finite = {label: curve for label, curve in finite.items() if len(curve.x)}
+    if not finite:
+        return None
+    xs, ys = (np.concatenate(values) for values in zip(*finite.values(), strict=True))
+    x = Axis(xs.min(), max(xs.max(), xs.min() + 1), _LEFT, width - _RIGHT)
+    low, high = min(ys.min(), 0) if from_zero else ys.min(), ys.max()
+    room = max(0.06 * (high - low), 1e-3 * abs(high)) or 1.0
+    y = Axis(low if low == 0 else low - room, high + room, height - _BOTTOM, _TOP)
+    lines = [_line(label, curve, x, y, words or number, most_points) for label, curve in finite.items()]
+    return Chart(title, width, height, x, y, x.ticks(short, whole=True), y.ticks(words or short), lines)
+
+
+def _line(label: str, curve: Curve, x: Axis, y: Axis, words: Callable[[float], str], most_points: int) -> Line:
+    starts = np.unique(np.linspace(0, len(curve.x), most_points, endpoint=False).astype(int))
+    counts = np.diff(starts, append=len(curve.x))
+    at, mean = (np.add.reduceat(values, starts) / counts for values in curve)
+    band = ""
+    if len(starts) < len(curve.x):
+        lows, highs = np.minimum.reduceat(curve.y, starts), np.maximum.reduceat(curve.y, starts)
+        band = f"{_points(x(at), y(highs))} {_points(x(at)[::-1], y(lows)[::-1])}"
+    dots = list(zip(x(at).tolist(), y(mean).tolist(), strict=True)) if len(at) <= _MOST_DOTS else []
+    readings = [
+        (float(x(place)), f"{place:,.0f}", words(value)) for place, value in zip(at, mean.tolist(), strict=True)
+    ]
+    return Line(label, _points(x(at), y(mean)), band, dots, readings)
+
+
+def _points(xs: Values, ys: Values) -> str:
+    return " ".join(f"{x:g},{y:g}" for x, y in zip(xs.tolist(), ys.tolist(), strict=True))

@@ -1,0 +1,130 @@
+"""The ranks side by side: who was slow when, and how a step's time divides."""
+
+import io
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from harness.diag.files import rank_folders, read_records
+from harness.diag.phases.read import Group, parse_lines
+from harness.report.page.charts import Values
+
+_TAIL_BYTES = 200_000  # about 300 steps of a phase log, which may be of any length
+_MOST_ROWS, _MOST_COLUMNS = 64, 100
+_IDLE = ("wait", "other")
+
+
+class Busy(NamedTuple):
+    """Each rank's own time, without waiting, in the stretch of steps that ends at `step`."""
+
+    step: int
+    ms: list[float]
+
+
+@dataclass
+class Stragglers:
+    """A summary of `stragglers.jsonl`, which may be too large to hold."""
+
+    busy: list[Busy] = field(default_factory=list)
+    confirmed: dict[tuple[int, str], list[tuple[dict[str, Any], dict[str, Any]]]] = field(default_factory=dict)
+    suspected: int = 0  # windows
+    judged: int = 0
+    communication_bound: int = 0
+    latest: dict[str, Any] | None = None  # the last report with timings
+
+
+class Cell(NamedTuple):
+    column: int
+    row: int
+    excess: float  # over the typical rank, as a share of its time
+
+
+@dataclass(frozen=True)
+class HeatMap:
+    rows: list[str]
+    columns: list[int]  # the last step of each
+    cells: list[Cell]
+
+
+def read_stragglers(path: Path) -> Stragglers:
+    found = Stragglers()
+    for report in read_records(path):
+        found.judged += report["judged"]
+        found.suspected += bool(report["suspects"])
+        found.communication_bound += report["judged"] and report["communication_bound"]
+        window = {"step": report["step"], "steps": report["steps"]}
+        for straggler in report["stragglers"]:
+            found.confirmed.setdefault((straggler["rank"], straggler["cause"]), []).append((straggler, window))
+        if report["ranks"]:
+            found.latest = report
+            own = [row["data_ms"] + row["compute_ms"] + row["gc_ms"] for row in report["ranks"]]
+            found.busy.append(Busy(report["step"], own))
+    return found
+
+
+def recent_steps(diag: Path) -> dict[int, list[Group]]:
+    """The warm steps at the end of each rank's phase log."""
+    steps = {}
+    for rank, folder in rank_folders(diag).items():
+        if (path := folder / "phases.log").is_file():
+            with path.open("rb") as file:
+                file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
+                groups = parse_lines(path, io.TextIOWrapper(file, "utf-8", errors="replace")).keyed.values()
+            if warm := [group for group in groups if not group.cold and not group.traced]:
+                steps[rank] = warm
+    return steps
+
+
+def breakdown(steps: dict[int, list[Group]]) -> dict[str, dict[str, float]]:
+    """Mean milliseconds per phase, for each rank or for each run of ranks."""
+    phases = list(dict.fromkeys(name for groups in steps.values() for group in groups for name in group.phases))
+    means = [[np.mean([group.phases.get(name, 0) for group in own]) / 1e6 for name in phases] for own in steps.values()]
+    return {
+        _label([*steps][first : first + size]): dict(zip(phases, np.mean(means[first : first + size], 0), strict=True))
+        for first, size in _stretches(len(steps), _MOST_ROWS)
+    }
+
+
+def busy_by_step(steps: dict[int, list[Group]]) -> list[Busy]:
+    by_step: dict[int, list[float]] = {}
+    for rank, groups in steps.items():
+        for group in groups:
+            own = sum(ns for name, ns in group.phases.items() if name not in _IDLE) / 1e6
+            by_step.setdefault(group.step or 0, [math.nan] * (max(steps) + 1))[rank] = own
+    return [Busy(*item) for item in sorted(by_step.items())]
+
+
+def heat_map(busy: list[Busy]) -> HeatMap | None:
+    """Stretches of time are averaged. A row of several ranks shows its worst."""
+    ranks = max((len(each.ms) for each in busy), default=0)
+    if ranks < 2:
+        return None
+    times = np.full((len(busy), ranks), np.nan)  # a resume may change the number of ranks
+    for place, each in enumerate(busy):
+        times[place, : len(each.ms)] = each.ms
+    rows, columns, cells = _stretches(ranks, _MOST_ROWS), _stretches(len(busy), _MOST_COLUMNS), []
+    for column, (first, size) in enumerate(columns):
+        excess = _excess(times[first : first + size])
+        worst = [np.fmax.reduce(excess[rank : rank + count]) for rank, count in rows]
+        cells += [Cell(column, row, float(value)) for row, value in enumerate(worst) if not np.isnan(value)]
+    labels = [_label(list(range(ranks))[rank : rank + count]) for rank, count in rows]
+    return HeatMap(labels, [busy[first + size - 1].step for first, size in columns], cells)
+
+
+def _excess(times: Values) -> Values:
+    """[steps, ranks] -> [ranks]. The typical rank is the lower median, so of two it is the faster."""
+    counts = np.isfinite(times).sum(axis=0)
+    means = np.where(counts > 0, np.nansum(times, axis=0) / np.maximum(counts, 1), np.nan)
+    return means / max(np.nanpercentile(means, 50, method="lower"), 1e-9) - 1
+
+
+def _stretches(count: int, most: int) -> list[tuple[int, int]]:
+    size = max(1, math.ceil(count / most))
+    return [(first, min(size, count - first)) for first in range(0, count, size)]
+
+
+def _label(ranks: list[int]) -> str:
+    return f"rank {ranks[0]}" if len(ranks) == 1 else f"{ranks[0]}-{ranks[-1]}"

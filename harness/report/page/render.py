@@ -1,0 +1,53 @@
+"""Fills the templates. Everything from a run is escaped, and a page can load nothing from anywhere."""
+
+import math
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from harness.diag.files import write_whole
+from harness.diag.scopes.analysis import size
+
+FORMAT_VERSION = 1
+_SUFFIXES = ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k"))
+
+
+def write_page(path: Path, template: str, **values: Any) -> Path:
+    return write_whole(path, _environment().get_template(template).render(version=FORMAT_VERSION, **values))
+
+
+def number(value: Any) -> str:
+    """Four significant digits, but every digit of a count. Anything that is not a number stays as it is."""
+    if value is None or (isinstance(value, float) and not math.isfinite(value)):
+        return "\N{EN DASH}"
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return str(value)
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
+
+
+def short(value: float) -> str:
+    """For an axis: 25k."""
+    scale, suffix = next((pair for pair in _SUFFIXES if abs(value) >= pair[0]), (1, ""))
+    return f"{value / scale:.4g}{suffix}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{1000 * seconds:.3g} ms"
+    if seconds < 120:
+        return f"{seconds:.3g} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min"
+
+
+@cache
+def _environment() -> Environment:
+    loader = PackageLoader("harness.report.page")
+    environment = Environment(
+        loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"number": number, "size": size, "duration": duration}
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    return environment

@@ -1,0 +1,52 @@
+"""`scope_stats.html`, from `scope_stats.jsonl`."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from harness.diag.scopes.analysis import Sample, load, size
+from harness.engine.findings import Findings
+from harness.report.page.charts import Curve, line_chart
+from harness.report.page.render import write_page
+
+_SCOPES_SHOWN = 10
+_MOST_POINTS = 4000
+
+
+def publish_scopes(folder: Path) -> Findings:
+    stats = load(folder)
+    if not stats.samples and not stats.death:
+        return Findings()
+    samples = sorted(stats.samples, key=lambda sample: (-sample.root.peak, -sample.step))
+    views = [_view(sample) for sample in samples]
+    page = write_page(folder / "scope_stats.html", "scopes.html", stats=stats, views=views)
+    findings = Findings(pages={"diag/scope_stats": page})
+    if samples:
+        findings.notes.append(f"scope-stats: {peak_words(samples[0])} See {page}.")
+        findings.numbers["memory/sampled_peak_bytes"] = samples[0].root.peak
+        findings.tables["memory/peak_scopes"] = [
+            {"scope": " > ".join(scope.path), "site": scope.site, "peak": scope.own_peak, "allocated": scope.allocated}
+            for scope in samples[0].highest(_SCOPES_SHOWN)
+        ]
+    return findings
+
+
+def peak_words(sample: Sample) -> str:
+    path = sample.peak_chain[-1].path
+    where = path[-1] if len(path) < 3 else f"{path[-1]}, in {path[1]}"
+    return f"{where} set the peak of {size(sample.root.peak)} at step {sample.step}."
+
+
+def _view(sample: Sample) -> dict[str, Any]:
+    ns, live = np.array(sample.timeline, dtype=np.float64).T
+    curves = {"live": Curve(ns / 1e6, live)}
+    chart = line_chart(
+        "Bytes live, by milliseconds into the step",
+        curves,
+        width=1100,
+        height=230,
+        words=size,
+        most_points=_MOST_POINTS,
+    )
+    return {"sample": sample, "chart": chart, "highest": sample.highest(_SCOPES_SHOWN), "chain": sample.peak_chain}

@@ -1,0 +1,103 @@
+"""`report.html` of a sweep: the rankings, the jobs' curves together, and what differs between them."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from harness.diag.files import flattened, read_document, read_settings
+from harness.errors import UserError
+from harness.report.page.charts import Axis, Chart, line_chart
+from harness.report.page.evidence import Problems, as_setting, read_metrics
+from harness.report.page.render import number, write_page
+from harness.report.page.verdicts import TONES, Verdict
+
+_MOST_CURVES = 8
+
+
+def write_sweep_report(folder: Path) -> Path:
+    sweep, problems = read_document(folder / "sweep.json"), Problems()
+    try:
+        jobs = {int(job["job"]): _job(folder, job, problems) for job in sweep["jobs"]}
+        rankings = [_ranking(folder, ranking, jobs, problems) for ranking in sweep["rankings"] if ranking["rows"]]
+        found = list(_verdicts(jobs, rankings))
+    except (LookupError, TypeError, ValueError) as error:
+        raise UserError(
+            f"{folder / 'sweep.json'} is not as Lockstep wrote it ({error!r}). Run the sweep again."
+        ) from None
+    found += [Verdict("warn", "Part of this page is missing.", problem) for problem in problems.found]
+    settings = [job["settings"] for job in jobs.values() if job["settings"]]
+    keys = dict.fromkeys(key for each in settings for key in each)
+    varied = [key for key in keys if any(each.get(key) != settings[0].get(key) for each in settings)]
+    return write_page(
+        folder / "report.html",
+        "sweep.html",
+        name=folder.resolve().name,
+        verdicts=found,
+        jobs=jobs,
+        rankings=rankings,
+        varied=varied,
+        common={key: settings[0][key] for key in keys if key not in varied},
+    )
+
+
+def _job(sweep: Path, job: dict[str, Any], problems: Problems) -> dict[str, Any]:
+    folder = sweep / str(int(job["job"]))
+    settings = flattened(problems.read(folder, read_settings, {}))
+    record = folder / "run.json"
+    facts: dict[str, Any] = problems.read(record, read_document, {}) if record.exists() else {}
+    return {
+        **{key: job[key] for key in ("name", "status", "metric", "value")},
+        "tone": TONES.get(job["status"], "warn"),
+        "error": job.get("error") or facts.get("error") or "",
+        "has_page": (folder / "report.html").is_file(),
+        "settings": {key: as_setting(value) for key, value in settings.items()},
+    }
+
+
+def _ranking(folder: Path, ranking: dict[str, Any], jobs: dict[int, Any], problems: Problems) -> dict[str, Any]:
+    """Each row with its mean, spread and seeds placed on one scale, in percent."""
+    values = [[jobs[job]["value"] for job in row["jobs"] if jobs[job]["value"] is not None] for row in ranking["rows"]]
+    ends = [[row["mean"] + sign * (row["spread"] or 0) for sign in (-1, 1)] for row in ranking["rows"]]
+    extent = [value for group in (*values, *ends) for value in group]
+    room = 0.05 * (max(extent) - min(extent)) or 1.0
+    scale = Axis(min(extent) - room, max(extent) + room, 0, 100)
+    rows = [
+        {**row, "at": scale(row["mean"]), "reach": [*map(scale, own_ends)], "dots": [*map(scale, own)]}
+        for row, own, own_ends in zip(ranking["rows"], values, ends, strict=True)
+    ]
+    title = f"{ranking['metric']} ({'higher' if ranking['higher_is_better'] else 'lower'} is better)"
+    return {**ranking, "title": title, "rows": rows, "charts": list(_charts(folder, ranking, problems))}
+
+
+def _charts(folder: Path, ranking: dict[str, Any], problems: Problems) -> Iterator[Chart]:
+    """The first job of each of the best settings."""
+    names = dict.fromkeys([ranking["metric"], "eval/loss", "train/loss"])
+    metrics = {
+        f"{row['name']} (job {job})": read_metrics(folder / str(int(job)) / "metrics.jsonl", problems, set(names))
+        for row in ranking["rows"][:_MOST_CURVES]
+        for job in row["jobs"][:1]
+    }
+    for name in names:
+        if chart := line_chart(name, {label: own[name] for label, own in metrics.items() if name in own}):
+            yield chart
+
+
+def _verdicts(jobs: dict[int, Any], rankings: list[dict[str, Any]]) -> Iterator[Verdict]:
+    counts = Counter(job["status"] for job in jobs.values())
+    others = ", ".join(f"{count} {status}" for status, count in counts.items() if status != "finished")
+    tone = "bad" if counts["failed"] else "warn" if others or not jobs else "good"
+    yield Verdict(tone, f"{counts['finished']} of {len(jobs)} jobs finished.", others and f"{others}.")
+    for ranking in rankings:
+        best, *rest = ranking["rows"]
+        detail = f"{ranking['metric']} is {number(best['mean'])}"
+        if rest:
+            lead, spreads = abs(best["mean"] - rest[0]["mean"]), [best["spread"], rest[0]["spread"]]
+            detail += f", ahead of {rest[0]['name']} by {number(lead)}"
+            if None in spreads:
+                detail += ". One seed cannot tell that from chance"
+            elif lead <= sum(spreads):
+                detail += ", which is within the spread over seeds"
+        yield Verdict(
+            "good" if rest else "note", f"{'Best' if rest else 'Alone in its metric'}: {best['name']}.", f"{detail}."
+        )

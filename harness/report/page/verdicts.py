@@ -1,0 +1,135 @@
+"""What a reader of a run's page must know first."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from harness.diag.deps import analysis as deps
+from harness.diag.deps.text import gradient_words
+from harness.diag.files import rank_folders, read_document, read_records
+from harness.diag.scopes import analysis as scopes
+from harness.diag.stragglers.report import alert
+from harness.report.page.evidence import Evidence
+from harness.report.page.ranks import Stragglers
+from harness.report.page.scopes import peak_words
+
+TONES = {"finished": "good", "stopped": "warn", "running": "warn", "failed": "bad"}  # by status
+
+_URGENCY = ("bad", "warn", "good", "note")
+_MOST_OF_A_KIND = 4
+# A diagnostic's name, its switch, and a file that it leaves in diag/.
+_PROMISED = (
+    ("dep-gen", "diag.dep_gen.enabled", "rank*/deps.json"),
+    ("scope-stats", "diag.scope_stats.enabled", "rank*/scope_stats.html"),
+    ("The profiler", "diag.profiler.enabled", "rank*/profile_step*.json"),
+    ("The phase log", "diag.phases.enabled", "rank*/phases.log"),
+    ("The straggler detector", "diag.straggler.enabled", "stragglers.jsonl"),
+)
+
+
+class Verdict(NamedTuple):
+    tone: str
+    title: str
+    detail: str = ""
+
+
+def verdicts(run: Evidence, stragglers: Stragglers) -> list[Verdict]:
+    """The ending first, then the worst."""
+    diag = run.folder / "diag"
+    sources = [
+        (diag / "hang_report.json", _hang(diag / "hang_report.json")),
+        (diag / "stragglers.jsonl", _stragglers(run, stragglers)),
+        (run.folder / "run.json", _record(run)),
+        (diag / "rank*" / deps.DOCUMENT, _graph(diag)),
+        (diag / "rank*" / scopes.RECORDS, _memory(diag)),
+        (diag / "rank*" / "problems.jsonl", _complaints(run)),
+    ]
+    found: list[Verdict] = []
+    for path, source in sources:
+        with run.problems.reading(path):
+            own = list(source)
+            more = len(own) - _MOST_OF_A_KIND
+            found += own if more < 2 else [*own[:_MOST_OF_A_KIND], Verdict("note", f"{more} more are in {path.name}.")]
+    found += [Verdict("warn", "Part of this page is missing.", problem) for problem in run.problems.found]
+    return [_ending(run), *sorted(found, key=lambda verdict: _URGENCY.index(verdict.tone))]
+
+
+def silent_diagnostics(run: Evidence) -> list[str]:
+    """Those that the config enables, but that left nothing. After a kill they could not say so themselves."""
+    off = "diag.straggler.enabled" if run.settings.get("diag.straggler.level") == 0 else None
+    enabled = [(name, pattern) for name, switch, pattern in _PROMISED if run.settings.get(switch) and switch != off]
+    diag = run.folder / "diag"
+    return [name for name, pattern in enabled if not any(file.stat().st_size for file in diag.glob(pattern))]
+
+
+def _ending(run: Evidence) -> Verdict:
+    status, cause = str(run.facts.get("status")), run.facts.get("error") or run.facts.get("stopped_by") or ""
+    if status == "finished":
+        return Verdict("good", f"Finished {run.step:,} steps.")
+    if status == "running":
+        return Verdict("warn", f"No ending is recorded after step {run.step:,}.", "It is still running, or was killed.")
+    return Verdict(TONES.get(status, "warn"), f"{status.capitalize()} after step {run.step:,}.", cause)
+
+
+def _hang(path: Path) -> Iterator[Verdict]:
+    if path.exists():
+        yield Verdict("bad", "The watchdog reported:", read_document(path)["verdict"])
+
+
+def _stragglers(run: Evidence, found: Stragglers) -> Iterator[Verdict]:
+    for windows in sorted(found.confirmed.values(), key=len, reverse=True):
+        title, *rest = alert(*windows[-1]).splitlines()
+        yield Verdict("warn", title, f"{' '.join(rest)} Confirmed in {len(windows):,} of {found.judged:,} windows.")
+    if 2 * found.communication_bound > found.judged:
+        yield Verdict(
+            "warn", "Communication-bound.", "Every rank mostly waits. Raise the step size, or check the network."
+        )
+    if found.confirmed or run.facts.get("world_size") == 1:
+        return
+    if found.judged:
+        passing = f", of which {found.suspected:,} had a passing suspect" if found.suspected else ""
+        yield Verdict("good", "No straggler.", f"Judged in {found.judged:,} window(s){passing}.")
+    elif found.busy:
+        yield Verdict("note", "Stragglers were not judged.", "Too few steps were timed.")
+
+
+def _record(run: Evidence) -> Iterator[Verdict]:
+    if skipped := run.last("train/skipped_steps"):
+        yield Verdict("warn", f"{skipped:,.0f} step(s) were skipped.", "Their loss or gradient was not finite.")
+    if empty := run.last("train/empty_steps"):
+        yield Verdict("warn", f"{empty:,.0f} step(s) had nothing to learn from.", "They changed no weight.")
+    if len({(each["effective"], each["torch_npu_loaded"]) for each in run.facts.get("autoload", [])}) > 1:
+        yield Verdict("warn", "The ranks differ in their autoload state.")
+    if warnings := run.facts.get("data", {}).get("warnings"):
+        yield Verdict("warn", "The data drew warnings.", "\n".join(warnings))
+    if resumes := run.facts.get("resumes"):
+        places = "; ".join(f"after step {each['step']:,} on {each['world_size']} rank(s)" for each in resumes)
+        yield Verdict("note", "Resumed", f"{places}.")
+
+
+def _graph(diag: Path) -> Iterator[Verdict]:
+    """From the lowest rank that recorded one, which knows the others' collectives."""
+    for folder in [each for each in rank_folders(diag).values() if (each / deps.DOCUMENT).exists()][:1]:
+        graph = deps.load(folder)
+        sound = graph.agreement.same and graph.document["parameters_without_gradient"] == []
+        tone = "good" if sound else "bad" if graph.agreement.same is False else "warn"
+        yield Verdict(tone, gradient_words(graph), graph.agreement.words)
+
+
+def _memory(diag: Path) -> Iterator[Verdict]:
+    recorded = [scopes.load(folder) for folder in rank_folders(diag).values() if (folder / scopes.RECORDS).exists()]
+    yield from (Verdict("warn", stats.death) for stats in recorded if stats.death)
+    if samples := [(sample, stats.header["rank"]) for stats in recorded for sample in stats.samples]:
+        sample, rank = max(samples, key=lambda pair: (pair[0].root.peak, pair[0].step))
+        yield Verdict("note", f"Memory was highest on rank {rank}.", peak_words(sample))
+
+
+def _complaints(run: Evidence) -> Iterator[Verdict]:
+    """A complaint of having produced nothing is out of date once a resume has produced something."""
+    silent = silent_diagnostics(run)
+    folders = rank_folders(run.folder / "diag").values()
+    said = [problem for folder in folders for problem in read_records(folder / "problems.jsonl")]
+    current = [each for each in said if not each["idle"] or each["diagnostic"] in silent or each["step"] == run.step]
+    yield from (Verdict("warn", message) for message in dict.fromkeys(each["message"] for each in current))
+    unexplained = [name for name in silent if all(each["diagnostic"] != name for each in current)]
+    yield from (Verdict("warn", f"{name} was enabled but produced nothing.") for name in unexplained)
