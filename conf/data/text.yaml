@@ -1,3 +1,4 @@
+_target_: harness.data.config.TextConfig
 path: null  # a file, folder or glob, or hf:NAME[:CONFIG][@SPLIT]; null takes the built-in data
 builtin: auto  # passages, instructions or preferences; auto takes preferences for pairs, else passages
 

@@ -2,17 +2,22 @@
 
 import json
 import sys
+from collections import Counter
 from itertools import groupby
 from typing import Any
 
-from harness.data.config import DataConfig
-from harness.data.examples import Document
+from harness.data.config import TextConfig
+from harness.data.examples import Document, Splits
+from harness.data.images.catalogue import NONE
+from harness.data.images.dataset import ImageSplits
 from harness.data.text.load import load_text_data
 
 _SHOWN_CHARS = 600  # of each stretch of the sample
+_SHOWN_CLASSES = 10
+_WHOLE_IMAGE = 2**16  # pixels a side, so that the sample is not decoded at a reduced size
 
 
-def describe(config: DataConfig, tokenizer: Any, *, pairs: bool, as_json: bool) -> None:
+def describe(config: TextConfig, tokenizer: Any, *, pairs: bool, as_json: bool) -> None:
     splits = load_text_data(config, tokenizer, pairs=pairs)
     example = splits.train[0]
     names = ("chosen", "rejected") if pairs else ("document",)
@@ -28,6 +33,39 @@ def describe(config: DataConfig, tokenizer: Any, *, pairs: bool, as_json: bool) 
         lines += ["", f"{title} (targets are between [[ and ]])", "".join(map(_marked, stretches))]
     # Plain print, not rich: the text is the user's, and must be read neither as markup nor by the terminal.
     print(_printable("\n".join(lines)))
+
+
+def describe_images(splits: Splits[Any], *, as_json: bool) -> None:
+    assert isinstance(splits, ImageSplits)
+    summary, train = splits.summary, splits.train
+    sizes = Counter(splits.classes[label] for label in train.labelled().labels.tolist())
+    example, label = train[0], train.labels[0]
+    image = example.read(_WHOLE_IMAGE)
+    sample = {
+        "index": example.index,
+        "name": train.catalogue.name(example.index),
+        "label": None if label == NONE else splits.classes[label],
+        "size": image.size if image else None,
+    }
+    if as_json:
+        about_text = {"tokens": 0, "targets": 0, "truncated": 0}
+        found = {"fingerprint": splits.fingerprint, "train_classes": dict(sorted(sizes.items())), "sample": sample}
+        print(json.dumps(about_text | summary | found))
+        return
+    largest = [f"{name} ({count:,})" for name, count in sizes.most_common(_SHOWN_CLASSES)]
+    rows = {
+        "Format": summary["format"],
+        "Images": "{examples:,}, of which {labelled:,} have a label".format_map(summary),
+        "Split": "{train_examples:,} to train on, {eval_examples:,} to evaluate".format_map(summary),
+        "Classes": f"{summary['classes']:,}"
+        + ": " * bool(sizes)
+        + ", ".join(largest + ["..."] * (len(sizes) > len(largest))),
+        "Groups": f"{summary['groups']:,}",
+        "Skipped": f"{summary['skipped']:,}" if summary["checked"] else "not known: over data.check_up_to files",
+        "Sample": ", ".join(f"{key} {value}" for key, value in sample.items()),
+    }
+    lines = [*rows.items(), *(("Warning", warning) for warning in summary["warnings"])]
+    print(_printable("\n".join(f"{label:<12}{value}" for label, value in lines)))
 
 
 def _rows(summary: dict[str, Any]) -> dict[str, str]:

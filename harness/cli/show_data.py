@@ -12,10 +12,17 @@ def main(arguments: list[str]) -> None:
     options = parser.parse_intermixed_args(arguments)
     config = shared.compose(options)
 
-    from harness.cli.data import describe
+    from harness.cli.data import describe, describe_images
+    from harness.data.config import TextConfig
+    from harness.data.images.config import ImageConfig
     from harness.models.source import ModelSource
     from harness.report.console import TaskProgress, make_console
     from harness.trace import listening
 
     with closing(TaskProgress(make_console(stderr=True))) as bars, listening(bars):
-        describe(config.data, ModelSource(config.model).tokenizer, pairs=config.loss.reads_pairs, as_json=options.json)
+        source = ModelSource(config.model)
+        if isinstance(config.data, ImageConfig):
+            describe_images(config.loss.load_data(config.data, source), as_json=options.json)
+        else:
+            text = config.data.as_kind(TextConfig)
+            describe(text, source.tokenizer, pairs=config.loss.reads_pairs, as_json=options.json)

@@ -7,6 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 from torch import Tensor
 
 from harness.data.examples import FILLER_INDEX, Example
+from harness.data.randomness import StepDraws
 
 E_contra = TypeVar("E_contra", bound=Example, contravariant=True)
 
@@ -32,6 +33,10 @@ class Collator(Generic[E_contra]):
     def __call__(self, offered: Sequence[E_contra]) -> Batch:
         """Batch at least one of `offered`, which come longest first. The loader offers the rest again."""
         raise NotImplementedError
+
+    def for_step(self, draws: StepDraws) -> "Collator[E_contra]":
+        """The collator for one step's examples. One that augments them takes its randomness from `draws`."""
+        return self
 
     def check_longest(self, length: int) -> None:
         """Raise `UserError`, before any model loads, if an example of this length cannot be batched."""

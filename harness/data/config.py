@@ -1,11 +1,11 @@
-"""Settings for text data. Their defaults are in conf/data/text.yaml."""
+"""Settings that all data shares, and those for text. Their defaults are in conf/data/."""
 
 import dataclasses
 import io
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from harness.data.text.paths import HUB_PREFIX, HubName, find_files
 from harness.errors import UserError
@@ -17,6 +17,54 @@ _FIELDS_BY_FORMAT = (
     {"messages", "system", "tools", "chosen", "rejected"},
     {"prompt", "context", "system", "tools", "completion", "chosen", "rejected"},
 )
+
+Kind = TypeVar("Kind", bound="DataConfig")
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    """What `data._target_` names."""
+
+    path: str | None
+    eval_path: str | None
+    eval_fraction: Fraction
+    eval_max_examples: PositiveInt | None
+    skip_broken: bool
+    encoding: str | None
+    cache_dir: str | None
+
+    choice: ClassVar[str]  # of the config group `data`
+
+    def __post_init__(self) -> None:
+        if self.encoding is not None:
+            try:
+                io.TextIOWrapper(io.BytesIO(), self.encoding)
+            except LookupError:
+                raise UserError(
+                    f"data.encoding={self.encoding} is not a text encoding. Try utf-8, cp1252 or shift_jis."
+                ) from None
+
+    def as_kind(self, kind: type[Kind]) -> Kind:
+        if not isinstance(self, kind):
+            raise UserError(
+                f"data={self.choice} does not fit this loss or command, which reads {kind.choice}. "
+                f"Set data={kind.choice}, or choose a loss that reads {self.choice}."
+            )
+        return self
+
+    def cache_root(self) -> Path:
+        if chosen := self.cache_dir or os.environ.get("HARNESS_CACHE"):
+            return Path(chosen).expanduser()
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lockstep"
+
+    def check_paths(self) -> None:
+        """Refuse a mistyped path before anything slow starts."""
+        for key, path in (("data.path", self.path), ("data.eval_path", self.eval_path)):
+            if path is not None:
+                self.check_path(key, path)
+
+    def check_path(self, key: str, path: str) -> None:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -44,22 +92,17 @@ class Fields:
 
 
 @dataclass(frozen=True)
-class DataConfig:
-    path: str | None
+class TextConfig(DataConfig):
     builtin: Literal["auto", "passages", "instructions", "preferences"]
-    eval_path: str | None
-    eval_fraction: Fraction
-    eval_max_examples: PositiveInt | None
     max_length: Annotated[int, Range(at_least=2)]
     overlong: Literal["split", "truncate", "drop", "refuse"]
-    skip_broken: bool
     use_template: bool
     template_args: dict[str, Any]
     file_type: Literal["auto", "json", "csv", "text", "parquet", "arrow"]
-    encoding: str | None
     fields: Fields
-    cache_dir: str | None
     workers: PositiveInt | None
+
+    choice = "text"
 
     def __post_init__(self) -> None:
         about_files = [f"fields.{role}" for role in self.fields.named()]
@@ -68,25 +111,10 @@ class DataConfig:
             raise UserError(f"data.{about_files[0]} describes your own files. Set data.path too, or drop it.")
         if self.template_args and not self.use_template:
             raise UserError("data.template_args has no effect with data.use_template=false. Drop one of them.")
-        if self.encoding is not None:
-            try:
-                io.TextIOWrapper(io.BytesIO(), self.encoding)
-            except LookupError:
-                raise UserError(
-                    f"data.encoding={self.encoding} is not a text encoding. Try utf-8, cp1252 or shift_jis."
-                ) from None
+        super().__post_init__()
 
-    def cache_root(self) -> Path:
-        if chosen := self.cache_dir or os.environ.get("HARNESS_CACHE"):
-            return Path(chosen).expanduser()
-        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lockstep"
-
-    def check_paths(self) -> None:
-        """Refuse a mistyped path before anything slow starts."""
-        for key, path in (("data.path", self.path), ("data.eval_path", self.eval_path)):
-            if path is None:
-                continue
-            if path.startswith(HUB_PREFIX):
-                HubName.parse(key, path)
-            else:
-                find_files(key, path, any_suffix=self.file_type != "auto")
+    def check_path(self, key: str, path: str) -> None:
+        if path.startswith(HUB_PREFIX):
+            HubName.parse(key, path)
+        else:
+            find_files(key, path, any_suffix=self.file_type != "auto")

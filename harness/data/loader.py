@@ -1,7 +1,7 @@
 """Turns planned steps into this rank's micro-batches, ahead of time, without losing an example."""
 
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +13,7 @@ from harness.data.batch import Batch, Collator
 from harness.data.examples import Dataset, Example
 from harness.data.loader_config import LoaderConfig
 from harness.data.plan import PlannedStep, deal
+from harness.data.randomness import StepDraws
 from harness.errors import UserError
 
 
@@ -32,6 +33,8 @@ class Loader:
     config: LoaderConfig
     rank: int
     ranks: int
+    redeal: Callable[[PlannedStep, list[list[int]]], list[list[int]]] | None = None  # makes ranks uneven on purpose
+    seed: int = 0  # of what the collator draws
 
     def shares(self, steps: Iterable[PlannedStep]) -> Generator[Share, None, None]:
         if self.config.prefetch == 0:
@@ -54,20 +57,23 @@ class Loader:
         """What a rank runs, at weight zero, when it has fewer micro-batches than it must run."""
         return self.collate([self.dataset.filler()])[0]
 
-    def collate(self, examples: list[Example]) -> list[Batch]:
+    def collate(self, examples: list[Example], draws: StepDraws | None = None) -> list[Batch]:
         """Offer `examples` to the collator until it has taken them all."""
+        collator = self.collator.for_step(draws) if draws else self.collator
         batches = []
         while examples:
             offered = examples[: self.config.micro_batch_size]
-            batches.append(self.collator(offered))
+            batches.append(collator(offered))
             taken = self._taken(batches[-1], offered)
             examples = [example for example in examples if example.index not in taken]
         return batches
 
     def _share(self, step: PlannedStep) -> Share:
-        mine = deal(step.positions, self.dataset.lengths, self.ranks)[self.rank]
-        batches = self.collate([self.dataset[position] for position in mine])
-        return Share(step.epoch, self.dataset.indices[step.positions].tolist(), batches)
+        hands = deal(step.positions, self.dataset.lengths, self.ranks)
+        mine = (self.redeal(step, hands) if self.redeal else hands)[self.rank]
+        indices = self.dataset.indices[step.positions].tolist()
+        draws = StepDraws(self.seed, step.epoch, training=step.number > 0, indices=tuple(indices))
+        return Share(step.epoch, indices, self.collate([self.dataset[position] for position in mine], draws))
 
     def _taken(self, batch: Batch, offered: list[Example]) -> set[int]:
         name, choices = type(self.collator).__name__, [example.index for example in offered]

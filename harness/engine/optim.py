@@ -11,14 +11,27 @@ from harness.engine.optim_config import OptimConfig
 from harness.trace import scope
 
 
+def cosine(start: float, end: float, done: float) -> float:
+    return end + (start - end) * (1 + math.cos(math.pi * done)) / 2
+
+
 def learning_rate(config: OptimConfig, step: int, total: int) -> float:
-    """The rate of `step`, counted from 1. Neither the first step nor the last is wasted on a rate of 0."""
+    """The rate of `step`, counted from 1. Unless asked, neither the first step nor the last has a rate of 0."""
     warmup = config.warmup_steps(total)
     if step <= warmup:
+        if config.warmup_from_zero and warmup > 1:
+            return config.lr * (step - 1) / (warmup - 1)
         return config.lr * step / warmup
     done = (step - 1 - warmup) / (total - warmup)
-    left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}[config.schedule]
-    return config.lr * (config.final_lr_share + (1 - config.final_lr_share) * left)
+    left = {"cosine": cosine(1, 0, done), "linear": 1 - done, "constant": 1.0}[config.schedule]
+    end = min(config.lr, max(config.lr * config.final_lr_share, config.min_lr))
+    return end + (config.lr - end) * left
+
+
+def weight_decay(config: OptimConfig, step: int, total: int) -> float:
+    if config.final_weight_decay is None:
+        return config.weight_decay
+    return cosine(config.weight_decay, config.final_weight_decay, (step - 1) / total)
 
 
 class Optimizer:
@@ -47,10 +60,10 @@ class Optimizer:
         return learning_rate(self.config, step.number, step.total)
 
     def step(self, step: Step) -> None:
-        rate = self.rate(step)
+        rate, decay = self.rate(step), weight_decay(self.config, step.number, step.total)
         for group, settings in zip(self._groups, self.adamw.param_groups, strict=True):
             settings["lr"] = rate * group.lr_scale(step)
-            settings["weight_decay"] = self.config.weight_decay * group.decay_scale(step)
+            settings["weight_decay"] = decay * group.decay_scale(step)
         self.adamw.step()
 
     def zero_grad(self) -> None:

@@ -1,8 +1,9 @@
-from dataclasses import dataclass
-from typing import Literal
+import math
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 from harness.errors import UserError
-from harness.schema import Fraction, NonNegative, Positive, Share
+from harness.schema import Fraction, NonNegative, Positive, PositiveInt, Share
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,10 @@ class OptimConfig:
     schedule: Literal["cosine", "linear", "constant"]
     final_lr_share: Share
     clip: Positive | None
+    warmup_from_zero: bool = False
+    min_lr: NonNegative = 0.0
+    final_weight_decay: NonNegative | None = None
+    reference_batch_size: PositiveInt | None = None
 
     def __post_init__(self) -> None:
         if len(self.betas) != 2:
@@ -29,3 +34,11 @@ class OptimConfig:
 
     def warmup_steps(self, total_steps: int) -> int:
         return round(self.warmup * total_steps if self.warmup < 1 else self.warmup)
+
+    def at_batch_size(self, batch_size: int | None) -> Self:
+        """With `lr` as the peak rate for steps of this many examples."""
+        if self.reference_batch_size is None:
+            return self
+        if batch_size is None:
+            raise UserError("optim.reference_batch_size needs a fixed step size. Use loader=examples, or set it null.")
+        return replace(self, lr=self.lr * math.sqrt(batch_size / self.reference_batch_size), reference_batch_size=None)

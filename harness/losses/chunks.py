@@ -31,7 +31,7 @@ def chunks(count: int, most: int) -> Iterator[slice]:
 
 def tiles(logits: Tensor) -> Iterator[slice]:
     rows, vocabulary = logits.shape
-    return chunks(rows, max(1, _CPU_TILE_ELEMENTS // vocabulary) if logits.is_cpu else rows)
+    return chunks(rows, max(1, _CPU_TILE_ELEMENTS // vocabulary if logits.is_cpu else rows))
 
 
 def product_dtype(like: Tensor) -> torch.dtype:

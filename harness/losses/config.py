@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from harness.data.config import DataConfig, TextConfig
 from harness.errors import UserError
 
 if TYPE_CHECKING:
     import torch
 
-    from harness.data.config import DataConfig
+    from harness.data.batch import Collator
     from harness.data.examples import Splits
+    from harness.data.loader_config import CollatorConfig
     from harness.engine.loss import AnyLoss
+    from harness.engine.optim_config import OptimConfig
     from harness.engine.trainer import Feed
     from harness.models.source import ModelSource
     from harness.world import World
@@ -31,10 +34,20 @@ class Workshop:
     dtype: torch.dtype  # of matrix products, and so of frozen models
     cache_root: Path
     world: World
+    seed: int
+    optim: OptimConfig
+    shards: bool  # whether FSDP will split the loss, so that large weights are best left on the meta device
 
     @property
     def packs(self) -> bool:
         return self.training.loader.collator.packs
+
+
+class Quality(NamedTuple):
+    """The metric that picks the best checkpoint and ranks a sweep."""
+
+    metric: str
+    higher_is_better: bool
 
 
 @dataclass(frozen=True)
@@ -43,13 +56,19 @@ class LossConfig:
 
     name: str
 
+    quality: ClassVar[Quality] = Quality("eval/loss", higher_is_better=False)
     reads_pairs: ClassVar[bool] = False
     demo_keys: ClassVar[tuple[str, ...]] = ()  # keys whose defaults are sized for a demo on a CPU
+
+    def build_collator(self, collator: CollatorConfig, source: ModelSource) -> Collator[Any]:
+        """The place to fit a collator to the model, or to refuse one whose batches the loss cannot read."""
+        return collator.build()
 
     def load_data(self, data: DataConfig, source: ModelSource) -> Splits[Any]:
         """Also the place to refuse data or a model that cannot work: no weights have been read yet."""
         from harness.data.text.load import load_text_data
 
+        data = data.as_kind(TextConfig)
         positions = getattr(source.config, "max_position_embeddings", None) or data.max_length
         splits = load_text_data(data, source.tokenizer, pairs=self.reads_pairs)
         if positions < min(data.max_length, max(part.lengths.max(initial=0) for part in (splits.train, splits.eval))):

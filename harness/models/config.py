@@ -2,8 +2,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.errors import UserError
+from harness.schema import Positive, PositiveInt
 
 TINY = "builtin:tiny"
+NEW_VIT = "builtin:vit"
 
 
 @dataclass(frozen=True)
@@ -13,11 +15,15 @@ class ModelConfig:
     trust_remote_code: bool
 
     def __post_init__(self) -> None:
-        if self.name == TINY and (self.revision or self.trust_remote_code):
+        if self.is_builtin and (self.revision or self.trust_remote_code):
             raise UserError(
-                "model=tiny is built on the spot, so model.revision and model.trust_remote_code do not apply. "
+                f"{self.name} is built on the spot, so model.revision and model.trust_remote_code do not apply. "
                 "Drop them, or set model.name."
             )
+
+    @property
+    def is_builtin(self) -> bool:
+        return self.name in (TINY, NEW_VIT)
 
     def check_paths(self) -> None:
         folder = Path(self.name).expanduser()
@@ -28,3 +34,33 @@ class ModelConfig:
                 raise UserError(f"model.revision applies to the hub, but {self.name} is a folder. Drop it.")
         elif self.name.startswith(("/", ".", "~")) or self.name.count("/") > 1 or folder.is_file():
             raise UserError(f"model.name={self.name} is not a folder. Give a model's folder or a Hugging Face id.")
+
+
+@dataclass(frozen=True)
+class VitSizes:
+    width: PositiveInt
+    depth: PositiveInt
+    heads: PositiveInt
+    mlp_ratio: PositiveInt
+    swiglu: bool
+    patch_size: PositiveInt
+    image_size: PositiveInt
+    channels: PositiveInt
+    layer_scale: Positive
+
+    def __post_init__(self) -> None:
+        for whole, part in (("width", "heads"), ("image_size", "patch_size")):
+            if getattr(self, whole) % getattr(self, part):
+                raise UserError(
+                    f"model.vit.{whole}={getattr(self, whole)} must be a multiple of "
+                    f"model.vit.{part}={getattr(self, part)}. Change one of them."
+                )
+        if self.channels not in (1, 3):
+            raise UserError(f"model.vit.channels={self.channels} is not valid: it must be 1 (grey) or 3 (colour).")
+
+
+@dataclass(frozen=True)
+class VitConfig(ModelConfig):
+    """A vision transformer to train from scratch, unless `name` is changed to that of a pretrained one."""
+
+    vit: VitSizes

@@ -1,6 +1,7 @@
-"""Where a model comes from: the Hugging Face hub, a local folder, or `model=tiny`."""
+"""Where a model comes from: the Hugging Face hub, a local folder, or built on the spot."""
 
 import hashlib
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 
 from harness.errors import UserError
-from harness.models.config import TINY, ModelConfig
+from harness.models.config import NEW_VIT, TINY, ModelConfig
 
 
 class ModelSource:
@@ -18,14 +19,14 @@ class ModelSource:
 
     def __init__(self, settings: ModelConfig) -> None:
         self.name = settings.name
-        self._settings = settings
+        self.settings = settings
         self._folder = Path(settings.name).expanduser()
 
     @cached_property
     def revision(self) -> str:
         """What identifies the weights: the hub's commit, or a hash of a folder's files."""
-        if self.name == TINY:
-            return TINY
+        if self.settings.is_builtin:
+            return self.name
         if not self._folder.is_dir():
             return self._commit
         digest = hashlib.sha256()
@@ -42,7 +43,7 @@ class ModelSource:
             return tiny_tokenizer()
         from transformers import AutoTokenizer
 
-        tokenizer = self._from_pretrained(AutoTokenizer)
+        tokenizer = self.from_pretrained(AutoTokenizer)
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of missing files
             raise UserError(f"model.name={self.name} has no tokeniser. Save one there with `save_pretrained`.")
         return tokenizer
@@ -56,8 +57,8 @@ class ModelSource:
         from transformers import AutoConfig
         from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-        config = self._from_pretrained(AutoConfig)
-        causal = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or self._settings.trust_remote_code
+        config = self.from_pretrained(AutoConfig)
+        causal = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or self.settings.trust_remote_code
         if not causal or getattr(config, "is_encoder_decoder", False) or not hasattr(config, "num_attention_heads"):
             raise UserError(
                 f"model.name={self.name} is a {config.model_type} model, not a plain decoder of text. "
@@ -70,21 +71,35 @@ class ModelSource:
             from harness.models.tiny import tiny_model
 
             return tiny_model().to(dtype)
-        from huggingface_hub.utils import enable_progress_bars
         from transformers import AutoModelForCausalLM
+
+        return self.weights(AutoModelForCausalLM, dtype, "a causal language model")
+
+    def weights(self, kind: Any, dtype: torch.dtype, described: str) -> Any:
+        """A pretrained model of this transformers class, with no weight left random."""
+        from huggingface_hub.utils import enable_progress_bars
         from transformers.utils.logging import disable_progress_bar
 
         disable_progress_bar()  # "Loading weights", once per rank
         enable_progress_bars()  # downloads
-        model, report = self._from_pretrained(
-            AutoModelForCausalLM, dtype=dtype, use_safetensors=True, output_loading_info=True
-        )
+        model, report = self.from_pretrained(kind, dtype=dtype, use_safetensors=True, output_loading_info=True)
         if missing := sorted(report["missing_keys"]):
             raise UserError(
                 f"model.name={self.name} has no weights for {', '.join(missing[:3])}, which would stay random. "
-                "Choose a checkpoint of a causal language model."
+                f"Choose a checkpoint of {described}."
             )
         return model
+
+    def optional_json(self, filename: str) -> dict[str, Any]:
+        """The content of a file that a model may or may not come with."""
+        from transformers.utils import cached_file
+
+        if self.settings.is_builtin:
+            return {}
+        name, revision = self._location()
+        with self._explained():
+            path = cached_file(name, filename, revision=revision, _raise_exceptions_for_missing_entries=False)
+            return json.loads(Path(path).read_bytes()) if path else {}
 
     @cached_property
     def _commit(self) -> str:
@@ -92,14 +107,19 @@ class ModelSource:
         from huggingface_hub import hf_hub_download
 
         with self._explained():
-            return Path(hf_hub_download(self.name, "config.json", revision=self._settings.revision)).parent.name
+            return Path(hf_hub_download(self.name, "config.json", revision=self.settings.revision)).parent.name
 
-    def _from_pretrained(self, kind: Any, **options: Any) -> Any:
-        name, revision = (str(self._folder), None) if self._folder.is_dir() else (self.name, self._commit)
+    def from_pretrained(self, kind: Any, **options: Any) -> Any:
+        name, revision = self._location()
         with self._explained():
             return kind.from_pretrained(
-                name, revision=revision, trust_remote_code=self._settings.trust_remote_code, **options
+                name, revision=revision, trust_remote_code=self.settings.trust_remote_code, **options
             )
+
+    def _location(self) -> tuple[str, str | None]:
+        if self.name == NEW_VIT:
+            raise UserError(f"model.name={NEW_VIT} reads images, not text. Use loss=ibot, or another model.")
+        return (str(self._folder), None) if self._folder.is_dir() else (self.name, self._commit)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -110,7 +130,7 @@ class ModelSource:
             if "trust_remote_code" in str(error):
                 cure = "It needs its own code: if you trust that, set model.trust_remote_code=true."
             elif self._folder.is_dir():
-                cure = "The folder must hold config.json, a tokeniser and weights in safetensors format."
+                cure = "The folder must hold config.json, weights in safetensors format and, for text, a tokeniser."
             else:
                 cure = "Check the name, the network and `hf auth login`, or try model=tiny, which needs no download."
             raise UserError(f"Could not load model.name={self.name}: {cause}\n{cure}") from error

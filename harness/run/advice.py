@@ -5,7 +5,8 @@ from functools import reduce
 from typing import Any
 
 from harness.diag import autoload
-from harness.models.config import TINY
+from harness.errors import UserError
+from harness.models.config import NEW_VIT, TINY
 from harness.run.compose import Composer, Plain
 from harness.run.config import Config
 
@@ -15,7 +16,7 @@ def demo_size_warnings(config: Config, settings: Plain, composer: Composer) -> I
         return
     losses = composer.choices("loss")
     demo = composer.compose([f"loss={config.loss.name}"]) if config.loss.name in losses else settings
-    if config.model.name == demo["model"]["name"]:
+    if (config.model.name, settings["model"].get("vit")) == (demo["model"]["name"], demo["model"].get("vit")):
         return
     unchanged = [
         f"{key}={_at(settings, key)}"
@@ -23,7 +24,7 @@ def demo_size_warnings(config: Config, settings: Plain, composer: Composer) -> I
         if _at(settings, key) == _at(demo, key) and not (key == "train.steps" and config.train.epochs)
     ]
     if unchanged:
-        recipes = [name for name in composer.choices("experiment") if name.startswith(config.loss.name)]
+        recipes = [name for name in composer.choices("experiment") if _trains(composer, name) == config.loss.name]
         pointer = " or ".join(f"experiment={name}" for name in recipes) or "the recipes in conf/experiment"
         yield (
             f"{', '.join(unchanged)}: these defaults are sized for a demo on a CPU, and are too small to train "
@@ -33,16 +34,22 @@ def demo_size_warnings(config: Config, settings: Plain, composer: Composer) -> I
 
 def idle_override_warnings(config: Config, overrides: list[str]) -> Iterator[str]:
     """A warning, not an error, because a sweep may switch a key off in some of its jobs only."""
-    data, straggler = config.data, config.diag.straggler
+    data, diag, targets = config.data, config.diag, getattr(config.loss, "targets", None)
     switched_off = {
         "train.steps": config.train.epochs and "train.epochs is set, and wins. Set train.epochs=null",
-        "diag.straggler.": not straggler.enabled and "straggler reports are off. Set diag.straggler.enabled=true",
+        "diag.straggler.": not diag.straggler.active and "straggler reports are off. Set diag.straggler.enabled=true",
+        "diag.dep_gen.": not diag.dep_gen.enabled and "dep-gen is off. Set diag.dep_gen.enabled=true",
+        "diag.scope_stats.": not diag.scope_stats.enabled and "scope-stats is off. Set diag.scope_stats.enabled=true",
+        "diag.profiler.": not diag.profiler.enabled and "the profiler is off. Set diag.profiler.enabled=true",
+        "model.vit.": config.model.name != NEW_VIT and f"{config.model.name} has its own sizes. Drop one of them",
+        "loss.sinkhorn_iterations": targets == "centering" and "the targets are centred. Set loss.targets=sinkhorn",
+        "loss.centre_momentum": targets == "sinkhorn" and "the targets are Sinkhorn's. Set loss.targets=centering",
         "data.builtin": data.path and "data.path is set. Drop one of them",
         "data.eval_fraction": data.eval_path and "data.eval_path is set. Drop one of them",
     }
     for key in (override.lstrip("+").partition("=")[0] for override in overrides):
         for start, reason in switched_off.items():
-            if reason and key.startswith(start) and not key.endswith(".enabled"):
+            if reason and key.startswith(start) and not key.endswith((".enabled", ".level")):
                 yield f"{key} has no effect: {reason}."
 
 
@@ -54,6 +61,14 @@ def autoload_warnings(asked: autoload.Request, records: list[dict[str, Any]]) ->
     lines = [autoload.as_line(record) for record in records]
     if odd := [rank for rank, line in enumerate(lines) if line != lines[0]]:
         yield f"Ranks {odd} differ from rank 0 in their autoload state, which can skew timings. See run.json."
+
+
+def _trains(composer: Composer, experiment: str) -> str | None:
+    """The name of a recipe's loss."""
+    try:
+        return composer.compose([f"experiment={experiment}", "data.path=any"])["loss"]["name"]
+    except UserError:
+        return None  # a user's own recipe that needs more keys; naming it is only a hint
 
 
 def _at(settings: Plain, key: str) -> Any:

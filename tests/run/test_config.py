@@ -54,6 +54,12 @@ def unchecked_paths(*overrides):
         ("loss=dflash loss.block_size=1", "proposes nothing"),
         ("loss=dpo loss.variant=ipo loss.label_smoothing=0.1", "has no effect"),
         ("loss=dpo loss.gamma_beta_ratio=0.1", "loss.variant=simpo"),
+        ("loss=ibot collator.local_area=[0.4,0.1]", "the lower first"),
+        ("loss=ibot collator.blur=[0.5]", "must be three probabilities"),
+        ("loss=ibot data.window=[0,4095]", "Set data.path too"),
+        ("loss=ibot data.path=nowhere", "data.path=nowhere matches no file"),
+        ("loss=ibot loss.head.patch_bottleneck=8", "loss.head.separate=true"),
+        ("loss=ibot model.vit.heads=5", "must be a multiple of model.vit.heads=5"),
         ("train.device=npu autoload=false", "needs torch_npu"),
         ("wandb.project=team/name", "wandb.entity"),
         ("model.name=./nowhere", "is not a folder"),
@@ -81,7 +87,9 @@ def test_every_loss_composes_with_a_token_budget(loss):
 
 @pytest.mark.parametrize("experiment", EXPERIMENTS)
 def test_every_experiment_composes(experiment):
-    assert experiment.startswith(unchecked_paths(f"experiment={experiment}", "data.path=any").loss.name)
+    config = unchecked_paths(f"experiment={experiment}", "data.path=any")
+    assert config.data.choice == ("images" if config.loss.name == "ibot" else "text")
+    assert config.loss.name == "ibot" or experiment.startswith(config.loss.name)
 
 
 def test_the_published_recipes_hold_the_published_settings():
@@ -117,6 +125,10 @@ def test_each_job_of_a_sweep_is_composed():
         ("model.name=my/model", ["train.steps=100", "loss.num_layers=1", "experiment=dspark_qwen3_4b"]),
         ("model.name=my/model loss=dpo train.epochs=1", ["optim.lr", "experiment=dpo_tulu3_7b"]),
         ("experiment=dspark_qwen3_4b data.path=any", None),
+        ("loss=ibot model=dinov2_small", ["loss.head.prototypes=256", "experiment=dinov2_continue"]),
+        ("loss=ibot model=vit_small", ["optim.lr", "experiment=dinov2_vits16"]),
+        ("experiment=dinov2_continue data.path=any", None),
+        ("experiment=fashion_mnist", None),
     ],
 )
 def test_demo_sizes_are_pointed_out_for_a_users_own_model(overrides, named):
@@ -130,6 +142,7 @@ def test_demo_sizes_are_pointed_out_for_a_users_own_model(overrides, named):
     ("arguments", "message"),
     [
         (["+optim.lrr=1"], "Did you mean optim.lr?"),
+        (["loss=ibot", "loss.freeze_backbone=2.5"], "Did you mean loss.freeze_backbone=2?"),
         (["-m", "train.steps=5,0"], "at least 1"),
         (["-m", "autoload=true,false"], "swept"),
     ],
@@ -145,7 +158,9 @@ def test_a_mistake_is_refused_before_torch_is_imported(tmp_path, arguments, mess
 
 @pytest.mark.parametrize("experiment", EXPERIMENTS)
 def test_group_choices_win_over_a_recipe(experiment):
-    config = unchecked_paths(f"experiment={experiment}", "data.path=any", "model=tiny", "collator=single")
+    recipe = [f"experiment={experiment}", "data.path=any"]
+    reads_text = unchecked_paths(*recipe).data.choice == "text"
+    config = unchecked_paths(*recipe, "model=tiny", *["collator=single"] * reads_text)
     assert config.model.name == "builtin:tiny"
 
 
@@ -156,6 +171,10 @@ def test_group_choices_win_over_a_recipe(experiment):
         (
             "diag=minimal diag.straggler.interval=5 data.builtin=passages data.path=any",
             ["diag.straggler.interval", "data.builtin"],
+        ),
+        (
+            "loss=ibot model.name=my/model model.vit.depth=2 loss.centre_momentum=0.5",
+            ["model.vit.depth", "loss.centre_momentum"],
         ),
         ("train.steps=10 diag.straggler.enabled=false loss=sft data.path=any", []),
     ],

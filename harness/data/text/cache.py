@@ -9,7 +9,7 @@ from typing import Any
 
 import filelock
 
-from harness.data.config import DataConfig
+from harness.data.config import TextConfig
 from harness.data.text.digests import value_digest
 from harness.data.text.encode import Batch, Encoder, Refusal, start_of_text
 from harness.data.text.read import read_records
@@ -26,7 +26,7 @@ SHARD_CHARS = 1 << 19
 _TASK = "Tokenising"
 
 
-def recipe(config: DataConfig, tokenizer: Any, *, pairs: bool) -> str:
+def recipe(config: TextConfig, tokenizer: Any, *, pairs: bool) -> str:
     """A digest of all that decides which tokens a record becomes."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise UserError(
@@ -41,7 +41,7 @@ def recipe(config: DataConfig, tokenizer: Any, *, pairs: bool) -> str:
     return value_digest([vocabulary, template, settings])
 
 
-def cached_store(sources: list[Source], config: DataConfig, tokenizer: Any, *, pairs: bool) -> Store:
+def cached_store(sources: list[Source], config: TextConfig, tokenizer: Any, *, pairs: bool) -> Store:
     root = config.cache_root()
     contents = [(source.file_type, source.digest()) for source in sources]
     reading = [config.file_type, config.encoding, config.skip_broken]
@@ -96,7 +96,7 @@ def _locked(folder: Path, total: int) -> Iterator[None]:
         progress(_TASK, total, total)
 
 
-def _fill(writer: StoreWriter, sources: list[Source], config: DataConfig, encoder: Encoder) -> None:
+def _fill(writer: StoreWriter, sources: list[Source], config: TextConfig, encoder: Encoder) -> None:
     total = _total(sources)
     progress(_TASK, writer.manifest.bytes_read, total)
     remaining = islice(_batches(sources, config), writer.manifest.shards, None)
@@ -111,7 +111,7 @@ def _fill(writer: StoreWriter, sources: list[Source], config: DataConfig, encode
         raise UserError(f"{sources[source].place(line)}: {problem}") from None
 
 
-def _batches(sources: list[Source], config: DataConfig) -> Iterator[Batch]:
+def _batches(sources: list[Source], config: TextConfig) -> Iterator[Batch]:
     """The cuts depend on the content alone, so a resumed build makes the same ones."""
     bytes_before = 0
     for number, source in enumerate(sources):

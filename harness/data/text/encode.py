@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from harness.data.config import DataConfig
+from harness.data.config import TextConfig
 from harness.data.examples import Document
 from harness.data.text.chat import ChatTemplate, Rendered, is_target, render_plainly
 from harness.data.text.formats import FormatReader
@@ -43,7 +43,7 @@ class _Draft:
 class Encoder:
     """Turns records into examples. Worker processes each get a copy."""
 
-    def __init__(self, config: DataConfig, tokenizer: Any, *, pairs: bool) -> None:
+    def __init__(self, config: TextConfig, tokenizer: Any, *, pairs: bool) -> None:
         self._config = config
         self._tokenizer = tokenizer
         self._formats = FormatReader(config.fields, pairs=pairs)

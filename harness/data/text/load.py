@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.data.config import DataConfig
+from harness.data.config import TextConfig
 from harness.data.examples import FILLER_INDEX, Document, Splits, TextExample
 from harness.data.text.cache import cached_store, recipe
 from harness.data.text.digests import value_digest
@@ -38,7 +38,7 @@ class TextDataset:
         return TextExample(FILLER_INDEX, (document,) * self.store.documents_per_example)
 
 
-def load_text_data(config: DataConfig, tokenizer: Any, *, pairs: bool) -> Splits[TextExample]:
+def load_text_data(config: TextConfig, tokenizer: Any, *, pairs: bool) -> Splits[TextExample]:
     warnings = _check_template_args(config, tokenizer)
     sources = _training_sources(config, pairs=pairs)
     store = cached_store(sources, config, tokenizer, pairs=pairs)
@@ -76,7 +76,7 @@ def load_text_data(config: DataConfig, tokenizer: Any, *, pairs: bool) -> Splits
     return Splits(train, evaluation, value_digest([contents, recipe(config, tokenizer, pairs=pairs), split]), summary)
 
 
-def _training_sources(config: DataConfig, *, pairs: bool) -> list[Source]:
+def _training_sources(config: TextConfig, *, pairs: bool) -> list[Source]:
     if config.path is not None:
         return find_sources("data.path", config.path, config)
     if pairs and config.builtin not in ("auto", "preferences"):
@@ -85,7 +85,7 @@ def _training_sources(config: DataConfig, *, pairs: bool) -> list[Source]:
     return [builtin_source(automatic if config.builtin == "auto" else config.builtin)]
 
 
-def _check_template_args(config: DataConfig, tokenizer: Any) -> list[str]:
+def _check_template_args(config: TextConfig, tokenizer: Any) -> list[str]:
     """A warning, not an error, for an unused argument: a sweep over models may set one for some of them."""
     reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
     if taken := sorted(reserved.intersection(config.template_args)):

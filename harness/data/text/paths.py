@@ -49,7 +49,7 @@ def find_files(key: str, pattern: str, *, any_suffix: bool) -> list[Path]:
         matches = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
         found = {match: _data_files(match, any_suffix) if match.is_dir() else [match] for match in matches}
         if not found:
-            raise UserError(f"{key}={pattern} matches no file. {_suggestion(path)}")
+            raise UserError(f"{key}={pattern} matches no file. {suggestion(path)}")
     except OSError as error:
         raise UserError(f"{key}={pattern} cannot be read: {error.strerror}. Check the path.") from error
     files = sorted({file for files in found.values() for file in files})
@@ -75,7 +75,7 @@ def _data_files(folder: Path, any_suffix: bool) -> list[Path]:
     ]
 
 
-def _suggestion(path: Path) -> str:
+def suggestion(path: Path) -> str:
     folder = next(parent for parent in (*path.parents, Path()) if parent.is_dir())
     missing, *rest = path.relative_to(folder).parts
     names = sorted(entry.name for entry in folder.iterdir())

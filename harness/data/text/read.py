@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Generator, Iterator
 from typing import IO, cast
 
-from harness.data.config import DataConfig
+from harness.data.config import TextConfig
 from harness.data.text.formats import FormatReader
 from harness.data.text.read_json import read_json
 from harness.data.text.read_tables import read_arrow, read_csv
@@ -35,7 +35,7 @@ _UNREADABLE = {
 }
 
 
-def read_records(source: Source, file: IO[bytes], config: DataConfig) -> Generator[Record, None, None]:
+def read_records(source: Source, file: IO[bytes], config: TextConfig) -> Generator[Record, None, None]:
     try:
         if _peek(file).startswith(b"\x1f\x8b"):
             file = cast(IO[bytes], gzip.GzipFile(fileobj=file))
@@ -48,7 +48,7 @@ def read_records(source: Source, file: IO[bytes], config: DataConfig) -> Generat
         raise UserError(f"{source.name} cannot be read ({error}). Copy or export it again.") from error
 
 
-def _read_unpacked(source: Source, file: IO[bytes], config: DataConfig) -> Iterator[Record]:
+def _read_unpacked(source: Source, file: IO[bytes], config: TextConfig) -> Iterator[Record]:
     head = _peek(file)
     for signature, problem in _UNREADABLE.items():
         if head.startswith(signature):
@@ -56,7 +56,7 @@ def _read_unpacked(source: Source, file: IO[bytes], config: DataConfig) -> Itera
     if source.is_columnar:
         yield from read_arrow(file, source.name, parquet=source.file_type == "parquet")
         return
-    text = io.TextIOWrapper(file, _encoding(head, config.encoding), errors="surrogateescape")
+    text = io.TextIOWrapper(file, detect_encoding(head, config.encoding), errors="surrogateescape")
     try:
         start = text.read(1024)
         text.seek(0)
@@ -87,7 +87,7 @@ def _looks_like_json(start: str) -> bool:
     return "".join(start.split()).startswith(('{"', '[{"'))
 
 
-def _encoding(head: bytes, stated: str | None) -> str:
+def detect_encoding(head: bytes, stated: str | None) -> str:
     for mark, encoding in _BYTE_ORDER_MARKS.items():
         if head.startswith(mark):
             return encoding

@@ -20,18 +20,24 @@ from harness.errors import UserError
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 20
 _QUOTING = 'Put the whole cell in quotes, and double each " inside it.'
+_NAME_FIELDS = (
+    "Start the table with a row of column names, and name yours with data.fields.prompt and "
+    "data.fields.completion, or with data.fields.text."
+)
 
 NEEDS_EXTRA = "needs the optional datasets extra: pip install datasets."
 
 
-def read_csv(text: IO[str], is_header: Callable[[list[str]], bool]) -> Iterator[Record]:
+def read_csv(
+    text: IO[str], is_header: Callable[[list[str]], bool], header_cure: str = _NAME_FIELDS
+) -> Iterator[Record]:
     """Rows as dictionaries of text. An empty cell is left out, as a missing field."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     lines = (line for _, line in numbered_lines(text))
     head = list(itertools.islice(lines, _HEADER_SEARCH_LINES))
     if not any(line.strip() for line in head):
         return
-    header_line, delimiter, header = _find_header(head, is_header)
+    header_line, delimiter, header = _find_header(head, is_header, header_cure)
     line = header_line + 1
     # A header typed as "question, answer" shows that the space belongs to the delimiter, not to the cells.
     spaced = len(header) > 1 and not header[0].startswith(" ") and all(name.startswith(" ") for name in header[1:])
@@ -49,7 +55,7 @@ def read_csv(text: IO[str], is_header: Callable[[list[str]], bool]) -> Iterator[
         raise BrokenFile(line, f"the row's quotes do not match ({error}). {_QUOTING}") from None
 
 
-def _find_header(head: list[str], is_header: Callable[[list[str]], bool]) -> tuple[int, str, list[str]]:
+def _find_header(head: list[str], is_header: Callable[[list[str]], bool], cure: str) -> tuple[int, str, list[str]]:
     """The line, delimiter and cells of the first row that names known fields. Above it is a title."""
     candidates = []
     for number, line in enumerate(head, start=1):
@@ -64,12 +70,8 @@ def _find_header(head: list[str], is_header: Callable[[list[str]], bool]) -> tup
     number, _, cells = next((split for split in candidates if len(split[2]) > 1), candidates[0])
     if first_non_character(head[number - 1]) is not None:
         raise BrokenFile(number, NOT_DECODED)
-    raise BrokenFile(
-        number,
-        f"the columns {', '.join(repr(cell[:40]) for cell in cells[:20])} fit no known format. "
-        "Start the table with a row of column names, and name yours with data.fields.prompt and "
-        "data.fields.completion, or with data.fields.text.",
-    )
+    columns = ", ".join(repr(cell[:40]) for cell in cells[:20])
+    raise BrokenFile(number, f"the columns {columns} fit no known format. {cure}")
 
 
 def _row(header: list[str], cells: list[str], delimiter: str) -> dict[str, str] | BrokenRecord:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from harness.data.config import DataConfig
+from harness.data.config import TextConfig
 from harness.data.text.builtin import BUILTIN
 from harness.data.text.digests import file_digest
 from harness.data.text.paths import HUB_PREFIX, HubName, file_type_of, find_files
@@ -32,7 +32,7 @@ class Source:
         return f"{self.name}, {'row' if self.is_columnar else 'line'} {line}"
 
 
-def find_sources(key: str, path: str, config: DataConfig) -> list[Source]:
+def find_sources(key: str, path: str, config: TextConfig) -> list[Source]:
     if path.startswith(HUB_PREFIX):
         files = _download(key, path)
         return [_file(file, f"{path} ({file.name})", "arrow", config) for file in files]
@@ -48,7 +48,7 @@ def builtin_source(name: str) -> Source:
     return Source(f"the built-in {name}", "json", 1, as_json_lines, lambda: f"{name} of Python {sys.version}")
 
 
-def _file(path: Path, name: str, file_type: str | None, config: DataConfig) -> Source:
+def _file(path: Path, name: str, file_type: str | None, config: TextConfig) -> Source:
     def digest() -> str:
         try:
             return file_digest(path, config.cache_root())

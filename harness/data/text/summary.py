@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.data.config import DataConfig
+from harness.data.config import TextConfig
 from harness.data.text.sources import Source
 from harness.data.text.store import Store
 from harness.data.text.tally import Tally
@@ -43,7 +43,7 @@ def counts(store: Store) -> dict[str, Any]:
     }
 
 
-def tally_warnings(tally: Tally, sources: list[Source], config: DataConfig) -> list[str]:
+def tally_warnings(tally: Tally, sources: list[Source], config: TextConfig) -> list[str]:
     sentences = _skips(tally, sources, config)
     if tally.truncated:
         sentences.append(
@@ -59,13 +59,13 @@ def tally_warnings(tally: Tally, sources: list[Source], config: DataConfig) -> l
     return sentences
 
 
-def why_empty(tally: Tally, sources: list[Source], config: DataConfig) -> str:
+def why_empty(tally: Tally, sources: list[Source], config: TextConfig) -> str:
     name = sources[0].name + (f" and {_many(len(sources) - 1, 'other file')}" if len(sources) > 1 else "")
     reasons = _skips(tally, sources, config) or ["There are no records. Check the path and the content."]
     return " ".join([f"No example is left from {name}.", *reasons])
 
 
-def _skips(tally: Tally, sources: list[Source], config: DataConfig) -> list[str]:
+def _skips(tally: Tally, sources: list[Source], config: TextConfig) -> list[str]:
     sentences = [
         f"Skipped {_many(count, 'example')}: {reason.format(limit=config.max_length)}."
         for name, reason in _SKIPS.items()

@@ -1,0 +1,15 @@
+# A vision transformer to train from scratch, small enough for a CPU.
+_target_: harness.models.config.VitConfig
+name: builtin:vit # or a pretrained DINOv2, as a Hugging Face id or a local folder, which brings its own sizes
+revision: null
+trust_remote_code: false
+vit:
+  width: 64
+  depth: 3
+  heads: 4
+  mlp_ratio: 2
+  swiglu: false
+  patch_size: 8
+  image_size: 32
+  channels: 3 # 1 reads every image as grey
+  layer_scale: 1.0 # its starting value

@@ -1,0 +1,132 @@
+"""Images that are stored as one array: IDX, as MNIST's are, and NPZ."""
+
+import gzip
+import math
+import re
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.data.images.catalogue import Arrays, Tags
+from harness.data.images.decode import Decoder
+from harness.errors import UserError
+
+MOST_BYTES = 16 * 2**30  # every rank holds the whole array
+_IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_NPZ_NAMES = {
+    "image": ("images", "x", "imgs", "image", "data", "arr_0"),
+    "label": ("labels", "y", "label", "targets", "target", "arr_1"),
+    "group": ("groups", "group"),
+}
+_DAMAGE = (OSError, EOFError, ValueError, MemoryError, zlib.error, zipfile.BadZipFile)
+_IMAGES_AT_ONCE = 256
+
+
+def read_idx(path: Path, decoder: Decoder) -> Arrays:
+    """The labels are in the file beside it whose name has `labels` and `idx1` for `images` and `idx3`."""
+    beside = path.with_name(re.sub("idx[34]", "idx1", path.name.replace("images", "labels")))
+    images, labels = _idx_array(path), _idx_array(beside) if beside != path and beside.is_file() else None
+    return _arrays("idx", path, {"image": images, "label": labels}, decoder)
+
+
+def read_npz(path: Path, decoder: Decoder, *, for_eval: bool) -> Arrays:
+    """Of a file that holds several splits, such as x_train and x_test, this reads the one for its purpose."""
+    try:
+        if not zipfile.is_zipfile(path):
+            raise ValueError("it is no zip archive")
+        with np.load(path, allow_pickle=False) as file:
+            names = _npz_names(path, file.files, decoder, ("val", "test") if for_eval else ("train",))
+            _check_size(path, sum(file.zip.getinfo(f"{name}.npy").file_size for name in names.values()))
+            found = {role: file[name] for role, name in names.items()}
+    except (*_DAMAGE, KeyError) as error:
+        cause = "it holds Python objects, which are never loaded" if "allow_pickle" in str(error) else error
+        raise UserError(f"{path} cannot be read ({cause}). Save plain arrays with numpy.savez.") from error
+    return _arrays("npz", path, found, decoder)
+
+
+def _npz_names(path: Path, names: list[str], decoder: Decoder, splits: tuple[str, ...]) -> dict[str, str]:
+    by_lower, found = {name.lower(): name for name in names}, {}
+    forms = [*(form for split in splits for form in (f"{{}}_{split}", f"{split}_{{}}")), "{}"]
+    for role, chosen in vars(decoder.config.fields).items():
+        usual = (by_lower.get(form.format(stem)) for form in forms for stem in _NPZ_NAMES[role])
+        name = chosen or next(filter(None, usual), None) or (names[0] if role == "image" and len(names) == 1 else None)
+        if name in names:
+            found[role] = name
+        elif chosen or role == "image":
+            raise UserError(f"{path} holds the arrays {', '.join(names)}. Name one of them in data.fields.{role}.")
+    return found
+
+
+def _idx_array(path: Path) -> NDArray[Any]:
+    try:
+        with path.open("rb") as raw:
+            file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+            magic = file.read(4)
+            if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _IDX_TYPES:
+                raise UserError(
+                    f"{path} is not image data. Name a folder or glob of images, a .csv manifest, "
+                    "an .npz file, or an IDX file such as train-images-idx3-ubyte.gz."
+                )
+            dtype, shape = np.dtype(_IDX_TYPES[magic[2]]), np.frombuffer(file.read(4 * magic[3]), ">u4").tolist()
+            _check_size(path, size := math.prod(shape) * dtype.itemsize)
+            if len(content := file.read(size)) < size:
+                raise EOFError(f"it ends after {len(content):,} of {size:,} bytes")
+            return np.frombuffer(content, dtype).reshape(shape)
+    except _DAMAGE as error:
+        raise UserError(f"{path} cannot be read ({error}). Copy or download it again.") from error
+
+
+def _check_size(path: Path, size: int) -> None:
+    if size > MOST_BYTES:
+        raise UserError(f"{path} unpacks to more than the limit of {MOST_BYTES >> 30} GiB. Save its images as files.")
+
+
+def _arrays(kind: str, path: Path, found: dict[str, Any], decoder: Decoder) -> Arrays:
+    pixels = _as_bytes(path, _channels_last(path, found["image"], decoder.config.max_pixels), decoder)
+    labels, groups = (_tags(path, role, found.get(role), len(pixels)) for role in ("label", "group"))
+    return Arrays(format=kind, pixels=pixels, labels=labels, groups=groups)
+
+
+def _channels_last(path: Path, images: NDArray[Any], max_pixels: int) -> NDArray[Any]:
+    shape = images.shape
+    if images.ndim == 4 and shape[3] > 4 >= shape[1]:
+        images = images.transpose(0, 2, 3, 1)
+    if images.dtype.kind not in "buif" or not images.size or images.ndim not in (3, 4) or images.shape[3:] > (4,):
+        raise UserError(
+            f"{path} holds {images.dtype} of shape {shape}, not images. "
+            "They must be numbers of shape (images, height, width), with or without an axis of up to 4 channels."
+        )
+    if images.shape[1] * images.shape[2] > max_pixels:
+        raise UserError(f"The images of {path} have more pixels than data.max_pixels={max_pixels}. Raise it.")
+    return images[..., 0] if images.shape[3:] == (1,) else images
+
+
+def _as_bytes(path: Path, images: NDArray[Any], decoder: Decoder) -> NDArray[np.uint8]:
+    if images.dtype == np.bool_:
+        return images * np.uint8(255)
+    if images.dtype == np.uint8:
+        return images
+    widened = images.dtype != np.uint16 and images.min() >= 0 and 1.01 < images.max() <= 255  # bytes, saved wider
+    if widened and decoder.config.window is None:
+        return images.round().astype(np.uint8)
+    try:
+        starts = range(0, len(images), _IMAGES_AT_ONCE)
+        return np.concatenate([decoder.to_bytes(images[start : start + _IMAGES_AT_ONCE]) for start in starts])
+    except ValueError as error:
+        raise UserError(f"{path} cannot be read as images: {error}.") from error
+
+
+def _tags(path: Path, role: str, values: NDArray[Any] | None, count: int) -> Tags:
+    if values is None:
+        return Tags.absent(count)
+    if values.shape not in ((count,), (count, 1)):
+        raise UserError(f"{path} has {count:,} images, but {role}s of shape {values.shape}. Give each image one.")
+    if values.dtype.kind in "iuf":  # NaN and -1 are the usual marks of an unlabelled image
+        return Tags.of([f"{value:.17g}" if value == value != -1 else "" for value in values.ravel().tolist()])
+    return Tags.of(
+        [value.decode(errors="replace") if isinstance(value, bytes) else str(value) for value in values.flat]
+    )

@@ -1,0 +1,124 @@
+"""Settings of `collator=multicrop`. Their defaults are in conf/collator/multicrop.yaml."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
+
+from harness.data.loader_config import CollatorConfig
+from harness.errors import UserError
+from harness.schema import Count, Positive, PositiveInt, Range, Share
+
+if TYPE_CHECKING:
+    from harness.data.batch import Collator
+
+Part = Annotated[float, Range(above=0, at_most=1)]
+
+_USUAL_SIDE, _USUAL_LOCAL_SHARE, _USUAL_EVAL_SHARE = 224, 3 / 7, 224 / 256
+_SMALL_SIDE = 64  # images this small are evaluated whole
+_IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+
+
+class ModelInput(NamedTuple):
+    """What a model says about the images that it reads."""
+
+    patch: int
+    side: int
+    channels: int
+    mean: list[float] | None = None
+    std: list[float] | None = None
+
+
+class Geometry(NamedTuple):
+    """The settings that depend on the model, resolved. Sides are in pixels."""
+
+    patch: int
+    channels: int
+    global_side: int
+    local_side: int
+    eval_short_side: int  # before the centre is cut out
+    mean: list[float]
+    std: list[float]
+
+    @property
+    def grid(self) -> int:
+        return self.global_side // self.patch
+
+
+@dataclass(frozen=True)
+class Jitter:
+    probability: Share
+    brightness: Share
+    contrast: Share
+    saturation: Share
+    hue: Annotated[float, Range(at_least=0, at_most=0.5)]
+
+
+@dataclass(frozen=True)
+class Masks:
+    share: Share
+    ratio: list[Share]
+    least_block: PositiveInt
+    least_aspect: Part
+    top_up: bool
+
+
+@dataclass(frozen=True)
+class MultiCropConfig(CollatorConfig):
+    global_size: PositiveInt | None
+    global_area: list[Part]
+    local_crops: Count
+    local_size: PositiveInt | None
+    local_area: list[Part]
+    aspect: list[Positive]
+    interpolation: Literal["bicubic", "bilinear"]
+    mirror: Share
+    jitter: Jitter
+    greyscale: Share
+    blur: list[Share]
+    blur_sigma: list[Positive]
+    solarize: list[Share]
+    masks: Masks
+    mean: list[float] | None
+    std: list[Positive] | None
+    eval_crop: Part | None
+    workers: PositiveInt | None
+
+    def __post_init__(self) -> None:
+        ranges = {key: getattr(self, key) for key in ("global_area", "local_area", "aspect", "blur_sigma")}
+        for key, bounds in (ranges | {"masks.ratio": self.masks.ratio}).items():
+            if len(bounds) != 2 or bounds[0] > bounds[1]:
+                raise UserError(f"collator.{key}={bounds} must be two numbers, the lower first.")
+        for key in ("blur", "solarize"):
+            if len(getattr(self, key)) != 3:
+                raise UserError(
+                    f"collator.{key}={getattr(self, key)} must be three probabilities: for the first global crop, "
+                    f"the second, and the local ones. 'collator.{key}=[0,0,0]' turns it off."
+                )
+
+    def build(self) -> Collator[Any]:
+        raise UserError("collator=multicrop cuts up images. For text, use collator=packed, padded or single.")
+
+    def geometry(self, model: ModelInput) -> Geometry:
+        patch = model.patch
+        global_side = self.global_size or max(min(model.side, _USUAL_SIDE) // patch, 1) * patch
+        local_side = self.local_size or max(round(global_side * _USUAL_LOCAL_SHARE / patch), 1) * patch
+        for key, side in (("global_size", global_side), ("local_size", local_side)):
+            if side % patch:
+                raise UserError(
+                    f"collator.{key}={side} is no multiple of the model's patch size, {patch}, so the crops' edges "
+                    f"would be cut off. Did you mean collator.{key}={max(round(side / patch), 1) * patch}?"
+                )
+        share = self.eval_crop or (1.0 if global_side <= _SMALL_SIDE else _USUAL_EVAL_SHARE)
+        mean, std = (self._per_channel(key, model) for key in ("mean", "std"))
+        return Geometry(patch, model.channels, global_side, local_side, round(global_side / share), mean, std)
+
+    def _per_channel(self, key: str, model: ModelInput) -> list[float]:
+        usual = _IMAGENET[key] if model.channels == 3 else [sum(_IMAGENET[key]) / 3]
+        values = getattr(self, key) or getattr(model, key) or usual
+        if len(values) not in (1, model.channels):
+            raise UserError(
+                f"collator.{key}={values} does not fit a model of {model.channels} channel(s). "
+                "Give one number, or one for each channel."
+            )
+        return values * (model.channels // len(values))

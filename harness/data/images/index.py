@@ -1,0 +1,59 @@
+"""Lists of files, and the findings of checking them, kept between runs."""
+
+import io
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.data.text.digests import value_digest, write_atomically
+from harness.errors import UserError
+
+VERSION = 1
+Index = dict[str, NDArray[Any]]
+
+
+def cached(
+    root: Path, key: Any, build: Callable[[], Index], is_current: Callable[[Index], bool] | None = None
+) -> Index:
+    """One process builds the index while the others that need it wait."""
+    path = root / "images" / f"v{VERSION}-{value_digest([key, _reader_code()])[:32]}.npz"
+
+    def stored() -> Index | None:
+        index = _read(path)
+        return index if index and (is_current is None or is_current(index)) else None
+
+    try:
+        if index := stored():
+            return index
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(path.with_suffix(".lock")):
+            if index := stored():
+                return index
+            index, content = build(), io.BytesIO()
+            np.savez(content, allow_pickle=False, **index)
+            write_atomically(path, content.getvalue())
+            return index
+    except OSError as error:
+        raise UserError(
+            f"The image index in {root} cannot be used ({error}). Set data.cache_dir or HARNESS_CACHE to a "
+            "folder that is writable and has room."
+        ) from error
+
+
+def _read(path: Path) -> Index | None:
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
+            return dict(arrays)
+    except (FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile):
+        return None  # missing or damaged, so it is built again
+
+
+def _reader_code() -> list[str]:
+    """Part of the key, so that an older index cannot hide a change to the readers."""
+    readers = ("catalogue", "check", "decode", "folders", "manifest")
+    return [Path(__file__).with_name(f"{reader}.py").read_text("utf-8") for reader in readers]

@@ -1,0 +1,133 @@
+"""Finds the images, and splits them. Every rank calls `load_image_data` for itself; no collective is used."""
+
+import hashlib
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.data.images.arrays import read_idx, read_npz
+from harness.data.images.builtin import patterns
+from harness.data.images.catalogue import NONE, Catalogue, Files
+from harness.data.images.check import broken_files
+from harness.data.images.config import ImageConfig, expanded
+from harness.data.images.dataset import SKIP_CURE, ImageDataset, ImageSplits
+from harness.data.images.decode import SUFFIXES, Decoder
+from harness.data.images.folders import read_folder, read_glob
+from harness.data.images.manifest import read_manifest
+from harness.data.text.digests import value_digest
+from harness.data.text.split import held_out, sample
+from harness.errors import UserError
+
+_NAMED_PROBLEMS = 5
+
+
+class _Source(NamedTuple):
+    catalogue: Catalogue
+    usable: NDArray[np.int64]  # indices
+    checked: bool  # whether every image is known to decode
+    warnings: list[str]
+
+    def dataset(self, decoder: Decoder, classes: NDArray[np.str_]) -> ImageDataset:
+        return ImageDataset(self.catalogue, decoder, self.usable, self.catalogue.labels.among(classes)[self.usable])
+
+
+def load_image_data(config: ImageConfig, channels: int) -> ImageSplits:
+    decoder = Decoder(config, channels)
+    sources = [_open("data.path", config.path, decoder)]
+    if config.eval_path:
+        sources.append(_open("data.eval_path", config.eval_path, decoder))
+    classes = np.unique(np.concatenate([source.catalogue.labels.names for source in sources]))
+    warnings = [*sources[0].warnings, *(f"In data.eval_path: {text}" for each in sources[1:] for text in each.warnings)]
+
+    def at_most(cap: int | None, dataset: ImageDataset) -> ImageDataset:
+        if cap is None or cap >= len(dataset):
+            return dataset
+        return dataset.part(np.arange(cap) if config.sample == "first" else sample(len(dataset), cap))
+
+    whole = sources[0].dataset(decoder, classes)
+    if config.eval_path:
+        train, evaluation = whole, at_most(config.eval_max_examples, sources[1].dataset(decoder, classes))
+    else:
+        held = _held_out(whole.catalogue.groups.numbers[whole.indices], config)
+        train, evaluation = whole.part(~held), whole.part(held)
+        if config.eval_fraction and not evaluation:
+            warnings.append("There are too few images or groups to hold any out, so none is evaluated.")
+    train = at_most(config.max_examples, train)
+
+    bank, queries = at_most(config.bank_max_examples, train.labelled()), evaluation.labelled()
+    if len(np.unique(bank.labels)) < 2 or not queries:
+        bank, queries = at_most(0, bank), at_most(0, queries)
+        warnings.append("There is no k-NN or linear probe: they need two classes, and labelled images held out.")
+    elif strangers := np.isin(queries.labels, bank.labels, invert=True).sum():
+        warnings.append(f"{strangers:,} held-out image(s) are of a class that the k-NN bank lacks, and count as wrong.")
+
+    summary = {
+        "format": whole.catalogue.format,
+        "examples": len(whole),
+        "labelled": len(whole.labelled()),
+        "classes": len(classes),
+        "groups": len(np.setdiff1d(whole.catalogue.groups.numbers, [NONE])),
+        "skipped": sum(len(source.catalogue) - len(source.usable) for source in sources),
+        "checked": all(source.checked for source in sources),
+        "train_examples": len(train),
+        "eval_examples": len(evaluation),
+        "bank_examples": len(bank),
+        "warnings": warnings,
+    }
+    chosen = [hashlib.sha256(part.indices.astype("<i8")).hexdigest() for part in (train, evaluation)]
+    contents = [source.catalogue.digest() for source in sources]
+    fingerprint = value_digest([contents, chosen, config.window, config.background])
+    scored = at_most(config.eval_loss_examples, evaluation)
+    return ImageSplits(train, scored, fingerprint, summary, bank, queries, classes.tolist())
+
+
+def _open(key: str, path: str | None, decoder: Decoder) -> _Source:
+    config = decoder.config
+    catalogue = patterns() if path is None else _catalogue(key, path, decoder)
+    if not len(catalogue):
+        raise UserError(
+            f"{key}={path} holds no image ({', '.join(SUFFIXES)}). For a manifest or an array, name the file itself. "
+            + " ".join(catalogue.warnings)
+        )
+    everything = np.arange(len(catalogue))
+    if not isinstance(catalogue, Files):
+        return _Source(catalogue, everything, True, catalogue.warnings)
+    if config.check_up_to is not None and len(catalogue) > config.check_up_to:
+        return _Source(catalogue, everything, False, catalogue.warnings)
+
+    broken = broken_files(catalogue, decoder)
+    named = "; ".join(list(broken.values())[:_NAMED_PROBLEMS])
+    if len(broken) == len(catalogue):
+        raise UserError(f"None of the images of {key}={path} can be used: {named}.")
+    if broken and not config.skip_broken:
+        raise UserError(f"{len(broken):,} image(s) of {key}={path} cannot be used: {named}. {SKIP_CURE}")
+    skipped = [f"Skipped {len(broken):,} broken image(s): {named}."] if broken else []
+    return _Source(catalogue, np.delete(everything, list(broken)), True, catalogue.warnings + skipped)
+
+
+def _catalogue(key: str, path: str, decoder: Decoder) -> Catalogue:
+    config, place = decoder.config, expanded(path)
+    name = place.name.lower().removesuffix(".gz")
+    if place.is_file() and name.endswith((".csv", ".tsv", ".txt")):
+        return read_manifest(place, config)
+    if place.is_file() and name.endswith(".npz"):
+        return read_npz(place, decoder, for_eval=key == "data.eval_path")
+    if key == "data.path" and (roles := [role for role, column in vars(config.fields).items() if column]):
+        raise UserError(f"data.fields.{roles[0]} applies to a manifest or an NPZ file, which {path} is not. Drop it.")
+    if place.is_file():
+        return read_idx(place, decoder)
+    if place.is_dir():
+        return read_folder(place, config.cache_root())
+    if place.exists():
+        raise UserError(f"{key}={path} is not a regular file. Data is read more than once, so save it to disk.")
+    return read_glob(place)
+
+
+def _held_out(groups: NDArray[np.int64], config: ImageConfig) -> NDArray[np.bool_]:
+    """An image without a group is a group of its own."""
+    order = np.argsort(groups, kind="stable")
+    opens_group = (np.diff(groups[order], prepend=NONE) != 0) | (groups[order] == NONE)
+    held = np.empty(len(groups), np.bool_)
+    held[order] = held_out(opens_group, config.eval_fraction, config.eval_max_examples)
+    return held

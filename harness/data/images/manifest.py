@@ -1,0 +1,152 @@
+"""A CSV table of image paths, with an optional label and an optional group."""
+
+import gzip
+import io
+import re
+import unicodedata
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from harness.data.images.catalogue import Files, Tags, packed
+from harness.data.images.config import ImageConfig, expanded
+from harness.data.images.index import Index, cached
+from harness.data.text.digests import file_digest
+from harness.data.text.read import detect_encoding
+from harness.data.text.read_tables import read_csv
+from harness.data.text.records import NOT_DECODED, BrokenFile, BrokenRecord, Record
+from harness.errors import UserError
+from harness.trace import progress
+
+_TASK = "Reading the manifest"
+_COLUMNS = {  # in order of preference, without case, spaces or punctuation
+    "image": ("path", "filepath", "imagepath", "imgpath", "file", "filename", "imagefile", "image", "img"),
+    "label": ("label", "class", "classname", "category", "target"),
+    "group": ("group", "groupid"),
+}
+_NO_HEADER = (
+    "Start the table with a row of column names: path, and optionally label and group. "
+    "Or name yours with data.fields.image, data.fields.label and data.fields.group."
+)
+_MISSING = {"NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null"}  # how R, Excel, pandas and SQL write an empty cell
+_WHOLE_FLOAT = re.compile(r"(-?\d+)\.0+")  # what pandas makes of whole numbers in a column with gaps
+_LONGEST_TAG = 256
+
+
+def read_manifest(path: Path, config: ImageConfig) -> Files:
+    root = config.cache_root()
+    try:
+        key = ["manifest", file_digest(path, root), config.encoding, vars(config.fields)]
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}. Check the file.") from error
+    index = cached(root, key, lambda: _Reader(path, config).index())
+    return Files(
+        format="manifest",
+        root=path.absolute().parent,
+        paths=index["paths"],
+        labels=Tags(index["labels"], index["classes"]),
+        groups=Tags(index["groups"], np.array([], np.str_)),
+        warnings=index["warnings"].tolist(),
+    )
+
+
+class _Reader:
+    def __init__(self, path: Path, config: ImageConfig) -> None:
+        self._path, self._config = path, config
+        self._columns: dict[str, str] = {}  # from a role to its cell in the header
+        self._header: list[str] = []
+
+    def index(self) -> Index:
+        cells: dict[str, list[str]] = {role: [] for role in _COLUMNS}
+        for line, row, _ in self._records():
+            for role, cell in zip(_COLUMNS, self._cells(line, row), strict=True):
+                cells[role].append(cell)
+        paths, labels = cells["image"], self._tags(cells["label"])
+        return {
+            "paths": packed(paths),
+            "labels": labels.numbers,
+            "classes": labels.names,
+            "groups": _tie_repeats(paths, self._tags(cells["group"]).numbers),
+            "warnings": np.array(list(self._warnings(paths, labels)), np.str_),
+        }
+
+    def _records(self) -> Iterator[Record]:
+        try:
+            size = self._path.stat().st_size + 1
+            with self._path.open("rb") as raw:
+                file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+                encoding = detect_encoding(file.peek(1024)[:1024], self._config.encoding)
+                with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
+                    for number, record in enumerate(read_csv(text, self._is_header, _NO_HEADER)):
+                        if number % 50_000 == 0:
+                            progress(_TASK, raw.tell(), size)
+                        yield record
+            progress(_TASK, size, size)
+        except BrokenFile as problem:
+            raise UserError(f"{self._path}, {problem}") from None
+        except UnicodeError as error:
+            raise UserError(f"{self._path}: {NOT_DECODED}") from error
+        except (OSError, EOFError, zlib.error) as error:
+            raise UserError(f"{self._path} cannot be read ({error}). Copy or export it again.") from error
+
+    def _is_header(self, cells: list[str]) -> bool:
+        by_name, chosen = {_bare(cell): cell for cell in cells}, vars(self._config.fields)
+        self._columns, self._header = {}, cells
+        for role, usual in _COLUMNS.items():
+            names = [_bare(chosen[role])] if chosen[role] else usual
+            if found := [by_name[name] for name in names if name in by_name]:
+                self._columns[role] = found[0]
+            elif role == "image":
+                return False
+            elif chosen[role]:
+                raise UserError(f"{self._path} has no column data.fields.{role}={chosen[role]}. It has {cells}.")
+        return True
+
+    def _cells(self, line: int, row: dict[str, str] | BrokenRecord) -> tuple[str, str, str]:
+        if isinstance(row, BrokenRecord):
+            raise UserError(f"{self._path}, line {line}: {row}")
+        path = row.get(self._columns["image"], "").strip().replace("\\", "/")
+        label, group = (
+            row.get(self._columns[role], "") if role in self._columns else "" for role in ("label", "group")
+        )
+        if not path or "\0" in path:
+            raise UserError(f"{self._path}, line {line}: the row names no image. Give it a path, or remove it.")
+        if max(len(label), len(group)) > _LONGEST_TAG:
+            raise UserError(f"{self._path}, line {line}: a label or group is over {_LONGEST_TAG} long. Shorten it.")
+        return str(expanded(path)) if path.startswith("~") else path, label, group
+
+    def _tags(self, cells: list[str]) -> Tags:
+        tidy = {cell: _tidy(cell) for cell in set(cells)}
+        return Tags.of([tidy[cell] for cell in cells])
+
+    def _warnings(self, paths: list[str], labels: Tags) -> Iterator[str]:
+        if repeats := len(paths) - len(set(paths)):
+            yield f"{repeats:,} row(s) repeat an earlier path. Such an image is used once for each row."
+        if len({name.casefold() for name in labels.names}) < len(labels.names):
+            yield "Some labels differ only in letter case, and count as different classes."
+        unused = [cell.strip() for cell in self._header if cell.strip() and cell not in self._columns.values()]
+        if unused and (roles := [f"data.fields.{role}" for role in _COLUMNS if role not in self._columns]):
+            yield f"The columns {', '.join(unused[:10])} are not used. To use one, set {' or '.join(roles)}."
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"[\s_.#\ufeff-]", "", name).casefold()
+
+
+def _tidy(cell: str) -> str:
+    text = unicodedata.normalize("NFC", " ".join(cell.split()))
+    whole = _WHOLE_FLOAT.fullmatch(text)
+    return "" if text in _MISSING else whole[1] if whole else text
+
+
+def _tie_repeats(paths: list[str], groups: np.ndarray) -> np.ndarray:
+    """Rows that name one file and no group become a group, so that no image is both trained on and held out."""
+    first_row: dict[str, int] = {}
+    for row, path in enumerate(paths):
+        first = first_row.setdefault(path, row)
+        if first != row and groups[row] < 0:
+            groups[row] = groups[first] = groups[first] if groups[first] >= 0 else len(paths) + first
+    return groups

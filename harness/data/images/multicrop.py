@@ -1,0 +1,155 @@
+"""`collator=multicrop`: two global crops of each image, some of them masked, and several local ones."""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+
+from harness.data.batch import Batch, Collator
+from harness.data.examples import FILLER_INDEX
+from harness.data.images import augment
+from harness.data.images.crop_config import Geometry, MultiCropConfig
+from harness.data.images.dataset import ImageExample
+from harness.data.images.masks import block_mask, plan_masks
+from harness.data.randomness import StepDraws
+
+T = TypeVar("T")
+
+_TASK_VALUES = 2**19  # of the crops that a worker makes at once: enough to hide Python, few enough for the cache
+_MOST_WORKERS = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class CropBatch(Batch):
+    """Crops are normalised. A filler, or a batch whose images were all skipped, has 0 images."""
+
+    shown: Tensor  # [images]: `index`, less fillers and skipped images
+    global_crops: Tensor  # [2, images, channels, side, side]
+    local_crops: Tensor  # [local crops, images, channels, side, side]
+    masks: Tensor  # [2, images, patches]
+
+    def counts(self) -> dict[str, int]:
+        return {"masked_patches": int(self.masks.sum()), "skipped": len(self.index) - len(self.shown)}
+
+
+@dataclass(frozen=True)
+class MultiCropCollator(Collator[ImageExample]):
+    config: MultiCropConfig
+    geometry: Geometry
+    draws: StepDraws | None = None
+
+    def for_step(self, draws: StepDraws) -> Self:
+        return replace(self, draws=draws)
+
+    def __call__(self, offered: Sequence[ImageExample]) -> CropBatch:
+        index = [example.index for example in offered]
+        if self.draws is None and index != [FILLER_INDEX]:  # called by hand, so what is offered is the step
+            return self.for_step(StepDraws(seed=0, epoch=0, training=True, indices=tuple(index)))(offered)
+        geometry = self.geometry
+        values = geometry.channels * (2 * geometry.global_side**2 + self.config.local_crops * geometry.local_side**2)
+        shown, *parts = zip(*self._in_workers(self._augmented, offered, values), strict=True)
+        global_crops, local_crops, masks = (torch.from_numpy(np.concatenate(part, axis=1)) for part in parts)
+        return CropBatch(
+            index=torch.tensor(index),
+            shown=torch.from_numpy(np.concatenate(shown)),
+            global_crops=global_crops,
+            local_crops=local_crops,
+            masks=masks,
+        )
+
+    def plain_views(self, examples: Sequence[ImageExample]) -> tuple[Tensor, Tensor]:
+        """For evaluation: which examples could be read, and one crop of each, [images, channels, side, side].
+
+        It is the centre, or after `for_step` a random global crop, mirrored or not, in its own colours.
+        """
+        geometry, config = self.geometry, self.config
+
+        def view(some: Sequence[ImageExample]) -> tuple[list[bool], augment.Floats]:
+            images, side = self._read(some), geometry.global_side
+            if not images:
+                crops = np.zeros((0, geometry.channels, side, side), np.float32)
+            elif self.draws:
+                dice = np.concatenate([augment.roll(self.draws.of_example(index, "view"), 1) for index in images])
+                crops = augment.random_crops(list(images.values()), dice, side, config.global_area, config)
+            else:
+                short = geometry.eval_short_side
+                crops = augment.stack([augment.centre_crop(image, short, side, config) for image in images.values()])
+            return [example.index in images for example in some], self._normalised(crops)
+
+        values = geometry.channels * geometry.global_side**2
+        read, crops = zip(*self._in_workers(view, examples, values), strict=True)
+        return torch.from_numpy(np.concatenate(read)), torch.from_numpy(np.concatenate(crops))
+
+    def _augmented(self, examples: Sequence[ImageExample]) -> tuple[np.ndarray, ...]:
+        config, geometry, images = self.config, self.geometry, self._read(examples)
+        dice = np.empty((2 + config.local_crops, len(images)), augment.DICE)
+        masks = np.zeros((2, len(images), geometry.grid**2), np.bool_)
+        for place, index in enumerate(images):
+            assert self.draws is not None
+            rng = self.draws.of_example(index, "crops")
+            dice[:, place] = augment.roll(rng, len(dice))
+            for crop, wanted in enumerate(self._patches_to_mask[index]):
+                if wanted:
+                    masks[crop, place] = block_mask(config.masks, geometry.grid, wanted, rng)
+        sources = list(images.values())
+        global_crops = self._crops(sources, dice[:2], [0, 1], geometry.global_side, config.global_area)
+        local_crops = self._crops(sources, dice[2:], [2] * config.local_crops, geometry.local_side, config.local_area)
+        return np.array(list(images), np.int64), global_crops, local_crops, masks
+
+    def _crops(
+        self, images: list[Image.Image], dice: NDArray[np.void], kinds: list[int], side: int, area: list[float]
+    ) -> augment.Floats:
+        shape = (*dice.shape, self.geometry.channels, side, side)
+        if not dice.size:
+            return np.zeros(shape, np.float32)
+        crops = augment.random_crops(images * len(kinds), dice.ravel(), side, area, self.config)
+        augment.recolour(crops, dice.ravel(), np.repeat(kinds, len(images)), self.config)
+        return self._normalised(crops).reshape(shape)
+
+    def _normalised(self, crops: augment.Floats) -> augment.Floats:
+        crops -= np.array(self.geometry.mean, np.float32)[:, None, None]
+        crops /= np.array(self.geometry.std, np.float32)[:, None, None]
+        return crops
+
+    def _read(self, examples: Sequence[ImageExample]) -> dict[int, Image.Image]:
+        config, geometry = self.config, self.geometry
+        least_side = max(  # at which even the smallest crop is not enlarged
+            math.ceil(geometry.global_side / math.sqrt(config.global_area[0])),
+            math.ceil(geometry.local_side / math.sqrt(config.local_area[0])),
+            geometry.eval_short_side,
+        )
+        return {example.index: image for example in examples if (image := example.read(least_side)) is not None}
+
+    @cached_property
+    def _patches_to_mask(self) -> dict[int, list[int]]:
+        assert self.draws is not None
+        indices = self.draws.indices
+        wanted = plan_masks(self.config.masks, len(indices), self.geometry.grid**2, self.draws.of_step("masks"))
+        return dict(zip(indices, wanted.tolist(), strict=True))
+
+    def _in_workers(
+        self, work: Callable[[Sequence[ImageExample]], T], examples: Sequence[ImageExample], values_each: int
+    ) -> Iterator[T]:
+        """Threads suffice, as Pillow and NumPy release the GIL. The tasks are the same for any number of them."""
+        size = max(1, _TASK_VALUES // values_each)
+        tasks = [examples[start : start + size] for start in range(0, len(examples), size)]
+        workers = min(self.config.workers or _cores_per_rank(), len(tasks))
+        if workers == 1:
+            yield from map(work, tasks)
+            return
+        with ThreadPoolExecutor(workers, thread_name_prefix="crops") as pool:
+            yield from pool.map(work, tasks)
+
+
+def _cores_per_rank() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1), _MOST_WORKERS)

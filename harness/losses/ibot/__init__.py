@@ -1,0 +1,1 @@
+"""Self-distillation on images: DINO, iBOT and KoLeo, as in DINOv2."""

@@ -1,0 +1,107 @@
+"""How well frozen features tell classes apart: a weighted vote of neighbours, and a linear probe."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from harness.engine.findings import Table
+from harness.engine.optim import cosine
+from harness.losses.chunks import chunks
+from harness.losses.ibot.config import ProbeConfig
+from harness.trace import progress
+
+PROBE_BLOCKS = 4
+_RATES = (*(digit * 10.0**power for power in range(-5, -1) for digit in (1, 2, 5)), 0.1)  # at a batch of 256
+_MOMENTUM = 0.9
+_CHOOSING_SHARE = 0.1
+_SIMILARITIES = 2**24  # formed at once
+
+
+class Labelled(NamedTuple):
+    features: Tensor  # [images, ...]
+    labels: Tensor  # [images]
+
+
+def knn_hits(bank: Labelled, queries: Labelled, classes: int, neighbours: Sequence[int], temperature: float) -> Tensor:
+    """For each k, how many queries get their own label from a vote with weights exp(cosine / temperature)."""
+    known, asked = (functional.normalize(part.features, dim=1) for part in (bank, queries))
+    hits = known.new_zeros(len(neighbours))
+    for rows in chunks(len(asked), max(1, _SIMILARITIES // len(known))):
+        similarity, nearest = (asked[rows] @ known.T).topk(min(max(neighbours), len(known)))
+        weights, labels = (similarity / temperature).softmax(1), bank.labels[nearest]
+        for place, k in enumerate(neighbours):
+            votes = known.new_zeros(len(weights), classes).scatter_add_(1, labels[:, :k], weights[:, :k])
+            hits[place] += (votes.argmax(1) == queries.labels[rows]).sum()
+    return hits
+
+
+def linear_probe(
+    bank: Labelled,
+    views: Sequence[Tensor],
+    queries: Labelled,
+    classes: int,
+    config: ProbeConfig,
+    rng: np.random.Generator,
+) -> tuple[float, Table]:
+    """The accuracy on the queries of the probe that does best on a part of the bank, and a row for every probe.
+
+    Features are [images, blocks + 1, width]: the CLS tokens of the last blocks, then the mean patch token.
+    `views` holds them for augmented copies of the bank.
+    """
+    order = rng.permutation(len(bank.labels))
+    choosing, teaching = np.split(order, [max(1, round(_CHOOSING_SHARE * len(order)))])
+    blocks, device = bank.features.shape[1] - 1, bank.features.device
+    lessons = Labelled(torch.cat([bank.features, *views]), bank.labels.repeat(1 + len(views)))
+    shape = (config.steps, config.batch_size)
+    batches = torch.from_numpy(rng.choice(teaching, shape) + len(order) * rng.integers(1 + len(views), size=shape))
+    rates = torch.tensor(_RATES, device=device) * config.batch_size / 256
+
+    rows, scores = [], []
+    for used in sorted({1, blocks}):
+        for with_patches in (False, True):
+            columns = slice(blocks - used, blocks + with_patches)
+            probes = _Probes(lessons.features[:, columns], classes, rates)
+            probes.fit(Labelled(lessons.features[:, columns], lessons.labels), batches.to(device))
+            chosen_on = probes.accuracy(Labelled(bank.features[choosing, columns], bank.labels[choosing]))
+            scores += probes.accuracy(Labelled(queries.features[:, columns], queries.labels))
+            rows += [
+                {"blocks": used, "mean_patch": with_patches, "lr": float(f"{rate:.3g}"), "accuracy_in_bank": accuracy}
+                for rate, accuracy in zip(rates.tolist(), chosen_on, strict=True)
+            ]
+    best = max(range(len(rows)), key=lambda place: rows[place]["accuracy_in_bank"])
+    return scores[best], [row | {"chosen": place == best} for place, row in enumerate(rows)]
+
+
+class _Probes:
+    """One linear classifier for each learning rate, all in one matrix whose last row is the biases."""
+
+    def __init__(self, like: Tensor, classes: int, rates: Tensor) -> None:
+        self._weights = like.new_zeros(like[0].numel() + 1, len(rates) * classes)
+        self._rates, self._classes = rates.repeat_interleave(classes), classes
+
+    def fit(self, lessons: Labelled, batches: Tensor) -> None:
+        velocity = torch.zeros_like(self._weights)
+        for step, batch in enumerate(batches):
+            inputs = self._inputs(lessons.features[batch])
+            errors = self._logits(inputs).softmax(2) - functional.one_hot(lessons.labels[batch], self._classes)[:, None]
+            velocity.addmm_(inputs.T, errors.flatten(1), beta=_MOMENTUM, alpha=1 / len(batch))
+            self._weights.addcmul_(velocity, self._rates, value=-cosine(1, 0, step / len(batches)))
+            if step % 100 == 0 or step + 1 == len(batches):
+                progress("Linear probe", step + 1, len(batches))
+
+    def accuracy(self, test: Labelled) -> list[float]:
+        hits = [
+            (self._logits(self._inputs(test.features[rows])).argmax(2) == test.labels[rows, None]).sum(0)
+            for rows in chunks(len(test.labels), 1024)
+        ]
+        return [count / len(test.labels) for count in torch.stack(hits).sum(0).tolist()]
+
+    def _inputs(self, features: Tensor) -> Tensor:
+        return functional.pad(features.flatten(1), (0, 1), value=1.0)
+
+    def _logits(self, inputs: Tensor) -> Tensor:
+        return (inputs @ self._weights).unflatten(1, (-1, self._classes))

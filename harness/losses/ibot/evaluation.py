@@ -1,0 +1,133 @@
+"""Judges the teacher's backbone. Ranks share the images, and each image counts once."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from harness.data.images.dataset import ImageDataset, ImageSplits
+from harness.data.images.multicrop import MultiCropCollator
+from harness.data.loader_config import LoaderConfig
+from harness.data.randomness import StepDraws, keyed_rng
+from harness.data.text.split import sample
+from harness.engine.findings import Findings
+from harness.engine.loss import Step
+from harness.losses.chunks import chunks
+from harness.losses.ibot.classifiers import PROBE_BLOCKS, Labelled, knn_hits, linear_probe
+from harness.losses.ibot.config import IbotConfig
+from harness.losses.ibot.monitors import collapse_warnings, effective_rank, target_monitors
+from harness.losses.ibot.network import Network
+from harness.losses.ibot.pictures import crop_sheet, pca_sheet
+from harness.losses.ibot.schedules import in_steps, teacher_temperature
+from harness.losses.ibot.targets import Balancer
+from harness.trace import progress
+from harness.world import World
+
+_PICTURED_IMAGES = 8
+_MONITORED_PATCHES = 4  # of each image
+_GRACE = 0.1  # of the run: a new network looks collapsed
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    config: IbotConfig
+    splits: ImageSplits
+    collator: MultiCropCollator
+    loader: LoaderConfig
+
+    def run(self, teacher: Network, cls_balancer: Balancer, patch_balancer: Balancer, step: Step) -> Findings:
+        findings = self._monitor(teacher, {"cls": cls_balancer, "patch": patch_balancer}, step)
+        if self.splits.queries:
+            findings.include(self._classify(teacher, step), "")
+        if step.world.is_main:
+            findings.include(self._picture(teacher, step), "")
+        return findings
+
+    def _monitor(self, teacher: Network, balancers: dict[str, Balancer], step: Step) -> Findings:
+        """On a fixed sample of training images, which every rank then holds whole."""
+        patches = self.collator.geometry.grid**2
+        picked = np.sort(keyed_rng(0, "monitored patches").permutation(patches)[:_MONITORED_PATCHES]).tolist()
+
+        def describe(crops: Tensor) -> Tensor:
+            cls, patches = teacher.backbone.last_blocks(crops, 1)
+            return torch.cat([cls, patches[:, picked]], dim=1)
+
+        images = self.splits.train.part(sample(len(self.splits.train), self.config.monitor_images))
+        tokens = self._features(images, describe, step.world, self.collator)[0].features
+        if not len(tokens):
+            return Findings()
+        answer = teacher.score(torch.cat([tokens[:, 0], tokens[:, 1:].flatten(0, 1)]), len(tokens))
+        numbers = {"effective_rank": effective_rank(answer.cls_tokens)}
+        temperature, alone = teacher_temperature(self.config.teacher, step), World(device=step.world.device)
+        for kind, scores in (("cls", answer.cls), ("patch", answer.patches)):
+            targets = balancers[kind]([scores.features], scores.prototypes, temperature, alone)[0]
+            numbers |= {f"{kind}_{name}": value for name, value in target_monitors(scores, targets).items()}
+        judged = step.number > in_steps(_GRACE, step.total)
+        warnings = collapse_warnings(numbers, self.config.head.prototypes, len(tokens)) if judged else []
+        return Findings(numbers, alerts=list(warnings))
+
+    def _classify(self, teacher: Network, step: Step) -> Findings:
+        config, world, classes = self.config, step.world, len(self.splits.classes)
+        probing = step.number == step.total and config.probe.steps > 0
+
+        def describe(crops: Tensor) -> Tensor:
+            cls, patches = teacher.backbone.last_blocks(crops, PROBE_BLOCKS if probing else 1)
+            return torch.cat([cls, patches.mean(1, keepdim=True)], dim=1)
+
+        bank, readable = self._features(self.splits.bank, describe, world, self.collator)
+        queries, _ = self._features(self.splits.queries, describe, world, self.collator)
+        if len(bank.labels) < 2 or not len(queries.labels):
+            return Findings(notes=["Too few labelled images could be read for k-NN."])
+        own = slice(world.rank, None, world.size)
+        voters, asked = (
+            Labelled(bank.features[:, -2], bank.labels),
+            Labelled(queries.features[own, -2], queries.labels[own]),
+        )
+        hits = world.sum(knn_hits(voters, asked, classes, config.knn_neighbours, config.knn_temperature)).tolist()
+        names = ["knn_accuracy", *(f"knn_accuracy_{k}" for k in config.knn_neighbours[1:])]
+        findings = Findings({name: count / len(queries.labels) for name, count in zip(names, hits, strict=True)})
+        findings.numbers["knn_queries"] = len(queries.labels)
+        if probing:
+            draws = (StepDraws(step.seed, view, training=False, indices=()) for view in range(config.probe.views))
+            views = [
+                self._features(readable, describe, world, self.collator.for_step(each))[0].features for each in draws
+            ]
+            if world.is_main:
+                accuracy, table = linear_probe(
+                    bank, views, queries, classes, config.probe, keyed_rng(step.seed, "probe")
+                )
+                findings.include(Findings({"linear_accuracy": accuracy}, {"linear_probes": table}), "")
+        return findings
+
+    def _features(
+        self, images: ImageDataset, describe: Callable[[Tensor], Tensor], world: World, collator: MultiCropCollator
+    ) -> tuple[Labelled, ImageDataset]:
+        """Of the images that can be read, on every rank; and which those are."""
+        geometry, task = collator.geometry, "Embedding images"
+        blank = torch.zeros(1, geometry.channels, geometry.global_side, geometry.global_side, device=world.device)
+        features = blank.new_zeros(len(images), *describe(blank).shape[1:])
+        read = torch.zeros(len(images), dtype=torch.int32)
+        own = torch.arange(len(images))[world.rank :: world.size]
+        per_pass = self.loader.micro_batch_size or -(-(self.loader.batch_size or 1) // world.size)
+        for rows in chunks(len(own), 2 * per_pass):  # as many crops as the teacher reads at once in training
+            readable, crops = collator.plain_views([images[position] for position in own[rows].tolist()])
+            if len(crops):
+                features[own[rows][readable]] = describe(crops.to(world.device))
+                read[own[rows][readable]] = 1
+            progress(task, rows.stop, len(own))
+        kept = world.sum(read).bool()
+        labels = torch.from_numpy(images.labels)[kept].to(world.device)
+        return Labelled(world.sum(features)[kept], labels), images.part(kept.numpy())
+
+    def _picture(self, teacher: Network, step: Step) -> Findings:
+        train, geometry, findings = self.splits.train, self.collator.geometry, Findings()
+        examples = [train[position] for position in sample(len(train), _PICTURED_IMAGES).tolist()]
+        _, crops = self.collator.plain_views(examples)
+        if len(crops):
+            _, patches = teacher.backbone.last_blocks(crops.to(step.world.device), 1)
+            findings.pictures["patch_pca"] = pca_sheet(crops, patches, geometry)
+            if step.number == 0:
+                findings.pictures["crops"] = crop_sheet(self.collator(examples), geometry)
+        return findings

@@ -1,0 +1,67 @@
+"""Signs that the teacher has collapsed, as numbers and in words."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from harness.losses.chunks import chunks
+from harness.losses.ibot.targets import Targets
+from harness.losses.ibot.terms import Scores
+
+_ROWS = 128
+_NEARLY_NONE = 0.02  # of the largest entropy, ln(prototypes)
+_LOWEST_RANK = 2.0
+_FEWEST_IMAGES = 16  # below this a low rank, or one prototype, may be the data's
+
+
+def target_monitors(scores: Scores, targets: Targets) -> dict[str, float]:
+    """In nats. `information` is what a target says about its image: 0 if all targets are alike."""
+    count, entropy = len(scores.features), scores.features.new_zeros(())
+    mean, largest = scores.features.new_zeros(len(scores.prototypes)), torch.zeros_like(entropy)
+    for rows in chunks(count, _ROWS):
+        part = targets[rows]
+        entropy += torch.special.entr(part).sum() / count
+        mean += part.sum(0) / count
+        largest = torch.maximum(largest, (scores.features[rows] @ scores.prototypes.T).abs().max())
+    usage = torch.special.entr(mean).sum()
+    values = {"entropy": entropy, "usage_entropy": usage, "information": usage - entropy, "max_logit": largest}
+    return {name: value.item() for name, value in values.items()}
+
+
+def effective_rank(tokens: Tensor) -> float:
+    """How many directions the unit-length tokens spread over."""
+    if not tokens.isfinite().all():
+        return math.nan
+    values = torch.linalg.svdvals(functional.normalize(tokens, dim=1).cpu().double())
+    return torch.special.entr(values / values.sum()).sum().exp().item()
+
+
+def collapse_warnings(numbers: Mapping[str, float], prototypes: int, images: int) -> Iterator[str]:
+    if images < _FEWEST_IMAGES:
+        return
+    most = math.log(prototypes)
+    for kind, name in (("cls", "CLS"), ("patch", "patch")):
+        entropy, usage = numbers[f"{kind}_entropy"], numbers[f"{kind}_usage_entropy"]
+        if entropy > (1 - _NEARLY_NONE) * most:
+            yield (
+                f"Collapse: the {name} targets are uniform\nTheir entropy is {entropy:.2f} of at most {most:.2f}, so "
+                "they teach nothing. If that lasts, lower loss.teacher.final_temperature or optim.lr."
+            )
+        elif usage < _NEARLY_NONE * most:
+            yield (
+                f"Collapse: one prototype takes all {name} targets\nThe mean target's entropy is {usage:.2f} of at "
+                f"most {most:.2f}. Use loss.targets=sinkhorn, or raise loss.teacher.temperature."
+            )
+        elif usage - entropy < _NEARLY_NONE * most:
+            yield (
+                f"Collapse: the {name} targets ignore the image\nAll images get nearly the same target "
+                f"({usage - entropy:.3f} nats of information). Lower optim.lr, or raise loss.teacher.momentum."
+            )
+    if (rank := numbers["effective_rank"]) < _LOWEST_RANK:
+        yield (
+            f"Collapse: all images have nearly the same features\nThe effective rank of the CLS tokens is {rank:.1f}. "
+            "Look at the crops in the run folder, lower optim.lr, or raise loss.koleo_weight."
+        )

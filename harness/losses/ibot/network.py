@@ -1,0 +1,111 @@
+"""A backbone with its heads: the shape of both student and teacher."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from harness.data.images.multicrop import CropBatch
+from harness.losses.ibot.config import HeadConfig
+from harness.losses.ibot.terms import Scores
+from harness.models.backbone import Backbone
+
+
+@dataclass(frozen=True)
+class Views:
+    """What a network is shown, and which tokens it answers for. Found on the host, so no pass waits for the device."""
+
+    crops: tuple[Tensor, ...]  # one stack for each size, crop by crop: all first global crops, then all second ones
+    masks: Tensor | None
+    kept: Tensor | None  # stochastic depth
+    wanted: Tensor  # each crop's CLS token, then the masked patches
+    cls_rows: int
+
+    @classmethod
+    def of(
+        cls, batch: CropBatch, patch: int, *, masked: bool, local: bool, patches: bool, kept: Tensor | None = None
+    ) -> Self:
+        stacks = [batch.global_crops, *[batch.local_crops] * (local and len(batch.local_crops) > 0)]
+        crops, masks = tuple(stack.flatten(0, 1) for stack in stacks), batch.masks.flatten(0, 1)
+        lengths = torch.cat([torch.full((len(stack),), 1 + (stack.shape[-1] // patch) ** 2) for stack in crops])
+        wanted = starts = lengths.cumsum(0) - lengths
+        if patches:
+            crop, place = masks.nonzero(as_tuple=True)
+            wanted = torch.cat([starts, starts[crop] + 1 + place])
+        if not len(batch.shown):  # one blank crop, of which nothing is wanted, gives every weight a gradient of 0
+            crops, masks, kept = (torch.zeros(1, *crops[0].shape[1:]),), masks.new_zeros(1, masks.shape[1]), None
+        return cls(
+            crops, masks if masked else None, None if kept is None else kept[..., : len(starts)], wanted, len(starts)
+        )
+
+
+class Answer(NamedTuple):
+    cls_tokens: Tensor  # [crops, width], before the head
+    cls: Scores
+    patches: Scores
+
+
+class Head(nn.Module):
+    """An MLP onto the unit sphere, then prototypes with a direction and a gain each."""
+
+    def __init__(self, width: int, hidden: int, bottleneck: int, prototypes: int) -> None:
+        super().__init__()
+        self.fc1, self.fc2, self.fc3 = (
+            nn.Linear(width, hidden),
+            nn.Linear(hidden, hidden),
+            nn.Linear(hidden, bottleneck),
+        )
+        for linear in (self.fc1, self.fc2, self.fc3):
+            nn.init.trunc_normal_(linear.weight, std=0.02)
+            nn.init.zeros_(linear.bias)
+        bound = 1 / math.sqrt(bottleneck)
+        self.direction = nn.Parameter(torch.empty(prototypes, bottleneck).uniform_(-bound, bound))
+        self.gain = nn.Parameter(torch.ones(prototypes, 1))
+
+    def forward(self, tokens: Tensor) -> Scores:
+        """In float32, whatever autocast does to the MLP."""
+        features = self.fc3(functional.gelu(self.fc2(functional.gelu(self.fc1(tokens)))))
+        prototypes = self.direction * (self.gain / torch.linalg.vector_norm(self.direction, dim=1, keepdim=True))
+        return Scores(functional.normalize(features.float(), dim=1, eps=1e-12), prototypes)
+
+    def forward_flops(self, rows: int) -> float:
+        return (
+            2
+            * rows
+            * sum(weight.numel() for weight in (self.fc1.weight, self.fc2.weight, self.fc3.weight, self.direction))
+        )
+
+
+class Network(nn.Module):
+    def __init__(self, backbone: Backbone, config: HeadConfig) -> None:
+        super().__init__()
+        width, patch_bottleneck = backbone.config.hidden_size, config.patch_bottleneck or config.bottleneck
+        self.backbone = backbone
+        self.cls_head = Head(width, config.hidden, config.bottleneck, config.prototypes)
+        self.patch_head = Head(width, config.hidden, patch_bottleneck, config.prototypes) if config.separate else None
+
+    @property
+    def heads(self) -> list[Head]:
+        return [self.cls_head] if self.patch_head is None else [self.cls_head, self.patch_head]
+
+    def forward(self, views: Views) -> Answer:
+        return self.score(self.backbone(views.crops, views.wanted, views.masks, views.kept), views.cls_rows)
+
+    def score(self, tokens: Tensor, cls_rows: int) -> Answer:
+        """`tokens` holds CLS tokens, then patches."""
+        cls, patches = slice(cls_rows), slice(cls_rows, None)
+        if self.patch_head is not None:
+            return Answer(tokens[cls], self.cls_head(tokens[cls]), self.patch_head(tokens[patches]))
+        features, prototypes = self.cls_head(tokens)
+        return Answer(tokens[cls], Scores(features[cls], prototypes), Scores(features[patches], prototypes))
+
+    def forward_flops(self, views: Views) -> float:
+        patch = self.backbone.config.patch_size
+        crops = sum(
+            self.backbone.forward_flops(len(stack), 1 + (stack.shape[-1] // patch) ** 2) for stack in views.crops
+        )
+        patches = len(views.wanted) - views.cls_rows
+        return crops + self.heads[0].forward_flops(views.cls_rows) + self.heads[-1].forward_flops(patches)

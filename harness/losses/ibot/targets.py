@@ -1,0 +1,100 @@
+"""The teacher's targets for a whole step, from its bottleneck features. Every rank must ask, with or without rows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from harness.losses.chunks import Buffers, by_hand, chunk_rows, chunks
+from harness.losses.ibot.config import IbotConfig
+from harness.losses.ibot.sinkhorn import column_scales, sinkhorn
+from harness.world import World
+
+
+@dataclass(frozen=True)
+class LazyTargets:
+    """softmax((logits - shift) / temperature), formed for the rows that are asked for."""
+
+    features: Tensor  # [rows, bottleneck]
+    prototypes: Tensor  # [prototypes, bottleneck]
+    shift: Tensor  # [prototypes]
+    temperature: float
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        with by_hand(self.features):
+            logits = self.features[rows] @ self.prototypes.T
+            return logits.sub_(self.shift).div_(self.temperature).softmax(1)
+
+
+Targets = Tensor | LazyTargets  # either gives [rows, prototypes] for a slice
+
+
+class Balancer(nn.Module):
+    """Keeps one kind of row, CLS or patches, from collapsing onto a few prototypes."""
+
+    def forward(
+        self, features: Sequence[Tensor], prototypes: Tensor, temperature: float, world: World
+    ) -> list[Targets]:
+        """The targets of each micro-batch. Some rank must have a row."""
+        raise NotImplementedError
+
+    def after_update(self) -> None:
+        """The last call's step has been trained on."""
+
+
+class Sinkhorn(Balancer):
+    def __init__(self, iterations: int, chunk_size: int | None) -> None:
+        super().__init__()
+        self._iterations, self._chunk_size = iterations, chunk_size
+
+    def forward(
+        self, features: Sequence[Tensor], prototypes: Tensor, temperature: float, world: World
+    ) -> list[Targets]:
+        """One micro-batch keeps its matrix. Several form theirs anew in each pass, so memory never follows the step."""
+        with by_hand(prototypes):
+            if len(features) == 1:
+                logits = features[0] @ prototypes.T
+                return [sinkhorn(logits, temperature, self._iterations, group=world, overwrite=True)]
+            most = min(chunk_rows(self._chunk_size, prototypes), max(*map(len, features), 1))
+            buffers = Buffers(most)
+
+            def blocks() -> Iterator[Tensor]:
+                for part in features:
+                    yield from (buffers.product("logits", part[rows], prototypes) for rows in chunks(len(part), most))
+
+            like = prototypes.new_zeros(len(prototypes))
+            peak, scale = column_scales(blocks, like, temperature, self._iterations, world, kept=False)
+            shift = peak - temperature * scale.log()
+        return [LazyTargets(part, prototypes, shift, temperature) for part in features]
+
+
+class Centering(Balancer):
+    centre: Tensor
+
+    def __init__(self, prototypes: int, momentum: float) -> None:
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(prototypes))
+        self._momentum = momentum
+        self._step_mean: Tensor | None = None  # lives from a step's targets to its update
+
+    def forward(
+        self, features: Sequence[Tensor], prototypes: Tensor, temperature: float, world: World
+    ) -> list[Targets]:
+        if self.training:
+            with by_hand(prototypes):
+                rows = torch.cat(list(features))
+                pooled = world.sum(torch.cat([rows.sum(0), rows.new_full((1,), len(rows))]))
+                self._step_mean = prototypes @ (pooled[:-1] / pooled[-1])  # logits are linear in the features
+        return [LazyTargets(part, prototypes, self.centre, temperature) for part in features]
+
+    def after_update(self) -> None:
+        if self._step_mean is not None:
+            self.centre.lerp_(self._step_mean, 1 - self._momentum)
+        self._step_mean = None
+
+
+def balancer(config: IbotConfig) -> Balancer:
+    if config.targets == "sinkhorn":
+        return Sinkhorn(config.sinkhorn_iterations, config.chunk_size)
+    return Centering(config.head.prototypes, config.centre_momentum)

@@ -1,0 +1,110 @@
+"""The three terms, as sums over a micro-batch. The student's logits exist only a chunk at a time."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from harness.losses.chunks import Buffers, by_hand, chunk_rows, chunks, tiles, with_gradients
+from harness.losses.ibot.targets import Targets
+
+_KOLEO_EPSILON = 1e-8
+_NEIGHBOUR_ROWS = 1024
+
+
+class Scores(NamedTuple):
+    """Logits, as their factors: features @ prototypes.T"""
+
+    features: Tensor  # [rows, bottleneck]
+    prototypes: Tensor  # [prototypes, bottleneck]
+
+
+class Dino(NamedTuple):
+    total: Tensor  # to be divided by images x (2 + 2 x local crops)
+    of_global: Tensor  # its two parts, without gradient
+    of_local: Tensor
+
+
+def dino(student: Scores, targets: Tensor, temperature: float, chunk_size: int | None = None) -> Dino:
+    """Each crop predicts the targets of the other global crops of its image. Rows run crop by crop, global first."""
+    images, device = len(targets) // 2, targets.device
+    first, second = targets[:images], targets[images:]
+    table = torch.cat([second, first, (first + second) / 2])  # CE is linear in the target, so a local crop needs one
+    rows = torch.arange(len(student.features), device=device)
+    is_local = rows >= 2 * images
+    entries = torch.where(is_local, 2 * images + rows % max(images, 1), rows)
+    total, each = _cross_entropy(student, lambda some: table[entries[some]], 1.0 + is_local, temperature, chunk_size)
+    return Dino(total, each[: 2 * images].sum(), each[2 * images :].sum())
+
+
+def ibot(
+    student: Scores, targets: Targets, weights: Tensor, temperature: float, chunk_size: int | None = None
+) -> Tensor:
+    """Over masked patches. To be divided by 2 x images."""
+    return _cross_entropy(student, targets.__getitem__, weights, temperature, chunk_size)[0]
+
+
+def patch_weights(masks: Tensor) -> Tensor:
+    """[crops, patches] -> for each masked patch, 1 over the number masked in its crop."""
+    counts = masks.sum(1)
+    return (1 / counts).repeat_interleave(counts)
+
+
+def _cross_entropy(
+    student: Scores, targets_of: Callable[[slice], Tensor], weights: Tensor, temperature: float, chunk_size: int | None
+) -> tuple[Tensor, Tensor]:
+    """The weighted sum over rows, and each row's part of it. The gradient is formed while a chunk is at hand."""
+    features, prototypes = student
+    learning = torch.is_grad_enabled()
+    with by_hand(features):
+        most = min(chunk_rows(chunk_size, prototypes), max(len(features), 1))
+        buffers, cooled, losses = Buffers(most), features / temperature, torch.empty_like(weights)
+        gradients = [torch.empty_like(features), torch.zeros_like(prototypes)] if learning else []
+        for rows in chunks(len(features), most):
+            logits, targets = buffers.product("logits", cooled[rows], prototypes), targets_of(rows)
+            for tile in tiles(logits):
+                log_p = logits[tile].log_softmax(1)
+                losses[rows][tile] = -torch.linalg.vecdot(log_p, targets[tile])
+                if learning:
+                    torch.sub(log_p.exp_(), targets[tile], out=logits[tile])
+            if learning:
+                gradients[0][rows] = (logits @ prototypes) * (weights[rows, None] / temperature)
+                gradients[1].addmm_(logits.T, cooled[rows] * weights[rows, None])
+        losses *= weights
+    return with_gradients(losses.sum(), gradients, student) if learning else losses.sum(), losses
+
+
+class Koleo(NamedTuple):
+    """KoLeo at given CLS tokens. To be divided by the number of images."""
+
+    losses: Tensor  # [crops, images]
+    gradient: Tensor  # [crops, images, width]: of the sum over the whole step, so through both ends of a distance
+
+    @classmethod
+    def at(cls, tokens: Tensor) -> "Koleo":
+        """`tokens`, [crops, images, width], must hold all of the step's images, and at least two."""
+        with by_hand(tokens), torch.enable_grad():
+            tokens = tokens.detach().float().requires_grad_()
+            unit = functional.normalize(tokens, dim=2, eps=_KOLEO_EPSILON)
+            nearest = torch.stack([crop.index_select(0, neighbours(crop.detach())) for crop in unit])
+            losses = -(torch.linalg.vector_norm(unit - nearest + _KOLEO_EPSILON, dim=2) + _KOLEO_EPSILON).log()
+            return cls(losses.detach(), *torch.autograd.grad(losses.sum(), tokens))
+
+    def of(self, places: Tensor) -> "Koleo":
+        return Koleo(self.losses[:, places], self.gradient[:, places])
+
+    def tied_to(self, tokens: Tensor) -> Tensor:
+        """The sum of the losses, as a function of the same tokens computed with autograd."""
+        return with_gradients(self.losses.sum(), [self.gradient.view(tokens.shape).clone()], [tokens])
+
+
+def neighbours(unit: Tensor) -> Tensor:
+    """For each row, the other row with the largest dot product."""
+    found = []
+    for rows in chunks(len(unit), _NEIGHBOUR_ROWS):
+        similarity = unit[rows] @ unit.T
+        similarity.diagonal(rows.start).fill_(-torch.inf)
+        found.append(similarity.argmax(1))
+    return torch.cat(found)

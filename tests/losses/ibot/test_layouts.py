@@ -1,0 +1,151 @@
+"""The same answer on any layout, with real gloo processes. One launch per rank count serves every test."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from harness.data.images.builtin import patterns
+from tests.support.scenarios import settings_of, train_all
+
+SMALL = [
+    "loss=ibot",
+    "loss.head={prototypes:48,hidden:32,bottleneck:16}",
+    "loss.monitor_images=6",
+    "loss.probe.steps=5",
+    "collator.local_crops=2",
+    "data.eval_fraction=0.5",
+    "data.eval_max_examples=4",
+    "loader.batch_size=5",
+]
+VARIANTS = {
+    "sinkhorn": [],
+    "centering": [
+        "loss.targets=centering",
+        "loss.head.separate=true",
+        "loss.stochastic_depth=0.3",
+        "loss.activation_checkpointing=true",
+    ],
+}
+# name: overrides. Steps hold 5, 5 and 1 images, so the last leaves all ranks but one empty.
+LAYOUTS = {
+    "1": [],
+    "1-by-2": ["loader.micro_batch_size=2", "loss.chunk_size=5"],
+    "2": [],
+    "2-by-2": ["loader.micro_batch_size=2"],  # only one of the two ranks accumulates
+    "2-fsdp": ["parallel=fsdp"],
+    "3": [],
+    "3-fsdp-by-1": ["parallel=fsdp", "loader.micro_batch_size=1"],
+}
+OTHERS = list(LAYOUTS)[1:]
+FREE = [("sinkhorn", "1-by-2"), ("sinkhorn", "3"), ("sinkhorn", "2-fsdp"), ("centering", "2-by-2")]
+BROKEN = ["2-by-2", "3-fsdp-by-1"]
+
+
+def save_images(folder, broken=()):
+    for number, pixels in enumerate(patterns().pixels[:15]):
+        path = folder / f"class{number % 2}" / f"{number:02}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(path)
+        if number in broken:
+            path.write_bytes(b"no image")
+    return f"data.path='{folder}'"
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder, by_ranks = tmp_path_factory.mktemp("layouts"), {1: {}, 2: {}, 3: {}}
+    whole = save_images(folder / "whole")
+    # In order, the steps are class0's first five (all broken), then one without 12 and 14, then one without 7.
+    damaged = save_images(folder / "damaged", broken=(0, 2, 4, 6, 8, 12, 14, 7))
+
+    def add(kind, variant, layouts, *overrides):
+        for layout in layouts:
+            settings = settings_of(*SMALL, *VARIANTS[variant], *LAYOUTS[layout], *overrides)
+            by_ranks[int(layout[0])][f"{kind}/{variant}/{layout}"] = settings
+
+    for variant in VARIANTS:
+        add("frozen", variant, LAYOUTS, whole, "train.epochs=1", "optim.lr=0")
+    for variant, layout in [*FREE, ("sinkhorn", "1"), ("centering", "1")]:
+        add("free", variant, [layout], whole, "train.steps=20", "optim.lr=3e-4")
+    by_ranks[3]["again"] = copy.deepcopy(by_ranks[3]["free/sinkhorn/3"])
+    skipping = [damaged, "data.skip_broken=true", "data.check_up_to=0", "data.eval_fraction=0", "loader.shuffle=false"]
+    add("broken", "sinkhorn", ["1", *BROKEN], *skipping, "train.epochs=1", "optim.lr=0")
+    add("unmasked", "sinkhorn", ["1", "2-fsdp"], whole, "collator.masks.share=0.1", "train.epochs=1", "optim.lr=0")
+    return {name: run for ranks, each in by_ranks.items() for name, run in train_all(each, ranks, folder).items()}
+
+
+def distance(ours, theirs):
+    return float((ours - theirs).norm() / theirs.norm())
+
+
+def results(numbers):
+    return {name: value for name, value in numbers.items() if name.startswith(("train/", "eval/"))}
+
+
+def column(run, name):
+    return [numbers.get(name) for numbers in run.numbers[1:]]
+
+
+def assert_same_steps(other, base, steps):
+    for step in steps:
+        assert other.numbers[step]["train/loss"] == pytest.approx(base.numbers[step]["train/loss"], rel=1e-5)
+        assert distance(other.gradients[step - 1], base.gradients[step - 1]) < 1e-5
+
+
+@pytest.mark.parametrize("layout", OTHERS)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_from_the_same_weights_loss_and_gradient_agree(runs, variant, layout):
+    base, other = runs[f"frozen/{variant}/1"], runs[f"frozen/{variant}/{layout}"]
+    assert column(other, "data/examples") == [5, 5, 1]
+    assert column(other, "data/masked_patches") == column(base, "data/masked_patches")
+    assert_same_steps(other, base, (1, 2, 3))
+
+
+@pytest.mark.parametrize("layout", OTHERS)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_metrics_and_evaluation_agree(runs, variant, layout):
+    base, other = runs[f"frozen/{variant}/1"], runs[f"frozen/{variant}/{layout}"]
+    assert other.numbers[-1]["eval/knn_queries"] == 4
+    assert "eval/linear_accuracy" in other.numbers[-1]
+    for ours, theirs in zip(other.numbers, base.numbers, strict=True):
+        assert results(ours) == pytest.approx(results(theirs), rel=1e-4, abs=1e-5)
+
+
+def test_a_step_of_one_image_trains_without_koleo(runs):
+    run = runs["frozen/sinkhorn/3"]
+    assert [value is None for value in column(run, "train/koleo")] == [False, False, True]
+    assert run.gradients[2].norm() > 0
+
+
+@pytest.mark.parametrize(("variant", "layout"), FREE)
+def test_twenty_free_steps_agree(runs, variant, layout):
+    base, other = runs[f"free/{variant}/1"], runs[f"free/{variant}/{layout}"]
+    assert column(other, "train/loss") == pytest.approx(column(base, "train/loss"), rel=1e-3)
+    assert distance(other.gradients[-1], base.gradients[-1]) < 1e-3
+    assert distance(other.weights[-1], base.weights[-1]) < 1e-3 < distance(base.weights[-1], base.weights[0])
+    teacher = [run.numbers[step]["eval/effective_rank"] for run, step in ((other, 20), (base, 20), (base, 0))]
+    assert teacher[0] == pytest.approx(teacher[1], rel=1e-4) != teacher[2]
+
+
+def test_one_layout_repeats_bit_for_bit(runs):
+    first, second = runs["free/sinkhorn/3"], runs["again"]
+    assert list(map(results, first.numbers)) == list(map(results, second.numbers))
+    assert torch.equal(first.weights[-1], second.weights[-1])
+
+
+@pytest.mark.parametrize("layout", BROKEN)
+def test_images_that_break_during_training_are_skipped_and_counted(runs, layout):
+    base, other = runs["broken/sinkhorn/1"], runs[f"broken/sinkhorn/{layout}"]
+    assert column(other, "data/skipped") == [5, 2, 1]
+    assert column(other, "train/empty_steps") == [1, 1, 1]
+    assert not other.gradients[0].any()
+    assert_same_steps(other, base, (2, 3))
+
+
+def test_a_step_in_which_one_rank_or_none_has_masks(runs):
+    base, other = runs["unmasked/sinkhorn/1"], runs["unmasked/sinkhorn/2-fsdp"]
+    assert np.sign(column(other, "train/ibot")).tolist() == [1, 1, 0]
+    assert_same_steps(other, base, (1, 2, 3))
