@@ -14,6 +14,11 @@ defaults:
 
 seed: 0
 
+# A run folder, to continue there with its recorded config; or auto, to start or continue in hydra.run.dir.
+resume: null
+# A run folder, to train its recorded config again in a new one. `harness rerun` uses it.
+repeat: null
+
 # Whether importing torch loads device plug-ins such as torch_npu. null obeys TORCH_DEVICE_BACKEND_AUTOLOAD.
 autoload: null
 
@@ -24,6 +29,14 @@ train:
   device: auto # or cpu, cuda, npu
   compile: false
   timeout: 1800 # seconds that a collective may wait for a peer
+  stop_after: null # save and stop after this step; the schedules stay those of the whole length
+  skip_limit: 10 # steps in a row with a non-finite loss or gradient that are skipped; one more ends the run
+
+checkpoint:
+  every: 500 # steps between saves; 0 for none by step count
+  minutes: 30 # also save when the last save is this old; null for none by the clock
+  keep: 2 # the newest; the one with the best evaluation is kept too
+  keep_finished: true # false deletes them, and so the optimiser state, once the run has its export
 
 eval:
   every: 50 # steps; the start and the end are always evaluated, and 0 means only those
@@ -39,8 +52,11 @@ wandb:
   project: null # null obeys WANDB_PROJECT, else "lockstep"
   entity: null
   tags: []
-  timeout: 30 # seconds to reach the server before going offline
+  timeout: 30 # seconds to reach the server at the start before going offline, and to upload at the end
   pictures: false # upload pictures too; they may show your own data
+  artifact: false # upload export/ as a model artifact
+
+observers: {} # your own, by name: +observers.NAME._target_=module.Class
 
 hydra:
   output_subdir: null

@@ -5,17 +5,16 @@ key that is written with `+`. A dataclass checks combinations of its own fields 
 """
 
 import dataclasses
-import importlib
 import json
 import math
 import types
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from harness.errors import UserError, nearest
+from harness.sections import TARGET, Section
 
 T = TypeVar("T")
-TARGET = "_target_"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,39 +48,21 @@ _SCALARS = {bool: "true or false", int: "a whole number", float: "a finite numbe
 
 
 def parse(schema: type[T], node: Mapping[str, Any]) -> T:
-    """Build `schema` from plain containers. A section with `_target_` names its own subclass of the schema."""
+    """Build `schema` from plain containers. A section with `_target_` names a subclass of its schema, or a plugin."""
     return _Parser(known_keys=list(_keys(schema, node))).section(schema, node, "")
 
 
 def _keys(schema: Any, node: Any, prefix: str = "") -> Iterator[str]:
     """Every valid dotted key, given the `_target_`s that `node` chooses."""
-    if not (dataclasses.is_dataclass(schema) and isinstance(node, Mapping)):
+    if not isinstance(node, Mapping):
         return
-    for name, hint in _fields(_chosen_class(schema, node, prefix)).items():
-        yield prefix + name
-        yield from _keys(hint, node.get(name), f"{prefix}{name}.")
-
-
-def _fields(schema: type) -> dict[str, Any]:
-    hints = get_type_hints(schema, include_extras=True)
-    return {field.name: hints[field.name] for field in dataclasses.fields(schema)}
-
-
-def _chosen_class(schema: Any, node: Mapping[str, Any], prefix: str) -> Any:
-    if TARGET not in node:
-        return schema
-    path = str(node[TARGET])
-    module, _, name = path.rpartition(".")
-    try:
-        target = getattr(importlib.import_module(module), name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(
-            f"{prefix}{TARGET}={path} cannot be imported ({error}). Write it as module.Class, "
-            "with the module's folder on PYTHONPATH."
-        ) from error
-    if not (isinstance(target, type) and issubclass(target, schema)):
-        raise UserError(f"{prefix}{TARGET}={path} must be a subclass of {schema.__module__}.{schema.__name__}.")
-    return target
+    if get_origin(schema) is dict:
+        for name, item in node.items():
+            yield from _keys(get_args(schema)[1], item, f"{prefix}{name}.")
+    elif dataclasses.is_dataclass(schema):
+        for name, hint in Section.chosen(schema, node, prefix).hints.items():
+            yield prefix + name
+            yield from _keys(hint, node.get(name), f"{prefix}{name}.")
 
 
 @dataclasses.dataclass
@@ -89,17 +70,17 @@ class _Parser:
     known_keys: list[str]
 
     def section(self, schema: type[T], node: Mapping[str, Any], prefix: str) -> T:
-        chosen = _chosen_class(schema, node, prefix)
-        hints = _fields(chosen)
-        given = {name: value for name, value in node.items() if name != TARGET}
+        section = Section.chosen(schema, node, prefix)
+        given = {**(section.schema.defaults() if section.target else {}), **node}
+        given.pop(TARGET, None)
         for name, value in given.items():
-            if name not in hints:
+            if name not in section.hints and not section.takes_any_key:
                 raise self._unknown(f"{prefix}{name}", value)
-        for field in dataclasses.fields(chosen):
-            required = field.default is field.default_factory is dataclasses.MISSING
-            if required and field.name not in given:
-                raise UserError(f"{prefix}{field.name} is missing from the config. Set +{prefix}{field.name}=...")
-        return chosen(**{name: self.value(hints[name], value, prefix + name) for name, value in given.items()})
+        for name in section.required:
+            if name not in given:
+                raise UserError(f"{prefix}{name} is missing from the config. Set +{prefix}{name}=...")
+        values = {name: self.value(section.hints.get(name, Any), each, prefix + name) for name, each in given.items()}
+        return section.build(values, prefix)
 
     def value(self, hint: Any, value: Any, key: str) -> Any:
         origin, arguments = get_origin(hint), get_args(hint)

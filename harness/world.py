@@ -16,6 +16,7 @@ from harness.trace import scope
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
+SIDE_GROUP = "background"
 _FAILURE = "failure"
 _REMINDER_SECONDS = 60.0
 _UNUSED_TAG = 2**20
@@ -34,7 +35,9 @@ class World:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     host_group: dist.ProcessGroup | None = None  # gloo; None where the default group is gloo already
     store: dist.Store = field(default_factory=dist.HashStore)  # private to this job
+    timeout: timedelta | None = None  # of a collective
     _meetings: int = 0
+    _side_groups: list[dist.ProcessGroup] = field(default_factory=list)
 
     @property
     def is_main(self) -> bool:
@@ -75,6 +78,12 @@ class World:
                 time.sleep(pause := min(2 * pause, 0.2))
                 arrived = self.store.add(key, 0)
 
+    def side_group(self) -> dist.ProcessGroup:
+        """For the collectives of a background thread, which must not interleave with the loop's."""
+        group: Any = dist.new_group(backend="gloo", timeout=self.timeout, group_desc=SIDE_GROUP)
+        self._side_groups.append(group)
+        return group
+
     def announce_failure(self, description: str) -> bool:
         """Tell the other ranks that this one failed. True if it is the first, whose error is the cause."""
         entry = f"rank {self.rank}: {description}"
@@ -86,10 +95,10 @@ class World:
         Destroying a group does not close its connections while anything still refers to it. A receive that times
         out does, so this waits for a message that nobody sends.
         """
-        if self.size > 1:
+        for group in [self.host_group, *self._side_groups] if self.size > 1 else []:
             with suppress(RuntimeError):  # the timeout, or a connection that a peer closed first
                 peer = (self.rank + 1) % self.size
-                receive: Any = dist.irecv(torch.zeros(1), peer, group=self.host_group, tag=_UNUSED_TAG)
+                receive: Any = dist.irecv(torch.zeros(1), peer, group=group, tag=_UNUSED_TAG)
                 receive.wait(timedelta(milliseconds=1))
 
     def first_failure(self) -> str | None:

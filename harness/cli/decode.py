@@ -14,11 +14,20 @@ def main(arguments: list[str]) -> None:
         raise UserError("--calibrate needs every proposal verified. Run it first, and then use --threshold.")
     if options.max_new_tokens < 2:
         raise UserError("--max-new-tokens 1 leaves nothing to draft. Use 2 or more.")
-    record = shared.draft_run(options.run)
+    record = shared.open_run(options.run)
+    if not record.trains_a_draft:
+        name = record.settings["loss"]["name"]
+        raise UserError(f"{options.run} trained loss={name}, not a draft. `harness export` says where its model is.")
 
-    from harness.cli.decode_run import decode
+    from harness.run.snapshot import chosen_checkpoint, exported
 
-    decode(record, options)
+    checkpoint = chosen_checkpoint(record)
+    calibration = record.path / (f"calibration-step{checkpoint.step}.json" if checkpoint else "calibration.json")
+    of_the_run = [each for each in options.overrides if not options.prompts or each.lstrip("+").startswith("model.")]
+    with exported(record, checkpoint, of_the_run) as draft:
+        from harness.cli.decode_run import decode
+
+        decode(record, draft, calibration, options)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -6,13 +6,14 @@ import re
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 
 from harness.cli.options import placement
-from harness.data.config import DataConfig
+from harness.data.config import TextConfig
 from harness.data.text.load import load_text_data
 from harness.data.text.samples import Chat
 from harness.data.text.sources import find_sources
@@ -37,8 +38,9 @@ _DEFAULT_LIMIT = 8
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey these
 
 
-def decode(record: RunRecord, options: Namespace) -> None:
-    shape, saved = read_architecture(record.export), record.path / "calibration.json"
+def decode(record: RunRecord, draft: Path, saved: Path, options: Namespace) -> None:
+    """`saved` is the draft's calibration file."""
+    shape = read_architecture(draft)
     _check_options(options, shape)
     known = calibration.load(saved) if options.threshold or options.calibrate else {}
     scales = known.get(options.temperature, ()) if options.threshold else ()
@@ -59,7 +61,7 @@ def decode(record: RunRecord, options: Namespace) -> None:
         policy = Policy(
             options.max_new_tokens, options.temperature, stops, options.proposals, options.threshold, scales
         )
-        benchmark = Benchmark.run(Decoder(load_draft(record.export), target), prompts, policy, options.seed)
+        benchmark = Benchmark.run(Decoder(load_draft(draft), target), prompts, policy, options.seed)
 
     result = {"version": FORMAT_VERSION, **benchmark.summary(), "device": device.type}
     result |= {"precision": str(dtype).removeprefix("torch."), "temperature": options.temperature}
@@ -84,7 +86,7 @@ def _check_options(options: Namespace, shape: Architecture) -> None:
 
 
 def _prompts(
-    record: RunRecord, options: Namespace, data: DataConfig, chat_format: ChatFormat, warnings: Console
+    record: RunRecord, options: Namespace, data: TextConfig, chat_format: ChatFormat, warnings: Console
 ) -> Iterator[list[int]]:
     if options.prompt:
         for text in options.prompt:

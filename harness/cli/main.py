@@ -11,13 +11,16 @@ from harness.errors import UserError
 # Each command's function takes its arguments, and is imported only when it is chosen.
 _COMMANDS = {
     "train": ("train:train", "train under torchrun: on every accelerator, or on two CPU ranks"),
+    "verify": ("verify:main", "check that a config gives the same gradient on any layout"),
+    "rerun": ("rerun:main", "train a run again from its record, and compare the losses"),
     "data": ("show_data:main", "show how the data is read, and build its cache"),
     "regenerate": ("regenerate:main", "have the target answer your prompts, as data for its draft"),
     "decode": ("decode:main", "decode with a run's draft: accepted length and measured speed"),
-    "export": ("export:main", "write a run's draft for SGLang, vLLM or DeepSpec"),
+    "export": ("export:main", "write a servable model from a run or a checkpoint"),
     "report": ("report:main", "rebuild every report of a run or a sweep from its files"),
     "phases": ("phases:main", "statistics of a phase log"),
     "compare": ("compare:main", "say whether one set of runs is faster than another"),
+    "dashboard": ("dashboard:main", "build a W&B workspace for your runs"),
 }
 
 

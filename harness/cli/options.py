@@ -3,7 +3,7 @@
 import argparse
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from harness.errors import UserError
 
@@ -43,28 +43,38 @@ def add_overrides(parser: argparse.ArgumentParser, example: str) -> None:
 
 def compose(options: argparse.Namespace) -> "Config":
     """The checked config. Call it before anything imports torch, which must first hear the autoload switch."""
-    from harness.diag import autoload
-    from harness.run.compose import Composer, load_config
+    from harness.run.config import Config
+    from harness.schema import parse
 
-    config = load_config(options.overrides, Composer(config_dir=options.config_dir))
-    autoload.request(config.autoload)
-    return config
+    return parse(Config, compose_settings(options))
+
+
+def compose_settings(options: argparse.Namespace) -> dict[str, Any]:
+    """The same, as plain containers."""
+    from harness.diag import autoload
+    from harness.run.compose import Composer
+    from harness.run.config import Config
+    from harness.schema import parse
+
+    settings = Composer(config_dir=options.config_dir).compose(options.overrides)
+    if settings.get("resume") not in (None, "auto") or settings.get("repeat"):
+        raise UserError("resume=RUN and repeat=RUN apply only to training. Give the run's own overrides instead.")
+    autoload.request(settings["autoload"] if isinstance(settings.get("autoload"), bool) else None)
+    parse(Config, settings).check_paths()
+    return settings
 
 
 def add_run(parser: argparse.ArgumentParser, example: str) -> None:
-    parser.add_argument("run", type=Path, metavar="RUN", help="the folder of a finished run")
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or one of its checkpoints")
     parser.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help=f"such as {example}")
 
 
-def draft_run(path: Path) -> "RunRecord":
+def open_run(path: Path) -> "RunRecord":
     """Like `compose`, it comes before torch."""
     from harness.diag import autoload
     from harness.run.record import RunRecord
 
     record = RunRecord(path)
-    loss = record.settings["loss"]
-    if "num_anchors" not in loss:
-        raise UserError(f"{path} trained loss={loss['name']}, not a draft. Its model is ready in {record.export}.")
     autoload.request(record.settings["autoload"])
     return record
 

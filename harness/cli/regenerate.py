@@ -46,13 +46,15 @@ def _local(job: "Job", config: "Config", options: argparse.Namespace) -> "Answer
 
 
 def _served(config: "Config", options: argparse.Namespace) -> "Answerer":
+    from harness.data.config import TextConfig
     from harness.regenerate.server import Connection, ServedTarget
 
-    if not config.data.use_template:
+    data = config.data.as_kind(TextConfig)
+    if not data.use_template:
         raise UserError("A server always applies the chat template. Drop data.use_template=false, or --server.")
     model = options.server_model or config.model.name
     connection = Connection(options.server, model, options.concurrency, options.retries, options.timeout)
-    return ServedTarget(connection, config.data.template_args, temperature=options.temperature, seed=config.seed).answer
+    return ServedTarget(connection, data.template_args, temperature=options.temperature, seed=config.seed).answer
 
 
 def _part(text: str) -> tuple[int, int]:

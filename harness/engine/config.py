@@ -12,11 +12,21 @@ class TrainConfig:
     device: Literal["auto", "cpu", "cuda", "npu"]
     compile: bool
     timeout: Positive
+    stop_after: PositiveInt | None
+    skip_limit: Count
 
 
 @dataclass(frozen=True)
 class EvalConfig:
     every: Count
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    every: Count
+    minutes: Positive | None
+    keep: PositiveInt
+    keep_finished: bool
 
 
 @dataclass(frozen=True)

@@ -33,10 +33,13 @@ class LanguageModel(nn.Module):
     @classmethod
     def load(cls, source: ModelSource, dtype: torch.dtype, device: torch.device, *, packs: bool) -> "LanguageModel":
         model = cls(source.causal_lm(dtype).to(device), source.name)
-        model.check_plain_head()
-        if packs:
-            model.check_packing()
+        model.check(packs=packs)
         return model
+
+    def check(self, *, packs: bool) -> None:
+        self.check_plain_head()
+        if packs:
+            self.check_packing()
 
     @property
     def config(self) -> Any:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from rich.console import Console
 
+from harness.data.config import TextConfig
 from harness.data.text.sources import builtin_source, find_sources
 from harness.errors import UserError
 from harness.losses.draft.decoding.chat import ChatFormat
@@ -38,7 +39,7 @@ class Request:
 class Job:
     def __init__(self, config: Config, request: Request, console: Console) -> None:
         self._config, self._request, self._console = config, request, console
-        data = config.data
+        self._data = data = config.data.as_kind(TextConfig)
         sources = find_sources("data.path", data.path, data) if data.path else [builtin_source("instructions")]
         if any(Path(source.name).resolve() == request.output.resolve() for source in sources):
             raise UserError(f"--output {request.output} is among the files of data.path. Write it elsewhere.")
@@ -64,9 +65,9 @@ class Job:
         return {
             "model.name": config.model.name,
             "model.revision": self.source.revision,
-            "data.use_template": config.data.use_template,
-            "data.template_args": config.data.template_args,
-            "data.max_length": config.data.max_length,
+            "data.use_template": self._data.use_template,
+            "data.template_args": self._data.template_args,
+            "data.max_length": self._data.max_length,
             "--max-new-tokens": request.max_new_tokens,
             "--temperature": request.temperature,
             "seed": config.seed if request.temperature else None,

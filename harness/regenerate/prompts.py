@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from typing import IO, Any
 
-from harness.data.config import DataConfig, Fields
+from harness.data.config import Fields, TextConfig
 from harness.data.text.digests import value_digest
 from harness.data.text.formats import FormatReader
 from harness.data.text.read import read_records
@@ -35,7 +35,7 @@ class Prompt:
 
 
 class PromptReader:
-    def __init__(self, sources: list[Source], config: DataConfig) -> None:
+    def __init__(self, sources: list[Source], config: TextConfig) -> None:
         self._sources, self._config = sources, config
         self._formats = FormatReader(config.fields, pairs=False)
         self.broken = 0  # records skipped under data.skip_broken
@@ -65,7 +65,7 @@ class PromptReader:
             else:
                 yield record
 
-    def _for_table(self, source: Source) -> DataConfig:
+    def _for_table(self, source: Source) -> TextConfig:
         """A header is found by the format that it names, and prompts alone are no format. A text column is one."""
         named = self._config.fields.prompt
         columns = [named] if named else _PROMPT_COLUMNS

@@ -16,6 +16,7 @@ class WandbConfig:
     tags: list[str]
     timeout: Positive
     pictures: bool
+    artifact: bool
 
     def __post_init__(self) -> None:
         if self.project and set(self.project) & set(_FORBIDDEN_IN_PROJECT):

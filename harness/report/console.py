@@ -85,6 +85,7 @@ class TrainingProgress(Observer):
     def __init__(self, console: Console, steps: int) -> None:
         self._console, self._steps = console, steps
         self._recent: dict[str, float] = {}  # smoothed
+        self._first_step: int | None = None
         self._held_out: list[float] = []
         self._empty_steps = 0
 
@@ -97,7 +98,8 @@ class TrainingProgress(Observer):
         numbers = record.numbers
         if record.step:
             self._empty_steps = int(numbers["train/empty_steps"])
-            self._bar.update(record.step, self._status(record), urgent=record.step in (1, self._steps))
+            self._first_step = self._first_step or record.step
+            self._bar.update(record.step, self._status(record), urgent=record.step in (self._first_step, self._steps))
         if "eval/loss" in numbers:
             self._held_out.append(numbers["eval/loss"])
             self._console.print(f"Step {record.step}: held-out loss {numbers['eval/loss']:.4f}.")
@@ -110,8 +112,9 @@ class TrainingProgress(Observer):
         self._bar.close()
 
     def summary(self) -> str:
-        words = f"Finished {self._steps} steps in {_clock(time.monotonic() - self._started)}."
-        if self._held_out:
+        resumed = "" if self._first_step == 1 else " since the resume"
+        words = f"Finished {self._steps} steps in {_clock(time.monotonic() - self._started)}{resumed}."
+        if len(self._held_out) > 1:
             words += f" Held-out loss {self._held_out[0]:.4f} -> {self._held_out[-1]:.4f}."
         if self._empty_steps:
             words += f" {self._empty_steps} steps had nothing to learn from and changed no weight."

@@ -1,12 +1,26 @@
 """`metrics.jsonl`, the record of a run, and the tables and pictures that go with it."""
 
 import json
+from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from harness.engine.observer import Observer, StepRecord
 from harness.jsonl import JsonLines
 
 FORMAT_VERSION = 1
+
+
+def read_rows(path: Path) -> Iterator[dict[str, Any]]:
+    """Without the half line that a kill may have left."""
+    if path.exists():
+        with path.open(encoding="utf-8") as file:
+            yield from (json.loads(line) for line in file if line.endswith("}\n"))
+
+
+def last_value(path: Path, metric: str) -> float | None:
+    return next((row.get(metric) for row in deque(read_rows(path), maxlen=1)), None)
 
 
 class MetricsFile(Observer):

@@ -1,45 +1,39 @@
-"""Mirrors a run to Weights & Biases, from rank 0. It never prompts, and falls back to offline."""
+"""Mirrors a run to Weights & Biases, from rank 0 and on a thread of its own, so that no outage reaches training."""
 
+import json
 import logging
 import os
+import queue
+import re
 import shlex
+import subprocess
+import sys
+import threading
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from harness.engine.observer import Observer, StepRecord
-from harness.errors import UserError
 from harness.report.config import WandbConfig
 from harness.report.console import shown_path
+from harness.report.metrics_file import read_rows
 
 log = logging.getLogger(__name__)
+
 _LONGEST_ALERT_TITLE = 64
+_EXIT_SECONDS = 5.0  # beyond W&B's own limit on the upload
+_ARTIFACT_PATIENCE = 60  # times wandb.timeout, for the upload of a model
+_BEST = {
+    "max": re.compile(r"eval/.*(accuracy|accepted_length|tau|margin)"),
+    "min": re.compile(r"train/loss$|eval/(loss|ce|l1|preference)$"),
+}
 
 
-def choose_mode(config: WandbConfig) -> str:
-    """Decided without the network. `auto` also obeys WANDB_MODE and `wandb offline`."""
-    if config.mode in ("offline", "disabled"):
-        return config.mode
-    import wandb
-
-    settings = wandb.setup().settings
-    if config.mode == "auto" and settings.mode in ("offline", "dryrun", "disabled"):
-        return "disabled" if settings.mode == "disabled" else "offline"
-    if _has_credentials(settings):
-        return "online"
-    if config.mode == "online":
-        raise UserError("wandb.mode=online needs credentials. Run `wandb login`, or use wandb.mode=offline.")
-    return "offline"
-
-
-def _has_credentials(settings: Any) -> bool:
-    from wandb.errors import AuthenticationError
-    from wandb.sdk.lib.wbauth import read_netrc_auth  # it knows the former host, under which older logins lie
-
-    try:
-        return bool(settings.api_key or settings.identity_token_file or read_netrc_auth(host=settings.base_url))
-    except AuthenticationError:
-        log.warning("The W&B key in your netrc file is malformed. Run `wandb login --relogin`.")
-        return False
+class Identity(NamedTuple):
+    id: str
+    name: str
+    group: str | None
+    job_type: str
+    config: dict[str, Any]
 
 
 class WandbRun(Observer):
@@ -48,20 +42,25 @@ class WandbRun(Observer):
         config: WandbConfig,
         mode: str,
         folder: Path,
-        name: str,
-        group: str | None,
-        settings: dict[str, Any],
+        identity: Identity,
         *,
+        resumes: bool = False,
         record_command: bool = True,
     ) -> None:
-        self._config, self._mode, self._folder = config, mode, folder
-        self._identity = {"name": name, "group": group, "config": settings}
-        self._record_command = record_command
+        self._config, self._mode, self._folder, self._identity = config, mode, folder, identity
+        self._resumes, self._record_command = resumes, record_command
+        self._upload_seconds = config.timeout * (_ARTIFACT_PATIENCE if config.artifact else 1)
+        self._records: queue.SimpleQueue[StepRecord | bool] = queue.SimpleQueue()  # ends with whether the run failed
+        self._sender = threading.Thread(target=self._send_all, name="wandb", daemon=True)
+        self._seen: set[str] = set()
         self._run: Any = None
+        self.best: dict[str, str] = {}  # min or max, for metrics whose names do not tell
+        self.next_steps: dict[str, str] = {}
 
-    def __enter__(self) -> "WandbRun":
+    def __enter__(self) -> Self:
         from wandb.errors import Error
 
+        earlier_parts = sorted(self._folder.glob(f"wandb/*run-*-{self._identity.id}"))
         try:
             self._start()
         except Error as error:
@@ -70,16 +69,52 @@ class WandbRun(Observer):
             log.warning("W&B could not start online, so this run is recorded offline: %s", error)
             self._mode = "offline"
             self._start()
-        self.next_steps = self._next_steps()
+        self.next_steps = self._next_steps(has_parts=bool(earlier_parts))
         # Our own axis, because W&B drops rows whose `step=` lies below its counter.
         self._run.define_metric("step")
         self._run.define_metric("*", step_metric="step")
-        self._run.define_metric("eval/loss", step_metric="step", summary="min,last")
+        self._last_sent = self._last_step_held(earlier_parts) if self._resumes else -1
+        for row in read_rows(self._folder / "metrics.jsonl") if self._resumes else ():
+            step, _ = row.pop("step"), row.pop("version")
+            self._offer(StepRecord(row, step=step))  # what a kill kept from W&B
+        self._sender.start()
         return self
 
     def on_step(self, record: StepRecord) -> None:
+        if self._sender.is_alive():
+            self._offer(record)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.finish(failed=error is not None)
+
+    def finish(self, *, failed: bool) -> None:
+        """From any thread."""
+        self._records.put(failed)
+        if self._sender.is_alive():
+            self._sender.join(self._upload_seconds + _EXIT_SECONDS)
+
+    def _offer(self, record: StepRecord) -> None:
+        if record.step > self._last_sent:  # a resume trains some steps a second time
+            self._records.put(record)
+
+    def _send_all(self) -> None:
+        try:
+            while isinstance(record := self._records.get(), StepRecord):
+                self._send(record)
+            if self._config.artifact and not record and (self._folder / "export").is_dir():
+                self._run.log_artifact(str(self._folder / "export"), name=f"model-{self._identity.id}", type="model")
+            self._run.finish(exit_code=int(record))
+        except Exception as error:  # a timeout, or its service has died; training goes on either way
+            files = shlex.quote(shown_path(self._files))
+            log.warning("W&B has not got all of this run (%s). Later, try: wandb sync %s", error, files)
+
+    def _send(self, record: StepRecord) -> None:
         import wandb
 
+        for name in record.numbers.keys() - self._seen:
+            self._seen.add(name)
+            if best := self.best.get(name) or next((kind for kind in _BEST if _BEST[kind].match(name)), None):
+                self._run.define_metric(name, step_metric="step", summary=best)
         media: dict[str, Any] = {
             name: wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])
             for name, rows in record.tables.items()
@@ -93,30 +128,53 @@ class WandbRun(Observer):
         for alert in record.alerts:
             self._run.alert(title=alert.partition("\n")[0][:_LONGEST_ALERT_TITLE], text=alert, level="WARN")
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._run.finish(exit_code=int(error is not None))
+    def _last_step_held(self, parts: list[Path]) -> int:
+        """By the server, or by the files that `wandb sync` will bring there."""
+        if self._mode == "online":
+            offline = [part for part in parts if part.name.startswith("offline")]
+            return max([self._run.summary.get("step", -1), *map(_last_step_in, offline)])
+        return max(map(_last_step_in, parts), default=-1)
 
-    def _next_steps(self) -> dict[str, str]:
+    def _next_steps(self, *, has_parts: bool) -> dict[str, str]:
         if self._mode == "online":
             return {"Dashboard": self._run.url}
-        files = shlex.quote(shown_path(Path(self._run.dir).parent))
-        return {"See the curves": f"wandb leet {files}", "Upload to W&B": f"wandb sync {files}"}
+        files = shlex.quote(shown_path(self._files))
+        parts = f"{shlex.quote(shown_path(self._files.parent))}/offline-run-*" if has_parts else files
+        return {"See the curves": f"wandb leet {files}", "Upload to W&B": f"wandb sync {parts}"}
 
     def _start(self) -> None:
         import wandb
 
-        options: dict[str, Any] = {"mode": self._mode, **self._identity}
+        is_online = self._mode == "online"
+        options: dict[str, Any] = {"mode": self._mode, "resume": "allow" if is_online and self._resumes else None}
         self._run = wandb.init(
             dir=self._folder,
-            project=self._config.project or os.environ.get("WANDB_PROJECT") or "lockstep",
+            project=project_name(self._config),
             entity=self._config.entity,
             tags=self._config.tags or None,
+            reinit="create_new",  # the last job's run may have been left behind in an outage
             settings=wandb.Settings(
                 silent=True,
                 console="off",
                 x_disable_meta=not self._record_command,
                 init_timeout=self._config.timeout,
+                finish_timeout=self._upload_seconds,
+                finish_timeout_raises=True,
                 x_transaction_log_flush_interval=1,  # seconds; a killed run would otherwise lose the last 15
             ),
             **options,
+            **self._identity._asdict(),
         )
+        self._files = Path(self._run.dir).parent
+
+
+def project_name(config: WandbConfig) -> str:
+    return config.project or os.environ.get("WANDB_PROJECT") or "lockstep"
+
+
+def _last_step_in(part: Path) -> int:
+    """A file that a kill cut short makes the reader fail at its end, after the rows that are whole."""
+    command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", str(part)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as reader:
+        records = (json.loads(line) for line in reader.stdout or () if '"history"' in line)
+        return max((record.get("history", {}).get("item", {}).get("step", -1) for record in records), default=-1)

@@ -15,6 +15,7 @@ from harness.errors import UserError
 from harness.losses.config import Workshop
 from harness.models.source import ModelSource
 from harness.run.config import Config
+from harness.run.footprint import check_memory
 from harness.world import World
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -25,13 +26,15 @@ def precision(config: Config, device: torch.device) -> str:
 
 
 def prepare_data(config: Config, world: World) -> Workshop:
-    source, collator = ModelSource(config.model), config.collator.build()
-    splits = config.loss.load_data(config.data, source)
+    source = ModelSource(config.model)
+    collator = config.loss.build_collator(config.collator, source)
+    dtype = DTYPES[precision(config, world.device)]
+    splits = config.load_data(source)
 
     def feed(dataset: Dataset[Any], *, shuffle: bool) -> Feed:
         collator.check_longest(int(dataset.lengths.max(initial=0)))
         plan = Plan(dataset.lengths, dataclasses.replace(config.loader, shuffle=shuffle), config.seed)
-        return Feed(plan, Loader(dataset, collator, config.loader, world.rank, world.size))
+        return Feed(plan, Loader(dataset, collator, config.loader, world.rank, world.size, seed=config.seed))
 
     training, held_out = feed(splits.train, shuffle=config.loader.shuffle), feed(splits.eval, shuffle=False)
     steps = config.train.steps if config.train.epochs is None else training.plan.steps_in(config.train.epochs)
@@ -42,7 +45,6 @@ def prepare_data(config: Config, world: World) -> Workshop:
     fingerprints = world.gather(splits.fingerprint)
     if odd := [rank for rank, fingerprint in enumerate(fingerprints) if fingerprint != fingerprints[0]]:
         raise UserError(f"Ranks {odd} read other data than rank 0. Give every node the same data.path and tokeniser.")
-    dtype = DTYPES[precision(config, world.device)]
     shards = config.parallel.kind == "fsdp" and world.size > 1
     cache = config.data.cache_root()
     return Workshop(source, splits, training, held_out, steps, dtype, cache, world, config.seed, config.optim, shards)
@@ -50,6 +52,7 @@ def prepare_data(config: Config, world: World) -> Workshop:
 
 def build_trainer(config: Config, workshop: Workshop) -> Trainer:
     world = workshop.world
+    check_memory(config, workshop.source, world, workshop.dtype)
     torch.manual_seed(config.seed)  # every rank starts from the same weights
     loss = config.loss.build(workshop)
     world.meet("loading the model")
@@ -58,11 +61,12 @@ def build_trainer(config: Config, workshop: Workshop) -> Trainer:
     parallel = parallelize(loss, config.parallel.kind, world)
     return Trainer(
         parallel,
-        Optimizer(loss, config.optim, world.device),
+        Optimizer(loss, config.optim.at_batch_size(config.loader.batch_size), world.device),
         workshop.training,
         workshop.held_out,
         steps=workshop.steps,
         eval_every=config.eval.every,
         seed=config.seed,
         dtype=workshop.dtype,
+        skip_limit=config.train.skip_limit,
     )

@@ -2,16 +2,19 @@
 
 import itertools
 import os
+import re
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
 from hydra import compose, initialize_config_dir
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import ConfigCompositionException, HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationResolutionError, MissingMandatoryValue, OmegaConfBaseException
@@ -19,13 +22,12 @@ from yaml import YAMLError
 
 from harness.errors import UserError, nearest
 from harness.run.config import Config
+from harness.run.settings import Plain
 from harness.schema import parse
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # a wheel, or a checkout
 HYDRA_VERSION = "1.3"
-
-Plain = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,9 @@ class Composer:
     config_path: str | None = None
     config_dir: str | None = None
 
+    def anchored(self) -> "Composer":
+        return replace(self, config_dir=self.config_dir and str(Path(self.config_dir).resolve()))
+
     def jobs(self, overrides: Sequence[str], *, sweep: bool) -> list[Plain]:
         with self._hydra():
             each = _expand_sweep(overrides) if sweep else [list(overrides)]
@@ -43,6 +48,7 @@ class Composer:
 
     def compose(self, overrides: Sequence[str]) -> Plain:
         """The resolved config as plain containers, not yet checked."""
+        self.let_targets_import()
         with self._hydra():
             try:
                 return resolve(self._compose(overrides))
@@ -50,6 +56,21 @@ class Composer:
                 if "Could not override" in str(error) and "To append to your config" in str(error):
                     self._explain_unknown_key(overrides)
                 raise
+
+    def hydra_settings(self, overrides: Sequence[str]) -> DictConfig:
+        """Hydra's own section, for a launch as a whole. Reading a default folder from it imports torch."""
+        with self._hydra():
+            fixed = [_as_typed(override) for override in _parsed(overrides) if not override.is_sweep_override()]
+            return compose(self.config_name or "config", fixed, return_hydra_config=True).hydra
+
+    def swept_keys(self, overrides: Sequence[str]) -> list[str]:
+        with self._hydra():
+            return [override.key_or_group for override in _parsed(overrides) if override.is_sweep_override()]
+
+    def let_targets_import(self) -> None:
+        """Last on the path, so that a user's files hide no installed module."""
+        own = [Path(self.config_dir).resolve(), Path(self.config_dir).resolve().parent] if self.config_dir else []
+        sys.path += [folder for folder in map(str, [*own, Path.cwd()]) if folder not in sys.path]
 
     def choices(self, group: str) -> list[str]:
         with self._hydra():
@@ -91,8 +112,10 @@ class Composer:
             return
         if not Path(self.config_dir).is_dir():
             raise UserError(f"--config-dir {self.config_dir} is not a folder.")
-        search_path = GlobalHydra.instance().config_loader().get_search_path()
-        search_path.append("command-line", f"file://{Path(self.config_dir).resolve()}")
+        loader: Any = GlobalHydra.instance().config_loader()
+        folder = f"file://{Path(self.config_dir).resolve()}"
+        loader.get_search_path().prepend("command-line", folder, SearchPathQuery(provider="schema"))
+        loader.repository.initialize_sources(loader.get_search_path())  # it was made before this entry
 
 
 def load_config(overrides: Sequence[str], composer: Composer | None = None) -> Config:
@@ -110,12 +133,23 @@ def _required(what: str, *, _node_: Any) -> NoReturn:
 OmegaConf.register_new_resolver("required", _required)
 
 
+def value_of(key: str, overrides: Sequence[str]) -> Any:
+    """What the last override of `key` says, without composing. None if there is none."""
+    named = [each for each in overrides if each.lstrip("+").startswith(f"{key}=")]
+    return next(_parsed(named[-1:])).value() if named else None
+
+
+def as_override(key: str, text: str) -> str:
+    """Quoted where Hydra would read the text as a number, a list or a sweep, or not at all."""
+    if re.fullmatch(r"[\w./-]*/[\w./-]*", text, re.ASCII):
+        return f"{key}={text}"
+    return f"{key}={QuotedString(text, Quote.single).with_quotes()}"
+
+
 def check_output_folder(overrides: Sequence[str], *, sweep: bool) -> None:
     """Hydra makes the folder itself, and would answer a failure with a traceback."""
-    key, folder = f"hydra.{'sweep' if sweep else 'run'}.dir", "outputs"
-    for override in OverridesParser.create().parse_overrides([each for each in overrides if key in each]):
-        if override.key_or_group == key:
-            folder = str(override.value())
+    key = f"hydra.{'sweep' if sweep else 'run'}.dir"
+    folder = str(value_of(key, overrides) or "outputs")
     fixed = Path(folder.partition("${")[0]).absolute()
     existing = next(path for path in (fixed, *fixed.parents) if os.path.lexists(path))
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
@@ -146,7 +180,8 @@ def _expand_sweep(overrides: Sequence[str]) -> list[list[str]]:
 
 
 def _parsed(overrides: Sequence[str]) -> Iterator[Override]:
-    parser = OverridesParser.create(GlobalHydra.instance().config_loader())
+    hydra = GlobalHydra.instance()
+    parser = OverridesParser.create(hydra.config_loader() if hydra.is_initialized() else None)
     for override in overrides:
         key, equals, value = override.partition("=")
         if not equals and not key.startswith("~"):

@@ -1,23 +1,30 @@
 """The whole config, typed. Neither this module nor any that it imports may import torch."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from harness.data.config import DataConfig
 from harness.data.loader_config import CollatorConfig, LoaderConfig
 from harness.diag.config import DiagConfig
-from harness.engine.config import EvalConfig, ParallelConfig, TrainConfig
+from harness.engine.config import CheckpointConfig, EvalConfig, ParallelConfig, TrainConfig
 from harness.engine.optim_config import OptimConfig
 from harness.errors import UserError
 from harness.losses.config import LossConfig
 from harness.models.config import ModelConfig
 from harness.report.config import WandbConfig
+from harness.run.own import OwnData, OwnObserver
 from harness.schema import Range
+
+if TYPE_CHECKING:
+    from harness.data.examples import Splits
+    from harness.models.source import ModelSource
 
 
 @dataclass(frozen=True)
 class Config:
     seed: Annotated[int, Range(at_least=0, below=2**63)]
+    resume: str | None
+    repeat: str | None
     autoload: bool | None
     loss: LossConfig
     model: ModelConfig
@@ -29,7 +36,9 @@ class Config:
     optim: OptimConfig
     parallel: ParallelConfig
     diag: DiagConfig
+    checkpoint: CheckpointConfig
     wandb: WandbConfig
+    observers: dict[str, OwnObserver]
 
     def __post_init__(self) -> None:
         if self.train.epochs is None:
@@ -42,6 +51,17 @@ class Config:
             raise UserError(
                 f"optim.warmup={self.optim.warmup:g} is longer than the run, of {steps} steps. "
                 "Use fewer steps of warm-up, or a share of the run such as optim.warmup=0.04."
+            )
+
+    def load_data(self, source: "ModelSource") -> "Splits[Any]":
+        if isinstance(self.data, OwnData):
+            return self.data.load(self.loss, source)
+        return self.loss.load_data(self.data, source)
+
+    def check_resumable(self, done: int, steps: int) -> None:
+        if done > steps:
+            raise UserError(
+                f"The run has trained {done} steps, more than the {steps} now asked for. Raise train.steps."
             )
 
     def check_paths(self) -> None:

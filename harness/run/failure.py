@@ -1,77 +1,71 @@
 """How a job ends badly: the rank that failed first speaks, and its peers keep their broken connections quiet."""
 
+import errno
 import logging
-import signal
+import re
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FrameType
 
 from torch.distributed import DistError
 
 from harness.errors import UserError
 from harness.run.redact import redact
+from harness.run.signals import STOPPED_BY, Interrupted, StopSignals
 from harness.world import World
 
 log = logging.getLogger(__name__)
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_STOPPED = "stopped by "
-
-
-class Interrupted(BaseException):
-    def __init__(self, number: int) -> None:
-        super().__init__(f"{_STOPPED}{signal.Signals(number).name}")
+_BROKEN_COLLECTIVE = re.compile(r"Connection (closed|reset) by peer|Timed out waiting|Broken pipe|pair closure")
 
 
 class JobEndedError(Exception):
     """The cause has been shown already. The message names it, and the rank it came from."""
 
     @property
+    def signal(self) -> str | None:
+        cause = str(self).partition(": ")[2]
+        return cause.removeprefix(STOPPED_BY) if cause.startswith(STOPPED_BY) else None
+
+    @property
     def status(self) -> str:
-        return "stopped" if str(self).partition(": ")[2].startswith(_STOPPED) else "failed"
+        return "stopped" if self.signal else "failed"
 
 
 @contextmanager
-def restoring_signals() -> Iterator[None]:
-    handlers = {number: signal.getsignal(number) for number in _SIGNALS}
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-
-
-@contextmanager
-def reporting_failure(world: World) -> Iterator[None]:
-    """Turns any error or stop signal into `JobEndedError`.
-
-    After a failure SIGTERM stays ignored, because torchrun sends it as soon as one rank leaves, while this one
-    may still be closing its files. Use `restoring_signals` around that clean-up.
-    """
-    for number in _SIGNALS:
-        signal.signal(number, _interrupt)
+def reporting_failure(world: World, signals: StopSignals, roll_call: Callable[[], str | None]) -> Iterator[None]:
+    """Turns any error or stop signal into `JobEndedError`. `roll_call` names, and shows, a peer that is lost."""
     try:
         yield
     except (Exception, Interrupted) as error:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        cause = _report(error, world)
+        signals.deferred = True  # torchrun sends SIGTERM once any rank leaves, while this one closes its files
+        cause = _report(error, world, roll_call)
         world.hang_up()
         raise JobEndedError(cause) from None
 
 
-def _interrupt(number: int, _: FrameType | None) -> None:
-    for each in _SIGNALS:  # Ctrl-C arrives twice: from the terminal, and from torchrun
-        signal.signal(each, signal.SIG_IGN)
-    raise Interrupted(number)
+def is_broken_collective(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and _BROKEN_COLLECTIVE.search(str(error)) is not None
 
 
-def _report(error: BaseException, world: World) -> str:
-    expected = isinstance(error, UserError | Interrupted)
-    description = str(error) if expected else f"{type(error).__name__}: {error}"
+def describe(error: BaseException) -> str | None:
+    """None for an error that needs its traceback."""
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return (
+            f"The disk is full, so {error.filename or 'a file of the run'} could not be written. Earlier checkpoints "
+            "are whole. Make room, and go on with resume=RUN."
+        )
+    return str(error) if isinstance(error, UserError | Interrupted) else None
+
+
+def _report(error: BaseException, world: World, roll_call: Callable[[], str | None]) -> str:
+    expected = describe(error)
+    description = expected or f"{type(error).__name__}: {error}"
     log.error("%s", description, exc_info=None if expected else error)
     try:
+        if is_broken_collective(error) and not world.first_failure() and (verdict := roll_call()):
+            return verdict
         if not world.announce_failure(description):
             return str(world.first_failure())
     except DistError as lost:

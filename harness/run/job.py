@@ -1,6 +1,7 @@
 """One run on one rank, from claiming the folder to the export."""
 
 import logging
+import secrets
 import shlex
 import sys
 from collections.abc import Mapping
@@ -10,67 +11,130 @@ from torch import Tensor
 
 from harness.diag import autoload
 from harness.diag.drills.faults import Drill
+from harness.diag.watchdog.watch import Watchdog
+from harness.engine.checkpoints.restore import newest_whole, restore
+from harness.engine.checkpoints.shelf import Shelf
+from harness.engine.observer import Observer
+from harness.engine.trainer import Trainer
 from harness.run import provenance
 from harness.run.assemble import build_trainer, prepare_data
 from harness.run.diagnostics import Watched, diagnostics
-from harness.run.failure import JobEndedError, reporting_failure, restoring_signals
+from harness.run.failure import JobEndedError, describe, reporting_failure
 from harness.run.folder import RunFolder
+from harness.run.keeper import Keeper
 from harness.run.logs import logging_to
 from harness.run.narrator import Narrator
-from harness.run.order import Order
+from harness.run.order import Order, Outcome
 from harness.run.redact import redact
 from harness.run.rendezvous import join_world
+from harness.run.signals import StopSignals
+from harness.run.supervisor import Supervisor
 from harness.world import World
 
 log = logging.getLogger(__name__)
 
 
-def run_job(order: Order) -> str:
-    """Returns `finished`, `failed` or `stopped`. The cause of a bad end has been shown by then."""
-    with restoring_signals(), join_world(order.config.train, order.sweep_number or 0) as world:
+def run_job(order: Order) -> Outcome:
+    """The cause of a bad end has been shown when this returns."""
+    with StopSignals() as signals, join_world(order.config.train, order.sweep.number if order.sweep else 0) as world:
         try:
-            with ExitStack() as cleanup, reporting_failure(world):
-                _run(order, world, cleanup)
+            return _Job(order, world, signals).run()
         except JobEndedError as ended:
             if world.size > 1 and world.device.type != "cpu":
                 sys.exit(1)  # nothing frees a peer from a device collective but torchrun, once a rank has left
-            return ended.status
-    return "finished"
+            return Outcome(ended.status, signal=ended.signal or signals.received)
 
 
-def _run(order: Order, world: World, cleanup: ExitStack) -> None:
-    config = order.config
-    folder = RunFolder(world.gather(order.path)[0])
-    machines = world.gather(provenance.hardware(world.device))
-    narrator = cleanup.enter_context(Narrator(order, folder, world)) if world.is_main else None
-    world.meet("claiming the run folder")
-    cleanup.enter_context(logging_to(folder.log(world.rank)))
-    log.info("Rank %d of %d: %s", world.rank, world.size, machines[world.rank])
-    commit = world.gather(narrator.begin(machines) if narrator else None)[0]
+class _Job:
+    def __init__(self, order: Order, world: World, signals: StopSignals) -> None:
+        self.order, self.config, self.world, self.signals = order, order.config, world, signals
+        self.cleanup = ExitStack()
+        self.narrator: Narrator | None = None
+        self.keeper: Keeper | None = None  # both on rank 0 only
+        self.watchdog: Watchdog | None = None
 
-    workshop = prepare_data(config, world)
-    if narrator:
-        narrator.introduce(workshop)
-    trainer = build_trainer(config, workshop)
+    def run(self) -> Outcome:
+        try:
+            with self.cleanup, reporting_failure(self.world, self.signals, self._roll_call):
+                if finished := self._open_folder():
+                    return finished
+                trainer = self._build()
+                return self._train(trainer, self._observers(trainer))
+        except OSError as error:  # while closing its files, as on a full disk
+            if not isinstance(error.__context__, JobEndedError):
+                print(f"Error: {describe(error) or error}", file=sys.stderr, flush=True)
+            raise JobEndedError(str(error)) from error
 
-    own_autoload = autoload.record(order.autoload, world.rank)
-    log.info("%s", autoload.as_line(own_autoload))
-    all_autoload = world.gather(own_autoload)
-    stamp = f"{redact(shlex.join([sys.argv[0], *order.overrides]))} commit={commit or 'unknown'}"
-    watched = Watched(trainer, folder, machines, stamp, autoload.as_line(own_autoload), config.train.compile)
-    observers = [*diagnostics(config.diag, watched)]
-    observers.append(Drill(config.diag.fault, trainer, folder.path))
-    if narrator:
-        observers += narrator.reports(workshop, all_autoload)
-    for observer in observers:
-        cleanup.enter_context(observer)
-    world.meet("starting its reports")
+    def _open_folder(self) -> Outcome | None:
+        """An outcome, if the folder holds this very run, finished."""
+        world = self.world
+        path, attempt = world.gather((self.order.path, secrets.token_hex(4)))[0]
+        self.folder, self.machines = RunFolder(path), world.gather(provenance.hardware(world.device))
+        if world.is_main:
+            self.narrator = self.cleanup.enter_context(Narrator(self.order, self.folder, world))
+            self.keeper = self.cleanup.enter_context(self.narrator.keeper)
+        world.meet("claiming the run folder")
+        finished, self.resumes = world.gather(
+            (self.keeper.outcome, self.keeper.resumes) if self.keeper else (None, False)
+        )[0]
+        if finished:
+            return finished
+        self.cleanup.enter_context(logging_to(self.folder.log(world.rank)))
+        log.info("Rank %d of %d: %s", world.rank, world.size, self.machines[world.rank])
+        if self.config.diag.watchdog.enabled:
+            self.watchdog = self.cleanup.enter_context(Watchdog(self.config.diag.watchdog, world, path, attempt))
+            if self.narrator:
+                self.watchdog.last_words = self.narrator.abandon
+        self.commit = world.gather(self.keeper.begin(self.machines) if self.keeper else None)[0]
+        return None
 
-    def export(weights: Mapping[str, Tensor]) -> None:
-        folder.update(steps=trainer.steps, empty_steps=trainer.counters.empty_steps)
-        with folder.exporting() as partial:
-            trainer.parallel.loss.export(weights, partial)
+    def _build(self) -> Trainer:
+        workshop = prepare_data(self.config, self.world)
+        if self.keeper and self.narrator:
+            self.keeper.record_inputs(workshop)
+            self.narrator.introduce(workshop)
+        self.world.meet("checking the data")
+        checkpoint = newest_whole(Shelf(self.folder.checkpoints), self.world) if self.resumes else None
+        if checkpoint:
+            self.config.check_resumable(checkpoint.step, workshop.steps)
+        trainer = build_trainer(self.config, workshop)
+        if checkpoint:
+            restore(trainer, checkpoint)
+        if self.keeper:
+            self.keeper.start_from(trainer.done)
+        if self.watchdog:
+            self.watchdog.step = trainer.done
+        self.world.meet("preparing the run folder")
+        return trainer
 
-    trainer.fit(observers, export)
-    world.meet("reporting the last step")
-    log.info("Finished %d steps.", trainer.steps)
+    def _observers(self, trainer: Trainer) -> list[Observer]:
+        config, world = self.config, self.world
+        own_autoload = autoload.record(self.order.autoload, world.rank)
+        log.info("%s", line := autoload.as_line(own_autoload))
+        all_autoload = world.gather(own_autoload)
+        stamp = f"{redact(shlex.join([sys.argv[0], *self.order.overrides]))} commit={self.commit or 'unknown'}"
+        return [
+            *diagnostics(config.diag, Watched(trainer, self.folder, self.machines, stamp, line, config.train.compile)),
+            Drill(config.diag.fault, trainer, self.folder.path),
+            *(own.build(world, self.folder.path) for own in config.observers.values()),
+            *(self.narrator.reports(trainer.steps, trainer.done, all_autoload) if self.narrator else ()),
+        ]
+
+    def _train(self, trainer: Trainer, observers: list[Observer]) -> Outcome:
+        def export(weights: Mapping[str, Tensor]) -> None:
+            with self.folder.exporting() as partial:
+                trainer.parallel.loss.export(weights, partial)
+
+        for observer in observers:
+            self.cleanup.enter_context(observer)
+        self.cleanup.enter_context(Supervisor(self.config, trainer, Shelf(self.folder.checkpoints), self.signals))
+        self.world.meet("starting its reports")
+        trainer.fit(observers, export)
+
+        self.world.meet("reporting the last step")
+        signal = next(filter(None, self.world.gather(self.signals.received)), None)
+        log.info("Trained %d of %d steps.", trainer.done, trainer.steps)
+        return self.world.gather(self.keeper.conclude(trainer, signal) if self.keeper else Outcome(""))[0]
+
+    def _roll_call(self) -> str | None:
+        return self.watchdog.roll_call() if self.watchdog else None

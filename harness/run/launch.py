@@ -1,9 +1,12 @@
 """One rank's start-up: check every job's config, set the autoload variable, and only then import torch."""
 
 import argparse
+import math
 import os
+import signal
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
@@ -11,14 +14,17 @@ from typing import NoReturn
 import hydra
 from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
-from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from harness.diag import autoload
 from harness.errors import UserError
 from harness.run.compose import CONF, HYDRA_VERSION, Composer, check_output_folder, resolve
 from harness.run.config import Config
-from harness.run.order import Order
+from harness.run.order import Order, Outcome, SweepJob
+from harness.run.recorded import Recorded
+from harness.run.resume import check_settings
+from harness.run.settings import Plain
+from harness.run.sweep import Sweep
 from harness.schema import parse
 
 EXIT_BAD_INPUT = 2
@@ -32,13 +38,24 @@ class Launch:
     composer: Composer
     autoload: autoload.Request
     configs: list[Config]
-    failed_jobs: list[int] = field(default_factory=list)
+    recorded: Recorded | None
+    sweep: Sweep | None
+    outcomes: list[Outcome] = field(default_factory=list)
 
     @classmethod
     def check(cls, arguments: argparse.Namespace) -> "Launch":
         composer = Composer(arguments.config_name, arguments.config_path, arguments.config_dir)
-        jobs = composer.jobs(arguments.overrides, sweep=arguments.multirun)
-        check_output_folder(arguments.overrides, sweep=arguments.multirun)
+        overrides, is_sweep = arguments.overrides, arguments.multirun
+        if recorded := Recorded.named_in(overrides, composer):
+            if is_sweep:
+                raise UserError("To continue a sweep, run its command again with its hydra.sweep.dir, and no resume.")
+            composer, jobs = recorded.composer, [recorded.settings]
+        else:
+            jobs = composer.jobs(overrides, sweep=is_sweep)
+        if recorded and recorded.in_place:
+            check_settings(recorded.record, recorded.settings, strict=False)
+        else:
+            check_output_folder(overrides, sweep=is_sweep)
         switch = jobs[0].get("autoload")
         if any(job.get("autoload") != switch for job in jobs):
             raise UserError("autoload cannot be swept, since a launch imports torch once. Launch once per value.")
@@ -47,55 +64,70 @@ class Launch:
         configs = [parse(Config, job) for job in jobs]
         for config in configs:
             config.check_paths()
-        return cls(composer, asked, configs)
+        sweep = Sweep.check(composer, overrides, jobs, configs) if is_sweep else None
+        return cls(composer, asked, configs, recorded, sweep)
 
-    def run(self, composed: DictConfig) -> None:
-        settings, state = resolve(composed), HydraConfig.get()
-        config = parse(Config, settings)
-        import_torch()
-        autoload.keep_transformers_from_loading(self.autoload)
-        from harness.run.job import run_job
+    def run_composed(self, composed: DictConfig) -> float:
+        """Hydra's task. It returns the loss's quality metric, for adaptive sweepers."""
+        state = HydraConfig.get()
+        job = self.sweep.enter_job(state) if self.sweep else None
+        return self._run(resolve(composed), list(state.overrides.task), Path(state.runtime.output_dir), job)
 
-        in_sweep = state.mode == RunMode.MULTIRUN
-        order = Order(
-            config=config,
-            settings=settings,
-            overrides=list(state.overrides.task),
-            path=Path(state.runtime.output_dir),
-            sweep_number=int(state.job.num) if in_sweep else None,
-            composer=self.composer,
-            autoload=self.autoload,
-        )
-        status = run_job(order)
-        if status == "stopped":
-            sys.exit(1)  # a signal ends the whole sweep
-        if status == "failed":
-            self.failed_jobs.append(order.sweep_number or 0)
+    def run_recorded(self, recorded: Recorded) -> None:
+        path = recorded.record.path if recorded.in_place else self.composer.hydra_settings(recorded.overrides).run.dir
+        self._run(recorded.settings, recorded.overrides, Path(path).absolute(), None)
+
+    def exit_code(self) -> int:
+        if any(outcome.status == "failed" for outcome in self.outcomes):
+            return 1
+        signals = [each.signal for each in self.outcomes if each.signal and (self.sweep or each.status == "stopped")]
+        # torchrun would answer anything but 0 with a restart. It exits non-zero itself when it gets the signal.
+        return 128 + signal.Signals[signals[0]] if signals and "TORCHELASTIC_RUN_ID" not in os.environ else 0
+
+    def _run(self, settings: Plain, overrides: list[str], path: Path, job: SweepJob | None) -> float:
+        self.composer.let_targets_import()
+        try:
+            order = Order(parse(Config, settings), settings, overrides, path, job, self.composer, self.autoload)
+            import_torch()
+            autoload.keep_transformers_from_loading(self.autoload)
+            from harness.run.job import run_job
+
+            self.outcomes.append(outcome := run_job(order))
+        except UserError as error:
+            refuse(error)
+        if outcome.signal and self.sweep:
+            raise _SweepStopped
+        return math.nan if outcome.quality is None else outcome.quality
+
+
+class _SweepStopped(BaseException):
+    """Hydra would catch an `Exception` and start the next job."""
 
 
 def main() -> None:
     arguments = get_args_parser().parse_args()
-    OmegaConf.register_new_resolver("launch", _launch_stamp, replace=True)
+    OmegaConf.register_new_resolver("launch", _launch_stamp, replace=True, use_cache=True)
     as_hydra_app = hydra.main(config_path=str(CONF), config_name="config", version_base=HYDRA_VERSION)
     if only_informs(arguments):
         as_hydra_app(lambda _: None)()
         return
     try:
         launch = Launch.check(arguments)
+        if launch.sweep:
+            launch.sweep.announce()
     except UserError as error:
         refuse(error)
 
-    def train(composed: DictConfig) -> None:
-        try:
-            launch.run(composed)
-        except UserError as error:
-            refuse(error)
+    def train(composed: DictConfig) -> float:
+        return launch.run_composed(composed)
 
-    as_hydra_app(train)()
-    if launch.failed_jobs:
-        if arguments.multirun and os.environ.get("RANK", "0") == "0":
-            print(f"Failed jobs: {', '.join(map(str, launch.failed_jobs))}.", file=sys.stderr)
-        sys.exit(1)
+    if launch.recorded:
+        launch.run_recorded(launch.recorded)
+    else:
+        with suppress(_SweepStopped):
+            as_hydra_app(train)()
+    has_failures = launch.sweep is not None and launch.sweep.summarise()
+    sys.exit(1 if has_failures else launch.exit_code())
 
 
 def only_informs(arguments: argparse.Namespace) -> bool:

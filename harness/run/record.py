@@ -1,4 +1,4 @@
-"""A finished run, read back from its folder. Imports no torch."""
+"""A run, read back from its folder. Imports no torch."""
 
 import json
 from collections.abc import Sequence
@@ -10,10 +10,11 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from harness.data.config import DataConfig
+from harness.data.config import TextConfig
 from harness.data.text.paths import HUB_PREFIX
+from harness.engine.checkpoints.shelf import Checkpoint
 from harness.errors import UserError
-from harness.models.config import TINY, ModelConfig
+from harness.models.config import ModelConfig
 from harness.run.folder import FORMAT_VERSION, RunFolder
 from harness.schema import parse
 
@@ -23,13 +24,16 @@ class Inputs:
     """The sections of a run's config that say what it read."""
 
     model: ModelConfig
-    data: DataConfig
+    data: TextConfig
 
 
 class RunRecord:
     def __init__(self, path: Path) -> None:
         path = path.expanduser()
-        if path.name == "export" and (path.parent / "run.json").is_file():
+        self.checkpoint = Checkpoint.at(path)  # if the path names one
+        if self.checkpoint:
+            path = path.absolute().parent.parent
+        elif path.name in ("export", "checkpoints") and (path.parent / "run.json").is_file():
             path = path.parent
         self.path, self.export = path, RunFolder(path).export
         if not (path / "run.json").is_file():
@@ -39,13 +43,11 @@ class RunRecord:
         try:
             self.facts: dict[str, Any] = json.loads((path / "run.json").read_text(encoding="utf-8"))
             self.settings: Any = OmegaConf.to_container(OmegaConf.load(path / "config.yaml"))
-            version, status = self.facts["version"], self.facts["status"]
+            version, self.status = self.facts["version"], self.facts["status"]
         except (OSError, ValueError, LookupError, TypeError, YAMLError) as error:
             raise UserError(f"The record in {path} cannot be read ({error}). Restore it, or train again.") from error
         if version != FORMAT_VERSION:
             raise UserError(f"{path / 'run.json'} has version {version}. Use the Lockstep that wrote it.")
-        if not self.export.is_dir():
-            raise UserError(f"{path} has no trained model in export/; its status is {status}. Use a finished run.")
 
     def inputs(self, overrides: Sequence[str] = (), *, other_files: str | None = None) -> Inputs:
         """With the model at its recorded revision, and with paths that hold in any working directory.
@@ -54,10 +56,10 @@ class RunRecord:
         """
         model, data = dict(self.settings["model"]), dict(self.settings["data"])
         if self._is_local:
-            model["name"] = self._anchored(model["name"])
-        elif model["name"] != TINY:
+            model["name"] = self.anchored(model["name"])
+        elif ":" not in self.revision:  # a commit of the hub
             model["revision"] = self.revision
-        data |= {key: self._anchored(data[key]) for key in ("path", "eval_path", "cache_dir") if data[key]}
+        data |= {key: self.anchored(data[key]) for key in ("path", "eval_path", "cache_dir") if data[key]}
         if other_files is not None:
             data |= {"path": other_files, "eval_path": None, "file_type": "auto", "encoding": None}
             data["fields"] = dict.fromkeys(data["fields"])
@@ -68,12 +70,16 @@ class RunRecord:
         return inputs
 
     @property
+    def trains_a_draft(self) -> bool:
+        return "num_anchors" in self.settings["loss"]
+
+    @property
     def revision(self) -> str:
-        return self.facts["model"]["revision"]
+        return self.facts.get("model", {}).get("revision", "")
 
     def check_target(self, name: str, revision: str) -> None:
         """Refuse a model folder whose files have changed. Naming another folder is the user's own decision."""
-        if self._is_local and name == self._anchored(self.settings["model"]["name"]) and revision != self.revision:
+        if self._is_local and name == self.anchored(self.settings["model"]["name"]) and revision != self.revision:
             raise UserError(
                 f"The model in {name} has changed since {self.path} was trained on it. "
                 "Name the original with model.name=FOLDER."
@@ -83,7 +89,7 @@ class RunRecord:
     def _is_local(self) -> bool:
         return self.revision.startswith("sha256:")
 
-    def _anchored(self, path: str) -> str:
+    def anchored(self, path: str) -> str:
         return path if path.startswith((HUB_PREFIX, "~")) else str(Path(self.facts["working_directory"], path))
 
 

@@ -23,7 +23,7 @@ BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
 def launch_stamp() -> dict[str, str]:
     """Every rank offers one, and the first offer wins. The suffix keeps two launches in one second apart."""
     stamp = f"{datetime.now():%Y-%m-%d %H%M%S}-{secrets.token_hex(2)}"
-    if _size() > 1:
+    if _size() > 1 or "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun's store keeps it through restarts
         stamp = _launch_store().compare_set("stamp", "", stamp).decode()
     return dict(zip(("date", "name"), stamp.split(), strict=True))
 
@@ -49,7 +49,7 @@ def join_world(config: TrainConfig, job: int) -> Iterator[World]:
     dist.init_process_group(
         backend, store=dist.PrefixStore("group", store), rank=rank, world_size=size, timeout=timeout
     )
-    world = World(rank, size, device, store=store)
+    world = World(rank, size, device, store=store, timeout=timeout)
     if backend != "gloo":
         world.host_group = dist.new_group(backend="gloo", timeout=timeout)
     yield world  # an exception ends the process, and must not wait in a teardown that the peers never reach

@@ -21,7 +21,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from harness.data.config import DataConfig
+from harness.data.config import TextConfig
 from harness.data.text.load import load_text_data
 from harness.schema import parse
 
@@ -56,7 +56,7 @@ def start(path: Path, workers: int | None) -> tuple[float, float]:
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     settings = {"path": str(path), "cache_dir": str(path.parent / "cache"), "workers": workers}
     defaults: Any = OmegaConf.to_container(OmegaConf.load(DEFAULTS))
-    config = parse(DataConfig, defaults | settings)
+    config = parse(TextConfig, defaults | settings)
     samples, done = [resident_megabytes()], threading.Event()
 
     def watch() -> None:

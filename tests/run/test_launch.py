@@ -17,6 +17,7 @@ from tests.support.launch import (
     environment,
     read_lines,
     run,
+    run_json,
     stand_in_torch_npu,
     torchrun_command,
     wandb_records,
@@ -28,10 +29,6 @@ LOADED = (
     "torch_backend_autoload setting=unset raw=null raw_truncated=false effective=enabled "
     "torch_imported=true torch_npu_loaded=true"
 )
-
-
-def run_json(folder):
-    return json.loads((folder / "run.json").read_text())
 
 
 @pytest.fixture(scope="module")
@@ -212,12 +209,12 @@ def test_a_broken_record_stops_all_ranks_with_one_message(tmp_path):
     assert run_json(tmp_path / "run")["status"] == "failed"
 
 
-def test_a_signal_leaves_a_stopped_run_with_its_records_closed(tmp_path):
+def test_a_signal_to_the_launcher_leaves_a_saved_run_with_its_records_closed(tmp_path):
     command = torchrun_command(
         2, TRAIN, "model=tiny", "train.steps=100000", "data.eval_fraction=0", "hydra.run.dir=run"
     )
     metrics, deadline = tmp_path / "run" / "metrics.jsonl", time.monotonic() + TIMEOUT
-    with subprocess.Popen(command, cwd=tmp_path, env=environment(), stderr=subprocess.PIPE, text=True) as launcher:
+    with subprocess.Popen(command, cwd=tmp_path, env=environment(), stdout=subprocess.PIPE, text=True) as launcher:
         while (
             not (metrics.exists() and metrics.stat().st_size)
             and launcher.poll() is None
@@ -225,9 +222,11 @@ def test_a_signal_leaves_a_stopped_run_with_its_records_closed(tmp_path):
         ):
             time.sleep(0.1)
         launcher.send_signal(signal.SIGTERM)
-        errors = launcher.communicate(timeout=TIMEOUT)[1]
+        output = launcher.communicate(timeout=TIMEOUT)[0]
+    last = read_lines(metrics)[-1]["step"]
     assert run_json(tmp_path / "run")["status"] == "stopped"
-    assert errors.count("The run was stopped by SIGTERM.") == 1
+    assert output.count(f"The run was stopped by SIGTERM. Step {last} is saved.") == 1
+    assert (tmp_path / "run" / "checkpoints" / f"step-{last:06}" / "checkpoint.json").exists()
     assert any("exit" in record for record in wandb_records(tmp_path / "run")[1])
 
 

@@ -12,6 +12,7 @@ TIMEOUT = 600
 
 
 def torchrun_command(ranks, *arguments):
+    """Arguments before the script are torchrun's own."""
     options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     return [sys.executable, "-m", "torch.distributed.run", *options, *map(str, arguments)]
 
@@ -54,8 +55,18 @@ def stand_in_torch_npu(folder, body=""):
     return folder
 
 
+def run_json(folder):
+    return json.loads((folder / "run.json").read_text())
+
+
 def wandb_records(folder):
-    """What the W&B client wrote for an offline run, by kind of record."""
-    (files,) = (folder / "wandb").glob("offline-run-*")
-    output = run([sys.executable, "-m", "wandb", "leet", "inspect", "--json", files]).stdout
-    return files, [json.loads(line) for line in output.splitlines()]
+    """What the W&B client wrote for an offline run, over all its attempts; and the folder of the last."""
+    records = []
+    for files in sorted((folder / "wandb").glob("offline-run-*")):
+        output = run([sys.executable, "-m", "wandb", "leet", "inspect", "--json", files], check=False).stdout
+        records += map(json.loads, output.splitlines())
+    return files, records
+
+
+OWN_CONF = str(ROOT / "tests" / "support" / "own" / "conf")
+OWN = ["--config-dir", OWN_CONF, "loss=bigram", "data=sums", "model=tiny"]  # starts in seconds: it loads no model

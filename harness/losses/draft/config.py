@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from harness.errors import UserError
-from harness.losses.config import LossConfig, Workshop
+from harness.losses.config import LossConfig, Quality, Workshop
 from harness.losses.draft.architecture import Architecture, GruHeadSpec, HeadSpec, MarkovHeadSpec, describe_draft
+from harness.losses.sizes import Sized, Sizes
 from harness.schema import Count, NonNegative, Positive, PositiveInt, Range, Share
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class DraftConfig(LossConfig):
+class DraftConfig(LossConfig, Sized):
     num_layers: PositiveInt
     target_layer_ids: list[Count] | None
     block_size: PositiveInt
@@ -34,6 +35,7 @@ class DraftConfig(LossConfig):
     decode_prompts: Count
     decode_tokens: Annotated[int, Range(at_least=2)]
 
+    quality = Quality("eval/accepted_length", higher_is_better=True)
     demo_keys = ("train.steps", "loader.batch_size", "loss.num_layers", "loss.num_anchors")
 
     def __post_init__(self) -> None:
@@ -68,6 +70,13 @@ class DraftConfig(LossConfig):
 
     def method(self) -> type[DraftLoss[Any]]:
         raise NotImplementedError
+
+    def sizes(self, source: ModelSource) -> Sizes:
+        from harness.losses.draft.files import hollow_draft
+        from harness.models.hollow import count_parameters, hollow_causal_lm
+
+        draft, target = hollow_draft(self.architecture(source)), hollow_causal_lm(source)
+        return Sizes(trained=count_parameters(draft), frozen=count_parameters(target))
 
     def load_data(self, data: DataConfig, source: ModelSource) -> Splits[Any]:
         from harness.losses.draft.anchors import require_anchors

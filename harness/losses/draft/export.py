@@ -1,9 +1,5 @@
 """Rewrites a run's draft in a server's layout."""
 
-import shutil
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +7,7 @@ import torch
 from torch import Tensor
 
 from harness.errors import UserError
+from harness.folders import new_folder
 from harness.losses.draft.architecture import Architecture
 from harness.losses.draft.files import check_target, draft_from, read_architecture, read_weights, write_files
 from harness.losses.draft.layouts import deepspec_config, sglang_config, speculators_config
@@ -28,7 +25,7 @@ def export_draft(saved: Path, layout: str, source: ModelSource, num_anchors: int
         raise UserError("speculators finds a target's tensors by Llama's names, not GPT-2's. Use --layout sglang.")
     output = output.expanduser().resolve()
     target, revision = _target_for_servers(source, output)
-    with _new_folder(output) as folder:
+    with new_folder(output) as folder:
         weights = read_weights(saved)
         if layout == "speculators":
             config = speculators_config(shape, target, source.config.architectures or [])
@@ -77,19 +74,3 @@ def _model(source: ModelSource) -> Any:
 
 def _copy(weight: Tensor) -> Tensor:
     return weight.detach().to(torch.float32, copy=True)  # safetensors refuses tied tensors
-
-
-@contextmanager
-def _new_folder(path: Path) -> Iterator[Path]:
-    """It appears only once it is whole, and a rename never replaces anything but an empty folder."""
-    partial = path.parent / f".{path.name}.{uuid.uuid4().hex}.partial"
-    try:
-        if path.exists() and (not path.is_dir() or any(path.iterdir())):
-            raise UserError(f"{path} already exists. Choose another --output, or move it away.")
-        partial.mkdir(parents=True)
-        yield partial
-        partial.rename(path)
-    except OSError as error:
-        raise UserError(f"{path} cannot be written: {error.strerror}. Choose another --output.") from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)

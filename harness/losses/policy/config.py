@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from harness.errors import UserError
-from harness.losses.config import LossConfig, Workshop
+from harness.losses.config import LossConfig, Quality, Workshop
+from harness.losses.sizes import Sized, Sizes
 from harness.schema import NonNegative, Positive, PositiveInt, Range
 
 if TYPE_CHECKING:
     from harness.engine.loss import AnyLoss
+    from harness.models.source import ModelSource
 
 
 @dataclass(frozen=True)
-class PolicyConfig(LossConfig):
+class PolicyConfig(LossConfig, Sized):
     activation_checkpointing: bool
     chunk_size: PositiveInt | None
 
     demo_keys = ("train.steps", "loader.batch_size", "optim.lr")
+
+    def sizes(self, source: ModelSource) -> Sizes:
+        from harness.models.hollow import count_parameters, hollow_causal_lm
+
+        return Sizes(trained=count_parameters(hollow_causal_lm(source)))
 
     def next_commands(self, run: str) -> dict[str, str]:
         return (
@@ -45,6 +53,7 @@ class DpoConfig(PolicyConfig):
     gamma_beta_ratio: NonNegative | None
     sft_weight: NonNegative
 
+    quality = Quality("eval/reward_accuracy", higher_is_better=True)
     reads_pairs = True
 
     def __post_init__(self) -> None:
@@ -72,5 +81,5 @@ class DpoConfig(PolicyConfig):
         from harness.losses.policy.reference import Reference
 
         policy = Policy.load(workshop)
-        reference = None if self.variant == "simpo" else Reference.load_or_score(policy, workshop, self.chunk_size)
-        return DpoLoss(self, policy, reference)
+        score = partial(Reference.load_or_score, policy, workshop, self.chunk_size)
+        return DpoLoss(self, policy, None if self.variant == "simpo" else score)

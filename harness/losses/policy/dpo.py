@@ -1,5 +1,6 @@
 """Direct preference optimisation and its variants. A [pairs, 2] tensor holds (chosen, rejected)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -21,9 +22,16 @@ class Pairs:
 
 
 class DpoLoss(PolicyLoss[DpoConfig, Pairs]):
-    def __init__(self, settings: DpoConfig, policy: Policy, reference: Reference | None) -> None:
+    def __init__(self, settings: DpoConfig, policy: Policy, score_reference: Callable[[], Reference] | None) -> None:
         super().__init__(settings, policy)
-        self.reference = reference
+        self._score_reference = score_reference
+        self.reference: Reference | None = None
+
+    def start(self) -> None:
+        super().start()
+        if self._score_reference:
+            with torch.compiler.set_stance("force_eager"):  # every pair has a length of its own
+                self.reference = self._score_reference()
 
     def prepare_batch(self, batch: TextBatch, step: Step) -> Prepared[Pairs]:
         targets, reference = Targets.of(batch), torch.zeros(len(batch.index), 2)

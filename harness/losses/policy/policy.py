@@ -1,5 +1,6 @@
 """What SFT and DPO share: a trainable language model, scored on its target positions only."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,12 +11,17 @@ from torch import Tensor, nn
 
 from harness.data.batch import TextBatch
 from harness.engine.loss import Loss, Prepared
+from harness.engine.weights import LazyWeights
 from harness.losses.config import Workshop
 from harness.losses.policy.config import PolicyConfig
+from harness.models.hollow import WeightFiles, hollow_causal_lm, save_in_parts
 from harness.models.language_model import LanguageModel
 
 Settings = TypeVar("Settings", bound=PolicyConfig)
 Inputs = TypeVar("Inputs")
+log = logging.getLogger(__name__)
+
+_PREFIX = "model.model."  # of transformers' names in the loss's `state_dict`
 
 
 @dataclass(frozen=True)
@@ -43,11 +49,19 @@ class Targets:
 class Policy(NamedTuple):
     model: LanguageModel
     tokenizer: Any
+    packs: bool = False
+    files: WeightFiles | None = None  # of a model whose parameters are still on the meta device
 
     @classmethod
     def load(cls, workshop: Workshop) -> "Policy":
-        model = LanguageModel.load(workshop.source, torch.float32, workshop.world.device, packs=workshop.packs)
-        return cls(model, workshop.source.tokenizer)
+        source, files = workshop.source, None
+        if workshop.shards:
+            files = WeightFiles.of(source, model := hollow_causal_lm(source))
+            if files is None and workshop.world.is_main and not source.settings.is_builtin:
+                log.warning("%s cannot be read shard by shard, so each rank loads all of it first.", source.name)
+        if files is None:
+            model = source.causal_lm(torch.float32)
+        return cls(LanguageModel(model, source.name), source.tokenizer, workshop.packs, files)
 
     def head_inputs(self, targets: Targets) -> tuple[Tensor, Tensor, Tensor]:
         """Hidden states, output matrix and labels."""
@@ -62,6 +76,14 @@ class PolicyLoss(Loss[TextBatch, Inputs], Generic[Settings, Inputs]):
         self.model = policy.model  # registers the parameters
         if settings.activation_checkpointing:
             self.model.wrap_layers(checkpointed=True)
+
+    def initial_rows(self, name: str, rows: slice) -> Tensor:
+        assert self.policy.files is not None
+        return self.policy.files.rows(name.removeprefix(_PREFIX), rows)
+
+    def start(self) -> None:
+        with torch.compiler.set_stance("force_eager"):
+            self.model.check(packs=self.policy.packs)
 
     def costed(self, inputs: Inputs, targets: Targets, denominators: Mapping[str, float]) -> Prepared[Inputs]:
         """Backward costs twice the forward pass. The head counts only where it runs: on targets."""
@@ -79,8 +101,15 @@ class PolicyLoss(Loss[TextBatch, Inputs], Generic[Settings, Inputs]):
         self.model.wrap_layers(checkpointed=self.settings.activation_checkpointing, compiled=True)
 
     def export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
+        from transformers.utils.logging import disable_progress_bar
+
+        disable_progress_bar()
         pretrained = self.model.model
-        own = {name.removeprefix("model.model."): weight for name, weight in weights.items()}
-        distinct = {name: own[name] for name in own if name not in pretrained.all_tied_weights_keys}
-        pretrained.save_pretrained(folder, state_dict=distinct)
+        names = [name.removeprefix(_PREFIX) for name in weights]
+        distinct = [name for name in names if name not in pretrained.all_tied_weights_keys]
+        own = LazyWeights(distinct, lambda name: weights[_PREFIX + name])
+        if self.policy.files is None:
+            pretrained.save_pretrained(folder, state_dict=dict(own))
+        else:
+            save_in_parts(pretrained, own, folder)
         self.policy.tokenizer.save_pretrained(folder)

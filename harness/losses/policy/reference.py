@@ -80,10 +80,14 @@ class _Scorer:
         if not len(missing):
             return sums
 
-        mine, scored = deal(missing, dataset.lengths, world.size)[world.rank], torch.zeros(len(dataset), 2)
+        hands, scored = deal(missing, dataset.lengths, world.size), torch.zeros(len(dataset), 2)
+        mine = hands[world.rank]
         for done, position in enumerate(mine, start=1):
             scored[position] = self._score(dataset[position])
             progress(f"Scoring {name} pairs with the reference", done, len(mine))
+        if self.workshop.shards:  # every pass gathers weights, so all ranks must run equally many
+            for _ in range(max(map(len, hands)) - len(mine)):
+                self._score(dataset.filler())
         world.meet("scoring the reference")
         sums[missing] = world.sum(scored).numpy()[missing]
         if len(broken := missing[~np.isfinite(sums[missing]).all(axis=1)]):

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from omegaconf import OmegaConf
 
-from harness.data.config import DataConfig
+from harness.data.config import TextConfig
 from harness.data.text.load import load_text_data
 from harness.models.tiny import tiny_tokenizer
 from harness.schema import parse
@@ -23,7 +23,7 @@ def configure(tmp_path):
 
     def configure(path=None, **settings):
         ours = {"path": path and str(path), "cache_dir": str(tmp_path / "cache"), "eval_fraction": 0}
-        return parse(DataConfig, OmegaConf.to_container(OmegaConf.merge(DEFAULTS, ours, settings)))
+        return parse(TextConfig, OmegaConf.to_container(OmegaConf.merge(DEFAULTS, ours, settings)))
 
     return configure
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from harness.data.config import DataConfig
+from harness.data.config import TextConfig
 from harness.data.text.chat import ChatTemplate, Rendered, render_plainly
 from harness.data.text.encode import start_of_text
 from harness.data.text.records import BrokenRecord, first_non_character
@@ -13,7 +13,7 @@ _PROBE = "lockstepreply"
 
 
 class ChatFormat:
-    def __init__(self, config: DataConfig, tokenizer: Any) -> None:
+    def __init__(self, config: TextConfig, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         has_template = config.use_template and tokenizer.chat_template
         self._template = ChatTemplate(tokenizer, config.template_args) if has_template else None

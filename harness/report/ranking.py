@@ -1,0 +1,134 @@
+"""A sweep's jobs, ranked by each loss's own quality metric. It reads only the jobs' folders, and no torch."""
+
+import csv
+import json
+import secrets
+import shlex
+import statistics
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from harness.engine.observer import StepRecord
+from harness.report.config import WandbConfig
+from harness.report.console import show_fields, shown_path
+from harness.report.metrics_file import last_value
+from harness.report.wandb_mode import choose_mode
+from harness.report.wandb_run import Identity, WandbRun
+from harness.run.record import RunRecord
+
+FORMAT_VERSION = 1
+_COLUMNS = ("metric", "rank", "name", "mean", "spread", "seeds", "jobs")
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class SweepSummary:
+    folder: Path
+    jobs: list[Row]
+
+    @classmethod
+    def read(cls, folder: Path) -> "SweepSummary":
+        records = [RunRecord(path.parent) for path in folder.glob("*/run.json")]
+        jobs = [_job(record) for record in records if record.facts.get("sweep")]
+        return cls(folder, sorted(jobs, key=lambda job: job["job"]))
+
+    @property
+    def rankings(self) -> list[Row]:
+        """One per metric. Jobs that differ only in `seed` share a row; its spread is their standard deviation."""
+        seeds: defaultdict[tuple[str, bool], defaultdict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
+        for job in self.jobs:
+            if job["value"] is not None:
+                setting = " ".join(part for part in job["name"].split(" ") if not part.startswith("seed="))
+                # Two losses' own values are unlike metrics, though both are called eval/loss.
+                metric = f"{job['metric']} of {job['loss']}" if job["metric"] == "eval/loss" else job["metric"]
+                seeds[metric, job["higher_is_better"]][setting or "all seeds"].append(job)
+        return [
+            {
+                "metric": metric,
+                "higher_is_better": higher,
+                "rows": sorted(map(_over_seeds, rows.items()), key=lambda row: row["mean"], reverse=higher),
+            }
+            for (metric, higher), rows in seeds.items()
+        ]
+
+    def save(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        summary = {"version": FORMAT_VERSION, "jobs": self.jobs, "rankings": self.rankings}
+        (self.folder / "sweep.json").write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
+        with (self.folder / "sweep.csv").open("w", newline="", encoding="utf-8-sig") as file:
+            writer = csv.writer(file)
+            writer.writerow(_COLUMNS)
+            writer.writerows([_as_text(row[column]) for column in _COLUMNS] for row in self._flat())
+
+    def show(self, console: Console) -> None:
+        for ranking in self.rankings:
+            better = "higher" if ranking["higher_is_better"] else "lower"
+            console.print(f"\nRanked by {ranking['metric']} ({better} is better)", style="bold")
+            table = Table(box=None, padding=(0, 0, 0, 2))
+            for heading in ("#", "Setting", "Mean", "Spread", "Seeds", "Jobs"):
+                table.add_column(
+                    heading, justify="left" if heading in ("Setting", "Jobs") else "right", overflow="fold"
+                )
+            for place, row in enumerate(ranking["rows"], start=1):
+                spread = "-" if row["spread"] is None else f"{row['spread']:.4f}"
+                table.add_row(str(place), row["name"], f"{row['mean']:.4f}", spread, str(row["seeds"]), _jobs(row))
+            console.print(table)
+        console.print()
+        for job in self.jobs:
+            if job["value"] is None:
+                why = f"has no {job['metric']}" if job["status"] == "finished" else job["status"]
+                console.print(
+                    f"Job {job['job']} ({job['name']}) {why}{f': {job_error}' if (job_error := job['error']) else '.'}"
+                )
+        files = {"Table": self.folder / "sweep.csv", "Report": self.folder / "report.html"}
+        show_fields(console, {name: shlex.quote(shown_path(path)) for name, path in files.items() if path.exists()})
+
+    def upload(self, config: WandbConfig) -> None:
+        """As one more run of the sweep's group."""
+        if (mode := choose_mode(config)) == "disabled" or not self.jobs:
+            return
+        identity = Identity(secrets.token_hex(6), "summary", self.folder.resolve().name, "summary", {})
+        with WandbRun(config, mode, self.folder, identity, record_command=False) as run:
+            run.on_step(StepRecord(tables={"sweep/ranking": self._flat(), "sweep/jobs": self.jobs}))
+
+    def _flat(self) -> list[Row]:
+        return [
+            {"metric": ranking["metric"], "rank": place, **row, "jobs": _jobs(row)}
+            for ranking in self.rankings
+            for place, row in enumerate(ranking["rows"], start=1)
+        ]
+
+
+def _job(record: RunRecord) -> Row:
+    quality = record.facts["quality"]
+    return {
+        **record.facts["sweep"],
+        "loss": record.settings["loss"]["name"],
+        "status": record.status,
+        **quality,
+        "value": last_value(record.path / "metrics.jsonl", quality["metric"]) if record.status == "finished" else None,
+        "error": record.facts.get("error"),
+    }
+
+
+def _over_seeds(setting: tuple[str, list[Row]]) -> Row:
+    name, jobs = setting
+    values = [job["value"] for job in jobs]
+    spread = statistics.stdev(values) if len(values) > 1 else None
+    numbers = [job["job"] for job in jobs]
+    return {"name": name, "mean": statistics.fmean(values), "spread": spread, "seeds": len(jobs), "jobs": numbers}
+
+
+def _jobs(row: Row) -> str:
+    return " ".join(map(str, row["jobs"]))
+
+
+def _as_text(cell: Any) -> Any:
+    """A spreadsheet would take `+loss.beta=1` for a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

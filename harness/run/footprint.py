@@ -1,0 +1,80 @@
+"""How much memory and disk a job needs, from its model's config alone."""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from harness.errors import UserError
+from harness.losses.sizes import Sized, Sizes
+from harness.models.source import ModelSource
+from harness.run.config import Config
+from harness.world import World
+
+log = logging.getLogger(__name__)
+
+# Bytes per trained parameter, all in float32.
+_WEIGHT = 4
+_CHECKPOINT = 12  # and AdamW's two moments
+_TRAINING = 16  # and the gradient
+
+
+def check_memory(config: Config, source: ModelSource, world: World, dtype: torch.dtype) -> None:
+    """Activations are left out, so what is refused can never fit. All ranks decide alike."""
+    if not isinstance(config.loss, Sized):
+        return
+    sizes, room = config.loss.sizes(source), min(world.gather(memory_per_rank(world.device)))
+    trained, frozen = _TRAINING * sizes.trained + _WEIGHT * sizes.averaged, dtype.itemsize * sizes.frozen
+    shards = world.size if config.parallel.kind == "fsdp" else 1
+    if trained / shards + frozen <= room:
+        return
+    cures = []
+    if frozen < room and world.device.type != "cpu":
+        cures.append(f"parallel=fsdp on {max(2, -(-trained // (room - frozen)))} ranks or more")
+    elif frozen < room:  # the ranks of one machine share its memory
+        local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        fits_sharded = shards == 1 and trained / world.size + frozen <= room
+        cures.append("parallel=fsdp" if fits_sharded else "parallel=fsdp on more machines")
+        cures += ["fewer ranks on each machine"] * (local_ranks > 1 and shards == 1)
+    cures += ["train.precision=bf16, which halves the frozen model"] * (frozen > 0 and dtype == torch.float32)
+    raise UserError(
+        f"Weights, gradients and optimiser state need {(trained / shards + frozen) / 1e9:,.1f} GB on each rank, "
+        f"but a rank has {room / 1e9:,.1f} GB. Use {', or '.join([*cures, 'a smaller model.name'])}."
+    )
+
+
+def memory_per_rank(device: torch.device) -> int:
+    if device.type != "cpu":
+        return torch.get_device_module(device).get_device_properties(device).total_memory
+    machine = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    limit = Path("/sys/fs/cgroup/memory.max")
+    container = limit.read_text().strip() if limit.exists() else "max"
+    return min(machine, int(container) if container.isdecimal() else machine) // int(
+        os.environ.get("LOCAL_WORLD_SIZE", "1")
+    )
+
+
+def disk_need(configs: Sequence[Config], *, at_once: bool) -> tuple[int, int]:
+    """At most so many bytes, and the number of jobs whose size is unknown."""
+    kept, passing, unknown = 0, [0], 0
+    for config in configs:
+        if (sizes := _sizes(config)) is None:
+            unknown += 1
+            continue
+        settings, one = config.checkpoint, _CHECKPOINT * sizes.trained + _WEIGHT * sizes.averaged
+        most = settings.keep + 1  # with the best
+        if settings.minutes is None and config.train.epochs is None:
+            most = min(most, config.train.steps // settings.every if settings.every else 0)
+        kept += _WEIGHT * sizes.trained + most * one * settings.keep_finished
+        passing.append(one * (1 + most * (not settings.keep_finished)))  # with the one being written
+    return kept + (sum(passing) if at_once else max(passing)), unknown
+
+
+def _sizes(config: Config) -> Sizes | None:
+    try:
+        return config.loss.sizes(ModelSource(config.model)) if isinstance(config.loss, Sized) else None
+    except UserError as error:
+        log.info("The size of a job is unknown, and the job will say why: %s", error)
+        return None

@@ -1,0 +1,77 @@
+"""Runs the reference in this process and the other layouts under torchrun, up to the first that differs."""
+
+import dataclasses
+import gc
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness.report.metrics_file import read_rows
+from harness.run.rendezvous import device_type
+from harness.verify.layouts import ALONE, RANKS, REFERENCE, SPREAD
+from harness.verify.trial import Brief, Trial
+from harness.verify.worker import RESULTS, check
+from harness.world import World
+
+_SLOWEST_RANK = 3.0  # a rank with fewer threads, and a share of the cores, against the whole reference
+
+
+def verify(brief: Brief, folder: Path) -> Iterator[dict[str, Any]]:
+    """One result per layout, as each is known."""
+    train = brief.settings["train"]
+    kind = device_type(train["device"])
+    if kind != "cpu" and torch.accelerator.device_count() < RANKS:
+        kind = "cpu"
+    train |= {"device": kind, "precision": "fp32", "compile": False}
+    brief.settings["diag"]["fault"]["kind"] = None
+    world = World(device=torch.device(kind))
+
+    reference = Trial(brief, REFERENCE, world, folder)
+    started = time.monotonic()
+    reference.record()
+    timeout = brief.timeout + _SLOWEST_RANK * (time.monotonic() - started)
+    del reference
+    gc.collect()
+    yield (alone := check(brief, ALONE, world, folder))
+    if "kind" not in alone:
+        gc.collect()
+        dataclasses.replace(brief, timeout=timeout).save(folder)
+        yield from _on_several_ranks(folder)
+
+
+def _on_several_ranks(folder: Path) -> Iterator[dict[str, Any]]:
+    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={RANKS}"]
+    command = [sys.executable, "-m", "torch.distributed.run", *options, "-m", "harness.verify.worker", str(folder)]
+    threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // RANKS))}
+    results: list[dict[str, Any]] = []
+    with (folder / "output.log").open("w+", errors="replace") as output:
+        with subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | threads) as launcher:
+            is_running = True
+            while is_running:
+                time.sleep(0.2)
+                is_running = launcher.poll() is None
+                for result in list(read_rows(folder / RESULTS))[len(results) :]:
+                    del result["version"]
+                    results.append(result)
+                    yield result
+        if len(results) < len(SPREAD) and not any("kind" in result for result in results):
+            output.seek(0)
+            yield {"layout": SPREAD[len(results)].name, **_why_it_ended(folder, output.read())}
+
+
+def _why_it_ended(folder: Path, output: str) -> dict[str, Any]:
+    if (path := folder / "diag" / "hang_report.json").exists():
+        report = json.loads(path.read_text(encoding="utf-8"))
+        return {"kind": "hang", "ranks": report["culprits"], "message": report["verdict"]}
+    if "op.preamble.length" in output or "op.nbytes" in output:  # gloo aborts the process
+        cause = "The ranks met in collectives of different sizes: one left a collective out, or sized it by its rows."
+        return {"kind": "collective", "message": cause}
+    own_words = output.partition("torch/distributed/run.py")[0]
+    return {"kind": "crash", "message": f"The ranks ended without a result. Their last words:\n{own_words[-3000:]}"}

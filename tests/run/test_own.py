@@ -1,0 +1,44 @@
+"""A user's own loss, collator, data source and observer, from their own folder."""
+
+import pytest
+
+from harness.errors import UserError
+from harness.run.compose import Composer, load_config
+from tests.support.launch import OWN, OWN_CONF
+from tests.support.scenarios import train
+
+COMPOSER = Composer(config_dir=OWN_CONF)
+OBSERVER = "+observers.mine._target_=parts.Signaller +observers.mine.rank=0"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("loss.falt=none", r"loss\.falt is not a config key. Did you mean loss\.fault\?"),
+        ("+loss.widht=3", r"Did you mean loss\.width\?"),
+        ("+loss.width=wide", "must be a whole number"),
+        ("loss.fault=local_men", "Did you mean loss.fault=local_mean"),
+        ("~loss.fault", r"loss\.fault is missing"),
+        ("collator=shortest +collator.plaec=0", r"Did you mean collator\.place\?"),
+        ("+data.cuont=3", r"Did you mean data\.count\?"),
+        ("+data.path=x.jsonl", "takes no `path`"),
+        (f"{OBSERVER} +observers.mine.stpe=1", r"Did you mean observers\.mine\.step\?"),
+        ("+observers.mine.step=1", r"observers\.mine\._target_ is missing"),
+        ("loss._target_=parts.Missing", "cannot be imported"),
+    ],
+)
+def test_keys_are_checked_against_the_signature(overrides, message):
+    with pytest.raises(UserError, match=message):
+        load_config([*OWN[2:], *overrides.split()], COMPOSER)
+
+
+def test_own_records_and_an_own_collator_train_a_built_in_loss():
+    common = ["loss=sft", "model=tiny", "data=sums", "+data.eval_fraction=0.2", "train.epochs=1", "optim.lr=0"]
+    ours, theirs = (train(COMPOSER.compose([*common, f"collator={name}"])) for name in ("packed", "shortest"))
+    assert sum(map(len, theirs.indices)) + theirs.numbers[0]["eval/examples"] == 40
+    assert theirs.numbers[1]["train/loss"] == pytest.approx(ours.numbers[1]["train/loss"], rel=1e-5)
+
+
+def test_a_target_of_the_wrong_kind_is_named():
+    with pytest.raises(UserError, match=r"collator\._target_ gave a generator. It must give a .*Collator"):
+        train(COMPOSER.compose([*OWN[2:], "collator=single", "collator._target_=parts.sums", "+collator.count=1"]))

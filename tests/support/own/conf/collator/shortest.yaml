@@ -1,0 +1,2 @@
+_target_: parts.Shortest
+place: -1

@@ -1,0 +1,2 @@
+_target_: parts.sums
+count: 40

@@ -1,0 +1,3 @@
+_target_: parts.Bigram
+name: bigram
+fault: none

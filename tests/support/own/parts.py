@@ -1,0 +1,63 @@
+"""What a user might write: a small loss with planted faults, a collator, a data source and observers."""
+
+import os
+import signal
+from typing import Literal
+
+import torch
+from torch import nn
+
+from harness.api import Collator, Loss, Observer, Output, Prepared
+from harness.data.collators import SingleCollator
+
+
+class Bigram(Loss):
+    def __init__(
+        self, fault: Literal["none", "raises", "leaves", "local_mean", "rows_times_ranks", "own_stream"], width: int = 4
+    ):
+        super().__init__()
+        self.fault, self.table, self.head = fault, nn.Embedding(260, width), nn.Linear(width, 1)
+
+    def prepare(self, batches, step):
+        tokens = [batch.input_ids[batch.predicted] for batch in batches]
+        own = torch.cat(tokens).double()
+        if not len(own) and self.fault == "raises":
+            raise ValueError("an empty batch")
+        if len(own) or self.fault != "leaves":
+            total, rows = step.world.sum(torch.stack([own.sum(), torch.tensor(len(own))])).tolist()
+        else:
+            total, rows = 0.0, 1
+            torch.distributed.barrier()
+        if self.fault == "rows_times_ranks":
+            rows = max(len(own), 1) * step.world.size
+        counts = [1 if self.fault == "local_mean" else len(each) for each in tokens]
+        return [Prepared((each, total / rows), {"error": count}) for each, count in zip(tokens, counts, strict=True)]
+
+    def forward(self, inputs):
+        tokens, centre = inputs
+        noise = torch.rand(len(tokens)) if self.fault == "own_stream" else 0
+        errors = (self.head(self.table(tokens))[:, 0] - (tokens - centre) / 50 + noise).square()
+        return Output({"error": errors.mean() if self.fault == "local_mean" else errors.sum()}, {})
+
+
+class Shortest(Collator):
+    def __init__(self, place: int):
+        self.place = place
+
+    def __call__(self, offered):
+        return SingleCollator()([offered[self.place]])
+
+
+def sums(count: int):
+    for number in range(count):
+        yield {"prompt": f"{number} + {number}?", "completion": f"It is {2 * number}{'!' * (number % 7)}"}
+
+
+class Signaller(Observer):
+    def __init__(self, world, rank: int, step: int):
+        self.step = step if world.rank == rank else None
+
+    def on_step(self, record):
+        record.numbers["own/twice"] = 2 * record.step
+        if record.step == self.step:
+            os.kill(os.getpid(), signal.SIGUSR1)
