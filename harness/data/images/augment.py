@@ -18,6 +18,7 @@ Floats = NDArray[np.float32]
 _TRIES = 10
 _BLUR_RADIUS = 4
 _LUMA = (0.299, 0.587, 0.114)
+_PRIMARIES = np.array([0, 2, 4], np.float32)[:, None, None]  # the hues of red, green and blue, in sixths of a turn
 _SIZES = {"area": _TRIES, "aspect": _TRIES, "corner": 2, "amount": 4, "order": 4}
 _SINGLE = ("mirror", "jitter", "greyscale", "blur", "sigma", "solarize")
 DICE = np.dtype([*((name, "f8", (size,)) for name, size in _SIZES.items()), *((name, "f8") for name in _SINGLE)])
@@ -117,7 +118,7 @@ def turn_hue(crops: Floats, turns: Floats) -> Floats:
     scaled = np.where(
         value == red, green - blue, np.where(value == green, blue - red + 2 * chroma, red - green + 4 * chroma)
     )
-    offset = scaled / np.maximum(chroma, 1e-12) + (6 * turns - np.float32([0, 2, 4])[:, None, None])
+    offset = scaled / np.maximum(chroma, 1e-12) + (6 * turns - _PRIMARIES)
     distance = np.abs(offset - 6 * np.rint(offset / 6))  # round the circle, to each channel's own hue
     return value - chroma * (distance - 1).clip(0, 1)
 

@@ -62,7 +62,7 @@ class Catalogue:
     def digest(self) -> str:
         parts: list[NDArray[Any]] = [self.content(), self.labels.numbers, self.labels.names, self.groups.numbers]
         return hashlib.sha256(
-            b"".join(hashlib.sha256(np.ascontiguousarray(part)).digest() for part in parts)
+            b"".join(hashlib.sha256(np.ascontiguousarray(part).data).digest() for part in parts)
         ).hexdigest()
 
 

@@ -1,9 +1,9 @@
 """From a file or an array to an upright 8-bit image in grey or RGB."""
 
 import io
-import os
 import stat
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,9 +29,10 @@ class Decoder:
     def from_file(self, path: str, least_side: int) -> Image.Image:
         """A large JPEG is decoded at a fraction of its size, as long as both sides keep `least_side` pixels."""
         try:
-            if not stat.S_ISREG(os.stat(path).st_mode):  # noqa: PTH116 (opening a pipe would wait for ever)
+            if not stat.S_ISREG(Path(path).stat().st_mode):  # opening a pipe would wait for ever
                 raise BrokenImage(f"{path} is not a regular file")
-            with Image.open(path, formats=_FORMATS) as file:
+            # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles it if it is also rotated.
+            with Path(path).open("rb") as content, Image.open(content, formats=_FORMATS) as file:
                 if file.width * file.height > self.config.max_pixels:
                     raise BrokenImage(self._too_large(f"{path}, of {file.width} x {file.height},"))
                 deep = any(";16" in str(tile.args) for tile in file.tile)

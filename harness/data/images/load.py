@@ -75,7 +75,7 @@ def load_image_data(config: ImageConfig, channels: int) -> ImageSplits:
         "bank_examples": len(bank),
         "warnings": warnings,
     }
-    chosen = [hashlib.sha256(part.indices.astype("<i8")).hexdigest() for part in (train, evaluation)]
+    chosen = [hashlib.sha256(part.indices.astype("<i8").data).hexdigest() for part in (train, evaluation)]
     contents = [source.catalogue.digest() for source in sources]
     fingerprint = value_digest([contents, chosen, config.window, config.background])
     scored = at_most(config.eval_loss_examples, evaluation)

@@ -1,0 +1,122 @@
+"""A whole training step of loss=ibot against the same formulas in plain autograd: seconds and peak memory.
+
+    scripts/setup && .venv/bin/python scripts/bench/ibot_step.py [OVERRIDES]
+
+Both sides start from the same weights and crops, and run teacher, student, backward, AdamW and the teacher's average.
+The plain side uses transformers' own forward pass. Memory is what a step needs beyond weights and optimiser state.
+"""
+
+import copy
+import ctypes
+import statistics
+import sys
+
+import torch
+from sinkhorn import measure
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import Dinov2Model
+
+from harness.data.images.multicrop import CropBatch
+from harness.losses.ibot.loss import IbotLoss
+from harness.run.assemble import build_trainer, prepare_data
+from harness.run.compose import load_config
+from harness.world import World
+
+SETTINGS = [
+    "loss=ibot",
+    "loss.head={prototypes:16384,hidden:2048,bottleneck:256}",
+    "model.vit={width:192,depth:4,heads:3,mlp_ratio:4,image_size:112}",
+    "loader.batch_size=16",
+    "loader.prefetch=0",
+]
+REPEATS = 5
+
+
+class PlainNetwork(nn.Module):
+    def __init__(self, ours: nn.Module) -> None:
+        super().__init__()
+        self.backbone, self.head = Dinov2Model(ours.backbone.config), copy.deepcopy(ours.cls_head)
+        self.backbone.load_state_dict(ours.backbone.state_dict())
+
+    def logits(self, *tokens: Tensor) -> tuple[Tensor, ...]:
+        features, prototypes = self.head(torch.cat(tokens))
+        return (features @ prototypes.T).split([len(part) for part in tokens])
+
+
+class Plain:
+    def __init__(self, ours: IbotLoss) -> None:
+        self.config, self.student, self.teacher = ours.config, PlainNetwork(ours.student), PlainNetwork(ours.teacher)
+        self.optimizer = torch.optim.AdamW(self.student.parameters(), lr=1e-4, fused=True)
+
+    def step(self, batch: CropBatch) -> tuple[float, float]:
+        loss = self.loss(batch)
+        loss.backward()
+        norm = nn.utils.clip_grad_norm_(self.student.parameters(), 3.0)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        with torch.no_grad():
+            torch._foreach_lerp_(list(self.teacher.parameters()), list(self.student.parameters()), 0.01)
+        return loss.item(), norm.item()
+
+    def loss(self, batch: CropBatch) -> Tensor:
+        config, images = self.config, len(batch.shown)
+        crops, masks = batch.global_crops.flatten(0, 1), batch.masks.flatten(0, 1)
+        with torch.no_grad():
+            seen = self.teacher.backbone(crops).last_hidden_state
+            cls_targets, patch_targets = map(self.sinkhorn, self.teacher.logits(seen[:, 0], seen[:, 1:][masks]))
+        tokens = self.student.backbone(crops, bool_masked_pos=masks).last_hidden_state
+        local = self.student.backbone(batch.local_crops.flatten(0, 1)).pooler_output
+        cls, patches = self.student.logits(torch.cat([tokens[:, 0], local]), tokens[:, 1:][masks])
+        log_cls, log_patches = ((logits / config.student_temperature).log_softmax(1) for logits in (cls, patches))
+
+        pairs = [
+            -(target * log_p).sum(1).mean()
+            for teacher_crop, target in enumerate(cls_targets.split(images))
+            for student_crop, log_p in enumerate(log_cls.split(images))
+            if student_crop != teacher_crop
+        ]
+        weights = (1 / masks.sum(1, keepdim=True)).expand_as(masks)[masks]
+        ibot = -((patch_targets * log_patches).sum(1) * weights).sum() / len(masks)
+        koleo = sum(map(self.koleo, tokens[:, 0].split(images)))
+        return config.dino_weight * sum(pairs) / len(pairs) + config.ibot_weight * ibot + config.koleo_weight * koleo
+
+    def sinkhorn(self, logits: Tensor) -> Tensor:
+        q = (logits / self.config.teacher.temperature).exp()
+        for _ in range(self.config.sinkhorn_iterations):
+            q /= q.sum(0, keepdim=True)
+            q /= q.sum(1, keepdim=True)
+        return q
+
+    def koleo(self, tokens: Tensor) -> Tensor:
+        unit = functional.normalize(tokens, eps=1e-8)
+        nearest = (unit @ unit.T).detach().fill_diagonal_(-2).argmax(1)
+        return -(functional.pairwise_distance(unit, unit[nearest], eps=1e-8) + 1e-8).log().mean()
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    config = load_config([*SETTINGS, *sys.argv[1:]])
+    trainer = build_trainer(config, prepare_data(config, World()))
+    plain = Plain(trainer.parallel.loss)
+    first, *shares = trainer.training.loader.shares(trainer.training.plan.steps(1 + REPEATS))
+
+    numbers = trainer.train_step(1, iter([first]))[0].numbers
+    ours = numbers["train/loss"], numbers["train/grad_norm"]
+    torch.testing.assert_close(ours, plain.step(*first.batches), rtol=1e-3, atol=0)
+
+    def afresh(*call: object) -> tuple[float, float]:
+        ctypes.CDLL("libc.so.6").malloc_trim(0)  # or one side would reuse pages that the other had freed
+        return measure(*call)
+
+    rounds = [
+        (afresh(plain.step, *share.batches), afresh(trainer.train_step, number, iter([share])))
+        for number, share in enumerate(shares, start=2)
+    ]
+    medians = [[statistics.median(values) for values in zip(*side, strict=True)] for side in zip(*rounds, strict=True)]
+    for name, (seconds, memory) in zip(("plain autograd", "ours"), medians, strict=True):
+        print(f"{name:<15} {seconds:.2f} s  {medians[0][0] / seconds:.2f}x  {memory:.0f} MiB")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,26 @@
+import pytest
+from omegaconf import OmegaConf
+
+from harness.data.images.config import ImageConfig
+from harness.data.images.load import load_image_data
+from harness.run.compose import CONF
+from harness.schema import parse
+
+DEFAULTS = OmegaConf.load(CONF / "data" / "images.yaml")
+
+
+@pytest.fixture
+def configure(tmp_path_factory):
+    """The shipped defaults, with a private cache and nothing held out."""
+    cache = str(tmp_path_factory.mktemp("cache"))
+
+    def configure(path=None, **settings):
+        ours = {"path": path and str(path), "cache_dir": cache, "eval_fraction": 0}
+        return parse(ImageConfig, OmegaConf.to_container(OmegaConf.merge(DEFAULTS, ours, settings)))
+
+    return configure
+
+
+@pytest.fixture
+def load(configure):
+    return lambda path=None, channels=3, **settings: load_image_data(configure(path, **settings), channels)

@@ -1,0 +1,219 @@
+"""The loss in one process: its network, optimiser groups, teacher, evaluation and export."""
+
+import copy
+import math
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.testing import assert_close
+from transformers import AutoImageProcessor, AutoModel, Dinov2Config, Dinov2Model
+
+from harness.engine.loss import Step
+from harness.errors import UserError
+from harness.losses.ibot import classifiers, monitors
+from harness.losses.ibot.config import ProbeConfig
+from harness.models.backbone import Backbone
+from harness.run.assemble import build_trainer, prepare_data
+from harness.run.config import Config
+from harness.schema import parse
+from harness.world import World
+from tests.support.scenarios import settings_of
+
+SMALL = ["loss=ibot", "train.steps=10", "loader.batch_size=6", "collator.local_crops=1", "loss.monitor_images=32"]
+SMALL += ["data.eval_max_examples=12", "data.bank_max_examples=40", "loss.probe.steps=5"]
+
+
+def trainer_of(*overrides):
+    config = parse(Config, settings_of(*SMALL, *overrides))
+    return build_trainer(config, prepare_data(config, World()))
+
+
+def steps(trainer, first, last):
+    shares = trainer.training.loader.shares(trainer.training.plan.steps(last, after=first - 1))
+    return [trainer.train_step(number, shares)[0].numbers for number in range(first, last + 1)]
+
+
+def a_step(number):
+    return Step(number, 10, 0, 0, True, World())
+
+
+@pytest.mark.parametrize("swiglu", [False, True])
+def test_the_backbone_computes_what_transformers_does(swiglu):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 16, "patch_size": 4}
+    model = Dinov2Model(Dinov2Config(**sizes, use_swiglu_ffn=swiglu))
+    for weight in model.parameters():
+        weight.data.normal_(std=0.3)
+    large, small, masks = torch.randn(2, 3, 16, 16), torch.randn(3, 3, 8, 8), torch.rand(2, 16) < 0.4
+    theirs = torch.cat([model(large, masks)[0].flatten(0, 1), model(small)[0].flatten(0, 1)])
+    backbone, wanted = Backbone(model), torch.randperm(len(theirs))[:30]
+    assert_close(backbone([large, small], wanted, masks), theirs[wanted])
+    assert_close(backbone.last_blocks(small, 4)[1], model(small)[0][:, 1:])
+    assert backbone.state_dict().keys() == model.state_dict().keys()
+
+    kept = torch.ones(2, 2, 5)
+    kept[:, :, 3] = 0  # the second small crop skips every branch
+    dropped = backbone([large, small], torch.arange(len(theirs)), masks, kept)
+    assert_close(dropped[39:44], model.layernorm(model.embeddings(small))[1])
+    assert_close(dropped[:39], theirs[:39])
+
+
+def test_rates_and_decay_by_layer():
+    loss = trainer_of("loss.layer_decay=0.5", "loss.freeze_last_layer=3", "loss.head.separate=true").parallel.loss
+    groups = {id(weight): group for group in loss.parameter_groups() for weight in group.parameters}
+    assert groups.keys() == set(map(id, loss.trainable())) == set(map(id, loss.student.parameters()))
+    wanted = {  # the rate in steps 3 and 4, and the decay
+        "backbone.embeddings.patch_embeddings.projection.weight": (0.025, 0.025, 1),
+        "backbone.embeddings.mask_token": (0.125, 0.125, 1),
+        "backbone.encoder.layer.0.mlp.fc1.weight": (0.25, 0.25, 1),
+        "backbone.encoder.layer.1.layer_scale1.lambda1": (0.5, 0.5, 0),
+        "backbone.layernorm.weight": (1, 1, 0),
+        "cls_head.fc3.bias": (1, 1, 0),
+        "cls_head.direction": (0, 1, 1),
+        "patch_head.gain": (0, 1, 1),
+    }
+    for name, factors in wanted.items():
+        group = groups[id(loss.student.get_parameter(name))]
+        assert (group.lr_scale(a_step(3)), group.lr_scale(a_step(4)), group.decay_scale(a_step(4))) == factors, name
+    assert len(loss.clipping_groups()) == 3
+
+
+def test_heads_warm_up_on_a_frozen_backbone_and_the_teacher_follows():
+    trainer = trainer_of("loss.freeze_backbone=2", "loss.teacher.momentum=0.5", "loss.teacher.final_momentum=0.5")
+    loss = trainer.parallel.loss
+    start = copy.deepcopy(loss.state_dict())
+    steps(trainer, 1, 2)
+    warm = copy.deepcopy(loss.state_dict())
+    assert all(torch.equal(warm[name], start[name]) == ("backbone" in name) for name in start)
+    steps(trainer, 3, 3)
+    for name, weight in loss.teacher.named_parameters():
+        assert not torch.equal(weight, warm[f"teacher.{name}"]), name
+        assert_close(weight, (warm[f"teacher.{name}"] + loss.student.get_parameter(name)) / 2)
+
+
+def test_the_state_dict_and_the_optimiser_are_all_that_a_resume_needs():
+    first, second = (trainer_of("loss.targets=centering", "loss.stochastic_depth=0.2") for _ in range(2))
+    steps(first, 1, 2)
+    second.parallel.loss.load_state_dict(first.parallel.loss.state_dict())
+    second.optimizer.adamw.load_state_dict(copy.deepcopy(first.optimizer.adamw.state_dict()))
+    first.evaluate(2)  # must leave no trace
+    assert steps(first, 3, 4)[-1]["train/loss"] == steps(second, 3, 4)[-1]["train/loss"]
+    assert first.parallel.loss.state_dict()["patch_balancer.centre"].any()
+
+
+def test_accumulation_keeps_nothing_of_the_size_rows_by_prototypes():
+    trainer = trainer_of("loader.micro_batch_size=2")
+    (share,) = trainer.training.loader.shares(trainer.training.plan.steps(1))
+    with torch.no_grad():
+        lessons = [ready.inputs for ready in trainer.parallel.loss.prepare(share.batches, a_step(1))]
+    targets = [each for lesson in lessons for each in (lesson.cls_targets, lesson.patch_targets)]
+    assert {each.features.shape[1] for each in targets} == {64}
+    assert len({each.prototypes.data_ptr() for each in targets}) == 1
+
+
+def test_bfloat16_stays_near_float32():
+    exact, rounded = (steps(trainer_of(f"train.precision={kind}"), 1, 1)[0] for kind in ("fp32", "bf16"))
+    assert exact["train/loss"] != rounded["train/loss"] == pytest.approx(exact["train/loss"], rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("loader.batch_size=1", "KoLeo needs two images"),
+        ("loader=tokens loader.batch_size=null", "Use loader=examples"),
+        ("collator.global_size=30", "collator.global_size=32"),
+    ],
+)
+def test_what_cannot_work_is_refused(overrides, message):
+    with pytest.raises(UserError, match=message):
+        trainer_of(*overrides.split())
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cure"),
+    [
+        ("loss=ibot collator=padded", "collator=multicrop"),
+        ("loss=ibot data=text", "data=images"),
+        ("loss=dflash collator=multicrop", "collator=packed"),
+        ("loss=dflash data=images", "data=text"),
+    ],
+)
+def test_text_and_images_do_not_mix(overrides, cure):
+    with pytest.raises(UserError, match=cure):
+        prepare_data(parse(Config, settings_of(*overrides.split())), World())
+
+
+def test_the_export_is_the_teacher_with_the_view_that_evaluation_uses(tmp_path):
+    noise = np.random.default_rng(0).integers(256, size=(2, 5, 7, 3), dtype=np.uint8)
+    photos = [Image.fromarray(pixels).resize((90, 61), Image.Resampling.BICUBIC) for pixels in noise]
+    for number, photo in enumerate(photos):
+        photo.save(tmp_path / f"{number}.png")
+    view = ["collator.eval_crop=0.8", "collator.mean=[0.3]"]
+    trainer = trainer_of(f"data.path='{tmp_path}'", "data.eval_fraction=0", *view)
+    steps(trainer, 1, 3)
+    loss, loader = trainer.parallel.loss, trainer.training.loader
+    loss.export(loss.state_dict(), export := tmp_path / ".export")
+
+    _, crops = loader.collator.plain_views([loader.dataset[0], loader.dataset[1]])
+    served = AutoImageProcessor.from_pretrained(export)(photos, return_tensors="pt").pixel_values
+    assert_close(served, crops, atol=0.02, rtol=0)  # one level of 255
+    cls = loss.teacher.backbone.last_blocks(crops, 1)[0][:, 0]
+    assert_close(AutoModel.from_pretrained(export)(crops).pooler_output, cls)
+
+    continued = trainer_of(f"model.name='{export}'")
+    assert_close(continued.parallel.loss.student.backbone.state_dict(), loss.teacher.backbone.state_dict())
+    assert continued.training.loader.collator.geometry.mean == [0.3] * 3
+
+
+def test_a_collapsed_teacher_is_reported_in_words():
+    trainer = trainer_of()
+    healthy = trainer.evaluate(5)
+    assert (healthy.alerts, list(healthy.pictures), list(trainer.evaluate(0).pictures)) == (
+        [],
+        ["patch_pca"],
+        ["patch_pca", "crops"],
+    )
+    norm = trainer.parallel.loss.teacher.backbone.layernorm
+    norm.weight.data.zero_()
+    norm.bias.data.fill_(1)
+    collapsed = trainer.evaluate(5)
+    assert collapsed.numbers["cls_entropy"] == pytest.approx(math.log(256), rel=1e-4)
+    assert [alert.partition("\n")[0] for alert in collapsed.alerts] == [
+        "Collapse: the CLS targets are uniform",
+        "Collapse: the patch targets are uniform",
+        "Collapse: all images have nearly the same features",
+    ]
+
+
+@pytest.mark.parametrize(("entropy", "usage", "words"), [(0.0, 0.01, "one prototype"), (2.0, 2.01, "ignore the image")])
+def test_the_collapses_that_centering_allows_are_named(entropy, usage, words):
+    numbers = {"cls_entropy": entropy, "cls_usage_entropy": usage, "patch_entropy": 2, "patch_usage_entropy": 5}
+    (warning,) = monitors.collapse_warnings(numbers | {"effective_rank": 9}, prototypes=256, images=100)
+    assert words in warning
+
+
+def test_near_neighbours_outvote_more_numerous_far_ones():
+    angles = torch.tensor([0.1, 0.3, -0.3, 1.0, 1.1, 1.2, 0.0])
+    points = torch.stack([angles.cos(), angles.sin()], dim=1) * torch.arange(1, 8)[:, None]
+    bank = classifiers.Labelled(points[:6], torch.tensor([0, 1, 1, 2, 2, 2]))
+    for label, hits in enumerate([[1, 0, 0], [0, 1, 1], [0, 0, 0]]):
+        query = classifiers.Labelled(points[6:], torch.tensor([label]))
+        assert classifiers.knn_hits(bank, query, 3, [1, 3, 200], 0.07).tolist() == hits
+
+
+def test_the_probe_is_chosen_on_the_bank_and_scored_on_the_queries():
+    torch.manual_seed(0)
+    labels, features = torch.arange(400) % 3, torch.randn(400, 3, 4)
+    features[:, -1, :3] += 8 * torch.eye(3)[labels]  # only the mean patch token knows the class
+    bank, config = classifiers.Labelled(features[:300], labels[:300]), ProbeConfig(steps=60, batch_size=32, views=0)
+
+    def probe(query_labels):
+        queries = classifiers.Labelled(features[300:], query_labels)
+        return classifiers.linear_probe(bank, [], queries, 3, config, np.random.default_rng(0))
+
+    (accuracy, table), (mislabelled, same_table) = probe(labels[300:]), probe((labels[300:] + 1) % 3)
+    assert accuracy > 0.95 > 0.05 > mislabelled
+    assert (len(table), table) == (4 * 13, same_table)
+    assert [row["mean_patch"] for row in table if row["chosen"]] == [True]
