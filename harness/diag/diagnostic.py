@@ -138,6 +138,7 @@ class StepTracer(Diagnostic, Listener):
 
     def start(self) -> None:
         self.resources.enter_context(listening(self))
+        self.resources.callback(self._tracing.close)  # a signal may strike between two listeners, and skip `exit`
 
     def enter(self, name: str) -> None:
         self._depth += 1

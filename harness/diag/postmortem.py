@@ -12,6 +12,7 @@ from harness.diag.whereabouts import ModuleNames
 from harness.engine.observer import StepRecord
 from harness.trace import Listener, listening
 
+_NOTE = "Raised in "
 _OUT_OF_MEMORY = re.compile(r"out of memory|can(no|')t allocate memory|not enough memory|bad_alloc", re.IGNORECASE)
 
 
@@ -21,17 +22,18 @@ class Postmortem(Diagnostic, Listener):
     def __init__(self, post: Post, root: nn.Module) -> None:
         super().__init__(post)
         self.death: dict[str, Any] | None = None
+        self.begun = post.done  # the step that is running, or that ran last
         self._root = root
         self._open: list[str] = []
-        self._error_id: int | None = None  # the error itself would keep the step's tensors alive
 
     def start(self) -> None:
         self.resources.enter_context(listening(self))
 
     def observe(self, record: StepRecord) -> None:
-        self.death = self._error_id = None  # someone caught it
+        self.death = None  # someone caught it
 
     def enter(self, name: str) -> None:
+        self.begun += name == "step" and not self._open
         self._open.append(name)
 
     def exit(self, name: str) -> None:
@@ -42,12 +44,11 @@ class Postmortem(Diagnostic, Listener):
 
     def pinpoint(self, error: BaseException, scope: list[str]) -> None:
         """The first to tell of an error is the nearest to it."""
-        if id(error) == self._error_id:
+        if any(note.startswith(_NOTE) for note in getattr(error, "__notes__", ())):
             return
-        self._error_id = id(error)
-        step = self.step + (scope[0] == "step")
+        error.add_note(f"{_NOTE}{' > '.join(scope)}")
         memory = isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)) is not None
-        self.death = {"step": step, "scope": scope, "error": type(error).__name__, "out_of_memory": memory}
+        self.death = {"step": self.begun, "scope": scope, "error": type(error).__name__, "out_of_memory": memory}
 
     def finish(self, error: BaseException | None) -> None:
         if error is not None and self.death and self.death["out_of_memory"]:

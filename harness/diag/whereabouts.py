@@ -7,6 +7,7 @@ no hook on any tensor, and leaves the graph as it is.
 import contextlib
 import inspect
 import sys
+import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.nn.parallel import DistributedDataParallel
 
 from harness import trace
+from harness.diag.diagnostic import Diagnostic
 
 _PLUMBING = (__file__, trace.__file__, contextlib.__file__)
 _OWN_DEPTH = 2  # step > forward: the scopes that a backward pass has counterparts of
@@ -48,15 +50,17 @@ class ModuleNames:
     def __call__(self, module: nn.Module) -> str:
         if module not in self._names:
             self._roots.append(kind := type(module).__name__)
-            count = self._roots.count(kind)
+            count = self._roots.count(kind) if any(True for _ in module.parameters()) else 1
             for name, inner in module.named_modules(prefix=kind if count == 1 else f"{kind}#{count}"):
                 self._names.setdefault(inner, name)
         return self._names[module]
 
 
 class Whereabouts(trace.Listener):
-    def __init__(self, root: nn.Module, moved: Callable[[Place], None] = lambda _: None) -> None:
-        self._name_of, self._moved = ModuleNames(root), moved
+    def __init__(self, owner: Diagnostic, root: nn.Module) -> None:
+        self.moved: Callable[[Place], None] = lambda _: None  # told of each new place
+        self._attempt, self._name_of = owner.attempt, ModuleNames(root)
+        self._thread = threading.get_ident()
         self._open: Place = (Frame("step", _caller()),)
         self._first_nodes: list[int] = []  # the number of the first autograd node made after each move
         self._origins: list[Place] = []
@@ -85,25 +89,33 @@ class Whereabouts(trace.Listener):
         return (*outer, *(frame for frame in self._origin if frame not in outer), *inner)
 
     def enter(self, name: str) -> None:
-        self._move((*self._open, Frame(name, _caller(), in_backward=_in_backward())))
+        self._attempt(lambda: self._push(name, _caller(), is_module=False))
 
     def exit(self, name: str) -> None:
-        self._move(self._open[:-1])
+        self._attempt(self._move, self._open[:-1])
 
     def _enter_module(self, module: nn.Module, _: Any) -> None:
-        if not isinstance(module, DistributedDataParallel):
-            self._move((*self._open, Frame(self._name_of(module), _definition(module), True, _in_backward())))
+        if self._follows(module):
+            self._attempt(lambda: self._push(self._name_of(module), _definition(module), is_module=True))
 
     def _exit_module(self, module: nn.Module, *_: Any) -> None:
-        if not isinstance(module, DistributedDataParallel):
-            self._move(self._open[:-1])
+        if self._follows(module):
+            self.exit("")
+
+    def _follows(self, module: nn.Module) -> bool:
+        """The hooks are global, and the loader's thread may call modules too. Autograd has threads of its own."""
+        in_the_step = threading.get_ident() == self._thread or _in_backward()
+        return in_the_step and not isinstance(module, DistributedDataParallel)
+
+    def _push(self, name: str, site: str, *, is_module: bool) -> None:
+        self._move((*self._open, Frame(name, site, is_module, _in_backward())))
 
     def _move(self, place: Place) -> None:
         self._open = place
         if not _in_backward():
             self._first_nodes.append(torch.autograd._get_sequence_nr())
             self._origins.append(place[_OWN_DEPTH:])
-        self._moved(self.now())
+        self.moved(self.now())
 
 
 def _in_backward() -> bool:

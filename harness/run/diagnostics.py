@@ -35,7 +35,6 @@ class Watched:
     machines: list[dict[str, Any]]
     stamp: str  # the command and the commit
     autoload_line: str
-    compiled: bool
 
 
 def diagnostics(config: DiagConfig, run: Watched) -> Iterator[Observer]:

@@ -5,9 +5,13 @@ import pytest
 import torch
 
 from harness.diag.clock import StepClock
+from harness.diag.diagnostic import Post
+from harness.diag.phases.recorder import PhaseLog
 from harness.diag.throughput import Throughput, bf16_peak_tflops
 from harness.engine.observer import StepRecord
 from harness.trace import scope
+from harness.world import World
+from tests.diag.toy import run_steps
 
 
 @pytest.fixture
@@ -92,3 +96,30 @@ def test_rates_and_mfu():
     assert "throughput/mfu" not in unknown.numbers
     names = ("NVIDIA A100-SXM4-80GB", "NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA RTX A1000")
     assert list(map(bf16_peak_tflops, names)) == [312, 990, None, None]
+
+
+def test_a_section_holds_neither_waiting_nor_itself_twice(now):
+    @scope("recursive")
+    def descend(depth):
+        now.ns += 2
+        return depth and descend(depth - 1)
+
+    with StepClock(torch.device("cpu"), sections=True) as clock:
+        one_step(now)
+        assert clock.last.sections == {"forward": 60, "a user's own": 20}
+        with scope("step"):
+            descend(2)
+        assert clock.last.sections == {"recursive": 6}
+
+
+def test_mean_phases_leave_out_the_cold_and_the_traced_steps(now, tmp_path):
+    durations, clock = iter([900, 900, *[10] * 8]), StepClock(torch.device("cpu"))
+
+    @scope("forward")
+    def work():
+        now.ns += next(durations)
+
+    log = PhaseLog(Post(World(), tmp_path, traced=frozenset([2])), clock, "stamp", "autoload")
+    assert run_steps([clock, log], work, steps=10)[-1].numbers["time/phase/forward"] == pytest.approx(
+        10e-9, rel=1e-6, abs=0
+    )

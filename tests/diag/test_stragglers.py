@@ -1,14 +1,25 @@
-"""The detector, on simulated timings."""
+"""The detector, on simulated and recorded timings."""
+
+import json
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from harness.diag.files import read_records
 from harness.diag.stragglers.analysis import peers_median, steps_to_convict
+from harness.diag.stragglers.config import ScoreThresholds
 from harness.diag.stragglers.report import Detector, alert, verdict
+from harness.diag.stragglers.timings import replay
+from harness.diag.watch import StragglerWatch, scope
+from harness.errors import UserError
+from tests.support.launch import run
 
 SLOW = 1
+RECORDED = Path(__file__).parent / "timings"  # of a busy machine under DDP, each with the drill in its name
 
 
 def simulate(rng, ranks, fault=None, steps=50, uneven=True):
@@ -94,3 +105,72 @@ def test_peers_median_leaves_each_rank_out(ranks, seed):
     values = np.random.default_rng(seed).integers(5, size=(ranks, 6)).astype(float)
     expected = [np.median(np.delete(values, rank, axis=0), axis=0) for rank in range(ranks)]
     assert np.array_equal(peers_median(values), expected)
+
+
+def test_sections_are_scored_and_the_innermost_explains_the_excess():
+    detector, rows = Detector("ab", 0.1, ScoreThresholds(section_individual=0.4)), np.full((2, 10, 6), 0.1)
+    steady = {"forward": [0.06, 0.06], "mine": [0.02, 0.02], "tiny": [1e-5, 1e-5], "rare": [None, 0.01]}
+    detector.report(10, rows.copy(), steady)
+    rows[1, :, 1] += 0.06
+    report = detector.report(20, rows, {**steady, "forward": [0.06, 0.12], "mine": [0.02, 0.08], "tiny": [1e-5, 9e-5]})
+    sections = report["scores"]["sections"]
+    assert (sections["mine"]["relative"], sections["mine"]["individual"]) == ([1, 0.25], [1, 0.25])
+    assert sections["rare"]["relative"] == [None, None]
+    assert {(flag["rank"], flag["name"], flag["kind"]) for flag in report["scores"]["flagged"]} == {
+        (1, "device", "device_relative"),
+        (1, "device", "device_individual"),
+        (1, "forward", "section_relative"),
+        (1, "mine", "section_relative"),
+        (1, "mine", "section_individual"),
+    }
+    assert report["suspects"][0]["section"] == "mine"
+
+
+def test_thousands_of_ranks():
+    assert named(reports(4096, "data")[1]["stragglers"]) == [(SLOW, "data")]
+
+
+@pytest.mark.parametrize("path", sorted(RECORDED.glob("*.jsonl")), ids=lambda path: path.stem)
+def test_timings_recorded_on_two_real_ranks(path):
+    cause, _, rank = path.stem.partition("-rank")
+    assert named(replay(path)[-1]["stragglers"]) == ([(int(rank), cause)] if rank else [])
+
+
+def test_a_replay_drops_the_windows_that_a_resume_took_again(tmp_path):
+    opening, first, second = (RECORDED / "data-rank1.jsonl").read_text().splitlines(keepends=True)
+    resumed = json.dumps({**json.loads(opening), "start": json.loads(first)["step"]}) + "\n"
+    (path := tmp_path / "timings.jsonl").write_text(opening + first + second + resumed + second + second[:50])
+    assert [(report["step"], report["stragglers"]) for report in replay(path)] == [(50, []), (100, [])]
+
+
+@pytest.mark.parametrize(("level", "sections"), [(0, None), (1, ["step"]), (2, ["step", "data", "mine"])])
+def test_a_users_own_loop_at_each_level(tmp_path, level, sections):
+    with StragglerWatch(tmp_path, level=level, interval=2, warmup=0) as watch:
+        for _ in watch.steps(["abc", "a"], work=len):
+            scope("mine")(sum)(range(9))
+    assert (watch.report and list(watch.report["scores"]["sections"])) == sections
+    assert [line["ranks"][0]["work"] for line in read_records(tmp_path / "stragglers.jsonl")] == [2] * bool(level)
+
+
+def test_a_users_mistakes_are_named(tmp_path):
+    with pytest.raises(UserError, match="Did you mean interval"):
+        StragglerWatch(tmp_path, intervall=2)
+    with pytest.raises(TypeError, match="needs a name"):
+        scope(len)
+    with StragglerWatch(tmp_path) as watch, watch.step(), pytest.raises(UserError, match="a new folder"):
+        StragglerWatch(tmp_path).__enter__()
+
+
+def test_a_users_own_loop_needs_none_of_the_rest():
+    code = "import sys, harness.diag.watch; print(*sys.modules)"
+    loaded = set(run([sys.executable, "-c", code]).stdout.split())
+    assert not loaded & {"hydra", "omegaconf", "wandb", "transformers", "jinja2", "harness.run", "harness.data"}
+
+
+def test_more_work_is_charged_only_with_the_time_that_it_costs():
+    rows = simulate(np.random.default_rng(0), 2, uneven=False)
+    rows[SLOW, :, 5] = 2
+    assert Detector("ab", 0.1).report(50, rows.copy())["suspects"] == []
+    rows[SLOW, :, 1] += 0.03
+    (suspect,) = Detector("ab", 0.1).report(50, rows)["suspects"]
+    assert (suspect["cause"], suspect["excess_ms"]) == ("work", pytest.approx(30, abs=5))

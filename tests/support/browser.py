@@ -104,7 +104,8 @@ class Browser:
     def _receive(self):
         while b"\0" not in self._unread:
             assert select.select([self._process.stdout], [], [], _TIMEOUT)[0], "Chromium does not answer"
-            assert (chunk := self._process.stdout.read(1 << 20)), "Chromium has exited"
+            chunk = self._process.stdout.read(1 << 20)
+            assert chunk, "Chromium has exited"
             self._unread += chunk
         message, _, self._unread = self._unread.partition(b"\0")
         return json.loads(message)

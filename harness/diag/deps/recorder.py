@@ -31,7 +31,7 @@ class DepGen(StepTracer):
 
     @contextmanager
     def tracing(self, step: int) -> Iterator[None]:
-        graph = GraphBuilder(whereabouts := Whereabouts(self._root))
+        graph = GraphBuilder(whereabouts := Whereabouts(self, self._root))
         for name, tensor in (*self._root.named_parameters(), *self._root.named_buffers()):
             graph.label(tensor, name)
         self._trainable = {name: each for name, each in self._root.named_parameters() if each.requires_grad}

@@ -1,12 +1,13 @@
 """`phases.log`: one line per phase and step, written between steps."""
 
-from collections import deque
+from collections import Counter, deque
 
 from harness.diag.clock import StepClock, StepTiming
 from harness.diag.diagnostic import Diagnostic, Post
 from harness.engine.observer import StepRecord
 
 FORMAT_VERSION = 1
+_STEPS_PER_MEAN = 10
 
 
 class PhaseLog(Diagnostic):
@@ -17,6 +18,8 @@ class PhaseLog(Diagnostic):
         self._clock = clock
         self._header = [f"[stamp] {stamp} version={FORMAT_VERSION}", autoload_line]
         self._pending: deque[tuple[int, StepTiming]] = deque()
+        self._spent: Counter[str] = Counter()  # since the last means
+        self._counted = 0
 
     def start(self) -> None:
         self.post.folder.mkdir(parents=True, exist_ok=True)
@@ -27,6 +30,9 @@ class PhaseLog(Diagnostic):
     def observe(self, record: StepRecord) -> None:
         self._pending.append((record.step, self._clock.last))
         self._write(wait=False)
+        if record.step % _STEPS_PER_MEAN == 0 and self._counted:
+            record.numbers |= {f"time/phase/{phase}": ns / 1e9 / self._counted for phase, ns in self._spent.items()}
+            self._spent, self._counted = Counter(), 0
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.attempt(lambda: self._write(wait=error is None))  # after an error the device may never get there
@@ -38,6 +44,9 @@ class PhaseLog(Diagnostic):
     def _write(self, *, wait: bool) -> None:
         while self._pending and (wait or self._pending[0][1].ready):
             step, timing = self._pending.popleft()
+            if step not in self.post.traced and step > self.post.done + 1:
+                self._spent.update(timing.durations)
+                self._counted += 1
             keys = f"rank={self.post.world.rank} step={step}{' traced=1' if step in self.post.traced else ''}"
             self._file.writelines(
                 f"step phase={phase} start_ns={timing.start_ns(phase)} dur_ns={spent} {keys}\n"

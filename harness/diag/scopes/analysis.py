@@ -54,12 +54,9 @@ class Sample:
     left_open: list[str]  # by a kill
 
     @property
-    def peak_chain(self) -> list[Scope]:
-        """From the step down to the innermost scope that was open at the peak."""
-        chain = [self.root]
-        while inner := next((child for child in chain[-1].children.values() if child.peak == self.root.peak), None):
-            chain.append(inner)
-        return chain
+    def summit(self) -> Scope:
+        """The innermost scope that was open at the peak."""
+        return next(iter(self.highest(1)), self.root)
 
     def highest(self, count: int) -> list[Scope]:
         """The scopes that raised memory to the highest levels themselves."""
@@ -72,6 +69,10 @@ class Stats:
     header: dict[str, Any]
     samples: list[Sample]
     death: str | None  # in words
+
+    @property
+    def out_of_memory(self) -> bool:
+        return bool(self.header["death"] and self.header["death"]["out_of_memory"])
 
 
 def load(folder: Path) -> Stats:
@@ -93,39 +94,38 @@ def size(count: float) -> str:
 
 
 def _sample(records: list[dict[str, Any]]) -> Sample:
-    found = max(record.get("found", 0) for record in records)
-    first = records[0]
+    # Live from the start, but seen only later.
+    found = next((record["found"] for record in reversed(records) if "found" in record), 0)
+    previous = first = records[0]
     sample = Sample(first["step"], Scope((first["name"],), first["site"], "scope"), first["live"] + found, [], [], [])
     opened: list[tuple[Scope, dict[str, Any]]] = []
-    inner_peaks: list[int] = []
 
-    def close(end: dict[str, Any]) -> None:
-        (scope, begin), inner_peak = opened.pop(), inner_peaks.pop()
-        peak = max(end.get("peak", 0), end["live"], begin["live"], inner_peak)
+    def close(end: dict[str, Any], peak: int) -> None:
+        scope, begin = opened.pop()
         scope.calls += 1
         scope.total_ns += end["t_ns"] - begin["t_ns"]
         scope.ops += end["ops"] - begin["ops"]
         scope.allocated += end["allocated"] - begin["allocated"]
         scope.live_at_exit = end["live"] + found
         scope.peak, scope.rise = max(scope.peak, peak + found), max(scope.rise, peak - begin["live"])
-        if peak > max(inner_peak, begin["live"]):
-            scope.own_peak = max(scope.own_peak, peak + found)
-            sample.timeline.append(((sample.timeline[-1][0] + end["t_ns"]) // 2, peak + found))
-        if inner_peaks:
-            inner_peaks[-1] = max(inner_peaks[-1], peak)
         if len(opened) == 1:
             sample.phases.append((scope.path[-1], begin["t_ns"], end["t_ns"]))
 
     for record in records:
+        if record["t_ns"] != previous["t_ns"] and record["high"] > previous["live"]:
+            innermost = opened[-1][0]
+            innermost.own_peak = max(innermost.own_peak, record["high"] + found)
+            sample.timeline.append(((previous["t_ns"] + record["t_ns"]) // 2, record["high"] + found))
+        sample.timeline.append((record["t_ns"], record["live"] + found))
         if record["phase"] == "end":
-            close(record)
+            close(record, record["peak"])
         else:
             opened.append((_child(opened[-1][0], record) if opened else sample.root, record))
-            inner_peaks.append(0)
-        sample.timeline.append((record["t_ns"], record["live"] + found))
+        previous = record
     sample.left_open = list(opened[-1][0].path) if opened else []
     while opened:
-        close({**records[-1], "peak": 0})
+        began = opened[-1][1]
+        close(previous, max([began["live"], *(each["high"] for each in records if each["t_ns"] > began["t_ns"])]))
     return sample
 
 
@@ -143,8 +143,7 @@ def _death(header: dict[str, Any], samples: list[Sample], breadcrumb: Path) -> s
         return None
     crumb = read_document(breadcrumb, FORMAT_VERSION)
     scope = next((each.left_open for each in samples if each.step == crumb["step"]), None) or crumb["scope"]
-    step = crumb["step"] - (scope[:1] != ["step"])
     return (
-        f"Rank {rank} was last seen at step {step}, in {' > '.join(scope) or 'no scope'}. "
+        f"Rank {rank} was last seen at step {crumb['step']}, in {' > '.join(scope) or 'no scope'}. "
         "Unless it is still running it was killed there, as the kernel does when the host runs out of memory."
     )

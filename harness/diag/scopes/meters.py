@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, Protocol
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -71,13 +70,12 @@ class StorageMeter:
         self._device = device
         self._allocated = self._live = self._peak = 0
         self._held: dict[int, tuple[int, weakref.ref[UntypedStorage]]] = {}
+        self._discovered: dict[int, int] = {}
         self._freed: deque[int] = deque()  # any thread may free a storage
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
-        older = [thing for thing in gc.get_objects() if issubclass(type(thing), Tensor)]
-        self._peak = self._live = sum(map(self._growth, self._storages(older)))
-        del older
+        self._peak = self._live = sum(map(self._growth, self._storages(_all_tensors())))
         resize = UntypedStorage.resize_
 
         def counted_resize(storage: UntypedStorage, size: int) -> Any:
@@ -88,9 +86,13 @@ class StorageMeter:
             self._allocate(storage)
             return result
 
-        with patch.object(UntypedStorage, "resize_", counted_resize):  # how FSDP frees a gathered weight
+        # FSDP frees a gathered weight this way, which is no operator.
+        UntypedStorage.resize_ = counted_resize  # type: ignore[method-assign, assignment]
+        try:
             yield
-        self._held.clear()
+        finally:
+            del UntypedStorage.resize_  # its base class has the original
+            self._held.clear()
 
     def count(self, call: Call) -> None:
         self._settle()
@@ -109,10 +111,11 @@ class StorageMeter:
         return (tensor.untyped_storage() for tensor in tensors_in(value) if tensor.device == self._device)
 
     def _discover(self, storage: UntypedStorage) -> None:
-        """Such as a DDP bucket, which no Python object refers to between steps."""
+        """Such as a DDP bucket, which no Python object refers to. If it is freed, it was a collective's scratch."""
         self._settle()
         if storage._cdata not in self._held:
-            self.found += self._growth(storage)
+            self._discovered[storage._cdata] = size = self._growth(storage)
+            self.found += size
 
     def _allocate(self, storage: UntypedStorage) -> None:
         growth = self._growth(storage)
@@ -128,4 +131,17 @@ class StorageMeter:
 
     def _settle(self) -> None:
         while self._freed:
-            self._live -= self._held.pop(self._freed.popleft())[0]
+            key = self._freed.popleft()
+            never_counted = self._discovered.pop(key, 0)
+            self.found -= never_counted
+            self._live -= self._held.pop(key)[0] - never_counted
+
+
+def _all_tensors() -> list[Tensor]:
+    frozen = gc.get_freeze_count()
+    gc.unfreeze()  # the collector does not list frozen objects
+    gc.collect()
+    tensors = [thing for thing in gc.get_objects() if issubclass(type(thing), Tensor)]
+    if frozen:
+        gc.freeze()
+    return tensors

@@ -53,8 +53,9 @@ class ScopeStats(StepTracer):
     def tracing(self, step: int) -> Iterator[None]:
         meter = meter_for(self.post.world.device)
         with self._path.open("a", encoding="utf-8", buffering=1) as file, meter.measuring():
-            whereabouts = Whereabouts(self._root, lambda place: self.attempt(sampler.move, place))
+            whereabouts = Whereabouts(self, self._root)
             sampler = Sampler(step, meter, whereabouts, self._postmortem, file)
+            whereabouts.moved = sampler.move
             sampler.move(whereabouts.now())
             with whereabouts.following(), tapping(self, sampler):
                 yield
@@ -86,5 +87,5 @@ class ScopeStats(StepTracer):
 
     def _leave_crumb(self) -> None:
         """The kernel kills a process that exhausts the host's memory, and no handler runs. This note outlives it."""
-        crumb = json.dumps({"version": FORMAT_VERSION, "step": self.step + 1, "scope": self._scopes}).encode()
+        crumb = json.dumps({"version": FORMAT_VERSION, "step": self._postmortem.begun, "scope": self._scopes}).encode()
         self._crumb_bytes = os.pwrite(self._crumb.fileno(), crumb.ljust(self._crumb_bytes), 0)

@@ -38,6 +38,7 @@ class Sampler(Recorder):
         allocated, live, peak = self._meter.read()
         self._peaks = [max(each, peak) for each in self._peaks]  # reading resets the meter's one peak
         counters = {"t_ns": began - self._origin_ns, "ops": self._operators, "allocated": allocated, "live": live}
+        counters["high"] = peak  # since the previous move
         while self._open != place[: len(self._open)]:
             self._open, frame = self._open[:-1], self._open[-1]
             self._write("end", frame, **counters, peak=self._peaks.pop(), found=self._meter.found)

@@ -14,7 +14,9 @@ Grid = NDArray[np.float64]  # [ranks, steps]
 
 _FALSE_ALARM_RATE = 0.01  # per window and cause, over all ranks
 _SPIKE_SHARE_OF_STEP = 0.25
-_SPIKE_SIGMAS = 5 * 1.4826  # 1.4826 turns a median absolute deviation into a standard deviation
+_SIGMA_PER_MAD = 1.4826  # turns a median absolute deviation into a standard deviation
+_SPIKE_SIGMAS = 5
+_SLOPE_SIGMAS = 3
 _FEWEST_SPIKES = 3
 _SPIKES_SHARE_OF_WINDOW = 0.05
 _SPIKES_TIMES_PEERS = 3
@@ -72,7 +74,7 @@ def find_suspects(window: Window, threshold: float) -> list[Suspect]:
         usual = np.median(excess, axis=1)
         persistent = (usual >= threshold * typical_step) & ((excess > 0).sum(axis=1) >= needed)
 
-        noise = _SPIKE_SIGMAS * np.median(np.abs(own - np.median(own)))
+        noise = _SPIKE_SIGMAS * _SIGMA_PER_MAD * np.median(np.abs(own - np.median(own)))
         spikes = excess > max(_SPIKE_SHARE_OF_STEP * typical_step, noise)
         lost = (excess * spikes).sum(axis=1)
         intermittent = (
@@ -113,6 +115,9 @@ def _excesses(window: Window) -> dict[str, tuple[Grid, Grid]]:
             expected[rank] = fitted[rank]
             work[rank] = fitted[rank] - np.median(fitted[peers], axis=0)
             device[rank] = unexplained[rank] - np.median(unexplained[peers], axis=0)
+    # The fit may overrate what more work costs, and leaves less work in doubt; neither may pass for lost time.
+    work = np.minimum(work, window.compute - peers_median(window.compute))
+    work = np.where(window.work > peers_median(window.work), work, np.minimum(work, 0))
     return {
         "device": (device, window.compute - expected),
         "work": (work, expected),
@@ -129,7 +134,11 @@ def _expected_compute(window: Window, peers: NDArray[np.bool_]) -> Grid:
     light, heavy = np.median(work[:third]), np.median(work[-third:])
     if heavy > light and heavy >= _WORK_SPREAD_FOR_A_SLOPE * light:
         slope = max(0.0, (np.median(compute[-third:]) - np.median(compute[:third])) / (heavy - light))
-        return np.median(compute - slope * work) + slope * window.work
+        fixed, usual = np.median(compute - slope * work), np.median(work)
+        # A slope from noisy, similar steps says little of very different work. The device gets the benefit of the doubt.
+        scatter = _SIGMA_PER_MAD * np.median(np.abs(compute - fixed - slope * work))
+        doubt = _SLOPE_SIGMAS * scatter * math.sqrt(math.pi / third) / (heavy - light)
+        return fixed + slope * window.work + doubt * np.abs(window.work - usual)
     if np.median(work) == 0:  # idle peers say nothing of how fast work should go, so work explains it all
         return np.where(window.work > 0, window.compute, np.median(compute))
     return np.median(compute) * np.maximum(1, window.work / np.median(work))

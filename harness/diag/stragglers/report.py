@@ -123,7 +123,8 @@ def alert(straggler: dict[str, Any], report: dict[str, Any]) -> str:
     return (
         f"Straggler: rank {straggler['rank']} on {straggler['host']} {_CAUSES[straggler['cause']][0]}.\n"
         f"It lost {straggler['excess_ms']:.0f} ms a step to its peers ({straggler['share']:.0%} of a step, "
-        f"{straggler['pattern']}{where}) in the {report['steps']} steps up to {report['step']}, and trailed before too.\n"
+        f"{straggler['pattern']}{where}) in the {report['steps']} steps up to {report['step']}, "
+        "and trailed before too.\n"
         f"{straggler['action']}"
     )
 

@@ -43,7 +43,7 @@ class Axis:
         return np.round(self.start + share * (self.end - self.start), 1)
 
     def ticks(self, words: Callable[[float], str], *, whole: bool = False) -> list[tuple[float, str]]:
-        rough = (self.high - self.low) / 5
+        rough = (self.high - self.low) / 6
         power = 10 ** math.floor(math.log10(rough))
         gap = max(next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough), whole)
         places = range(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)
@@ -80,7 +80,7 @@ def line_chart(
     xs, ys = (np.concatenate(values) for values in zip(*finite.values(), strict=True))
     x = Axis(xs.min(), max(xs.max(), xs.min() + 1), _LEFT, width - _RIGHT)
     low, high = min(ys.min(), 0) if from_zero else ys.min(), ys.max()
-    room = max(0.06 * (high - low), 1e-3 * abs(high)) or 1.0
+    room = max(0.06 * (high - low), 0.005 * abs(high)) or 1.0
     y = Axis(low if low == 0 else low - room, high + room, height - _BOTTOM, _TOP)
     lines = [_line(label, curve, x, y, words or number, most_points) for label, curve in finite.items()]
     return Chart(title, width, height, x, y, x.ticks(short, whole=True), y.ticks(words or short), lines)

@@ -15,9 +15,10 @@ _FIRST = ("train/grad_norm", "train/lr")
 
 def leading(metrics: Metrics, quality: str | None) -> list[Chart]:
     """The loss, the loss's own quality metric, and the speed."""
+    candidates = (quality or "eval/loss", "train/grad_norm")  # some are measured only at the end
+    second = next((name for name in candidates if name != "eval/loss" and _is_curve(metrics, name)), "")
     rate = next((name for name in rates() if name in metrics), "")
-    names = dict.fromkeys(["train/loss", (quality or "eval/loss").replace("eval/loss", "train/grad_norm"), rate])
-    return _drawn(_with_partner(metrics, name) for name in names)
+    return _drawn(_with_partner(metrics, name) for name in ("train/loss", second, rate))
 
 
 def rates() -> list[str]:
@@ -29,15 +30,15 @@ def section(metrics: Metrics, *prefixes: str) -> list[Chart]:
     names = [name for name in metrics if name.startswith(prefixes) and name not in _SHOWN_ELSEWHERE]
     charts: dict[str, dict[str, Curve]] = {}
     for name in sorted(names, key=lambda name: name not in _FIRST):
-        if len(metrics[name].x) > 1:
-            vector = _BY_POSITION.fullmatch(name)
-            title, label = vector.groups() if vector and f"{vector[1]}_2" in metrics else (name, name)
+        if _is_curve(metrics, name):
+            title, label = _chart_and_label(metrics, name)
             charts.setdefault(title, {})[label] = metrics[name]
     return _drawn(line_chart(title, curves) for title, curves in charts.items())
 
 
 def evaluation_rows(metrics: Metrics) -> list[dict[str, str | float | None]]:
-    held_out = {name: curve for name, curve in metrics.items() if name.startswith("eval/")}
+    names = sorted(metrics, key=lambda name: _BY_POSITION.fullmatch(name) is not None)
+    held_out = {name: metrics[name] for name in names if name.startswith("eval/")}
     return [
         {
             "metric": name.removeprefix("eval/"),
@@ -49,6 +50,13 @@ def evaluation_rows(metrics: Metrics) -> list[dict[str, str | float | None]]:
     ]
 
 
+def _chart_and_label(metrics: Metrics, name: str) -> tuple[str, str]:
+    if name.startswith("time/phase/"):
+        return "time/phase, on rank 0", name.rpartition("/")[2]
+    vector = _BY_POSITION.fullmatch(name)
+    return (vector[1], vector[2]) if vector and f"{vector[1]}_2" in metrics else (name, name)
+
+
 def _with_partner(metrics: Metrics, name: str) -> Chart | None:
     kind, _, bare = name.partition("/")
     if kind not in ("train", "eval"):
@@ -57,6 +65,11 @@ def _with_partner(metrics: Metrics, name: str) -> Chart | None:
     return line_chart(
         bare.replace("_", " "), {label: metrics[each] for label, each in partners.items() if each in metrics}
     )
+
+
+def _is_curve(metrics: Metrics, name: str) -> bool:
+    """Two values are a before and an after, which the tables show."""
+    return name in metrics and len(metrics[name].x) > 2
 
 
 def _drawn(charts: Iterable[Chart | None]) -> list[Chart]:

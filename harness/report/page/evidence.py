@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from harness.diag.files import flattened, read_document, read_records, read_sett
 from harness.errors import UserError
 from harness.report.page.charts import Curve
 
-T = TypeVar("T")
 Metrics = dict[str, Curve]
 
 _SPOILED_BY_TRACING = ("time/", "throughput/")
@@ -38,7 +37,7 @@ class Problems:
         except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
             self.found.append(f"{path} is not as Lockstep wrote it ({type(error).__name__}: {error}). Restore it.")
 
-    def read(self, path: Path, reader: Callable[[Path], T], otherwise: T) -> T:
+    def read(self, path: Path, reader: Callable[[Path], Any], otherwise: Any) -> Any:
         with self.reading(path):
             return reader(path)
         return otherwise

@@ -29,6 +29,8 @@ def number(value: Any) -> str:
 
 def short(value: float) -> str:
     """For an axis: 25k."""
+    if 0 < abs(value) < 1e-3:
+        return f"{value * 1e6:.4g}\N{MICRO SIGN}" if abs(value) >= 1e-7 else f"{value:.2g}"
     scale, suffix = next((pair for pair in _SUFFIXES if abs(value) >= pair[0]), (1, ""))
     return f"{value / scale:.4g}{suffix}"
 

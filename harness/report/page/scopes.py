@@ -33,8 +33,8 @@ def publish_scopes(folder: Path) -> Findings:
 
 
 def peak_words(sample: Sample) -> str:
-    path = sample.peak_chain[-1].path
-    where = path[-1] if len(path) < 3 else f"{path[-1]}, in {path[1]}"
+    path = sample.summit.path
+    where = path[-1] if len(path) < 3 else f"{path[-1]} ({path[1]})"
     return f"{where} set the peak of {size(sample.root.peak)} at step {sample.step}."
 
 
@@ -49,4 +49,4 @@ def _view(sample: Sample) -> dict[str, Any]:
         words=size,
         most_points=_MOST_POINTS,
     )
-    return {"sample": sample, "chart": chart, "highest": sample.highest(_SCOPES_SHOWN), "chain": sample.peak_chain}
+    return {"sample": sample, "chart": chart, "highest": sample.highest(_SCOPES_SHOWN), "summit": sample.summit}

@@ -88,7 +88,7 @@ def _stragglers(run: Evidence, found: Stragglers) -> Iterator[Verdict]:
         return
     if found.judged:
         passing = f", of which {found.suspected:,} had a passing suspect" if found.suspected else ""
-        yield Verdict("good", "No straggler.", f"Judged in {found.judged:,} window(s){passing}.")
+        yield Verdict("good", "No straggler.", f"Windows judged: {found.judged:,}{passing}.")
     elif found.busy:
         yield Verdict("note", "Stragglers were not judged.", "Too few steps were timed.")
 
@@ -118,7 +118,8 @@ def _graph(diag: Path) -> Iterator[Verdict]:
 
 def _memory(diag: Path) -> Iterator[Verdict]:
     recorded = [scopes.load(folder) for folder in rank_folders(diag).values() if (folder / scopes.RECORDS).exists()]
-    yield from (Verdict("warn", stats.death) for stats in recorded if stats.death)
+    deaths = [Verdict("bad" if stats.out_of_memory else "note", stats.death) for stats in recorded if stats.death]
+    yield from sorted(deaths, key=lambda verdict: verdict.tone != "bad")  # the others may only have lost a peer
     if samples := [(sample, stats.header["rank"]) for stats in recorded for sample in stats.samples]:
         sample, rank = max(samples, key=lambda pair: (pair[0].root.peak, pair[0].step))
         yield Verdict("note", f"Memory was highest on rank {rank}.", peak_words(sample))

@@ -1,6 +1,6 @@
 // The tree of boxes and where each lies. A box is one call of a scope or module: an unbroken stretch of operators,
 // so the edges between siblings all point forwards, and each open box can be laid out by itself.
-const LONGEST_RUN = 14, BUNDLE = 40, WIDEST_ROW = 760;
+const LONGEST_RUN = 6, BUNDLE = 40, WIDEST_ROW = 760;
 const CHARACTER = 7, GAP = 12, ROW_GAP = 22, PADDING = 12, TITLE = 30;
 
 const critical = new Set(DATA.critical), collectives = new Set(DATA.collectives);
@@ -26,15 +26,16 @@ function growTree() {
 
 // A long run of operators that no module groups, such as an optimiser's, folds into bundles.
 function bundled(children) {
+  const bundle = run => ({ name: `operators ${run[0].id}–${run.at(-1).id}`, children: run, bundle: true });
   const runs = [];
   for (const child of children) {
-    const run = runs.at(-1);
-    if (run && !child.children && !run[0].children && run.length < BUNDLE) run.push(child);
+    if (runs.length && !child.children && !runs.at(-1)[0].children) runs.at(-1).push(child);
     else runs.push([child]);
   }
-  if (runs.length === 1) return children;
-  const bundle = run => ({ name: `operators ${run[0].id}–${run.at(-1).id}`, children: run });
-  return runs.flatMap(run => (run.length > LONGEST_RUN ? [bundle(run)] : run));
+  if (runs.length > 1) return runs.flatMap(run => (run.length > LONGEST_RUN ? [bundle(run)] : run));
+  if (children.length <= BUNDLE) return children;
+  const parts = Math.ceil(children.length / BUNDLE);
+  return Array.from({ length: parts }, (_, part) => bundle(children.slice(part * BUNDLE, (part + 1) * BUNDLE)));
 }
 
 function complete(box) {
@@ -64,6 +65,17 @@ function linkSiblings() {
     link[reduced ? "reduced" : "omitted"] = true;
     link.critical ||= nextCritical.get(pred) === succ;
   }
+}
+
+// Folding makes new shortcuts: a link between boxes is implied too if a longer chain of boxes joins them.
+function reduceLinks(box) {
+  const reached = box.children.map(() => 0n);
+  for (const link of [...box.links.values()].sort((a, b) => a.to.place - b.to.place || b.from.place - a.from.place)) {
+    const bit = 1n << BigInt(link.from.place);
+    if (reached[link.to.place] & bit) Object.assign(link, { reduced: false, omitted: true });
+    reached[link.to.place] |= reached[link.from.place] | bit;
+  }
+  box.children.filter(child => child.children).forEach(reduceLinks);
 }
 
 // Each child goes below all that it needs, and then as near as it can to what needs it.
@@ -113,3 +125,4 @@ function layOut(node) {
 
 growTree();
 linkSiblings();
+reduceLinks(root);

@@ -1,5 +1,5 @@
 // Draws the open boxes, and answers the pointer and the search box. Text from the run only ever goes in as text.
-const MOST_LISTED = 40, READABLE_ZOOM = 0.6;
+const MOST_LISTED = 40, READABLE_ZOOM = 0.7;
 const PHASE_COLOURS = { forward: "c0", backward: "c2", optimizer: "c3", prepare: "c5" };
 const byId = id => document.getElementById(id);
 const canvas = byId("canvas"), scene = byId("scene"), nodeOf = new WeakMap();
@@ -33,7 +33,8 @@ function drawInside(box, parent) {
   const mode = byId("edges").value;
   for (const link of box.links.values()) {
     const flags = { implied: mode === "omitted" || !link.reduced, critical: link.critical };
-    if (mode === "full" || link[mode]) shape(parent, "path", { d: curve(link.from, link.to), class: classes(flags) });
+    const shown = mode === "full" || link[mode] || (mode === "reduced" && link.critical);
+    if (shown) shape(parent, "path", { d: curve(link.from, link.to), class: classes(flags) });
   }
   for (const node of box.children) {
     const group = shape(parent, "g", { class: classes({
@@ -73,8 +74,8 @@ function fit(leastZoom = 0) {
 // A box that holds a single box opens it too.
 function unfold(box) {
   box.open = true;
-  const boxes = box.children.filter(child => child.children);
-  if (boxes.length === 1 && box.children.length <= LONGEST_RUN) unfold(boxes[0]);
+  const boxes = box.children.filter(child => child.children && !child.bundle);
+  if (boxes.length === 1) unfold(boxes[0]);
 }
 
 function toggle(box) {
@@ -89,7 +90,7 @@ function list(parent, title, entries) {
   if (entries.length) write(parent, "h3", title);
   for (const { task, note } of entries.slice(0, MOST_LISTED)) {
     const link = write(parent, "a", `${task.id} ${task.label} `);
-    write(link, "small", `${task.scope.at(-1) ?? ""} · ${note ?? milliseconds(task.us)}`);
+    write(link, "small", `${(task.scope.at(-1) ?? "").split(".").slice(-4).join(".")} · ${note ?? milliseconds(task.us)}`);
     link.addEventListener("click", () => reveal(task));
   }
   if (entries.length > MOST_LISTED) write(parent, "small", `and ${entries.length - MOST_LISTED} more`);
@@ -101,7 +102,7 @@ function choose(task) {
   panel.replaceChildren();
   write(panel, "h3", `${task.id} ${task.name}, ${milliseconds(task.us)}`);
   write(panel, "code", task.signature);
-  write(panel, "p", task.scope.join(" › ")).className = "soft";
+  write(panel, "p", lineage(task.parent).map(box => box.label).join(" › ")).className = "soft";
   list(panel, "Needs", task.preds.map(noted));
   list(panel, "Feeds", task.succs.map(noted));
   draw();

@@ -1,0 +1,88 @@
+"""What `diag=basic` adds to a step of about 100 ms, on two real ranks.
+
+python scripts/bench/diag_overhead.py [--pairs N] [OVERRIDES]
+
+Each batch is trained on twice, watched and not, in alternating order, so that the machine's drift cancels. The
+watchdog's thread runs through both, so its processor time is added.
+"""
+
+import argparse
+import statistics
+import tempfile
+import threading
+import time
+from contextlib import closing
+from pathlib import Path
+from unittest.mock import patch
+
+from rig import Rig, two_ranks
+
+from harness import trace
+from harness.data.loader import Share
+from harness.diag.watchdog.watch import Watchdog
+from harness.engine.observer import Observer
+from harness.world import World
+
+STEP_SECONDS = 0.1
+
+
+def sized_rig(world: World, overrides: list[str]) -> Rig:
+    examples = 32
+    for _ in range(2):
+        records = Rig(world, [*overrides, f"loader.batch_size={examples}"]).train(8)
+        seconds = world.gather(statistics.median(record.numbers["time/step"] for record in records))[0]
+        examples = max(2, round(examples * STEP_SECONDS / seconds))
+    return Rig(world, [*overrides, f"loader.batch_size={examples}"])
+
+
+def timed_step(rig: Rig, number: int, share: Share, observers: list[Observer]) -> float:
+    with patch.object(trace, "_listeners", trace._listeners if observers else []):
+        began = time.perf_counter()
+        record, _ = rig.trainer.train_step(number, iter([share]))
+        with trace.scope("observe"):
+            for observer in observers:
+                observer.on_step(record)
+        return time.perf_counter() - began
+
+
+def thread_seconds(threads: set[threading.Thread]) -> float:
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident or 0)) for thread in threads)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--pairs", type=int, default=200, help="of steps; every 50th holds a straggler report")
+    parser.add_argument("overrides", nargs="*")
+    options = parser.parse_args()
+    with two_ranks() as world, tempfile.TemporaryDirectory() as folder:
+        rig = sized_rig(world, options.overrides)
+        rig.train(5)
+        feed, done, older = rig.trainer.training, rig.trainer.done, set(threading.enumerate())
+        with closing(feed.loader.shares(feed.plan.steps(done + options.pairs, after=done))) as stream:
+            shares = list(stream)
+        bare, added = [], []
+        with (
+            Watchdog(rig.config().diag.watchdog, world, Path(folder), "bench"),
+            rig.watching(Path(folder)) as observers,
+        ):
+            threads = {thread for thread in set(threading.enumerate()) - older if "loader" not in thread.name}
+            background = -thread_seconds(threads)
+            for number, share in enumerate(shares, start=done + 1):
+                order = (True, False) if number % 2 else (False, True)
+                took = {watched: timed_step(rig, number, share, observers if watched else []) for watched in order}
+                bare.append(took[False])
+                added.append(took[True] - took[False])
+            background = (background + thread_seconds(threads)) / (2 * options.pairs)
+        if world.is_main:
+            step, cost = statistics.mean(bare), statistics.mean(added) + background
+            reach = 1.96 * statistics.stdev(added) / len(added) ** 0.5
+            print(
+                f"A bare step takes {1000 * step:.1f} ms. diag=basic adds {1000 * cost:.3f} ms on average, which is "
+                f"{cost / step:.2%} (95% interval ±{reach / step:.2%}), over {len(added)} pairs.\n"
+                f"The median pair differs by {1000 * statistics.median(added):.3f} ms, and the watchdog's thread "
+                f"takes {1000 * background:.3f} ms a step."
+            )
+
+
+if __name__ == "__main__":
+    main()

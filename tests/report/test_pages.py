@@ -1,0 +1,243 @@
+"""Every page, from files alone and in a real browser."""
+
+import json
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+from harness.cli import report
+from harness.diag.stragglers.report import Detector
+from harness.errors import UserError
+from harness.report.page import write_run_report, write_sweep_report
+from harness.report.page.charts import Curve, line_chart
+from harness.report.page.ranks import Busy, heat_map
+from harness.trace import scope
+from tests.diag.toy import dep_gen, run_steps, scope_stats, train_once
+from tests.support.browser import HOSTILE, chromium, needs_chromium
+from tests.support.launch import run, write_lines
+
+
+def write_run(folder, steps=40, ranks=2, interval=10, seed=0, **facts):
+    """A run whose last rank gets its data late from halfway on, with hostile text wherever a user's text goes."""
+    (diag := folder / "diag").mkdir(parents=True)
+    machines = [{"host": HOSTILE, "device_name": "cpu"}] * ranks
+    record = {"version": 1, "status": "finished", "world_size": ranks, "backend": "gloo", "precision": "fp32"}
+    record |= {"hardware": machines, "command": [HOSTILE], "quality": {"metric": "eval/score"}, "data": {"skipped": 7}}
+    (folder / "run.json").write_text(json.dumps(record | facts))
+    (folder / "config.yaml").write_text(json.dumps({"seed": seed, "loss": {"name": HOSTILE}, "path": "${oc.env:HOME}"}))
+    rng = np.random.default_rng(seed)
+    rows = [
+        {"step": step, "train/loss": 1 + 9 / step**0.3 + rng.normal(0, 0.1), f"train/{HOSTILE}": 1, "data/examples": 8}
+        | {"time/step": 0.1, "train/skipped_steps": int(step > 2), "train/grad_norm": None if step == 3 else 1.0}
+        | ({"eval/score": step / steps} if step % interval == 0 else {})
+        for step in range(1, steps + 1)
+    ]
+    write_lines(folder / "metrics.jsonl", rows)
+    detector, reports = Detector([HOSTILE] * ranks, 0.1), []
+    for step in range(interval, steps + 1, interval):
+        times = np.abs(rng.normal([0.01, 0.08, 0, 0.01, 0, 9], [0.001, 0.002, 0, 0.001, 0, 0], (ranks, 14, 6)))
+        times[-1, :, 0] += 0.04 * (2 * step > steps)
+        reports.append(detector.report(step, times, {HOSTILE: [0.01] * ranks}))
+    write_lines(diag / "stragglers.jsonl", reports)
+    for rank in range(ranks):
+        (diag / f"rank{rank}").mkdir()
+        (diag / f"rank{rank}" / "phases.log").write_text(
+            "".join(
+                f"step phase={phase} start_ns=0 dur_ns={ns} rank={rank} step={step}\n"
+                for step in range(max(steps - 1000, steps // 2), steps + 1)
+                for phase, ns in (("data", 10**7), ("forward", 3 * 10**7), ("backward", 5 * 10**7), ("wait", 10**7))
+            )
+        )
+    (media := folder / "media" / "eval-samples").mkdir(parents=True)
+    (media / "step9.json").write_text(json.dumps({"version": 1, "rows": [{"text": "an older sample"}]}))
+    (media / "step10.json").write_text(json.dumps({"version": 1, "rows": [{"text": f"said {HOSTILE}"}]}))
+    Image.new("RGB", (8, 8)).save(media / "step10.png")
+    return folder
+
+
+def write_sweep(folder):
+    jobs = [
+        {"job": job, "name": f"{HOSTILE} {job}", "status": "finished", "metric": "eval/score", "value": value}
+        for job, value in enumerate([1.9, 2.1, 1.5])
+    ]
+    jobs.append({**jobs[0], "job": 3, "status": "failed", "value": None})
+    for job in range(3):
+        write_run(folder / str(job), seed=job)
+    rows = [
+        {"name": HOSTILE, "mean": 2.0, "spread": 0.14, "seeds": 2, "jobs": [0, 1]},
+        {"name": "loss=other", "mean": 1.5, "spread": None, "seeds": 1, "jobs": [2]},
+    ]
+    rankings = [{"metric": "eval/score", "higher_is_better": True, "rows": rows}]
+    (folder / "sweep.json").write_text(json.dumps({"version": 1, "jobs": jobs, "rankings": rankings}))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as opened:
+        yield opened
+
+
+@pytest.fixture(scope="module")
+def traced(tmp_path_factory):
+    """The pages of a step that runs inside a scope with a hostile name."""
+    diag, model = tmp_path_factory.mktemp("diag"), nn.Sequential(*(nn.Linear(4, 4) for _ in range(12)))
+    model.forward = scope(HOSTILE)(model.forward)
+    inputs = torch.ones(3, 4)
+    run_steps([*scope_stats(diag, model), *dep_gen(diag, model)], lambda: train_once(model, inputs))
+    return diag / "rank0"
+
+
+@needs_chromium
+def test_the_browser_notices_errors_and_requests(browser, tmp_path):
+    (page := tmp_path / "bad.html").write_text(f'<link rel="stylesheet" href="absent.css"><script>oops(){HOSTILE}')
+    complaints = str(browser.open(page).complaints())
+    assert all(words in complaints for words in ("injected script ran", "oops is not defined", "absent.css"))
+
+
+@needs_chromium
+def test_a_runs_page(browser, tmp_path):
+    resumes = [{"step": 20, "world_size": 2, "at": "2026-01-01"}]
+    write_run(tmp_path, status="failed", error=f"rank 1: {HOSTILE}", resumes=resumes)
+    (tmp_path / "diag" / "hang_report.json").write_text(json.dumps({"verdict": "Rank 1 is stuck.", "culprits": [1]}))
+    text = browser.open(write_run_report(tmp_path)).text()
+    verdicts = browser.evaluate("[...document.querySelectorAll('#verdicts > *')].map(each => each.innerText)")
+    starts = [f"Failed after step 40. rank 1: {HOSTILE}", "The watchdog reported: Rank 1 is stuck."]
+    starts += [
+        f"Straggler: rank 1 on {HOSTILE} gets its data late.",
+        "1 step(s) were skipped.",
+        "Resumed after step 20",
+    ]
+    assert [verdict[: len(start)] for verdict, start in zip(verdicts, starts, strict=True)] == starts
+    assert all(words in text for words in (f"said {HOSTILE}", "examples\t320", "skipped\t7", "${oc.env:HOME}"))
+    assert "an older sample" not in text
+    assert browser.evaluate("document.images[0].naturalWidth") == 8
+    links = browser.evaluate("[...document.links].map(link => link.getAttribute('href'))")
+    assert "diag/rank1/phases.log" in links
+    assert all((tmp_path / link).is_file() or browser.evaluate(f"!!document.querySelector('{link}')") for link in links)
+    x, y = browser.evaluate("(({x, y}) => [x + 100, y + 50])(document.querySelector('.chart').getBoundingClientRect())")
+    browser.mouse("Moved", x, y)
+    assert browser.evaluate("reading.innerText").startswith("training at ")
+    assert browser.complaints() == []
+
+
+@needs_chromium
+def test_a_sweeps_page(browser, tmp_path, capsys):
+    report.main([str(write_sweep(tmp_path))])
+    assert capsys.readouterr().out.count("report.html") == 4
+    text = browser.open(tmp_path / "report.html").text()
+    assert "3 of 4 jobs finished. 1 failed." in text
+    assert f"Best: {HOSTILE}. eval/score is 2, ahead of loss=other by 0.5. One seed" in text
+    assert "seed\t0\t1\t2" in text
+    links = browser.evaluate("[...document.links].map(link => link.getAttribute('href'))")
+    assert set(links) == {f"{job}/report.html" for job in range(3)}
+    assert browser.complaints() == []
+
+
+@needs_chromium
+def test_the_scope_stats_page_leads_with_the_peak(browser, traced):
+    text = browser.open(traced / "scope_stats.html").text()
+    assert text.index("set the peak") < text.index("Self ms") < text.rindex(HOSTILE)
+    assert browser.complaints() == []
+
+
+@needs_chromium
+def test_the_graph_folds_pans_zooms_and_searches(browser, traced):
+    def labels():
+        return browser.evaluate("[...document.querySelectorAll('#scene text')].map(text => text.textContent)")
+
+    def drag(x, y, distance=0):
+        browser.mouse("Pressed", x, y)
+        browser.mouse("Moved", x + distance, y)
+        browser.mouse("Released", x + distance, y)
+
+    def edges(mode):
+        return browser.evaluate(f"byId('edges').value = '{mode}', draw(), scene.querySelectorAll('path').length")
+
+    browser.open(traced / "deps.html")
+    assert f"\N{MINUS SIGN} {HOSTILE}" in labels()
+    assert edges("omitted") < edges("reduced") <= edges("full")
+    browser.evaluate("byId('fold').click()")
+    assert labels()[::2] == ["+ forward", "+ backward"]
+    corner = "(({x, y}) => [x + 9, y + 9])(scene.querySelector('rect').getBoundingClientRect())"
+    x, y = browser.evaluate(corner)
+    drag(x, y, 60)
+    assert (browser.evaluate(corner), len(labels())) == ([pytest.approx(x + 60), y], 4)
+    drag(x + 60, y)
+    assert "+ 11" in labels()
+    zoom = browser.evaluate("view.zoom")
+    browser.evaluate("canvas.dispatchEvent(new WheelEvent('wheel', {deltaY: -200}))")
+    assert browser.evaluate("view.zoom") > zoom
+
+    browser.evaluate("byId('search').focus()")
+    browser.call("Input.insertText", text="addmm 7.weight")
+    assert browser.evaluate("byId('panel').innerText").startswith("1 found")
+    browser.evaluate("document.querySelector('#panel a').click()")
+    assert ("\N{MINUS SIGN} 7" in labels(), HOSTILE in browser.evaluate("byId('panel').innerText")) == (True, True)
+    assert browser.complaints() == []
+
+
+@pytest.mark.slow
+@needs_chromium
+def test_100_000_steps_on_64_ranks(browser, tmp_path):
+    page = write_run_report(write_run(tmp_path, steps=100_000, ranks=64, interval=50))
+    assert page.stat().st_size < 2_000_000
+    assert "Straggler: rank 63" in browser.open(page).text()
+    assert browser.evaluate("document.querySelector('#heat g').lastElementChild.textContent").startswith(
+        "rank 63, step 100,000"
+    )
+    assert browser.complaints() == []
+
+
+def test_a_long_curve_keeps_its_spike_and_a_flat_or_empty_one_still_draws():
+    steps = np.arange(100_000.0)
+    chart = line_chart("loss", {"a": Curve(steps, 1.0 + 99 * (steps == 4321))})
+    assert f",{chart.y(100):g}" in chart.lines[0].band
+    assert len(chart.lines[0].readings) < 300
+    assert line_chart("flat", {"a": Curve(steps[:1], steps[:1])}).y_ticks
+    assert line_chart("nothing", {"a": Curve(steps[:2], np.full(2, np.nan))}) is None
+
+
+def test_the_heat_map_shows_a_rows_worst_rank_and_survives_a_change_of_ranks():
+    heat = heat_map([Busy(10, [100.0] * 255 + [150.0]), Busy(20, [100.0, 125.0])])
+    assert (len(heat.rows), heat.rows[-1]) == (64, "252-255")
+    assert [tuple(cell) for cell in heat.cells if cell.excess] == [(0, 63, 0.5), (1, 0, 0.25)]
+
+
+def test_a_run_that_recorded_nothing_or_was_killed_mid_line_gets_a_page(tmp_path):
+    (tmp_path / "run.json").write_text('{"version": 1, "status": "running"}')
+    assert "No ending is recorded after step 0." in write_run_report(tmp_path).read_text()
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1, "train/loss": 2}\n{"step": 2, "tra')
+    page = write_run_report(tmp_path).read_text()
+    assert ("after step 1." in page, "is missing" in page) == (True, False)
+
+
+@pytest.mark.parametrize("damage", ["[1]\n", "{oops\n", '{"version": 2}\n', '{"version": 1}\n'])
+@pytest.mark.parametrize(
+    "name", ["metrics.jsonl", "diag/stragglers.jsonl", "diag/timings.jsonl", "diag/rank0/deps.json"]
+)
+def test_a_damaged_file_is_named_and_costs_only_its_own_part(tmp_path, name, damage):
+    (write_run(tmp_path) / name).write_text(damage)
+    with pytest.raises(UserError, match=name.rpartition("/")[2]):
+        report.main([str(tmp_path)])
+    assert "Where a step" in (tmp_path / "report.html").read_text()
+
+
+def test_a_wrong_folder_or_sweep_file_gets_one_clear_error(tmp_path):
+    write_run(tmp_path / "mine")
+    with pytest.raises(UserError, match=r"Did you mean .*mine"):
+        report.main([str(tmp_path)])
+    (tmp_path / "sweep.json").write_text('{"version": 1}')
+    with pytest.raises(UserError, match=r"sweep\.json is not as Lockstep wrote it"):
+        write_sweep_report(tmp_path)
+
+
+def test_the_commands_import_no_torch(tmp_path):
+    log = write_sweep(tmp_path) / "0"
+    commands = [["report", str(tmp_path)], ["phases", str(log)], ["compare", str(log), str(log), "--force"]]
+    code = f"import sys; from harness.cli.main import main; [*map(main, {commands})]; print('torch' in sys.modules)"
+    assert run([sys.executable, "-c", code]).stdout.endswith("False\n")
