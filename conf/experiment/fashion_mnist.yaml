@@ -1,5 +1,6 @@
 # @package _global_
 # From scratch on two CPU cores. Needs `apt-get install dataset-fashion-mnist`.
+# Tuned on a split of the training set: data.eval_path=null data.eval_max_examples=4000
 defaults:
   - override /loss: ibot
   - override /model: vit_grey28
@@ -11,19 +12,24 @@ data:
   eval_loss_examples: 256
 collator:
   global_area: [0.6, 1.0]
-  local_crops: 2
-  local_area: [0.2, 0.6]
+  local_crops: 0 # of four patches, they taught less than masking every global crop
   interpolation: bilinear
+  mirror: 0
   blur: [0, 0, 0]
   solarize: [0, 0, 0]
   mean: [0.286]
   std: [0.353]
+  masks:
+    share: 1.0
 loss:
   teacher:
-    momentum: 0.96
+    momentum: 0.97
+  patch_embedding_lr_scale: 1.0
 loader:
   batch_size: 64
 train:
-  steps: 1150
+  steps: 4690 # five epochs
+optim:
+  lr: 1.0e-3
 eval:
   every: 1000

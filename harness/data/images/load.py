@@ -111,6 +111,8 @@ def _catalogue(key: str, path: str, decoder: Decoder) -> Catalogue:
     name = place.name.lower().removesuffix(".gz")
     if place.is_file() and name.endswith((".csv", ".tsv", ".txt")):
         return read_manifest(place, config)
+    if config.encoding and not config.eval_path:
+        raise UserError(f"data.encoding applies to a manifest, which {path} is not. Drop it.")
     if place.is_file() and name.endswith(".npz"):
         return read_npz(place, decoder, for_eval=key == "data.eval_path")
     if key == "data.path" and (roles := [role for role, column in vars(config.fields).items() if column]):

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import os
 import re
 import unicodedata
 import zlib
@@ -31,7 +32,7 @@ _NO_HEADER = (
     "Start the table with a row of column names: path, and optionally label and group. "
     "Or name yours with data.fields.image, data.fields.label and data.fields.group."
 )
-_MISSING = {"NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null"}  # how R, Excel, pandas and SQL write an empty cell
+_MISSING = re.compile(r"NA|(?i:#?n/a|nan|null)|#[A-Z/0]+[!?]")  # how R, pandas, SQL and Excel write no value
 _WHOLE_FLOAT = re.compile(r"(-?\d+)\.0+")  # what pandas makes of whole numbers in a column with gaps
 _LONGEST_TAG = 256
 
@@ -116,6 +117,7 @@ class _Reader:
             raise UserError(f"{self._path}, line {line}: the row names no image. Give it a path, or remove it.")
         if max(len(label), len(group)) > _LONGEST_TAG:
             raise UserError(f"{self._path}, line {line}: a label or group is over {_LONGEST_TAG} long. Shorten it.")
+        path = os.fsdecode(path.encode())  # file names are UTF-8, whatever the locale says
         return str(expanded(path)) if path.startswith("~") else path, label, group
 
     def _tags(self, cells: list[str]) -> Tags:
@@ -137,9 +139,9 @@ def _bare(name: str) -> str:
 
 
 def _tidy(cell: str) -> str:
-    text = unicodedata.normalize("NFC", " ".join(cell.split()))
+    text = unicodedata.normalize("NFKC", " ".join(cell.split()))
     whole = _WHOLE_FLOAT.fullmatch(text)
-    return "" if text in _MISSING else whole[1] if whole else text
+    return "" if _MISSING.fullmatch(text) else whole[1] if whole else text
 
 
 def _tie_repeats(paths: list[str], groups: np.ndarray) -> np.ndarray:

@@ -76,7 +76,7 @@ class IbotConfig(LossConfig):
     probe: ProbeConfig
 
     quality = Quality("eval/knn_accuracy", higher_is_better=True)
-    demo_keys = ("train.steps", "optim.lr", "loss.head.prototypes", "loss.teacher.momentum")
+    demo_keys = ("train.steps", "optim.lr", "loss.head.prototypes")
 
     def __post_init__(self) -> None:
         if not (self.dino_weight or self.ibot_weight or self.koleo_weight):

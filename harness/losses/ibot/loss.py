@@ -50,6 +50,8 @@ class IbotLoss(Loss[CropBatch, Lesson]):
             block.checkpointed = config.activation_checkpointing
 
     def prepare(self, batches: Sequence[CropBatch], step: Step) -> list[Prepared[Lesson]]:
+        self.cls_balancer.before_step()
+        self.patch_balancer.before_step()
         census = Census.take(batches, step.world)
         seen = [Views.of(batch, self._patch, masked=False, local=False, patches=True) for batch in batches]
         kept = [self._kept_branches(batch, step) for batch in batches]
@@ -103,14 +105,13 @@ class IbotLoss(Loss[CropBatch, Lesson]):
             answer = self.teacher(move(views, step.world.device))
             cls.append(answer.cls.features)
             patches.append(answer.patches.features)
-        temperature = schedules.teacher_temperature(self.config.teacher, step)
-        none = [answer.cls.prototypes.new_zeros(0, self.config.head.prototypes)] * len(seen)
-        return (
-            self.cls_balancer(cls, answer.cls.prototypes, temperature, step.world) if len(census.images) else none,
-            self.patch_balancer(patches, answer.patches.prototypes, temperature, step.world)
-            if census.has_masks
-            else none,
-        )
+        temperature, world = schedules.teacher_temperature(self.config.teacher, step), step.world
+        cls_targets = patch_targets = [answer.cls.prototypes.new_zeros(0, self.config.head.prototypes)] * len(seen)
+        if len(census.images):
+            cls_targets = self.cls_balancer(cls, answer.cls.prototypes, temperature, world)
+        if census.has_masks:
+            patch_targets = self.patch_balancer(patches, answer.patches.prototypes, temperature, world)
+        return cls_targets, patch_targets
 
     def _has_koleo(self, census: Census) -> bool:
         return self.config.koleo_weight > 0 and len(census.images) > 1

@@ -39,8 +39,11 @@ class Balancer(nn.Module):
         """The targets of each micro-batch. Some rank must have a row."""
         raise NotImplementedError
 
+    def before_step(self) -> None:
+        """Forget a step that was skipped."""
+
     def after_update(self) -> None:
-        """The last call's step has been trained on."""
+        """The step has been trained on."""
 
 
 class Sinkhorn(Balancer):
@@ -88,10 +91,12 @@ class Centering(Balancer):
                 self._step_mean = prototypes @ (pooled[:-1] / pooled[-1])  # logits are linear in the features
         return [LazyTargets(part, prototypes, self.centre, temperature) for part in features]
 
-    def after_update(self) -> None:
-        if self._step_mean is not None:
-            self.centre.lerp_(self._step_mean, 1 - self._momentum)
+    def before_step(self) -> None:
         self._step_mean = None
+
+    def after_update(self) -> None:
+        if self._step_mean is not None:  # None if the step had no such rows
+            self.centre.lerp_(self._step_mean, 1 - self._momentum)
 
 
 def balancer(config: IbotConfig) -> Balancer:

@@ -148,7 +148,7 @@ def test_idx_files_find_their_labels(load, tmp_path, suffix, pack):
         {"arr_0": PIXELS.astype(np.uint16) * 257, "arr_1": LABELS.astype("S")},
         {"x_train": PIXELS.astype(np.int64), "y_train": LABELS.astype(str)},
     ],
-    ids=lambda arrays: "+".join(arrays),
+    ids="+".join,
 )
 def test_npz_files_as_people_save_them(load, tmp_path, arrays):
     np.savez_compressed(tmp_path / "set.npz", **arrays)

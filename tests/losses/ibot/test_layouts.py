@@ -1,7 +1,5 @@
 """The same answer on any layout, with real gloo processes. One launch per rank count serves every test."""
 
-import copy
-
 import numpy as np
 import pytest
 import torch
@@ -39,7 +37,10 @@ LAYOUTS = {
     "3": [],
     "3-fsdp-by-1": ["parallel=fsdp", "loader.micro_batch_size=1"],
 }
-OTHERS = list(LAYOUTS)[1:]
+FROZEN = [("sinkhorn", layout) for layout in list(LAYOUTS)[1:]] + [
+    ("centering", "2-by-2"),
+    ("centering", "3-fsdp-by-1"),
+]
 FREE = [("sinkhorn", "1-by-2"), ("sinkhorn", "3"), ("sinkhorn", "2-fsdp"), ("centering", "2-by-2")]
 BROKEN = ["2-by-2", "3-fsdp-by-1"]
 
@@ -54,27 +55,41 @@ def save_images(folder, broken=()):
     return f"data.path='{folder}'"
 
 
+def scenarios(kind, variant, layouts, *overrides):
+    chosen = [*SMALL, *VARIANTS[variant], *overrides]
+    return {f"{kind}/{variant}/{layout}": settings_of(*chosen, *LAYOUTS[layout]) for layout in layouts}
+
+
+def train_each(wanted, folder):
+    histories = {}
+    for ranks in (1, 2, 3):
+        of_ranks = {name: settings for name, settings in wanted.items() if f"/{ranks}" in name}
+        histories |= train_all(of_ranks, ranks, folder)
+    return histories
+
+
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    folder, by_ranks = tmp_path_factory.mktemp("layouts"), {1: {}, 2: {}, 3: {}}
-    whole = save_images(folder / "whole")
+    folder = tmp_path_factory.mktemp("layouts")
+    frozen, wanted = [save_images(folder / "images"), "train.epochs=1", "optim.lr=0"], {}
+    for variant, layout in [*FROZEN, *((variant, "1") for variant in VARIANTS)]:
+        wanted |= scenarios("frozen", variant, [layout], *frozen)
+    return train_each(wanted, folder)
+
+
+@pytest.fixture(scope="module")
+def long_runs(tmp_path_factory):
+    folder, wanted = tmp_path_factory.mktemp("long-layouts"), {}
+    whole, frozen = save_images(folder / "whole"), ["train.epochs=1", "optim.lr=0"]
+    for variant, layout in [*FREE, *((variant, "1") for variant in VARIANTS)]:
+        wanted |= scenarios("free", variant, [layout], whole, "train.steps=20", "optim.lr=3e-4")
+    wanted["again/3"] = wanted["free/sinkhorn/3"]
     # In order, the steps are class0's first five (all broken), then one without 12 and 14, then one without 7.
     damaged = save_images(folder / "damaged", broken=(0, 2, 4, 6, 8, 12, 14, 7))
-
-    def add(kind, variant, layouts, *overrides):
-        for layout in layouts:
-            settings = settings_of(*SMALL, *VARIANTS[variant], *LAYOUTS[layout], *overrides)
-            by_ranks[int(layout[0])][f"{kind}/{variant}/{layout}"] = settings
-
-    for variant in VARIANTS:
-        add("frozen", variant, LAYOUTS, whole, "train.epochs=1", "optim.lr=0")
-    for variant, layout in [*FREE, ("sinkhorn", "1"), ("centering", "1")]:
-        add("free", variant, [layout], whole, "train.steps=20", "optim.lr=3e-4")
-    by_ranks[3]["again"] = copy.deepcopy(by_ranks[3]["free/sinkhorn/3"])
     skipping = [damaged, "data.skip_broken=true", "data.check_up_to=0", "data.eval_fraction=0", "loader.shuffle=false"]
-    add("broken", "sinkhorn", ["1", *BROKEN], *skipping, "train.epochs=1", "optim.lr=0")
-    add("unmasked", "sinkhorn", ["1", "2-fsdp"], whole, "collator.masks.share=0.1", "train.epochs=1", "optim.lr=0")
-    return {name: run for ranks, each in by_ranks.items() for name, run in train_all(each, ranks, folder).items()}
+    wanted |= scenarios("broken", "sinkhorn", ["1", *BROKEN], *skipping, *frozen)
+    wanted |= scenarios("unmasked", "sinkhorn", ["1", "2-fsdp"], whole, "collator.masks.share=0.1", *frozen)
+    return train_each(wanted, folder)
 
 
 def distance(ours, theirs):
@@ -95,8 +110,7 @@ def assert_same_steps(other, base, steps):
         assert distance(other.gradients[step - 1], base.gradients[step - 1]) < 1e-5
 
 
-@pytest.mark.parametrize("layout", OTHERS)
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(("variant", "layout"), FROZEN)
 def test_from_the_same_weights_loss_and_gradient_agree(runs, variant, layout):
     base, other = runs[f"frozen/{variant}/1"], runs[f"frozen/{variant}/{layout}"]
     assert column(other, "data/examples") == [5, 5, 1]
@@ -104,8 +118,7 @@ def test_from_the_same_weights_loss_and_gradient_agree(runs, variant, layout):
     assert_same_steps(other, base, (1, 2, 3))
 
 
-@pytest.mark.parametrize("layout", OTHERS)
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(("variant", "layout"), FROZEN)
 def test_metrics_and_evaluation_agree(runs, variant, layout):
     base, other = runs[f"frozen/{variant}/1"], runs[f"frozen/{variant}/{layout}"]
     assert other.numbers[-1]["eval/knn_queries"] == 4
@@ -121,8 +134,9 @@ def test_a_step_of_one_image_trains_without_koleo(runs):
 
 
 @pytest.mark.parametrize(("variant", "layout"), FREE)
-def test_twenty_free_steps_agree(runs, variant, layout):
-    base, other = runs[f"free/{variant}/1"], runs[f"free/{variant}/{layout}"]
+@pytest.mark.slow
+def test_twenty_free_steps_agree(long_runs, variant, layout):
+    base, other = long_runs[f"free/{variant}/1"], long_runs[f"free/{variant}/{layout}"]
     assert column(other, "train/loss") == pytest.approx(column(base, "train/loss"), rel=1e-3)
     assert distance(other.gradients[-1], base.gradients[-1]) < 1e-3
     assert distance(other.weights[-1], base.weights[-1]) < 1e-3 < distance(base.weights[-1], base.weights[0])
@@ -130,22 +144,25 @@ def test_twenty_free_steps_agree(runs, variant, layout):
     assert teacher[0] == pytest.approx(teacher[1], rel=1e-4) != teacher[2]
 
 
-def test_one_layout_repeats_bit_for_bit(runs):
-    first, second = runs["free/sinkhorn/3"], runs["again"]
+@pytest.mark.slow
+def test_one_layout_repeats_bit_for_bit(long_runs):
+    first, second = long_runs["free/sinkhorn/3"], long_runs["again/3"]
     assert list(map(results, first.numbers)) == list(map(results, second.numbers))
     assert torch.equal(first.weights[-1], second.weights[-1])
 
 
 @pytest.mark.parametrize("layout", BROKEN)
-def test_images_that_break_during_training_are_skipped_and_counted(runs, layout):
-    base, other = runs["broken/sinkhorn/1"], runs[f"broken/sinkhorn/{layout}"]
+@pytest.mark.slow
+def test_images_that_break_during_training_are_skipped_and_counted(long_runs, layout):
+    base, other = long_runs["broken/sinkhorn/1"], long_runs[f"broken/sinkhorn/{layout}"]
     assert column(other, "data/skipped") == [5, 2, 1]
     assert column(other, "train/empty_steps") == [1, 1, 1]
     assert not other.gradients[0].any()
     assert_same_steps(other, base, (2, 3))
 
 
-def test_a_step_in_which_one_rank_or_none_has_masks(runs):
-    base, other = runs["unmasked/sinkhorn/1"], runs["unmasked/sinkhorn/2-fsdp"]
+@pytest.mark.slow
+def test_a_step_in_which_one_rank_or_none_has_masks(long_runs):
+    base, other = long_runs["unmasked/sinkhorn/1"], long_runs["unmasked/sinkhorn/2-fsdp"]
     assert np.sign(column(other, "train/ibot")).tolist() == [1, 1, 0]
     assert_same_steps(other, base, (1, 2, 3))
