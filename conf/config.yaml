@@ -60,6 +60,17 @@ observers: {} # your own, by name: +observers.NAME._target_=module.Class
 
 hydra:
   output_subdir: null
+  help:
+    app_name: Lockstep
+    header: |-
+      Train with Lockstep. Flags go before the overrides.
+
+        harness train loss=sft data.path=chats.jsonl           on every accelerator, or two CPU ranks
+        torchrun --nproc-per-node 2 harness/train.py loss=dpo  on ranks of your choice
+        harness train -m loss=dspark,domino seed=0,1           a sweep
+        harness train resume=RUN                               continue a run
+        harness train --help loss=ibot                         the keys of another loss
+    footer: "conf/ has a comment on every key. --hydra-help lists Hydra's flags."
   job:
     name: train
     chdir: false

@@ -1,6 +1,7 @@
 """The `harness` command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from pkgutil import resolve_name
@@ -22,9 +23,13 @@ _COMMANDS = {
     "compare": ("compare:main", "say whether one set of runs is faster than another"),
     "dashboard": ("dashboard:main", "build a W&B workspace for your runs"),
 }
+_TAKE_OVERRIDES = ("train", "verify", "data", "regenerate")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    if argv is None and sys.argv[1:2] == ["-sc"]:
+        _complete()
+        return
     parser = argparse.ArgumentParser(
         prog="harness",
         description="Lockstep, a training harness that gives the same answer on any number of ranks.",
@@ -44,3 +49,16 @@ def main(argv: Sequence[str] | None = None) -> None:
         refuse(error)
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _complete() -> None:
+    """Hydra's shell completion, which expects overrides right after the program's name."""
+    if sys.argv[-1].startswith("query="):
+        _, _, rest = os.environ.get("COMP_LINE", "").lstrip().partition(" ")
+        command, has_ended, overrides = rest.lstrip().partition(" ")
+        if not has_ended:
+            print(*(name for name in _COMMANDS if name.startswith(command)))
+        if not has_ended or command not in _TAKE_OVERRIDES:
+            return
+        os.environ["COMP_LINE"] = f"harness {overrides}"
+    resolve_name("harness.run.launch:main")()

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.cli import options as shared
+from harness.ranks import warm_up
 
 FORMAT_VERSION = 1
 
@@ -28,6 +29,7 @@ def main(arguments: list[str]) -> None:
     shared.add_overrides(parser, "loss=dpo model=tiny")
     options = parser.parse_intermixed_args(arguments)
     settings = shared.compose_settings(options)
+    warm_up()
 
     from harness.verify.session import verify
     from harness.verify.trial import Brief

@@ -58,15 +58,16 @@ class WandbRun(Observer):
         self.next_steps: dict[str, str] = {}
 
     def __enter__(self) -> Self:
-        from wandb.errors import Error
+        import wandb
 
         earlier_parts = sorted(self._folder.glob(f"wandb/*run-*-{self._identity.id}"))
         try:
             self._start()
-        except Error as error:
+        except wandb.errors.Error as error:
             if self._mode != "online":
                 raise
             log.warning("W&B could not start online, so this run is recorded offline: %s", error)
+            wandb.teardown()  # its service would take the run's id to be in use
             self._mode = "offline"
             self._start()
         self.next_steps = self._next_steps(has_parts=bool(earlier_parts))
@@ -105,8 +106,8 @@ class WandbRun(Observer):
                 self._run.log_artifact(str(self._folder / "export"), name=f"model-{self._identity.id}", type="model")
             self._run.finish(exit_code=int(record))
         except Exception as error:  # a timeout, or its service has died; training goes on either way
-            files = shlex.quote(shown_path(self._files))
-            log.warning("W&B has not got all of this run (%s). Later, try: wandb sync %s", error, files)
+            cause, files = str(error).partition("\n")[0], shlex.quote(shown_path(self._files))
+            log.warning("W&B has not got all of this run (%s). Later, try: wandb sync %s", cause, files)
 
     def _send(self, record: StepRecord) -> None:
         import wandb

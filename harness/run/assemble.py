@@ -29,6 +29,7 @@ def prepare_data(config: Config, world: World) -> Workshop:
     source = ModelSource(config.model)
     collator = config.loss.build_collator(config.collator, source)
     dtype = DTYPES[precision(config, world.device)]
+    check_memory(config, source, world, dtype)
     splits = config.load_data(source)
 
     def feed(dataset: Dataset[Any], *, shuffle: bool) -> Feed:
@@ -52,7 +53,6 @@ def prepare_data(config: Config, world: World) -> Workshop:
 
 def build_trainer(config: Config, workshop: Workshop) -> Trainer:
     world = workshop.world
-    check_memory(config, workshop.source, world, workshop.dtype)
     torch.manual_seed(config.seed)  # every rank starts from the same weights
     loss = config.loss.build(workshop)
     world.meet("loading the model")

@@ -1,6 +1,7 @@
 """From overrides to a checked config, without torch, and with Hydra's errors put in plain words."""
 
 import itertools
+import math
 import os
 import re
 import sys
@@ -164,7 +165,14 @@ def resolve(composed: DictConfig) -> Plain:
     except InterpolationResolutionError as error:
         _, ours, message = str(error).partition("UserError raised while resolving interpolation: ")
         raise UserError(message.partition("\n")[0] if ours else f"The config does not resolve: {error}") from error
-    return plain
+    return _with_nan_as_text(plain)
+
+
+def _with_nan_as_text(node: Any) -> Any:
+    """Hydra reads `diag.fault.kind=nan` as a number. No key takes that number, and it would never equal itself."""
+    if isinstance(node, dict):
+        return {key: _with_nan_as_text(value) for key, value in node.items()}
+    return "nan" if isinstance(node, float) and math.isnan(node) else node
 
 
 def _expand_sweep(overrides: Sequence[str]) -> list[list[str]]:

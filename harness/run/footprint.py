@@ -25,7 +25,9 @@ def check_memory(config: Config, source: ModelSource, world: World, dtype: torch
     """Activations are left out, so what is refused can never fit. All ranks decide alike."""
     if not isinstance(config.loss, Sized):
         return
-    sizes, room = config.loss.sizes(source), min(world.gather(memory_per_rank(world.device)))
+    sizes = config.loss.sizes(source)
+    world.meet("reading the model's config")
+    room = min(world.gather(memory_per_rank(world.device)))
     trained, frozen = _TRAINING * sizes.trained + _WEIGHT * sizes.averaged, dtype.itemsize * sizes.frozen
     shards = world.size if config.parallel.kind == "fsdp" else 1
     if trained / shards + frozen <= room:

@@ -114,7 +114,7 @@ class _Job:
         all_autoload = world.gather(own_autoload)
         stamp = f"{redact(shlex.join([sys.argv[0], *self.order.overrides]))} commit={self.commit or 'unknown'}"
         return [
-            *diagnostics(config.diag, Watched(trainer, self.folder, self.machines, stamp, line, config.train.compile)),
+            *diagnostics(config.diag, Watched(trainer, self.folder, self.machines, stamp, line)),
             Drill(config.diag.fault, trainer, self.folder.path),
             *(own.build(world, self.folder.path) for own in config.observers.values()),
             *(self.narrator.reports(trainer.steps, trainer.done, all_autoload) if self.narrator else ()),

@@ -42,6 +42,7 @@ def join_world(config: TrainConfig, job: int) -> Iterator[World]:
     device, size = _claim_device(config.device), _size()
     if size == 1:
         yield World(device=device)
+        gc.collect()
         return
     rank, timeout = int(os.environ["RANK"]), timedelta(seconds=config.timeout)
     store = _fresh_store(job, rank, size, timeout)

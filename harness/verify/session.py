@@ -1,11 +1,9 @@
-"""Runs the reference in this process and the other layouts under torchrun, up to the first that differs."""
+"""Runs the reference in this process and the other layouts on ranks of their own, up to the first that differs."""
 
 import dataclasses
 import gc
 import json
 import os
-import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,11 +11,12 @@ from typing import Any
 
 import torch
 
+from harness.ranks import LocalRanks
 from harness.report.metrics_file import read_rows
 from harness.run.rendezvous import device_type
 from harness.verify.layouts import ALONE, RANKS, REFERENCE, SPREAD
 from harness.verify.trial import Brief, Trial
-from harness.verify.worker import RESULTS, check
+from harness.verify.worker import RESULTS, check, work
 from harness.world import World
 
 _SLOWEST_RANK = 3.0  # a rank with fewer threads, and a share of the cores, against the whole reference
@@ -47,23 +46,20 @@ def verify(brief: Brief, folder: Path) -> Iterator[dict[str, Any]]:
 
 
 def _on_several_ranks(folder: Path) -> Iterator[dict[str, Any]]:
-    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={RANKS}"]
-    command = [sys.executable, "-m", "torch.distributed.run", *options, "-m", "harness.verify.worker", str(folder)]
-    threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // RANKS))}
-    results: list[dict[str, Any]] = []
-    with (folder / "output.log").open("w+", errors="replace") as output:
-        with subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | threads) as launcher:
-            is_running = True
-            while is_running:
-                time.sleep(0.2)
-                is_running = launcher.poll() is None
-                for result in list(read_rows(folder / RESULTS))[len(results) :]:
-                    del result["version"]
-                    results.append(result)
-                    yield result
-        if len(results) < len(SPREAD) and not any("kind" in result for result in results):
-            output.seek(0)
-            yield {"layout": SPREAD[len(results)].name, **_why_it_ended(folder, output.read())}
+    output, results = folder / "output.log", list[dict[str, Any]]()
+    variables = os.environ | {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // RANKS))}
+
+    def news() -> list[dict[str, Any]]:
+        rows = list(read_rows(folder / RESULTS))[len(results) :]
+        results.extend(rows)
+        return [{name: value for name, value in row.items() if name != "version"} for row in rows]
+
+    with LocalRanks(RANKS, work, folder, output=(output, output), variables=variables) as ranks:
+        while not ranks.wait(seconds=0.2):
+            yield from news()
+    yield from news()
+    if len(results) < len(SPREAD) and not any("kind" in result for result in results):
+        yield {"layout": SPREAD[len(results)].name, **_why_it_ended(folder, output.read_text(errors="replace"))}
 
 
 def _why_it_ended(folder: Path, output: str) -> dict[str, Any]:
@@ -73,5 +69,4 @@ def _why_it_ended(folder: Path, output: str) -> dict[str, Any]:
     if "op.preamble.length" in output or "op.nbytes" in output:  # gloo aborts the process
         cause = "The ranks met in collectives of different sizes: one left a collective out, or sized it by its rows."
         return {"kind": "collective", "message": cause}
-    own_words = output.partition("torch/distributed/run.py")[0]
-    return {"kind": "crash", "message": f"The ranks ended without a result. Their last words:\n{own_words[-3000:]}"}
+    return {"kind": "crash", "message": f"The ranks ended without a result. Their last words:\n{output[-3000:]}"}

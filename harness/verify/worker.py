@@ -3,7 +3,6 @@
 import gc
 import json
 import os
-import sys
 import traceback
 from contextlib import closing
 from pathlib import Path
@@ -51,7 +50,7 @@ def _departure(error: Exception, layout: Layout, rank: int, step: int) -> dict[s
     return {"step": step, "kind": "rank", "rank": rank, "message": f"{message.rstrip('.')}.{left}"}
 
 
-def main(folder: Path) -> None:
+def work(folder: Path) -> None:
     brief = Brief.load(folder)
     Composer(config_dir=brief.config_dir).let_targets_import()
     limits = WatchdogConfig(enabled=True, timeout=brief.timeout, patience=_PATIENCE_SECONDS)
@@ -66,13 +65,9 @@ def main(folder: Path) -> None:
             if result.get("kind") == "rank":
                 if world.announce_failure(json.dumps(result)):
                     results.write(result)
-                os._exit(1)  # the peers are in a collective, and torchrun ends them
+                os._exit(1)  # the peers are in a collective, which this breaks
             if world.is_main:
                 results.write(result)
             if "kind" in result:
                 break
             gc.collect()
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -126,6 +127,20 @@ def test_a_non_finite_term_stops_the_run_before_the_update():
     with pytest.raises(UserError, match=r"term 'examples' is inf on rank 0, with examples \[.*\], at step 1"):
         trainer_for(loss).fit([])
     assert torch.equal(loss.student.weight, Distilled().student.weight)
+
+
+def test_a_gradient_that_alone_is_not_finite_is_traced_to_its_parameter_and_skipped():
+    class Steep(Distilled):
+        def forward(self, inputs):
+            terms, metrics = super().forward(inputs)
+            return Output({**terms, "examples": terms["examples"] + (self.head.bias * 0).sqrt().sum()}, metrics)
+
+    loss, history = Steep(), []
+    trainer = dataclasses.replace(trainer_for(loss), skip_limit=3)
+    trainer.fit([SimpleNamespace(on_step=history.append)])
+    assert "gradient of head.bias is not finite on rank 0, with examples" in history[1].alerts[0]
+    assert history[-1].numbers["train/skipped_steps"] == 3
+    assert_close(loss.state_dict(), Distilled().state_dict(), rtol=0, atol=0)
 
 
 def test_the_model_is_exported_before_a_last_evaluation_that_may_fail():

@@ -1,56 +1,26 @@
 """Choosing W&B's mode, and going online against a loopback stand-in for its server."""
 
-import gzip
+import dataclasses
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import re
+import sys
 
 import pytest
-import wandb
 
+from harness.cli.main import main
 from harness.engine.observer import StepRecord
 from harness.errors import UserError
 from harness.report.config import WandbConfig
-from harness.report.wandb_run import WandbRun, choose_mode
+from harness.report.wandb_mode import choose_mode
+from harness.report.wandb_run import Identity, WandbRun
+from tests.support.launch import environment, run, wandb_records
 
 KEY = "k" * 40
+IDENTITY = Identity("abc123", "name", None, "sft", {"seed": 4242})
 
 
 def config(mode="auto", timeout=30):
-    return WandbConfig(mode, "project", None, [], timeout, pictures=False)
-
-
-class Server(BaseHTTPRequestHandler):
-    def do_POST(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        self.server.bodies.append((gzip.decompress(body) if body[:2] == b"\x1f\x8b" else body).decode(errors="replace"))
-        run = {"id": "1", "name": "run", "displayName": "run", "project": {"name": "project", "entity": {"name": "me"}}}
-        operation = self.server.bodies[-1]
-        data = {"upsertBucket": {"bucket": run}} if "UpsertBucket" in operation else {}
-        if "CreateRunFiles" in operation:
-            data = {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": []}}
-        reply = json.dumps({"data": data}).encode()
-        self.send_response(self.server.status)
-        self.send_header("Content-Length", str(len(reply)))
-        self.end_headers()
-        self.wfile.write(reply)
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def server(monkeypatch, tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Server) as server:
-        server.bodies, server.status = [], 200
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
-        monkeypatch.delenv("WANDB_MODE")
-        wandb.teardown()
-        yield server
-        wandb.teardown()
-        server.shutdown()
+    return WandbConfig(mode, "project", None, [], timeout, pictures=False, artifact=False)
 
 
 def test_without_credentials_it_is_offline_and_never_prompts(server):
@@ -73,7 +43,7 @@ def test_auto_obeys_the_environment(server, monkeypatch, mode):
 
 
 def log_one_step(folder, settings):
-    with WandbRun(settings, choose_mode(settings), folder, "name", None, {"seed": 4242}) as run:
+    with WandbRun(settings, choose_mode(settings), folder, IDENTITY) as run:
         run.on_step(StepRecord({"train/loss": 0.625}, step=1))
     return run.next_steps
 
@@ -90,3 +60,47 @@ def test_a_server_that_is_down_means_offline(server, monkeypatch, tmp_path, capl
     server.status = 503
     assert "wandb sync" in log_one_step(tmp_path, config(timeout=1))["Upload to W&B"]
     assert "recorded offline" in caplog.text
+
+
+def test_an_outage_in_mid_run_neither_stops_it_nor_holds_its_end(server, monkeypatch, tmp_path, caplog):
+    monkeypatch.setenv("WANDB_API_KEY", KEY)
+    with WandbRun(config(timeout=4), "online", tmp_path, IDENTITY) as run:
+        server.status = 503
+        for step in range(1, 200):
+            run.on_step(StepRecord({"train/loss": 1 / step}, step=step))
+    assert re.search(r"W&B has not got all of this run .* wandb sync .*run-", caplog.text)
+
+
+def test_an_offline_run_syncs(server, monkeypatch, tmp_path):
+    upload = log_one_step(tmp_path, config("offline"))["Upload to W&B"]
+    assert server.bodies == []
+    run([sys.executable, "-m", *upload.split()], env=environment(WANDB_API_KEY=KEY))
+    assert any("UpsertBucket" in body and "4242" in body for body in server.bodies)
+    assert any("wandb-history" in body and "0.625" in body for body in server.bodies)
+
+
+def test_summaries_are_the_best_values_and_the_export_is_an_artifact_on_request(server, tmp_path):
+    (tmp_path / "export").mkdir()
+    (tmp_path / "export" / "model.safetensors").write_bytes(b"weights")
+    with WandbRun(dataclasses.replace(config(), artifact=True), "offline", tmp_path, IDENTITY) as logged:
+        logged.best["eval/own"] = "max"
+        for step, value in enumerate([0.5, 0.25, 0.75, 0.375]):
+            logged.on_step(StepRecord(dict.fromkeys(["eval/loss", "eval/knn_accuracy", "eval/own"], value), step=step))
+    _, records = wandb_records(tmp_path)
+    metrics = {record["metric"].get("name"): record["metric"] for record in records if "metric" in record}
+    best = {name: list(metric["summary"]) for name, metric in metrics.items() if metric.get("summary")}
+    assert best == {"eval/loss": ["min"], "eval/knn_accuracy": ["max"], "eval/own": ["max"]}
+    assert {metrics[name]["step_metric"] for name in best} == {"step"}
+    (artifact,) = (record["artifact"] for record in records if "artifact" in record)
+    assert (artifact["name"], "model.safetensors" in json.dumps(artifact)) == ("model-abc123", True)
+
+
+def test_the_dashboard_is_saved_to_the_account(server, monkeypatch, capsys):
+    with pytest.raises(SystemExit):
+        main(["dashboard"])
+    assert "wandb login" in capsys.readouterr().err
+    command = [sys.executable, "-c", "from harness.cli.main import main; main()", "dashboard", "--loss", "dpo"]
+    assert "/me/lockstep?nw=" in run(command, env=environment(WANDB_API_KEY=KEY)).stdout
+    (view,) = (json.loads(body)["variables"] for body in server.bodies if "upsertView" in body)
+    names = [section["name"] for section in json.loads(view["spec"])["section"]["panelBankConfig"]["sections"]]
+    assert names[:5] == ["Training", "Evaluation: DPO", "Throughput", "Ranks", "Environment"]

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.launch import OWN, TRAIN, read_lines, run, run_json, torchrun_command, wandb_records
 
+pytestmark = pytest.mark.slow  # six launches
 JOBS = list(itertools.product(("hang", "kill", "crash", "nan"), (0, 1)))
 FATAL = JOBS[:6]
 

@@ -4,7 +4,6 @@ import json
 import re
 import signal
 import subprocess
-import sys
 import time
 
 import pytest
@@ -18,6 +17,7 @@ from tests.support.launch import (
     read_lines,
     run,
     run_json,
+    run_ranks,
     stand_in_torch_npu,
     torchrun_command,
     wandb_records,
@@ -201,8 +201,7 @@ def test_a_typo_is_printed_once(tmp_path):
 
 def test_a_broken_record_stops_all_ranks_with_one_message(tmp_path):
     (tmp_path / "data.jsonl").write_text('{"text": "fine"}\n{"text": {"a": 5}}\n')
-    command = torchrun_command(2, TRAIN, "model=tiny", "data.path=data.jsonl", "hydra.run.dir=run")
-    done = run(command, cwd=tmp_path, check=False)
+    done = run_ranks(2, TRAIN, "model=tiny", "data.path=data.jsonl", "hydra.run.dir=run", cwd=tmp_path, check=False)
     assert done.returncode != 0
     assert len(re.findall(r"Error: data\.jsonl.*line 2.*text", done.stderr)) == 1
     assert "harness/run" not in done.stderr
@@ -232,9 +231,8 @@ def test_a_signal_to_the_launcher_leaves_a_saved_run_with_its_records_closed(tmp
 
 def test_diagnostics_leave_the_weights_bit_identical(tmp_path):
     small = ["model=tiny", "loss=sft", "train.steps=4", "data.eval_fraction=0", "wandb.mode=disabled"]
-    run(
-        [sys.executable, TRAIN, "-m", "diag=basic,minimal", *small, "diag.straggler.interval=2", "hydra.sweep.dir=."],
-        cwd=tmp_path,
+    run_ranks(
+        1, TRAIN, "-m", "diag=basic,minimal", *small, "diag.straggler.interval=2", "hydra.sweep.dir=.", cwd=tmp_path
     )
     basic, minimal = ((tmp_path / job / "export" / "model.safetensors").read_bytes() for job in "01")
     assert basic == minimal

@@ -130,7 +130,7 @@ def test_metadata_builds_nothing_but_torchs_own_records(tmp_path):
 
 
 def test_the_last_few_and_the_best_are_kept(train, tmp_path):
-    train(*OWN, *SMALL, "checkpoint.every=1", "eval.every=1", "optim.lr=3", "optim.schedule=constant")
+    train(*OWN, *SMALL, "checkpoint.every=1", "eval.every=1", "optim.lr=20", "optim.warmup=8")
     held_out = {row["step"]: row["eval/loss"] for row in read_lines(tmp_path / "run/metrics.jsonl")[1:]}
     best = min(held_out, key=held_out.get)
     assert best < 7
@@ -168,6 +168,7 @@ def test_too_many_non_finite_steps_end_the_run(train, tmp_path):
     assert "at step 3. Training stopped" in run_json(tmp_path / "run")["error"]
 
 
+@pytest.mark.slow
 def test_rerun_says_what_differs_and_whether_the_losses_matched(train, tmp_path, capsys):
     write_lines(tmp_path / "a.jsonl", [{"text": f"Line {number} of them."} for number in range(30)])
     train("--config-dir", OWN_CONF, "loss=bigram", "model=tiny", "data.path=a.jsonl", *SMALL)
@@ -189,7 +190,7 @@ def test_rerun_says_what_differs_and_whether_the_losses_matched(train, tmp_path,
 
 def test_a_live_jobs_folder_is_refused_and_a_dead_ones_taken_over(train, tmp_path):
     train(*OWN, *SMALL, "train.stop_after=3")
-    hold = "import fcntl, time; f = open('run/.lock', 'a'); fcntl.lockf(f, fcntl.LOCK_EX); print(flush=True); time.sleep(99)"
+    hold = "import fcntl, time; fcntl.lockf(f := open('run/.lock', 'a'), 2); print(flush=True); time.sleep(99)"
     with subprocess.Popen([sys.executable, "-c", hold], stdout=subprocess.PIPE) as live:
         live.stdout.readline()
         before = contents(tmp_path / "run")

@@ -3,14 +3,13 @@
 import itertools
 import json
 import shutil
-import sys
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from harness.cli.main import main
-from tests.support.launch import TRAIN, read_lines, run, run_json, torchrun_command
+from tests.support.launch import TRAIN, read_lines, run_json, run_ranks
 
 LOSSES = ("dspark", "sft", "dpo", "ibot")
 JOBS = list(itertools.product(LOSSES, ("ddp", "fsdp")))
@@ -19,8 +18,7 @@ COMMON = ["model=tiny", "train.steps=4", "checkpoint.every=2", "loader.batch_siz
 
 def sweep(folder, ranks, parallel):
     options = [f"loss={','.join(LOSSES)}", f"parallel={parallel}", "wandb.mode=disabled", f"hydra.sweep.dir={folder}"]
-    arguments = [TRAIN, "-m", *COMMON, *options]
-    run(torchrun_command(ranks, *arguments) if ranks > 1 else [sys.executable, *arguments], cwd=folder.parent)
+    run_ranks(ranks, TRAIN, "-m", *COMMON, *options, cwd=folder.parent)
     return folder
 
 

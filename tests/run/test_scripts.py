@@ -1,7 +1,10 @@
-"""scripts/setup, with a stand-in for Python and pip, and scripts/run for real."""
+"""scripts/setup, with a stand-in for Python and pip, scripts/run for real, and the package once installed."""
 
 import json
 import shutil
+import sys
+import sysconfig
+from pathlib import Path
 
 import pytest
 
@@ -63,3 +66,56 @@ def test_scripts_run_trains_a_real_draft_from_another_folder(tmp_path):
     assert len(record["model"]["revision"]) == 40
     assert rows[-1]["eval/loss"] < 0.8 * rows[0]["eval/loss"]
     assert folder.name in output
+
+
+@pytest.mark.parametrize(
+    ("line", "offered"),
+    [
+        ("harness ve", "verify"),
+        ("harness train loss=dsp", "loss=dspark"),
+        ("harness verify loss=dpo loss.bet", "loss.beta="),
+    ],
+)
+def test_tab_completion(line, offered):
+    script = f"""
+        eval "$(harness -sc install=bash)"
+        COMP_LINE='{line}' COMP_POINT={len(line)} COMP_CWORD={line.count(" ")}
+        hydra_bash_completion; echo "${{COMPREPLY[@]}}"
+    """
+    path = f"{Path(sys.executable).parent}:{environment()['PATH']}"
+    assert run(["bash", "-c", script], env=environment(PATH=path)).stdout.split() == [offered]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_the_installed_package_trains_from_another_folder(way, tmp_path):
+    """Into a new environment, which borrows only the dependencies from this one."""
+    source, venv, elsewhere = tmp_path / "source", tmp_path / "venv", tmp_path / "elsewhere"
+    for name in ("harness", "conf"):
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, source / name)
+    run([sys.executable, "-m", "venv", "--without-pip", venv])
+    (packages,) = venv.glob("lib/*/site-packages")
+    pip = [sys.executable, "-m", "pip", "--python", venv / "bin" / "python"]
+    if way == "wheel":
+        run([sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, source])
+        (requirement,) = tmp_path.glob("*.whl")
+    else:
+        git = ["git", "-C", source, "-c", "user.name=a", "-c", "user.email=a@example.org"]
+        for command in (["init"], ["add", "."], ["commit", "-m", "all"]):
+            run([*git, *command])
+        requirement = f"git+{source.as_uri()}"
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    env = {name: value for name, value in environment().items() if name != "PYTHONPATH"}
+    run([*pip, "install", "--no-deps", "--no-build-isolation", "--ignore-installed", requirement], env=env)
+    shutil.rmtree(source)
+
+    elsewhere.mkdir()
+    job = ["loss=dspark", "diag.straggler.interval=5", "model=tiny", "train.steps=10", "data.eval_max_examples=4"]
+    run([venv / "bin" / "harness", "train", *job], cwd=elsewhere, env=env)
+    (folder,) = elsewhere.glob("outputs/*/*")
+    record = json.loads((folder / "run.json").read_text())
+    assert (record["status"], record["world_size"], record["commit"]) == ("finished", 2, None)
+    assert record["command"][0].startswith(str(packages))
+    assert (folder / "report.html").exists()

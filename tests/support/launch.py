@@ -1,10 +1,16 @@
-"""Real processes under torchrun."""
+"""Real processes: under torchrun, or forked where the launcher is not what is tested."""
 
+import atexit
 import json
 import os
+import runpy
 import subprocess
 import sys
+import tempfile
+import time
 from pathlib import Path
+
+from harness.ranks import LocalRanks
 
 ROOT = Path(__file__).parents[2]
 TRAIN = str(ROOT / "harness" / "train.py")
@@ -34,6 +40,29 @@ def run(command, *, cwd=None, env=None, check=True):
     )
     assert not (check and done.returncode), done.stdout + done.stderr
     return done
+
+
+def run_ranks(ranks, *arguments, cwd=None, check=True):
+    """Like `run(torchrun_command(ranks, ...))` without torchrun's options, but it starts in a moment."""
+    with tempfile.TemporaryDirectory() as folder:
+        output, deadline = (Path(folder, "out"), Path(folder, "err")), time.monotonic() + TIMEOUT
+        arguments = list(map(str, arguments))
+        with LocalRanks(ranks, _as_main, arguments, cwd or Path.cwd(), output=output, variables=environment()) as local:
+            while not local.wait(seconds=1):
+                assert time.monotonic() < deadline, output[1].read_text()
+        code = max(abs(process.exitcode) for process in local.processes)
+        done = subprocess.CompletedProcess(arguments, code, *(path.read_text() for path in output))
+    assert not (check and done.returncode), done.stdout + done.stderr
+    return done
+
+
+def _as_main(arguments, cwd):
+    os.chdir(cwd)
+    sys.argv = arguments[arguments[0] == "-m" :]
+    try:
+        (runpy.run_module if arguments[0] == "-m" else runpy.run_path)(sys.argv[0], run_name="__main__")
+    finally:
+        atexit._run_exitfuncs()  # which multiprocessing skips; W&B's service ends there
 
 
 def read_lines(path):

@@ -17,7 +17,7 @@ from harness.run.config import Config
 from harness.run.rendezvous import join_world
 from harness.schema import parse
 from harness.world import World
-from tests.support.launch import run, torchrun_command
+from tests.support.launch import run_ranks
 
 
 def settings_of(*overrides):
@@ -59,7 +59,7 @@ def train_all(scenarios, ranks, folder):
     if ranks == 1:
         return {name: train(settings) for name, settings in scenarios.items()}
     (folder / "scenarios.json").write_text(json.dumps(scenarios))
-    run(torchrun_command(ranks, "-m", "tests.support.scenarios", folder))
+    run_ranks(ranks, "-m", "tests.support.scenarios", folder)
     return {name: History(**fields) for name, fields in torch.load(folder / "histories.pt").items()}
 
 
