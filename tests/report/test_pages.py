@@ -109,7 +109,7 @@ def test_a_runs_page(browser, tmp_path):
     starts = [f"Failed after step 40. rank 1: {HOSTILE}", "The watchdog reported: Rank 1 is stuck."]
     starts += [
         f"Straggler: rank 1 on {HOSTILE} gets its data late.",
-        "1 step(s) were skipped.",
+        "Skipped steps: 1.",
         "Resumed after step 20",
     ]
     assert [verdict[: len(start)] for verdict, start in zip(verdicts, starts, strict=True)] == starts

@@ -13,7 +13,7 @@ FORMAT_VERSION = 1
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _PHASE = re.compile(
     r"(bind|step)\s+phase=(\S+)\s+start_ns=-?\d+\s+dur_ns=(\d+)(?![.,]\d|\d)"
-    r"((?:[ \t]+\w+=(?:(?!(?:bind|step) phase=)[^\s\[])*)*)",  # attributes, up to where another rank's line may have run in
+    r"((?:[ \t]+\w+=(?:(?!(?:bind|step) phase=)[^\s\[])*)*)",  # attributes, until another line runs in
     re.ASCII,
 )
 _ATTRIBUTE = re.compile(r"\b(rank|step|traced)=(\d{1,18})\b", re.ASCII)

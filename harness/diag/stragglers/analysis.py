@@ -135,7 +135,7 @@ def _expected_compute(window: Window, peers: NDArray[np.bool_]) -> Grid:
     if heavy > light and heavy >= _WORK_SPREAD_FOR_A_SLOPE * light:
         slope = max(0.0, (np.median(compute[-third:]) - np.median(compute[:third])) / (heavy - light))
         fixed, usual = np.median(compute - slope * work), np.median(work)
-        # A slope from noisy, similar steps says little of very different work. The device gets the benefit of the doubt.
+        # A slope from noisy, similar steps says little of very different work. The doubt favours the device.
         scatter = _SIGMA_PER_MAD * np.median(np.abs(compute - fixed - slope * work))
         doubt = _SLOPE_SIGMAS * scatter * math.sqrt(math.pi / third) / (heavy - light)
         return fixed + slope * window.work + doubt * np.abs(window.work - usual)

@@ -42,7 +42,7 @@ def _view(sample: Sample) -> dict[str, Any]:
     ns, live = np.array(sample.timeline, dtype=np.float64).T
     curves = {"live": Curve(ns / 1e6, live)}
     chart = line_chart(
-        "Bytes live, by milliseconds into the step",
+        "Bytes live at each scope's edges and peak, by milliseconds",
         curves,
         width=1100,
         height=230,

@@ -37,7 +37,7 @@ def verdicts(run: Evidence, stragglers: Stragglers) -> list[Verdict]:
     """The ending first, then the worst."""
     diag = run.folder / "diag"
     sources = [
-        (diag / "hang_report.json", _hang(diag / "hang_report.json")),
+        (diag / "hang_report.json", _hang(run, diag / "hang_report.json")),
         (diag / "stragglers.jsonl", _stragglers(run, stragglers)),
         (run.folder / "run.json", _record(run)),
         (diag / "rank*" / deps.DOCUMENT, _graph(diag)),
@@ -71,9 +71,10 @@ def _ending(run: Evidence) -> Verdict:
     return Verdict(TONES.get(status, "warn"), f"{status.capitalize()} after step {run.step:,}.", cause)
 
 
-def _hang(path: Path) -> Iterator[Verdict]:
+def _hang(run: Evidence, path: Path) -> Iterator[Verdict]:
     if path.exists():
-        yield Verdict("bad", "The watchdog reported:", read_document(path)["verdict"])
+        tone = "bad" if run.facts.get("status") == "failed" else "note"  # a resume may have got past it
+        yield Verdict(tone, "The watchdog reported:", read_document(path)["verdict"])
 
 
 def _stragglers(run: Evidence, found: Stragglers) -> Iterator[Verdict]:
@@ -95,9 +96,9 @@ def _stragglers(run: Evidence, found: Stragglers) -> Iterator[Verdict]:
 
 def _record(run: Evidence) -> Iterator[Verdict]:
     if skipped := run.last("train/skipped_steps"):
-        yield Verdict("warn", f"{skipped:,.0f} step(s) were skipped.", "Their loss or gradient was not finite.")
+        yield Verdict("warn", f"Skipped steps: {skipped:,.0f}.", "Their loss or gradient was not finite.")
     if empty := run.last("train/empty_steps"):
-        yield Verdict("warn", f"{empty:,.0f} step(s) had nothing to learn from.", "They changed no weight.")
+        yield Verdict("warn", f"Steps with nothing to learn from: {empty:,.0f}.", "They changed no weight.")
     if len({(each["effective"], each["torch_npu_loaded"]) for each in run.facts.get("autoload", [])}) > 1:
         yield Verdict("warn", "The ranks differ in their autoload state.")
     if warnings := run.facts.get("data", {}).get("warnings"):
