@@ -82,11 +82,14 @@ class TaskProgress(Listener):
 
 
 class TrainingProgress(Observer):
-    def __init__(self, console: Console, steps: int) -> None:
+    def __init__(self, console: Console, steps: int, quality: str) -> None:
+        """`quality` is the loss's own metric, shown beside the held-out loss."""
         self._console, self._steps = console, steps
         self._recent: dict[str, float] = {}  # smoothed
         self._first_step: int | None = None
-        self._held_out: list[float] = []
+        self._labels = {"eval/loss": "held-out loss"}
+        self._labels.setdefault(quality, quality.removeprefix("eval/"))
+        self._evaluations: dict[str, list[float]] = {metric: [] for metric in self._labels}
         self._empty_steps = 0
 
     def __enter__(self) -> "TrainingProgress":
@@ -100,9 +103,11 @@ class TrainingProgress(Observer):
             self._empty_steps = int(numbers["train/empty_steps"])
             self._first_step = self._first_step or record.step
             self._bar.update(record.step, self._status(record), urgent=record.step in (self._first_step, self._steps))
-        if "eval/loss" in numbers:
-            self._held_out.append(numbers["eval/loss"])
-            self._console.print(f"Step {record.step}: held-out loss {numbers['eval/loss']:.4f}.")
+        if measured := [metric for metric in self._evaluations if metric in numbers]:
+            for metric in measured:
+                self._evaluations[metric].append(numbers[metric])
+            words = ", ".join(f"{self._labels[metric]} {numbers[metric]:.4f}" for metric in measured)
+            self._console.print(f"Step {record.step}: {words}.")
         for note in record.notes:
             self._console.print(note)
         for alert in record.alerts:
@@ -114,8 +119,9 @@ class TrainingProgress(Observer):
     def summary(self) -> str:
         resumed = "" if self._first_step == 1 else " since the resume"
         words = f"Finished {self._steps} steps in {_clock(time.monotonic() - self._started)}{resumed}."
-        if len(self._held_out) > 1:
-            words += f" Held-out loss {self._held_out[0]:.4f} -> {self._held_out[-1]:.4f}."
+        for metric, values in self._evaluations.items():
+            if len(values) > 1:
+                words += f" {self._labels[metric].replace('held', 'Held')} {values[0]:.4f} -> {values[-1]:.4f}."
         if self._empty_steps:
             words += f" {self._empty_steps} steps had nothing to learn from and changed no weight."
         return words

@@ -58,12 +58,6 @@ class Config:
             return self.data.load(self.loss, source)
         return self.loss.load_data(self.data, source)
 
-    def check_resumable(self, done: int, steps: int) -> None:
-        if done > steps:
-            raise UserError(
-                f"The run has trained {done} steps, more than the {steps} now asked for. Raise train.steps."
-            )
-
     def check_paths(self) -> None:
         self.model.check_paths()
         self.data.check_paths()

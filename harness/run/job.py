@@ -16,7 +16,7 @@ from harness.engine.checkpoints.restore import newest_whole, restore
 from harness.engine.checkpoints.shelf import Shelf
 from harness.engine.observer import Observer
 from harness.engine.trainer import Trainer
-from harness.run import provenance
+from harness.run import provenance, resume
 from harness.run.assemble import build_trainer, prepare_data
 from harness.run.diagnostics import Watched, diagnostics
 from harness.run.failure import JobEndedError, describe, reporting_failure
@@ -96,7 +96,7 @@ class _Job:
         self.world.meet("checking the data")
         checkpoint = newest_whole(Shelf(self.folder.checkpoints), self.world) if self.resumes else None
         if checkpoint:
-            self.config.check_resumable(checkpoint.step, workshop.steps)
+            resume.check_length(self.folder, checkpoint.step, workshop.steps)
         trainer = build_trainer(self.config, workshop)
         if checkpoint:
             restore(trainer, checkpoint)

@@ -22,6 +22,7 @@ from harness.run.folder import RunFolder
 from harness.run.keeper import Keeper
 from harness.run.order import Order
 from harness.run.redact import redact
+from harness.run.rendezvous import launch_stamp
 from harness.run.settings import listed
 from harness.trace import listening
 from harness.world import World
@@ -46,7 +47,8 @@ class Narrator:
 
     def introduce(self, workshop: Workshop) -> None:
         config, splits, world = self._config, workshop.splits, self._world
-        counts = [f"{len(splits.train):,} to train on", f"{len(splits.eval):,} held out"]
+        held_out = splits.summary.get("eval_examples", len(splits.eval))
+        counts = [f"{len(splits.train):,} to train on", f"{held_out:,} held out"]
         counts += [f"{splits.summary[kind]:,} {kind}" for kind in ("truncated", "skipped") if splits.summary.get(kind)]
         source = config.data.path or splits.summary.get("source", "built in")
         fields = {
@@ -57,7 +59,7 @@ class Narrator:
         self._console.print(f"Lockstep: {config.loss.name} on {config.model.name}", style="bold")
         show_fields(self._console, redact(fields))
         _warn(splits.summary.get("warnings", []))
-        if config.resume == "auto" and not any(each.startswith("hydra.") for each in self._order.overrides):
+        if config.resume == "auto" and launch_stamp()["name"] in str(self._folder.path):
             _warn(["resume=auto continues in hydra.run.dir, which by default is new for each launch. Set it too."])
         _warn(idle_override_warnings(config, self._order.overrides))
         _warn(demo_size_warnings(config, self._order.settings, self._order.composer))
@@ -71,7 +73,7 @@ class Narrator:
         if self.keeper.resumes:
             words = f"Resuming after step {done}" if done else "Starting again, as no checkpoint had been saved"
             self._console.print(f"{words}, with {listed(self.keeper.changes)}." if self.keeper.changes else f"{words}.")
-        self._progress = TrainingProgress(self._console, steps)
+        self._progress = TrainingProgress(self._console, steps, self._config.loss.quality.metric)
         self._wandb = self._wandb_run()
         return [MetricsFile(self._folder.path), *filter(None, [self._wandb]), self._progress]
 

@@ -49,6 +49,8 @@ class Recorded:
     def of(
         cls, record: RunRecord, overrides: Sequence[str], composer: Composer, *, in_place: bool = False
     ) -> "Recorded":
+        if "overrides" not in record.facts:
+            raise UserError(f"The run in {record.path} ended before it recorded its command. Start it again.")
         composer = composer if composer != Composer() else Composer(**record.facts["composer"])
 
         own = [each for each in record.facts["overrides"] if not _key(each).startswith((*_OF_ONE_ATTEMPT, "hydra"))]

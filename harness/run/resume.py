@@ -43,6 +43,15 @@ def check_inputs(record: RunRecord, found: list[Change], revision: str, fingerpr
             )
 
 
+def check_length(folder: RunFolder, done: int, steps: int) -> None:
+    """Equal counts are a run that died while it closed its files."""
+    if done > steps or (done == steps and not folder.export.is_dir()):
+        raise UserError(
+            f"The run has trained {done} steps, and {steps} are now asked for. Raise train.steps, or take the "
+            f"model as it is with `harness export {folder.path}`."
+        )
+
+
 def rewind(folder: RunFolder, step: int) -> None:
     """Forget what was recorded after `step`, which will be trained again. From 0, its evaluation goes too."""
     last = step or -1

@@ -80,7 +80,7 @@ def test_one_unchanged_command_starts_continues_and_leaves_a_finished_run_alone(
         ("+loss.width=5", "loss.width (absent -> 5)"),
         ("data.count=41", "data.count (40 -> 41)"),
         ("loader.batch_size=3", "loader.batch_size (8 -> 3)"),
-        ("train.steps=2", "has trained 3 steps"),
+        ("train.steps=3", "has trained 3 steps"),
     ],
 )
 def test_changed_settings_are_refused_by_name_and_change_nothing(train, tmp_path, change, named):

@@ -1,0 +1,84 @@
+"""Every command, override, key and link that the docs show is real."""
+
+import functools
+import re
+import shlex
+
+import pytest
+
+from harness.errors import UserError
+from harness.run.compose import CONF, Composer
+from harness.run.config import Config
+from harness.schema import parse
+from tests.support.launch import ROOT
+
+PAGES = {page: page.read_text() for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+COMMAND = r"^\s*(?:scripts/run|(?:torchrun|python) .*harness/train\.py|harness (?:train|verify|data|regenerate)) (.+)"
+SECTIONS = "train|eval|optim|loss|data|loader|collator|model|diag|wandb|checkpoint"
+GROUPS = [path.name for path in CONF.iterdir() if path.is_dir()]
+FILES = (".py", ".json", ".jsonl", ".safetensors", ".yaml")
+REQUIRED = ["data.path=x", "model.name=x/y"]
+
+
+def found(pattern):
+    return sorted({each for text in PAGES.values() for each in re.findall(pattern, text.replace("\\\n", " "), re.M)})
+
+
+@functools.cache
+def configs():
+    return [
+        Composer().compose([choice])
+        for choice in [*(f"loss={name}" for name in Composer().choices("loss")), "loader=tokens"]
+    ]
+
+
+def has_key(node, key):
+    name, _, rest = key.partition(".")
+    return isinstance(node, dict) and name in node and (not rest or has_key(node[name], rest))
+
+
+@pytest.mark.parametrize("line", [line for line in found(COMMAND) if "METHOD" not in line and "resume=o" not in line])
+def test_commands_compose(line):
+    words = shlex.split(line, comments=True)
+    folder = str(ROOT / words[words.index("--config-dir") + 1]) if "--config-dir" in words else None
+    overrides = [word for word in words if "=" in word and not word.startswith("-")]
+    assert all(parse(Config, job) for job in Composer(config_dir=folder).jobs(overrides, sweep="-m" in words))
+
+
+@pytest.mark.parametrize("override", found(rf"`((?:(?:{SECTIONS})\.[a-z_.0-9]+|{'|'.join(GROUPS)})=[^`\sA-Z]+)`"))
+def test_overrides_in_the_text_compose(override):
+    errors = []
+    for loss in ["dspark", "ibot", "dpo", "domino", "dpace"]:
+        try:
+            Composer().compose([f"loss={loss}", *REQUIRED * override.startswith("experiment"), override])
+        except UserError as error:
+            errors.append(str(error))
+        else:
+            return
+    pytest.fail(errors[0])
+
+
+def test_keys_in_the_text_exist():
+    keys = [key for key in found(rf"`((?:{SECTIONS})\.[a-z_.0-9]*[a-z0-9])[`=]") if not key.endswith(FILES)]
+    assert len(keys) > 50
+    assert [key for key in keys if not any(has_key(config, key) for config in configs())] == []
+
+
+def test_links_lead_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    broken = []
+    for page, text in PAGES.items():
+        prose = re.sub(r"```.*?```|`[^`\n]*`", "", text, flags=re.S)
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)(?:#([^)]*))?\)", prose):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
+
+
+def test_the_example_in_the_docs_is_the_one_that_is_tested():
+    code = (ROOT / "examples" / "own" / "focal.py").read_text().split('"""\n\n', 1)[1]
+    assert code in PAGES[ROOT / "docs" / "own-code.md"]
