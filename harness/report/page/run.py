@@ -101,7 +101,9 @@ def _data(run: Evidence) -> dict[str, dict[str, Any]]:
     if (epoch := run.last("data/epoch")) is not None:
         trained["epochs begun"] = epoch + 1
     trained |= {f"{kind} steps": run.last(f"train/{kind}_steps") for kind in ("empty", "skipped") if trained}
-    source = {key: value for key, value in flattened(run.facts.get("data", {})).items() if key != "warnings"}
+    source = {
+        key: value for key, value in flattened(run.facts.get("data", {})).items() if key != "warnings" and value != {}
+    }
     source = {key: value if isinstance(value, int | float) else as_setting(value) for key, value in source.items()}
     return {title: facts for title, facts in (("As read", source), ("Trained on", trained)) if facts}
 
