@@ -23,13 +23,7 @@ from harness.run.assemble import build_trainer, prepare_data
 from harness.run.compose import load_config
 from harness.world import World
 
-SETTINGS = [
-    "loss=ibot",
-    "loss.head={prototypes:16384,hidden:2048,bottleneck:256}",
-    "model.vit={width:192,depth:4,heads:3,mlp_ratio:4,image_size:112}",
-    "loader.batch_size=16",
-    "loader.prefetch=0",
-]
+SETTINGS = ["loss=ibot", "loss.head.prototypes=16384", "model.vit.image_size=64", "loader.prefetch=0"]
 REPEATS = 5
 
 

@@ -11,6 +11,13 @@ from harness.losses.ibot.config import IbotConfig
 from harness.losses.ibot.sinkhorn import column_scales, sinkhorn
 from harness.world import World
 
+_FEWEST_ROWS = 128
+
+
+def rows_at_once(chunk_size: int | None, prototypes: Tensor, rows: int) -> int:
+    """A quarter of a vocabulary's chunk: the bottleneck is narrow, so fewer rows keep a product at full speed."""
+    return min(chunk_size or max(chunk_rows(None, prototypes) // 4, _FEWEST_ROWS), max(rows, 1))
+
 
 @dataclass(frozen=True)
 class LazyTargets:
@@ -59,7 +66,7 @@ class Sinkhorn(Balancer):
             if len(features) == 1:
                 logits = features[0] @ prototypes.T
                 return [sinkhorn(logits, temperature, self._iterations, group=world, overwrite=True)]
-            most = min(chunk_rows(self._chunk_size, prototypes), max(*map(len, features), 1))
+            most = rows_at_once(self._chunk_size, prototypes, max(map(len, features)))
             buffers = Buffers(most)
 
             def blocks() -> Iterator[Tensor]:

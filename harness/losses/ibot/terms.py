@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from harness.losses.chunks import Buffers, by_hand, chunk_rows, chunks, tiles, with_gradients
-from harness.losses.ibot.targets import Targets
+from harness.losses.chunks import Buffers, by_hand, chunks, tiles, with_gradients
+from harness.losses.ibot.targets import Targets, rows_at_once
 
 _KOLEO_EPSILON = 1e-8
 _NEIGHBOUR_ROWS = 1024
@@ -59,7 +59,7 @@ def _cross_entropy(
     features, prototypes = student
     learning = torch.is_grad_enabled()
     with by_hand(features):
-        most = min(chunk_rows(chunk_size, prototypes), max(len(features), 1))
+        most = rows_at_once(chunk_size, prototypes, len(features))
         buffers, cooled, losses = Buffers(most), features / temperature, torch.empty_like(weights)
         gradients = [torch.empty_like(features), torch.zeros_like(prototypes)] if learning else []
         for rows in chunks(len(features), most):
