@@ -12,6 +12,7 @@ import tempfile
 import threading
 import time
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -20,7 +21,7 @@ from rig import Rig, two_ranks
 from harness import trace
 from harness.data.loader import Share
 from harness.diag.watchdog.watch import Watchdog
-from harness.engine.observer import Observer
+from harness.engine.observer import Observer, StepRecord
 from harness.world import World
 
 STEP_SECONDS = 0.1
@@ -45,6 +46,20 @@ def timed_step(rig: Rig, number: int, share: Share, observers: list[Observer]) -
         return time.perf_counter() - began
 
 
+def hollow_step_seconds(record: StepRecord, observers: list[Observer], steps: int = 1000) -> float:
+    """A step's scopes and observers around no work at all: less true to life, but far less noisy."""
+    began = time.perf_counter()
+    for number in range(record.step + 1, record.step + steps + 1):
+        with trace.scope("step"):
+            for phase in ("data", "prepare", "forward", "backward", "optimizer"):
+                with trace.scope(phase), trace.scope("wait"):
+                    pass
+        hollow = replace(record, step=number, numbers=dict(record.numbers))
+        for observer in observers:
+            observer.on_step(hollow)
+    return (time.perf_counter() - began) / steps
+
+
 def thread_seconds(threads: set[threading.Thread]) -> float:
     return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident or 0)) for thread in threads)
 
@@ -56,7 +71,7 @@ def main() -> None:
     options = parser.parse_args()
     with two_ranks() as world, tempfile.TemporaryDirectory() as folder:
         rig = sized_rig(world, options.overrides)
-        rig.train(5)
+        last = rig.train(5)[-1]
         feed, done, older = rig.trainer.training, rig.trainer.done, set(threading.enumerate())
         with closing(feed.loader.shares(feed.plan.steps(done + options.pairs, after=done))) as stream:
             shares = list(stream)
@@ -73,6 +88,7 @@ def main() -> None:
                 bare.append(took[False])
                 added.append(took[True] - took[False])
             background = (background + thread_seconds(threads)) / (2 * options.pairs)
+            hollow = hollow_step_seconds(replace(last, step=rig.trainer.done), observers)
         if world.is_main:
             step, cost = statistics.mean(bare), statistics.mean(added) + background
             reach = 1.96 * statistics.stdev(added) / len(added) ** 0.5
@@ -80,7 +96,7 @@ def main() -> None:
                 f"A bare step takes {1000 * step:.1f} ms. diag=basic adds {1000 * cost:.3f} ms on average, which is "
                 f"{cost / step:.2%} (95% interval ±{reach / step:.2%}), over {len(added)} pairs.\n"
                 f"The median pair differs by {1000 * statistics.median(added):.3f} ms, and the watchdog's thread "
-                f"takes {1000 * background:.3f} ms a step."
+                f"takes {1000 * background:.3f} ms a step. Around no work, the diagnostics take {1000 * hollow:.3f} ms."
             )
 
 

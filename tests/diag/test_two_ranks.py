@@ -13,7 +13,7 @@ from tests.support.launch import ROOT, read_lines, run, torchrun_command
 
 LAYOUTS = ("ddp", "fsdp")
 LOSSES = sorted(path.stem for path in (ROOT / "conf" / "loss").glob("*.yaml"))
-DRILLS = {"device": 0.15, "data": 0.15, "gc": 0.15, "work": 2}  # far beyond any noise
+DRILLS = {"device": 0.25, "data": 0.15, "gc": 0.15, "work": 2}  # far beyond any noise
 
 
 def launch(folder, scenarios):

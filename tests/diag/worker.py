@@ -7,6 +7,8 @@ import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -69,7 +71,10 @@ def main(root):
             if overrides is None:
                 own_loop(root / name, world.rank)
             else:
-                train(root / name, overrides, world)
+                # No size makes extra work outweigh a busy machine's pauses, so that drill is timed in processor time.
+                now = time.thread_time_ns if name == "work" else time.perf_counter_ns
+                with patch("harness.diag.clock.time", SimpleNamespace(perf_counter_ns=now)):
+                    train(root / name, overrides, world)
 
 
 if __name__ == "__main__":
