@@ -33,7 +33,7 @@ def main(arguments: list[str]) -> None:
             "A workspace is saved in your W&B account. Run `wandb login`; with no account, use `wandb leet`."
         )
     try:
-        saved = workspace(options.entity or wandb.Api().default_entity, options.project, losses).save()
+        saved = workspace(options.entity or str(wandb.Api().default_entity), options.project, losses).save()
     except Exception as error:  # wandb and wandb-workspaces share no base class
         raise UserError(
             f"W&B did not save the workspace: {error}. Check --entity, and that a run has created the project "

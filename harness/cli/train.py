@@ -21,7 +21,7 @@ def train(arguments: list[str]) -> None:
         sys.argv = ["harness train", *arguments]
         launch.main()
         return
-    recorded = checked.recorded and checked.recorded.record.facts["world_size"]
+    recorded = checked.recorded.record.facts["world_size"] if checked.recorded else None
     sys.exit(torchrun(ranks_here(checked.configs[0], wanted=recorded), arguments))
 
 

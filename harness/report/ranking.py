@@ -34,7 +34,8 @@ class SweepSummary:
 
     @classmethod
     def read(cls, folder: Path) -> "SweepSummary":
-        records = [RunRecord(path.parent) for path in folder.glob("*/run.json")]
+        started = (path.parent for path in folder.glob("*/run.json") if path.with_name("config.yaml").exists())
+        records = [RunRecord(job) for job in started]
         jobs = [_job(record) for record in records if record.facts.get("sweep")]
         return cls(folder, sorted(jobs, key=lambda job: job["job"]))
 

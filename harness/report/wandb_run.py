@@ -60,7 +60,7 @@ class WandbRun(Observer):
     def __enter__(self) -> Self:
         import wandb
 
-        earlier_parts = sorted(self._folder.glob(f"wandb/*run-*-{self._identity.id}"))
+        earlier_parts = sorted(self._folder.glob("wandb/*run-*-*"), key=lambda part: part.name.partition("run-")[2])
         try:
             self._start()
         except wandb.errors.Error as error:
@@ -131,10 +131,10 @@ class WandbRun(Observer):
 
     def _last_step_held(self, parts: list[Path]) -> int:
         """By the server, or by the files that `wandb sync` will bring there."""
-        if self._mode == "online":
-            offline = [part for part in parts if part.name.startswith("offline")]
-            return max([self._run.summary.get("step", -1), *map(_last_step_in, offline)])
-        return max(map(_last_step_in, parts), default=-1)
+        is_online = self._mode == "online"
+        unsent = (part for part in reversed(parts) if not is_online or part.name.startswith("offline"))
+        in_files = next((step for step in map(_last_step_in, unsent) if step >= 0), -1)
+        return max(in_files, self._run.summary.get("step", -1) if is_online else -1)
 
     def _next_steps(self, *, has_parts: bool) -> dict[str, str]:
         if self._mode == "online":

@@ -74,7 +74,7 @@ def test_an_outage_in_mid_run_neither_stops_it_nor_holds_its_end(server, monkeyp
 def test_an_offline_run_syncs(server, monkeypatch, tmp_path):
     upload = log_one_step(tmp_path, config("offline"))["Upload to W&B"]
     assert server.bodies == []
-    run([sys.executable, "-m", *upload.split()], env=environment(WANDB_API_KEY=KEY))
+    run([sys.executable, "-m", *upload.split()], cwd=tmp_path, env=environment(WANDB_API_KEY=KEY))
     assert any("UpsertBucket" in body and "4242" in body for body in server.bodies)
     assert any("wandb-history" in body and "0.625" in body for body in server.bodies)
 
@@ -95,12 +95,12 @@ def test_summaries_are_the_best_values_and_the_export_is_an_artifact_on_request(
     assert (artifact["name"], "model.safetensors" in json.dumps(artifact)) == ("model-abc123", True)
 
 
-def test_the_dashboard_is_saved_to_the_account(server, monkeypatch, capsys):
+def test_the_dashboard_is_saved_to_the_account(server, tmp_path, capsys):
     with pytest.raises(SystemExit):
         main(["dashboard"])
     assert "wandb login" in capsys.readouterr().err
     command = [sys.executable, "-c", "from harness.cli.main import main; main()", "dashboard", "--loss", "dpo"]
-    assert "/me/lockstep?nw=" in run(command, env=environment(WANDB_API_KEY=KEY)).stdout
+    assert "/me/lockstep?nw=" in run(command, cwd=tmp_path, env=environment(WANDB_API_KEY=KEY)).stdout
     (view,) = (json.loads(body)["variables"] for body in server.bodies if "upsertView" in body)
     names = [section["name"] for section in json.loads(view["spec"])["section"]["panelBankConfig"]["sections"]]
     assert names[:5] == ["Training", "Evaluation: DPO", "Throughput", "Ranks", "Environment"]

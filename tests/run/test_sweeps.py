@@ -1,11 +1,13 @@
 import csv
 import json
 import re
+import shutil
 import statistics
 import sys
 
 import pytest
 
+from harness.cli.main import main
 from harness.report.dashboard import EVALUATION, sections
 from harness.report.ranking import SweepSummary
 from tests.support.launch import OWN, TRAIN, read_lines, run, run_json, run_ranks, wandb_records
@@ -52,6 +54,13 @@ def test_like_metrics_are_ranked_over_seeds_in_every_place(sweep):
     assert "loss=domino" in (folder / "report.html").read_text()
     files, _ = wandb_records(folder)
     assert len(json.loads(next(files.rglob("ranking*.json")).read_text())["data"]) == 3
+
+
+def test_the_summary_is_rebuilt_after_a_kill(sweep, tmp_path):
+    folder = shutil.copytree(sweep[0], tmp_path / "sweep", ignore=shutil.ignore_patterns("sweep.*", "wandb", "*.html"))
+    main(["report", str(folder)])
+    assert (folder / "sweep.csv").read_text() == (sweep[0] / "sweep.csv").read_text()
+    assert "loss=domino" in (folder / "report.html").read_text()
 
 
 def test_a_job_gives_the_same_numbers_as_when_run_alone(sweep, tmp_path):

@@ -14,6 +14,7 @@ from harness.report.page.run import write_from
 from harness.report.page.scopes import publish_scopes
 from harness.report.page.sweep import write_sweep_report
 from harness.report.page.verdicts import silent_diagnostics
+from harness.report.ranking import SweepSummary
 
 
 class Rebuild:
@@ -32,6 +33,8 @@ class Rebuild:
             for job in sorted(jobs, key=lambda job: int(job.name)):
                 yield from self._run(job)
             with self.problems.reading(folder / "sweep.json"):
+                if (summary := SweepSummary.read(folder)).jobs:  # a launch that was killed wrote none
+                    summary.save()
                 yield write_sweep_report(folder)
         else:
             inner = max(folder.glob("*/run.json"), default=None) or max(folder.glob("*/*/run.json"), default=None)
