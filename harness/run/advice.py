@@ -16,7 +16,8 @@ def demo_size_warnings(config: Config, settings: Plain, composer: Composer) -> I
         return
     losses = composer.choices("loss")
     demo = composer.compose([f"loss={config.loss.name}"]) if config.loss.name in losses else settings
-    if (config.model.name, settings["model"].get("vit")) == (demo["model"]["name"], demo["model"].get("vit")):
+    deeper = config.model.name == NEW_VIT and _depth(settings) > _depth(demo)
+    if config.model.name == demo["model"]["name"] and not deeper:
         return
     unchanged = [
         f"{key}={_at(settings, key)}"
@@ -61,6 +62,10 @@ def autoload_warnings(asked: autoload.Request, records: list[dict[str, Any]]) ->
     lines = [autoload.as_line(record) for record in records]
     if odd := [rank for rank, line in enumerate(lines) if line != lines[0]]:
         yield f"Ranks {odd} differ from rank 0 in their autoload state, which can skew timings. See run.json."
+
+
+def _depth(settings: Plain) -> int:
+    return settings["model"].get("vit", {}).get("depth", 0)
 
 
 def _trains(composer: Composer, experiment: str) -> str | None:
