@@ -6,20 +6,23 @@ from collections import Counter
 from itertools import groupby
 from typing import Any
 
-from harness.data.config import TextConfig
 from harness.data.examples import Document, Splits
 from harness.data.images.catalogue import NONE
 from harness.data.images.dataset import ImageSplits
-from harness.data.text.load import load_text_data
+from harness.errors import UserError
 
 _SHOWN_CHARS = 600  # of each stretch of the sample
 _SHOWN_CLASSES = 10
 _WHOLE_IMAGE = 2**16  # pixels a side, so that the sample is not decoded at a reduced size
 
 
-def describe(config: TextConfig, tokenizer: Any, *, pairs: bool, as_json: bool) -> None:
-    splits = load_text_data(config, tokenizer, pairs=pairs)
+def describe(splits: Splits[Any], tokenizer: Any, *, as_json: bool) -> None:
     example = splits.train[0]
+    if "format" not in splits.summary:
+        raise UserError(
+            f"data._target_ makes its own splits, of {len(splits.train):,} examples. There is no more to show."
+        )
+    pairs = len(example.documents) == 2
     names = ("chosen", "rejected") if pairs else ("document",)
     sample = {name: _stretches(doc, tokenizer) for name, doc in zip(names, example.documents, strict=True)}
     if as_json:

@@ -15,14 +15,18 @@ def main(arguments: list[str]) -> None:
     from harness.cli.data import describe, describe_images
     from harness.data.config import TextConfig
     from harness.data.images.config import ImageConfig
+    from harness.data.text.load import load_text_data
     from harness.models.source import ModelSource
     from harness.report.console import TaskProgress, make_console
+    from harness.run.own import OwnData
     from harness.trace import listening
 
     with closing(TaskProgress(make_console(stderr=True))) as bars, listening(bars):
         source = ModelSource(config.model)
         if isinstance(config.data, ImageConfig):
             describe_images(config.loss.load_data(config.data, source), as_json=options.json)
+        elif isinstance(config.data, OwnData):
+            describe(config.load_data(source), source.tokenizer, as_json=options.json)
         else:
-            text = config.data.as_kind(TextConfig)
-            describe(text, source.tokenizer, pairs=config.loss.reads_pairs, as_json=options.json)
+            splits = load_text_data(config.data.as_kind(TextConfig), source.tokenizer, pairs=config.loss.reads_pairs)
+            describe(splits, source.tokenizer, as_json=options.json)

@@ -50,6 +50,14 @@ class Quality(NamedTuple):
     higher_is_better: bool
 
 
+class Sizes(NamedTuple):
+    """Counts of parameters."""
+
+    trained: int
+    frozen: int = 0  # whole on every rank, and never saved
+    averaged: int = 0  # sharded and saved, but with no optimiser state
+
+
 @dataclass(frozen=True)
 class LossConfig:
     """Subclasses import torch only inside their methods, so that a bad key is refused at once."""
@@ -59,6 +67,10 @@ class LossConfig:
     quality: ClassVar[Quality] = Quality("eval/loss", higher_is_better=False)
     reads_pairs: ClassVar[bool] = False
     demo_keys: ClassVar[tuple[str, ...]] = ()  # keys whose defaults are sized for a demo on a CPU
+
+    def sizes(self, source: ModelSource) -> Sizes | None:
+        """Without reading a weight, to say what memory and disk a run needs. None if unknown."""
+        return None
 
     def build_collator(self, collator: CollatorConfig, source: ModelSource) -> Collator[Any]:
         """The place to fit a collator to the model, or to refuse one whose batches the loss cannot read."""

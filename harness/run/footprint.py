@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from harness.errors import UserError
-from harness.losses.sizes import Sized, Sizes
+from harness.losses.config import Sizes
 from harness.models.source import ModelSource
 from harness.run.config import Config
 from harness.world import World
@@ -23,9 +23,8 @@ _TRAINING = 16  # and the gradient
 
 def check_memory(config: Config, source: ModelSource, world: World, dtype: torch.dtype) -> None:
     """Activations are left out, so what is refused can never fit. All ranks decide alike."""
-    if not isinstance(config.loss, Sized):
+    if (sizes := config.loss.sizes(source)) is None:
         return
-    sizes = config.loss.sizes(source)
     world.meet("reading the model's config")
     room = min(world.gather(memory_per_rank(world.device)))
     trained, frozen = _TRAINING * sizes.trained + _WEIGHT * sizes.averaged, dtype.itemsize * sizes.frozen
@@ -76,7 +75,7 @@ def disk_need(configs: Sequence[Config], *, at_once: bool) -> tuple[int, int]:
 
 def _sizes(config: Config) -> Sizes | None:
     try:
-        return config.loss.sizes(ModelSource(config.model)) if isinstance(config.loss, Sized) else None
+        return config.loss.sizes(ModelSource(config.model))
     except UserError as error:
         log.info("The size of a job is unknown, and the job will say why: %s", error)
         return None

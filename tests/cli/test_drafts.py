@@ -16,7 +16,7 @@ from harness.run.assemble import prepare_data
 from harness.run.compose import load_config
 from harness.world import World
 from tests.support.families import save_family
-from tests.support.launch import TRAIN, read_lines, run, torchrun_command, write_lines
+from tests.support.launch import TRAIN, read_lines, run, run_ranks, write_lines
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +27,7 @@ def trained(tmp_path_factory):
     write_lines(home / "data.jsonl", [{"ask": f"Count to {n}.", "say": "one two " * 3} for n in range(12)])
     data = ["data.path=data.jsonl", "data.fields.prompt=ask", "data.fields.completion=say", "data.eval_fraction=0.25"]
     others = ["model.name=./target", "parallel=fsdp", "train.steps=2", "wandb.mode=disabled", "hydra.run.dir=run"]
-    run(torchrun_command(2, TRAIN, *data, *others), cwd=home)
+    run_ranks(2, TRAIN, *data, *others, cwd=home)
     return home / "run"
 
 

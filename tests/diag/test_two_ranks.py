@@ -9,7 +9,7 @@ from harness.diag.phases.read import read_log
 from harness.diag.phases.summary import Options, summarise
 from harness.diag.scopes import analysis as scopes
 from tests.diag.toy import reachable
-from tests.support.launch import ROOT, read_lines, run, torchrun_command
+from tests.support.launch import ROOT, read_lines, run_ranks
 
 LAYOUTS = ("ddp", "fsdp")
 LOSSES = sorted(path.stem for path in (ROOT / "conf" / "loss").glob("*.yaml"))
@@ -18,7 +18,7 @@ DRILLS = {"device": 0.25, "data": 0.15, "gc": 0.15, "work": 2}  # far beyond any
 
 def launch(folder, scenarios):
     (folder / "scenarios.json").write_text(json.dumps(scenarios))
-    run(torchrun_command(2, "-m", "tests.diag.worker", folder))
+    run_ranks(2, "-m", "tests.diag.worker", folder)
     return folder
 
 

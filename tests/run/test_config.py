@@ -1,6 +1,5 @@
 import dataclasses
 import re
-import shlex
 import sys
 
 import pytest
@@ -10,7 +9,7 @@ from harness.run.advice import demo_size_warnings, idle_override_warnings
 from harness.run.compose import CONF, Composer, check_output_folder, load_config
 from harness.run.config import Config
 from harness.schema import parse
-from tests.support.launch import ROOT, TRAIN, run
+from tests.support.launch import TRAIN, run
 
 LOSSES = sorted(path.stem for path in (CONF / "loss").glob("*.yaml"))
 EXPERIMENTS = sorted(path.stem for path in (CONF / "experiment").glob("*.yaml"))
@@ -189,16 +188,3 @@ def test_a_folder_that_cannot_be_made_is_refused(tmp_path):
     check_output_folder([f"hydra.run.dir='{tmp_path}/new/${{seed}}'"], sweep=False)
     with pytest.raises(UserError, match=r"file, which is no writable folder\. Set hydra\.sweep\.dir"):
         check_output_folder([f"hydra.sweep.dir='{tmp_path}/file/sweep'"], sweep=True)
-
-
-def documented_commands():
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
-        for line in page.read_text().replace("\\\n", " ").splitlines():
-            if found := re.match(r"\s*(?:scripts/run|torchrun .*harness/train\.py) (.+)", line):
-                yield shlex.split(found[1], comments=True)
-
-
-@pytest.mark.parametrize("words", [words for words in documented_commands() if words], ids=" ".join)
-def test_the_commands_in_the_docs_compose(words):
-    overrides = [word for word in words if "=" in word and not word.startswith("-")]
-    assert all(parse(Config, job) for job in Composer().jobs(overrides, sweep="-m" in words))

@@ -1,7 +1,10 @@
 """A user's own loss, collator, data source and observer, from their own folder."""
 
+import json
+
 import pytest
 
+from harness.cli.main import main
 from harness.errors import UserError
 from harness.run.compose import Composer, load_config
 from tests.support.launch import OWN, OWN_CONF
@@ -37,6 +40,11 @@ def test_own_records_and_an_own_collator_train_a_built_in_loss():
     ours, theirs = (train(COMPOSER.compose([*common, f"collator={name}"])) for name in ("packed", "shortest"))
     assert sum(map(len, theirs.indices)) + theirs.numbers[0]["eval/examples"] == 40
     assert theirs.numbers[1]["train/loss"] == pytest.approx(ours.numbers[1]["train/loss"], rel=1e-5)
+
+
+def test_the_data_command_shows_own_records(capsys):
+    main(["data", "--json", *OWN])
+    assert json.loads(capsys.readouterr().out)["examples"] == 40
 
 
 def test_a_target_of_the_wrong_kind_is_named():

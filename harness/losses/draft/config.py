@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from harness.errors import UserError
-from harness.losses.config import LossConfig, Quality, Workshop
+from harness.losses.config import LossConfig, Quality, Sizes, Workshop
 from harness.losses.draft.architecture import Architecture, GruHeadSpec, HeadSpec, MarkovHeadSpec, describe_draft
-from harness.losses.sizes import Sized, Sizes
 from harness.schema import Count, NonNegative, Positive, PositiveInt, Range, Share
 
 if TYPE_CHECKING:
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class DraftConfig(LossConfig, Sized):
+class DraftConfig(LossConfig):
     num_layers: PositiveInt
     target_layer_ids: list[Count] | None
     block_size: PositiveInt

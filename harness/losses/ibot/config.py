@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from harness.data.images.config import ImageConfig
 from harness.data.images.crop_config import MultiCropConfig, Part
 from harness.errors import UserError
-from harness.losses.config import LossConfig, Quality, Workshop
+from harness.losses.config import LossConfig, Quality, Sizes, Workshop
 from harness.schema import Count, Fraction, NonNegative, Positive, PositiveInt, Share
 
 if TYPE_CHECKING:
@@ -94,6 +94,19 @@ class IbotConfig(LossConfig):
                     f"loss.{key}={length} is neither a share of the run (below 1) nor a whole number of steps. "
                     f"Did you mean loss.{key}={round(length)}?"
                 )
+
+    def sizes(self, source: ModelSource) -> Sizes:
+        import torch
+        from transformers import Dinov2Model
+
+        from harness.losses.ibot.network import Network
+        from harness.models.backbone import Backbone
+        from harness.models.hollow import count_parameters
+        from harness.models.vision import vit_config
+
+        with torch.device("meta"):
+            count = count_parameters(Network(Backbone(Dinov2Model(vit_config(source))), self.head))
+        return Sizes(trained=count, averaged=count)
 
     def build_collator(self, collator: CollatorConfig, source: ModelSource) -> MultiCropCollator:
         if not isinstance(collator, MultiCropConfig):

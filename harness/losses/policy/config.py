@@ -7,8 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from harness.errors import UserError
-from harness.losses.config import LossConfig, Quality, Workshop
-from harness.losses.sizes import Sized, Sizes
+from harness.losses.config import LossConfig, Quality, Sizes, Workshop
 from harness.schema import NonNegative, Positive, PositiveInt, Range
 
 if TYPE_CHECKING:
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class PolicyConfig(LossConfig, Sized):
+class PolicyConfig(LossConfig):
     activation_checkpointing: bool
     chunk_size: PositiveInt | None
 

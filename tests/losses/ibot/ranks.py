@@ -21,13 +21,13 @@ from harness.losses.ibot.sinkhorn import sinkhorn
 from harness.losses.ibot.targets import Centering
 from harness.schema import parse
 from harness.world import World
-from tests.support.launch import run, torchrun_command
+from tests.support.launch import run_ranks
 
 
 def on_ranks(ranks, jobs, folder):
     """`jobs` maps a name to a function of this module and its arguments. Returns each job's result on each rank."""
     torch.save({name: (job.__name__, arguments) for name, (job, *arguments) in jobs.items()}, folder / "jobs.pt")
-    run(torchrun_command(ranks, "-m", "tests.losses.ibot.ranks", folder))
+    run_ranks(ranks, "-m", "tests.losses.ibot.ranks", folder)
     results = [torch.load(folder / f"rank{rank}.pt") for rank in range(ranks)]
     return {name: [result[name] for result in results] for name in jobs}
 
