@@ -25,11 +25,12 @@ def precision(config: Config, device: torch.device) -> str:
     return config.train.precision or ("fp32" if device.type == "cpu" else "bf16")
 
 
-def prepare_data(config: Config, world: World) -> Workshop:
+def prepare_data(config: Config, world: World, *, trains: bool = True) -> Workshop:
     source = ModelSource(config.model)
     collator = config.loss.build_collator(config.collator, source)
     dtype = DTYPES[precision(config, world.device)]
-    check_memory(config, source, world, dtype)
+    if trains:
+        check_memory(config, source, world, dtype)
     splits = config.load_data(source)
 
     def feed(dataset: Dataset[Any], *, shuffle: bool) -> Feed:
@@ -40,7 +41,6 @@ def prepare_data(config: Config, world: World) -> Workshop:
     training, held_out = feed(splits.train, shuffle=config.loader.shuffle), feed(splits.eval, shuffle=False)
     steps = config.train.steps if config.train.epochs is None else training.plan.steps_in(config.train.epochs)
     config.check_length(steps)
-    config.diag.fault.check_run(world.size, steps)
 
     world.meet("reading the data")
     fingerprints = world.gather(splits.fingerprint)

@@ -119,7 +119,6 @@ class RunFolder:
         partial.mkdir()
         try:
             yield partial
-            shutil.rmtree(self.export, ignore_errors=True)  # of an attempt that died in its last evaluation
             partial.rename(self.export)
         finally:
             shutil.rmtree(partial, ignore_errors=True)

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from torch import Tensor
 
 from harness.diag import autoload
-from harness.diag.drills.faults import Drill
+from harness.diag.drills.faults import Drill, receipt
 from harness.diag.watchdog.watch import Watchdog
 from harness.engine.checkpoints.restore import newest_whole, restore
 from harness.engine.checkpoints.shelf import Shelf
@@ -93,15 +93,17 @@ class _Job:
         if self.keeper and self.narrator:
             self.keeper.record_inputs(workshop)
             self.narrator.introduce(workshop)
+        if not receipt(self.config.diag.fault, self.folder.path).exists():
+            self.config.diag.fault.check_run(self.world.size, workshop.steps)
         self.world.meet("checking the data")
         checkpoint = newest_whole(Shelf(self.folder.checkpoints), self.world) if self.resumes else None
         if checkpoint:
-            resume.check_length(self.folder, checkpoint.step, workshop.steps)
+            resume.check_length(self.config, self.folder, checkpoint.step, workshop.steps)
         trainer = build_trainer(self.config, workshop)
         if checkpoint:
             restore(trainer, checkpoint)
         if self.keeper:
-            self.keeper.start_from(trainer.done)
+            self.keeper.start_from(trainer.done, trainer.steps)
         if self.watchdog:
             self.watchdog.step = trainer.done
         self.world.meet("preparing the run folder")

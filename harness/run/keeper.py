@@ -81,7 +81,7 @@ class Keeper:
             model={"name": source.name, "revision": source.revision},
         )
 
-    def start_from(self, step: int) -> None:
+    def start_from(self, step: int, steps: int) -> None:
         """Nothing can refuse the resume any more, so the folder may change."""
         if self._earlier is None:
             return
@@ -91,6 +91,8 @@ class Keeper:
         self._folder.update(resumes=[*facts["resumes"], entry])
         self._folder.release()
         resume.rewind(self._folder, step)
+        if step < steps and self._folder.export.exists():  # the attempt died in its last evaluation
+            self._folder.export.rename(self._folder.path / f"export-before-resume{len(facts['resumes']) + 1}")
 
     def conclude(self, trainer: Trainer, signal: str | None) -> Outcome:
         counters = trainer.counters
@@ -100,6 +102,7 @@ class Keeper:
         else:
             self.outcome = Outcome("stopped", None, signal)
             self._folder.update(stopped_by=signal or "train.stop_after")
+        self._folder.close(self.outcome.status)  # now, since W&B may keep the job until torchrun kills it
         return self.outcome
 
     def fail(self, cause: str, status: str = "failed") -> None:
@@ -112,7 +115,6 @@ class Keeper:
             if error is not None:
                 self.fail(str(error), error.status if isinstance(error, JobEndedError) else "failed")
             elif self.outcome and folder.is_written:
-                folder.close(self.outcome.status)
                 is_spent = self.outcome.status == "finished" and not self._config.checkpoint.keep_finished
                 if is_spent and folder.checkpoints.exists():
                     shutil.rmtree(folder.checkpoints)

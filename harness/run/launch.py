@@ -14,11 +14,12 @@ from typing import NoReturn
 import hydra
 from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from harness.diag import autoload
 from harness.errors import UserError
-from harness.run.compose import CONF, HYDRA_VERSION, Composer, check_output_folder, resolve
+from harness.run.compose import CONF, HYDRA_VERSION, Composer, as_override, check_output_folder, resolve
 from harness.run.config import Config
 from harness.run.order import Order, Outcome, SweepJob
 from harness.run.recorded import Recorded
@@ -52,6 +53,12 @@ class Launch:
             composer, jobs = recorded.composer, [recorded.settings]
         else:
             jobs = composer.jobs(overrides, sweep=is_sweep)
+            declared = composer.hydra_settings(overrides)
+            is_sweep |= declared.mode == RunMode.MULTIRUN
+            if is_sweep and (params := declared.sweeper.get("params")):
+                typed = {override.partition("=")[0] for override in overrides}
+                overrides = [*(f"{key}={values}" for key, values in params.items() if key not in typed), *overrides]
+                jobs = composer.jobs(overrides, sweep=True)
         if recorded and recorded.in_place:
             check_settings(recorded.record, recorded.settings, strict=False)
         else:
@@ -115,6 +122,9 @@ def main() -> None:
         launch = Launch.check(arguments)
         if launch.sweep:
             launch.sweep.announce()
+            # Hydra would resolve a ${now:...} in the folder's name again, seconds later.
+            place = max(map(sys.argv.index, arguments.overrides), default=len(sys.argv) - 1) + 1
+            sys.argv.insert(place, as_override("hydra.sweep.dir", str(launch.sweep.folder)))
     except UserError as error:
         refuse(error)
 

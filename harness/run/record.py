@@ -55,7 +55,7 @@ class RunRecord:
         `other_files` takes the place of `data.path`, and then what described the run's own files is dropped.
         """
         model, data = dict(self.settings["model"]), dict(self.settings["data"])
-        if self._is_local:
+        if self.has_local_model:
             model["name"] = self.anchored(model["name"])
         elif ":" not in self.revision:  # a commit of the hub
             model["revision"] = self.revision
@@ -79,14 +79,14 @@ class RunRecord:
 
     def check_target(self, name: str, revision: str) -> None:
         """Refuse a model folder whose files have changed. Naming another folder is the user's own decision."""
-        if self._is_local and name == self.anchored(self.settings["model"]["name"]) and revision != self.revision:
+        if self.has_local_model and name == self.anchored(self.settings["model"]["name"]) and revision != self.revision:
             raise UserError(
                 f"The model in {name} has changed since {self.path} was trained on it. "
                 "Name the original with model.name=FOLDER."
             )
 
     @property
-    def _is_local(self) -> bool:
+    def has_local_model(self) -> bool:
         return self.revision.startswith("sha256:")
 
     def anchored(self, path: str) -> str:

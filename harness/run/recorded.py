@@ -12,9 +12,8 @@ from harness.errors import UserError
 from harness.run.compose import Composer, value_of
 from harness.run.record import RunRecord
 from harness.run.redact import HIDDEN
-from harness.run.settings import Plain, rebased
+from harness.run.settings import Plain, rebased, with_absolute_paths
 
-_PATHS = ("data.path", "data.eval_path", "data.cache_dir", "loss.warm_start")
 _OF_ONE_ATTEMPT = ("resume", "repeat", "train.stop_after")
 
 
@@ -56,7 +55,8 @@ class Recorded:
         own = [each for each in record.facts["overrides"] if not _key(each).startswith((*_OF_ONE_ATTEMPT, "hydra"))]
         merged = list({_key(override): override for override in [*own, *overrides]}.values())
         wanted = composer.compose(merged)
-        settings = rebased(_portable(record), composer.compose(own), wanted)
+        same_model = wanted["model"]["name"] == record.settings["model"]["name"]
+        settings = rebased(_portable(record, same_model=same_model), composer.compose(own), wanted)
         for key in [*_OF_ONE_ATTEMPT, *map(_key, overrides)]:
             _copy_value(key, wanted, settings)  # also where it equals today's default
         for key in _hidden_keys(settings):
@@ -64,17 +64,13 @@ class Recorded:
         return cls(record, in_place, composer, merged, settings)
 
 
-def _portable(record: RunRecord) -> Plain:
+def _portable(record: RunRecord, *, same_model: bool) -> Plain:
     """With the model at its recorded revision, and with paths that hold in this working directory."""
-    settings = copy.deepcopy(record.settings)
-    model, revision = settings["model"], record.revision
-    is_local = revision.startswith("sha256:")
-    if revision and ":" not in revision:
-        model["revision"] = revision  # a commit of the hub
-    if Path.cwd() != Path(record.facts["working_directory"]):
-        for section, _, name in (key.partition(".") for key in [*_PATHS, *["model.name"] * is_local]):
-            if settings[section].get(name):
-                settings[section][name] = record.anchored(settings[section][name])
+    settings, began_in = copy.deepcopy(record.settings), Path(record.facts["working_directory"])
+    if Path.cwd() != began_in:
+        settings = with_absolute_paths(settings, began_in, local_model=record.has_local_model)
+    if record.revision and ":" not in record.revision:  # a commit of the hub
+        settings["model"]["revision"] = record.revision if same_model else None
     return settings
 
 

@@ -4,10 +4,11 @@ import re
 from pathlib import Path
 
 from harness.errors import UserError
+from harness.run.config import Config
 from harness.run.folder import RunFolder
 from harness.run.record import RunRecord
 from harness.run.redact import redact
-from harness.run.settings import Change, Plain, changes, listed
+from harness.run.settings import Change, Plain, changes, listed, with_absolute_paths
 
 _STEP_OF_LINE = re.compile(rb'^\{"step": (\d+)|^step phase=.* step=(\d+)$')
 _STEP_OF_MEDIA = re.compile(r"step(\d+)")
@@ -16,7 +17,10 @@ _ASKING = ("resume", "repeat", "train.stop_after")  # how this attempt was asked
 
 def check_settings(record: RunRecord, settings: Plain, *, strict: bool) -> list[Change]:
     """Returns the changes that are allowed. `strict` also refuses another optimiser or length."""
-    found = [change for change in changes(record.settings, redact(settings)) if change.key not in _ASKING]
+    is_local = record.has_local_model
+    before = with_absolute_paths(record.settings, Path(record.facts["working_directory"]), local_model=is_local)
+    after = with_absolute_paths(redact(settings), Path.cwd(), local_model=is_local)
+    found = [change for change in changes(before, after) if change.key not in _ASKING]
     found = [change for change in found if change[:3:2] != ("model.revision", record.revision)]  # only pinned
     if refused := [each for each in found if (each.changes_the_result if strict else each.breaks_checkpoints)]:
         state = "has finished" if record.status == "finished" else "cannot continue"
@@ -43,13 +47,15 @@ def check_inputs(record: RunRecord, found: list[Change], revision: str, fingerpr
             )
 
 
-def check_length(folder: RunFolder, done: int, steps: int) -> None:
+def check_length(config: Config, folder: RunFolder, done: int, steps: int) -> None:
     """Equal counts are a run that died while it closed its files."""
     if done > steps or (done == steps and not folder.export.is_dir()):
         raise UserError(
             f"The run has trained {done} steps, and {steps} are now asked for. Raise train.steps, or take the "
             f"model as it is with `harness export {folder.path}`."
         )
+    if config.resume not in (None, "auto") and (config.train.stop_after or steps + 1) <= done:
+        raise UserError(f"train.stop_after={config.train.stop_after} has passed: the run is at step {done}. Raise it.")
 
 
 def rewind(folder: RunFolder, step: int) -> None:

@@ -2,8 +2,12 @@
 
 import copy
 import json
+import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
+
+from harness.data.text.paths import HUB_PREFIX
 
 Plain = dict[str, Any]
 
@@ -20,6 +24,7 @@ _NO_EFFECT = (
 )
 # A resume may change these, and then trains on to another result.
 _COURSE = ("optim.", "train.steps", "train.epochs", "train.precision", "model.name", "data.path", "data.eval_path")
+_PATHS = ("data.path", "data.eval_path", "data.cache_dir", "loss.warm_start")
 _ABSENT = "absent"
 
 
@@ -41,14 +46,16 @@ class Change(NamedTuple):
         return self.breaks_checkpoints or self.key.startswith(_COURSE)
 
 
-def changes(before: Mapping[str, Any], after: Mapping[str, Any], prefix: str = "") -> list[Change]:
+def changes(
+    before: Mapping[str, Any], after: Mapping[str, Any], prefix: str = "", *, is_open: bool = False
+) -> list[Change]:
     """A key of ours that `before` lacks is no change: it is newer, with the old behaviour as its default."""
     found = []
-    is_open = prefix.endswith("template_args.") or not before.get("_target_", "harness.").startswith("harness.")
+    is_open |= prefix.endswith("template_args.") or not before.get("_target_", "harness.").startswith("harness.")
     for name in {**before, **after} if is_open else before:
         old, new = before.get(name, _ABSENT), after.get(name, _ABSENT)
         if isinstance(old, dict) and isinstance(new, dict):
-            found += changes(old, new, f"{prefix}{name}.")
+            found += changes(old, new, f"{prefix}{name}.", is_open=is_open)
         elif old != new:
             found.append(Change(f"{prefix}{name}", old, new))
     return found
@@ -57,6 +64,15 @@ def changes(before: Mapping[str, Any], after: Mapping[str, Any], prefix: str = "
 def listed(found: Iterable[Change], most: int = 6) -> str:
     words = list(map(str, found))
     return ", ".join(words[:most]) + (f" and {len(words) - most} more" if len(words) > most else "")
+
+
+def with_absolute_paths(settings: Plain, working_directory: Path, *, local_model: bool) -> Plain:
+    anchored = copy.deepcopy(settings)
+    for section, _, name in (key.partition(".") for key in [*_PATHS, *["model.name"] * local_model]):
+        path = anchored[section].get(name)
+        if isinstance(path, str) and not path.startswith((HUB_PREFIX, "~")):
+            anchored[section][name] = os.path.normpath(working_directory / path)
+    return anchored
 
 
 def rebased(recorded: Any, base: Any, wanted: Any) -> Any:

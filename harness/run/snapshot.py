@@ -60,7 +60,7 @@ def export_checkpoint(record: RunRecord, checkpoint: Checkpoint, overrides: Sequ
         recorded.settings["loss"]["feature_cache"] = False
     config = parse(Config, recorded.settings)
     config.check_paths()
-    workshop = prepare_data(config, World())
+    workshop = prepare_data(config, World(), trains=False)
     loss = config.loss.build(dataclasses.replace(workshop, shards=True))  # so that it leaves large weights unread
     try:
         loss.export(Reader(checkpoint.path).weights(loss), folder)

@@ -17,6 +17,7 @@ from harness.engine.checkpoints.shelf import Checkpoint
 from harness.errors import UserError
 from harness.run import launch
 from harness.run.rendezvous import launch_stamp
+from harness.run.settings import changes
 from tests.support.launch import OWN, OWN_CONF, TIMEOUT, TRAIN, environment, read_lines, run, run_json, write_lines
 
 SMALL = ["train.steps=8", "checkpoint.every=2", "optim.lr=0.05", "wandb.mode=disabled", "hydra.run.dir=run"]
@@ -56,10 +57,24 @@ def test_stop_after_keeps_the_schedule_and_a_resume_from_elsewhere_clears_it(tra
     code, printed = train(*own, "train.stop_after=3")
     assert (code, run_json(tmp_path / "run")["status"], saved_steps(tmp_path / "run")) == (0, "stopped", [2, 3])
     assert "harness train 'resume='" in printed
+    assert "has passed" in train("resume=run", "train.stop_after=2")[1]
     monkeypatch.chdir(tmp_path / "whole")
     assert train("resume=../run")[0] == 0
     assert run_json(tmp_path / "run")["status"] == "finished"
     assert losses(tmp_path / "run") == losses(tmp_path / "whole")
+    assert train("resume=.")[1].endswith("has finished already.\n")
+
+
+def test_an_export_of_an_attempt_that_died_is_not_taken_for_a_longer_runs(train, tmp_path):
+    train(*OWN, *SMALL)
+    (tmp_path / "run/run.json").write_text(json.dumps(run_json(tmp_path / "run") | {"status": "running"}))
+    train("resume=run", "train.steps=12", "train.stop_after=10")
+    assert [path.name for path in (tmp_path / "run").glob("export*")] == ["export-before-resume1"]
+
+
+def test_a_new_key_deep_in_a_users_section_is_a_change():
+    before, after = ({"loss": {"_target_": "mine.Loss", "weights": each}} for each in ({"a": 1}, {"a": 1, "b": 2}))
+    assert list(map(str, changes(before, after))) == ["loss.weights.b (absent -> 2)"]
 
 
 def test_one_unchanged_command_starts_continues_and_leaves_a_finished_run_alone(train, tmp_path):

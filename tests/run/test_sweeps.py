@@ -91,6 +91,14 @@ def test_lower_ranks_first_where_it_is_better_and_names_stay_text(tmp_path):
     ]
 
 
+def test_a_sweep_declared_in_the_config_into_a_folder_named_by_the_time(tmp_path):
+    declared = ["hydra.mode=MULTIRUN", "+hydra.sweeper.params.seed='0,1'", "hydra.sweep.dir=at${now:%S%f}"]
+    output = run_ranks(1, TRAIN, *OWN, "train.steps=1", "wandb.mode=disabled", *declared, cwd=tmp_path).stdout
+    (folder,) = tmp_path.iterdir()
+    assert output.startswith("Sweep of 2 jobs")
+    assert json.loads((folder / "sweep.json").read_text())["rankings"][0]["rows"][0]["seeds"] == 2
+
+
 def test_jobs_return_their_metric_and_leave_nothing_behind(tmp_path):
     (tmp_path / "spy.py").write_text(
         "import gc, threading\n"

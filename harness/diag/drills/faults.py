@@ -16,6 +16,11 @@ from harness.trace import Listener, listening
 _ONCE = ("hang", "crash", "kill", "nan")
 
 
+def receipt(config: FaultConfig, folder: Path) -> Path:
+    """It exists once a drill that strikes once has struck."""
+    return folder / "diag" / f"drill-{config.kind}.done"
+
+
 class DrillError(RuntimeError):
     pass
 
@@ -25,7 +30,7 @@ class Drill(Observer, Listener):
 
     def __init__(self, config: FaultConfig, trainer: Trainer, folder: Path) -> None:
         self._config, self._trainer = config, trainer
-        self._receipt = folder / "diag" / f"drill-{config.kind}.done"
+        self._receipt = receipt(config, folder)
         self._due = False  # in the running step
         self._undo = ExitStack()
 

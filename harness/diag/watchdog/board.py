@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 from torch.distributed import DistError, PrefixStore, Store
 
+from harness.world import World
+
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 _STORE_TIMEOUT = timedelta(seconds=5)
@@ -19,7 +21,8 @@ class Board:
     """The launcher's store, through a connection of its own; files in the run folder once the store is gone."""
 
     def __init__(self, store: Store, fallback: Path) -> None:
-        self._store: Store | None = PrefixStore("watchdog", store.clone())  # type: ignore[attr-defined]
+        self._job = World(store=store.clone())  # type: ignore[attr-defined]
+        self._store: Store | None = PrefixStore("watchdog", self._job.store)
         self._store.set_timeout(_STORE_TIMEOUT)
         self._fallback = fallback
 
@@ -46,6 +49,9 @@ class Board:
                 return json.loads(self._file(key).read_text(encoding="utf-8"))
 
         return self._either(lambda store: json.loads(store.get(key)) if store.check([key]) else None, by_file)
+
+    def failure(self) -> str | None:
+        return self._either(lambda _: self._job.first_failure(), lambda: None)
 
     def _either(self, by_store: Callable[[Store], T], by_file: Callable[[], T]) -> T:
         if self._store is not None:

@@ -97,6 +97,10 @@ class Watchdog(Listener):
             if self._board.read("inquiry"):
                 self._inquire()
                 return
+            # Nothing frees this rank from a device collective that a failed peer has left.
+            is_held = scopes and time.monotonic() - self._progressed > _ANSWER_SECONDS
+            if is_held and self._world.device.type != "cpu" and (failure := self._board.failure()):
+                self._leave(failure)
 
     def _is_overdue(self) -> bool:
         silence = time.monotonic() - self._progressed

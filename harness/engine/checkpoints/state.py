@@ -35,8 +35,9 @@ def tensors_of(loss: nn.Module, adamw: torch.optim.Optimizer) -> dict[str, Tenso
 
 def write(state: dict[str, Tensor], folder: Path, group: dist.ProcessGroup | None) -> None:
     """Every rank of `group` writes its shards. Without one, this process writes all."""
+    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)  # or torch would use device 0 from this thread
     try:
-        dcp.save(state, storage_writer=dcp.FileSystemWriter(folder), process_group=group, no_dist=group is None)
+        dcp.save(state, storage_writer=writer, process_group=group, no_dist=group is None)
     except dcp.CheckpointException as failure:  # not an Exception
         causes = [cause for cause, _ in failure.failures.values()]
         raise OSError(str(causes[0].__context__ or causes[0])) from failure
