@@ -1,5 +1,6 @@
 """Ranks on this machine, forked from a server that has done the slow imports once. For checks, not for training."""
 
+import gc
 import multiprocessing
 import multiprocessing.connection
 import multiprocessing.forkserver
@@ -75,6 +76,7 @@ def _be_a_rank(
 ) -> None:
     import torch
 
+    gc.freeze()  # or the first collection would copy every page that the server's imports fill
     os.environ.clear()
     os.environ.update(variables)
     torch.set_num_threads(int(variables.get("OMP_NUM_THREADS", "1")))

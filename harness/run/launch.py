@@ -84,6 +84,10 @@ class Launch:
         path = recorded.record.path if recorded.in_place else self.composer.hydra_settings(recorded.overrides).run.dir
         self._run(recorded.settings, recorded.overrides, Path(path).absolute(), None)
 
+    def import_libraries(self) -> None:
+        import_torch()
+        autoload.keep_transformers_from_loading(self.autoload)
+
     def exit_code(self) -> int:
         if any(outcome.status == "failed" for outcome in self.outcomes):
             return 1
@@ -95,8 +99,7 @@ class Launch:
         self.composer.let_targets_import()
         try:
             order = Order(parse(Config, settings), settings, overrides, path, job, self.composer, self.autoload)
-            import_torch()
-            autoload.keep_transformers_from_loading(self.autoload)
+            self.import_libraries()
             from harness.run.job import run_job
 
             self.outcomes.append(outcome := run_job(order))
@@ -121,6 +124,7 @@ def main() -> None:
     try:
         launch = Launch.check(arguments)
         if launch.sweep:
+            launch.import_libraries()
             launch.sweep.announce()
             # Hydra would resolve a ${now:...} in the folder's name again, seconds later.
             place = max(map(sys.argv.index, arguments.overrides), default=len(sys.argv) - 1) + 1

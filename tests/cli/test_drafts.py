@@ -127,10 +127,10 @@ def test_what_is_no_finished_draft_of_this_target(trained, refusal, tmp_path, co
     facts = json.loads((folder / "run.json").read_text())
     (folder / "run.json").write_text(json.dumps(facts | {"model": {"revision": "sha256:0"}}))
     assert "has changed since" in refusal(command, folder)
-    (folder / "config.yaml").write_text("loss: {name: sft}")
-    assert "not a draft" in refusal(command, folder)
     shutil.rmtree(folder / "export")
     assert "no trained model" in refusal(command, folder)
+    (folder / "config.yaml").write_text("{autoload: null, loss: {name: sft}}")
+    assert "not a draft" in refusal(command, folder, *["--layout=sglang"] * (command == "export"))
 
 
 def test_export_prints_a_command_that_a_shell_reads_back(trained, refusal, capsys):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from harness.engine.device import move
+from harness.engine.parallel import parallelize
 from harness.engine.tally import StepCounts, Tally, step_loss
 from harness.errors import UserError
 from harness.losses.draft.loss import DraftLoss
@@ -37,7 +38,7 @@ def test_a_micro_batch_stays_on_its_device_and_never_waits_for_it(overrides, mon
     """The meta device holds no values: reading one on the host fails, and so does mixing it with the CPU."""
     config = parse(Config, settings_of(*overrides.split()))
     workshop = prepare_data(config, World())
-    loss = config.loss.build(workshop).to(META)
+    loss = parallelize(config.loss.build(workshop), "ddp", World()).loss.to(META)
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
     if isinstance(loss, DraftLoss):

@@ -63,7 +63,7 @@ def unchecked_paths(*overrides):
         ("wandb.project=team/name", "wandb.entity"),
         ("model.name=./nowhere", "is not a folder"),
         ("data.path=nowhere.jsonl", "nowhere.jsonl"),
-        ("collator._target_=json.JSONDecoder", "must be a subclass of harness.data.loader_config.CollatorConfig"),
+        ("collator._target_=math.pi", "must be a class or a function"),
         ("experiment=dspark_qwen3_4b", "data.path has no default in this recipe"),
     ],
 )

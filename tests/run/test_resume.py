@@ -56,7 +56,8 @@ def test_the_same_layout_gives_the_uninterrupted_run_bit_for_bit(whole):
         assert torch.equal(weights(ours / "export"), weights(theirs / "export")), job
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 2])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_another_rank_count_and_the_other_parallel_keep_the_result(whole, ranks):
     resumed = sweep(as_if_killed(whole, whole.parent / f"on{ranks}"), ranks, "fsdp,ddp")
     for number, job in enumerate(JOBS):

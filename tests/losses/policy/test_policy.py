@@ -72,7 +72,7 @@ def test_the_export_loads_with_the_trained_weights(tmp_path, loss, family, tied)
     model = save_family(tmp_path / "base", family, tie_word_embeddings=tied)
     trainer = trainer_of(f"loss={loss}", model, "train.steps=2", "optim.lr=1e-2", "data.eval_fraction=0")
     trainer.fit([])
-    separate = {name: weight.clone() for name, weight in trainer.parallel.gathered_weights().items()}  # as under FSDP
+    separate = {name: weight.clone() for name, weight in trainer.parallel.loss.state_dict().items()}  # as under FSDP
     trainer.parallel.loss.export(separate, tmp_path)
 
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
