@@ -62,7 +62,7 @@ class Composer:
         """Hydra's own section, for a launch as a whole. Reading a default folder from it imports torch."""
         with self._hydra():
             fixed = [_as_typed(override) for override in _parsed(overrides) if not override.is_sweep_override()]
-            return compose(self.config_name or "config", fixed, return_hydra_config=True).hydra
+            return self._compose(fixed, with_hydra=True).hydra
 
     def swept_keys(self, overrides: Sequence[str]) -> list[str]:
         with self._hydra():
@@ -77,8 +77,20 @@ class Composer:
         with self._hydra():
             return GlobalHydra.instance().config_loader().get_group_options(group)
 
-    def _compose(self, overrides: Sequence[str]) -> DictConfig:
-        return compose(self.config_name or "config", [_as_typed(override) for override in _parsed(overrides)])
+    def _compose(self, overrides: Sequence[str], *, with_hydra: bool = False) -> DictConfig:
+        typed = [_as_typed(override) for override in _parsed(overrides)]
+        try:
+            return compose(self.config_name or "config", typed, return_hydra_config=with_hydra)
+        except AssertionError as error:  # OmegaConf's answer to a key that is added under a null
+            if not typed:
+                raise
+            self._compose(typed[:-1])  # which raises if an earlier override is the cause
+            key, _, value = typed[-1].lstrip("+").partition("=")
+            section, _, name = key.rpartition(".")
+            raise UserError(
+                f"{key} cannot be added to a section that is null. Set the whole of it, as in "
+                f"{section}={{{name}:{value}}}."
+            ) from error
 
     def _explain_unknown_key(self, overrides: Sequence[str]) -> None:
         """Hydra advises a `+`, which would hide a typo. Force the key in and let the schema judge it."""

@@ -41,6 +41,7 @@ def unchecked_paths(*overrides):
         ("optim.betas=[0.9,1]", "optim.betas[1]=1 is not valid"),
         ("diag.straggler=5", "a section of keys"),
         ("~seed", "seed is missing"),
+        ("+hydra.sweeper.params.seed=1", "Set the whole of it, as in hydra.sweeper.params={seed:1}"),
         ("seed", "Write key=value"),
         ("seed=0,1", "--multirun"),
         ("data.path=é.jsonl", "\"data.path='é.jsonl'\""),
