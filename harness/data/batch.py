@@ -7,6 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 from torch import Tensor
 
 from harness.data.examples import FILLER_INDEX, Example
+from harness.data.prefixes import SharedPrefixes
 from harness.data.randomness import StepDraws
 
 E_contra = TypeVar("E_contra", bound=Example, contravariant=True)
@@ -62,6 +63,16 @@ class TextBatch(Batch):
     position_ids: Tensor  # [rows, width]; from 0 in each document
     spans: tuple[Span, ...]  # the documents of the first example, then of the second, ...
     packed: bool  # one row that holds all the documents
+    shared: SharedPrefixes | None = None  # within a packed row
+
+    @property
+    def repeats(self) -> int:
+        """How many tokens the model skips, because another document begins the same way."""
+        return len(self.shared.origin) - len(self.shared.distinct) if self.shared else 0
+
+    def at_every_place(self, states: Tensor) -> Tensor:
+        """The states of the tokens that a model ran -> [rows x width, ...]"""
+        return states.index_select(0, self.shared.origin) if self.shared else states
 
     @property
     def segments(self) -> list[int]:

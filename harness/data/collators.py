@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
 from harness.data.batch import Collator, Span, TextBatch
 from harness.data.examples import Document, TextExample
+from harness.data.prefixes import shared_prefixes
 from harness.errors import UserError
 
 
@@ -34,7 +35,7 @@ class PaddedCollator(Collator[TextExample]):
 
 @dataclass(frozen=True)
 class PackedCollator(Collator[TextExample]):
-    """One row of at most `max_tokens`, with no padding unless its length is fixed."""
+    """One row of at most `max_tokens`. Unless its length is fixed, it has no padding and shares common beginnings."""
 
     max_tokens: int
     fixed_length: bool
@@ -45,7 +46,10 @@ class PackedCollator(Collator[TextExample]):
         taken = offered[: _how_many_fit(sizes, self.max_tokens)]
         *starts, tokens = itertools.accumulate((len(document.ids) for document in _documents(taken)), initial=0)
         self.check_longest(tokens)
-        return _lay_out(taken, starts, (1, self.max_tokens if self.fixed_length else tokens), packed=True)
+        if self.fixed_length:
+            return _lay_out(taken, starts, (1, self.max_tokens), packed=True)
+        batch = _lay_out(taken, starts, (1, tokens), packed=True)
+        return replace(batch, shared=shared_prefixes([batch.input_ids[0, span.where].numpy() for span in batch.spans]))
 
     def check_longest(self, length: int) -> None:
         if self.fixed_length and length > self.max_tokens:

@@ -1,6 +1,5 @@
 """A Hugging Face causal language model, as the text losses use it: hidden states and an output matrix."""
 
-from collections.abc import Sequence
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -64,7 +63,7 @@ class LanguageModel(nn.Module):
         """The last hidden state, after the final norm, with the rows end to end: [rows x width, hidden]."""
         if batch.packed and not self._may_pack:
             raise UserError("A collator made a packed batch without saying so. Set `packs = True` on its class.")
-        return self._run(batch, Packing(batch.segments) if batch.packed else None)
+        return self._run(batch, Packing(batch.segments, batch.shared) if batch.packed else None)
 
     def wrap_layers(self, *, checkpointed: bool = False, compiled: bool = False) -> None:
         """transformers' own checkpointing works only in training mode, which would bring dropout back."""
@@ -73,13 +72,14 @@ class LanguageModel(nn.Module):
             inner = torch.compile(forward) if compiled else forward  # inside, or the compiler would skip it all
             layer.forward = partial(checkpoint, inner, use_reentrant=False) if checkpointed else inner
 
-    def forward_flops(self, lengths: Sequence[int]) -> float:
-        """Of the decoder layers on documents of these lengths, with no halving for causality."""
+    def forward_flops(self, batch: TextBatch, *, with_padding: bool = False) -> float:
+        """Of the decoder layers, with no halving for causality."""
+        lengths = batch.segments if with_padding else [span.length for span in batch.spans]
         config = self.config
         window = getattr(config, "sliding_window", None) or max(lengths)
         pairs = sum(length * min(length, window) for length in lengths)
         attention = 4 * pairs * config.num_attention_heads * (head_size(config) + 1) * config.num_hidden_layers
-        return 2 * self._layer_weights * sum(lengths) + attention
+        return 2 * self._layer_weights * (sum(lengths) - batch.repeats) + attention
 
     @torch.no_grad()
     def check_plain_head(self) -> None:
@@ -99,28 +99,35 @@ class LanguageModel(nn.Module):
         """Run documents packed and apart, and refuse a model in which one would see another."""
         first, other_first, second = (_probe_example(self.config.vocab_size, seed) for seed in range(3))
         device, pack = self.output_weight.device, PackedCollator(max_tokens=64, fixed_length=False)
-        rows = [move(pack([before, second]), device) for before in (first, other_first)]
-        packing = Packing(rows[0].segments)
+        rows = [move(pack([before, second]), device) for before in (first, other_first, _probe_twin(second))]
+        packings = [Packing(row.segments, row.shared) for row in rows]
         try:
-            after_first, after_other = (self._run(row, packing)[row.spans[1].where] for row in rows)
+            after_first, after_other, after_twin = (
+                self._run(row, packing)[row.spans[1].where] for row, packing in zip(rows, packings, strict=True)
+            )
         except (TypeError, ValueError, KeyError, AttributeError, RuntimeError) as error:
             raise self._cannot_pack(str(error)) from error
         apart = self._run(move(SingleCollator()([second]), device), None)
-        if not (_close(after_first, after_other, tolerance=1e-3) and _close(after_first, apart)):
+        if not (
+            _close(after_first, after_other, tolerance=1e-3)
+            and _close(after_first, apart)
+            and _close(after_twin, apart)
+        ):
             raise self._cannot_pack("a document's output changes with the documents before it")
 
         kinds = set(getattr(self.config, "layer_types", None) or ["sliding_attention"])
         window = getattr(self.config, "sliding_window", None) if "sliding_attention" in kinds else None
-        if "chunked_attention" in kinds or (window and window not in packing.windows_seen):
+        if "chunked_attention" in kinds or (window and window not in packings[0].windows_seen):
             raise self._cannot_pack("its local attention exists only as a mask over the whole row")
         self._may_pack = True
 
     def _run(self, batch: TextBatch, packing: Packing | None) -> Tensor:
         # Left set after the call, because activation checkpointing runs the layers again in backward.
         self.config._attn_implementation = IMPLEMENTATION if packing else self._own_attention
-        options = {"position_ids": batch.position_ids, "packing": packing} if packing else {}
-        output = self.model.base_model(input_ids=batch.input_ids, use_cache=False, **options)
-        return output.last_hidden_state.flatten(0, 1)
+        ran = batch.shared.distinct if batch.shared else slice(None)
+        options = {"position_ids": batch.position_ids[:, ran], "packing": packing} if packing else {}
+        output = self.model.base_model(input_ids=batch.input_ids[:, ran], use_cache=False, **options)
+        return batch.at_every_place(output.last_hidden_state.flatten(0, 1))
 
     def _cannot_pack(self, reason: str) -> UserError:
         return UserError(f"model.name={self.name} cannot use collator=packed: {reason}. Use collator=padded.")
@@ -133,6 +140,13 @@ def head_size(config: Any) -> int:
 def _probe_example(vocabulary: int, seed: int) -> TextExample:
     ids = np.random.default_rng(seed).integers(vocabulary, size=6)
     return TextExample(seed, (Document(ids, np.ones(len(ids), np.bool_)),))
+
+
+def _probe_twin(example: TextExample) -> TextExample:
+    """It begins as `example` does, and sorts before it, so that the shared tokens are its own."""
+    ids = example.documents[0].ids.copy()
+    ids[3:] = 0
+    return TextExample(example.index + 1, (Document(ids, example.documents[0].targets),))
 
 
 def _close(ours: Tensor, theirs: Tensor, tolerance: float | None = None) -> bool:

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from harness.data.prefixes import SharedPrefixes
+
 IMPLEMENTATION = "lockstep_packed"  # it has no mask function, so transformers builds no [row, row] mask
 
 
@@ -16,6 +18,7 @@ class Packing:
     """Travels to each attention layer as a keyword argument."""
 
     segments: list[int]
+    shared: SharedPrefixes | None
     windows_seen: set[int | None] = field(default_factory=set)  # lets the probe see what the layers asked for
 
 
@@ -29,9 +32,17 @@ def _attend_per_document(
         raise ValueError("it does not pass keyword arguments on to its attention")
     window = options.get("sliding_window")
     packing.windows_seen.add(window)
+    if shared := packing.shared:  # attention alone sees whole documents again
+        query, key, value = (_select(part, shared.origin) for part in (query, key, value))
     documents = zip(*(part.split(packing.segments, dim=2) for part in (query, key, value)), strict=True)
     results = [sdpa_attention_forward(module, q, k, v, _window_mask(q, window), **options)[0] for q, k, v in documents]
-    return torch.cat(results, dim=1), None
+    attended = torch.cat(results, dim=1)
+    return attended[0].index_select(0, shared.distinct)[None] if shared else attended, None
+
+
+def _select(heads: Tensor, places: Tensor) -> Tensor:
+    """Along the row of [1, heads, row, head size]. A token's heads lie together, so whole tokens are copied."""
+    return heads[0].transpose(0, 1).index_select(0, places).transpose(0, 1)[None]
 
 
 def _window_mask(query: Tensor, window: int | None) -> Tensor | None:

@@ -41,3 +41,12 @@ def test_an_example_longer_than_the_row_gets_its_own_unless_the_length_is_fixed(
     assert PaddedCollator(8)(offered).input_ids.shape == (1, 20)
     with pytest.raises(UserError, match=r"Set collator\.max_tokens=20"):
         PackedCollator(8, fixed_length=True)(offered)
+
+
+@given(st.lists(st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=6), min_size=1, max_size=8))
+def test_a_packed_row_runs_each_distinct_beginning_exactly_once(documents):
+    batch = PackedCollator(64, False)([TextExample(index, (document(ids),)) for index, ids in enumerate(documents)])
+    beginnings = [tuple(ids[: end + 1]) for ids in documents for end in range(len(ids))]
+    ran = batch.shared.distinct if batch.shared else torch.arange(len(beginnings))
+    assert len(ran) == len(set(beginnings)) == len(beginnings) - batch.repeats
+    assert [beginnings[place] for place in batch.at_every_place(ran)] == beginnings

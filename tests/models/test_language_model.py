@@ -4,11 +4,12 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from harness.data.collators import PackedCollator, PaddedCollator
+from harness.data.examples import TextExample
 from harness.errors import UserError
 from harness.models import packing
 from harness.models.language_model import LanguageModel
 from tests.support.families import family_model
-from tests.support.text import random_examples
+from tests.support.text import document, random_examples
 
 EXAMPLES = random_examples([17, 9, 2])
 
@@ -31,6 +32,21 @@ def test_a_batched_document_gets_the_logits_it_gets_alone(family, changes, colla
     for span, example in zip(batch.spans, EXAMPLES, strict=True):
         expected = alone(torch.from_numpy(example.documents[0].ids)[None]).logits[0]
         assert_close(logits[span.where], expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("family", "changes"), [("llama", {}), ("mistral", {"sliding_window": 3}), ("gpt2", {})])
+def test_a_common_beginning_runs_once_and_changes_no_state_or_gradient(family, changes):
+    documents = [[5, 6, 7, 8, 9, 1, 2], [4, 6, 7], [5, 6, 7, 8, 9, 3], [5, 6, 1, 8], [5, 6, 7, 8, 9, 3], [5]]
+    examples = [TextExample(index, (document(ids),)) for index, ids in enumerate(documents)]
+    model, widths, found = wrapped(family, **changes), [], []
+    model.check_packing()
+    model.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: widths.append(ids[0].numel()))
+    pull = torch.randn(27, model.config.hidden_size)
+    for batch in (PackedCollator(99, False)(examples), PaddedCollator(99)(examples)):
+        states = torch.cat([model(batch)[span.where] for span in batch.spans])
+        found.append((states, torch.autograd.grad((states * pull).sum(), list(model.model.base_model.parameters()))))
+    assert widths[0] == 13
+    assert_close(*found, atol=1e-4, rtol=1e-3)
 
 
 def test_packed_attention_costs_the_sum_of_the_documents_squares(monkeypatch):
@@ -70,5 +86,6 @@ def test_flops_follow_each_documents_length_and_match_a_count():
     with FlopCounterMode(display=False) as counter, torch.no_grad():
         for example in EXAMPLES:
             model(PaddedCollator(99)([example]))
-    assert model.forward_flops([17, 9, 2]) == pytest.approx(counter.get_total_flops(), rel=0.02)
-    assert model.forward_flops([17, 1]) > model.forward_flops([9, 9])
+    uneven, even = (PaddedCollator(99)(random_examples(lengths)) for lengths in ([17, 1], [9, 9]))
+    assert model.forward_flops(PaddedCollator(99)(EXAMPLES)) == pytest.approx(counter.get_total_flops(), rel=0.02)
+    assert model.forward_flops(uneven, with_padding=True) > model.forward_flops(uneven) > model.forward_flops(even)

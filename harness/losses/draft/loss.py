@@ -80,8 +80,8 @@ class DraftLoss(Loss[TextBatch, DraftInputs], Generic[Settings]):
             DraftInputs(batch, blocks, [] if batch.is_filler else batch.index.tolist(), step),
             denominators=dict.fromkeys(self.terms, self.denominator(batch, blocks)),
             is_empty=len(blocks.slots.places) == 0,
-            flops=draft_flops + self.target.forward_flops([span.length for span in batch.spans]),
-            work=draft_flops + self.target.forward_flops(batch.segments),
+            flops=draft_flops + self.target.forward_flops(batch),
+            work=draft_flops + self.target.forward_flops(batch, with_padding=True),
         )
 
     def forward(self, inputs: DraftInputs) -> Output:

@@ -54,10 +54,10 @@ class Target:
         tap_width = len(self._tapped) * self.output_weight.shape[1]
         return Features(joined[:, :tap_width], joined[:, tap_width:])
 
-    def forward_flops(self, lengths: Sequence[int]) -> float:
+    def forward_flops(self, batch: TextBatch, *, with_padding: bool = False) -> float:
         """0 with a cache, where it is not known beforehand whether the target will run."""
         share = 1.0 if self._teaches else (self._layer_ids[-1] + 1) / self.model.config.num_hidden_layers
-        return 0.0 if self._caches else share * self.model.forward_flops(lengths)
+        return 0.0 if self._caches else share * self.model.forward_flops(batch, with_padding=with_padding)
 
     def use_cache(self, workshop: Workshop) -> None:
         identity = [workshop.source.revision, workshop.splits.fingerprint, self._layer_ids, self._teaches]
@@ -79,7 +79,7 @@ class Target:
         outputs: list[Tensor] = []
 
         def keep(_layer: Any, _inputs: Any, output: Any) -> None:
-            outputs.append((output[0] if isinstance(output, tuple) else output).flatten(0, 1))
+            outputs.append(batch.at_every_place((output[0] if isinstance(output, tuple) else output).flatten(0, 1)))
             if len(outputs) == len(self._tapped) and not self._teaches:
                 raise _LastTapReachedError
 

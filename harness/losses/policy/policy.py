@@ -89,9 +89,7 @@ class PolicyLoss(Loss[TextBatch, Inputs], Generic[Settings, Inputs]):
         """Backward costs twice the forward pass. The head counts only where it runs: on targets."""
         config, batch = self.model.config, targets.batch
         head = 2 * len(targets.labels) * config.vocab_size * config.hidden_size
-        real, padded = (
-            self.model.forward_flops(each) for each in ([span.length for span in batch.spans], batch.segments)
-        )
+        real, padded = self.model.forward_flops(batch), self.model.forward_flops(batch, with_padding=True)
         return Prepared(inputs, denominators, flops=3 * (real + head), work=3 * (padded + head))
 
     def shard_units(self) -> list[nn.Module]:

@@ -16,7 +16,7 @@ from filelock import FileLock
 from numpy.typing import NDArray
 from torch import Tensor
 
-from harness.data.collators import SingleCollator
+from harness.data.collators import PackedCollator, SingleCollator
 from harness.data.examples import Dataset, TextExample
 from harness.data.plan import deal
 from harness.engine.device import move
@@ -102,7 +102,8 @@ class _Scorer:
     @torch.no_grad()
     def _score(self, pair: TextExample) -> Tensor:
         device, dtype = self.workshop.world.device, self.workshop.dtype
-        targets = move(Targets.of(SingleCollator()([pair])), device)
+        collator = PackedCollator(max_tokens=1, fixed_length=False) if self.workshop.packs else SingleCollator()
+        targets = move(Targets.of(collator([pair])), device)
         with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
             scores = token_scores(*self.policy.head_inputs(targets), self.chunk_size)
         return targets.per_document(scores.log_prob).cpu()
@@ -110,7 +111,8 @@ class _Scorer:
     def _path(self, name: str) -> Path:
         """The revision identifies the weights, and the fingerprint the token ids and labels."""
         workshop = self.workshop
-        identity = (workshop.source.revision, workshop.splits.fingerprint, workshop.dtype, workshop.world.device.type)
+        rounding = (workshop.dtype, workshop.world.device.type, workshop.packs)
+        identity = (workshop.source.revision, workshop.splits.fingerprint, *rounding)
         key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
         return workshop.cache_root / f"reference-v{FORMAT_VERSION}" / f"{key}-{name}.npz"
 

@@ -119,7 +119,7 @@ def test_jobs_share_the_reference_and_score_only_what_they_need(dpo):
     assert dpo("train.steps=1")[1] == 2 + 2
     shared, scored = dpo()
     assert scored == 6
-    assert dpo("loss.variant=dpo_norm", "seed=5", "collator=padded")[1] == 0
+    assert dpo("loss.variant=dpo_norm", "seed=5", "collator.max_tokens=64")[1] == 0
     assert dpo("train.precision=bf16")[1] == 10
     assert losses(shared) == losses(dpo()[0])
 
