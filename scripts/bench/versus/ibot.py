@@ -1,30 +1,52 @@
-"""A whole training step of loss=ibot against the same formulas in plain autograd: seconds and peak memory.
-
-    scripts/setup && .venv/bin/python scripts/bench/ibot_step.py [OVERRIDES]
+"""A whole training step of loss=ibot against the same formulas in plain autograd.
 
 Both sides start from the same weights and crops, and run teacher, student, backward, AdamW and the teacher's average.
 The plain side uses transformers' own forward pass. Memory is what a step needs beyond weights and optimiser state.
 """
 
 import copy
-import ctypes
-import statistics
-import sys
+from pathlib import Path
 
 import torch
-from sinkhorn import measure
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import Dinov2Model
 
 from harness.data.images.multicrop import CropBatch
+from harness.data.loader import Share
+from harness.engine.trainer import Trainer
 from harness.losses.ibot.loss import IbotLoss
-from harness.run.assemble import build_trainer, prepare_data
-from harness.run.compose import load_config
-from harness.world import World
+from versus.contest import Contest, Side
+from versus.engine import trainer_for
+from versus.stopwatch import Stopwatch
 
 SETTINGS = ["loss=ibot", "loss.head.prototypes=16384", "model.vit.image_size=64", "loader.prefetch=0"]
-REPEATS = 5
+
+
+def contest() -> Contest:
+    sides = [Side("ours", _ours), Side("plain autograd", _plain, speed_target=1.3, memory_target=0.5)]
+    return Contest("An iBOT step: 32 images, 16,384 prototypes", sides, rounds=10, tolerance=1e-3, weighs=True)
+
+
+def _ours(watch: Stopwatch, _: Path) -> None:
+    trainer, shares = _trainer_and_shares(watch.laps)
+    while watch.start():
+        numbers = trainer.train_step(trainer.done + 1, iter([shares[trainer.done]]))[0].numbers
+        watch.stop(loss=numbers["train/loss"], gradient_norm=numbers["train/grad_norm"])
+
+
+def _plain(watch: Stopwatch, _: Path) -> None:
+    trainer, shares = _trainer_and_shares(watch.laps)
+    plain, done = Plain(trainer.parallel.loss), 0
+    while watch.start():
+        loss, norm = plain.step(*shares[done].batches)
+        watch.stop(**({} if done else {"loss": loss, "gradient_norm": norm}))  # it has none of our schedules
+        done += 1
+
+
+def _trainer_and_shares(steps: int) -> tuple[Trainer, list[Share]]:
+    trainer = trainer_for(SETTINGS)
+    return trainer, list(trainer.training.loader.shares(trainer.training.plan.steps(steps)))
 
 
 class PlainNetwork(nn.Module):
@@ -86,31 +108,3 @@ class Plain:
         unit = functional.normalize(tokens, eps=1e-8)
         nearest = (unit @ unit.T).detach().fill_diagonal_(-2).argmax(1)
         return -(functional.pairwise_distance(unit, unit[nearest], eps=1e-8) + 1e-8).log().mean()
-
-
-def main() -> None:
-    torch.set_num_threads(1)
-    config = load_config([*SETTINGS, *sys.argv[1:]])
-    trainer = build_trainer(config, prepare_data(config, World()))
-    plain = Plain(trainer.parallel.loss)
-    first, *shares = trainer.training.loader.shares(trainer.training.plan.steps(1 + REPEATS))
-
-    numbers = trainer.train_step(1, iter([first]))[0].numbers
-    ours = numbers["train/loss"], numbers["train/grad_norm"]
-    torch.testing.assert_close(ours, plain.step(*first.batches), rtol=1e-3, atol=0)
-
-    def afresh(*call: object) -> tuple[float, float]:
-        ctypes.CDLL("libc.so.6").malloc_trim(0)  # or one side would reuse pages that the other had freed
-        return measure(*call)
-
-    rounds = [
-        (afresh(plain.step, *share.batches), afresh(trainer.train_step, number, iter([share])))
-        for number, share in enumerate(shares, start=2)
-    ]
-    medians = [[statistics.median(values) for values in zip(*side, strict=True)] for side in zip(*rounds, strict=True)]
-    for name, (seconds, memory) in zip(("plain autograd", "ours"), medians, strict=True):
-        print(f"{name:<15} {seconds:.2f} s  {medians[0][0] / seconds:.2f}x  {memory:.0f} MiB")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,1 @@
+"""Lockstep against its peers: on the same work, in turns, once their results agree."""

@@ -1,0 +1,83 @@
+"""Times Lockstep against its peers, in fp32 on a CPU. Linux only.
+
+A ratio is that of the total times, with its standard error over the rounds.
+"""
+
+import argparse
+import dataclasses
+import json
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+os.environ |= {
+    "OMP_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "WANDB_MODE": "offline",
+    "WANDB_ERROR_REPORTING": "false",
+}
+
+from versus import drafts, engine, ibot, policy, scoreboard, sinkhorn
+from versus.contest import Contest, ContestError, hold
+
+
+def contests(questions: Path | None, pairs: Path | None) -> dict[str, Callable[[], Contest]]:
+    return {
+        "dspark": partial(drafts.contest, "dspark", tokens=256, anchors=128),
+        "dspark-long": partial(drafts.contest, "dspark", tokens=2048, anchors=512),
+        "domino": partial(drafts.contest, "domino", tokens=256, anchors=128),
+        "dflash": partial(drafts.contest, "dflash", tokens=256, anchors=128),
+        "sinkhorn": partial(sinkhorn.contest, 2048, 16384),
+        "sinkhorn-wide": partial(sinkhorn.contest, 1024, 65536),
+        "ibot": ibot.contest,
+        "sft": partial(policy.contest, "sft", questions),
+        "dpo": partial(policy.contest, "dpo", pairs),
+        "overhead": engine.overhead,
+        "two-ranks": partial(engine.two_ranks, questions),
+    }
+
+
+def parse_arguments() -> argparse.Namespace:
+    names = list(contests(None, None))
+    parser = argparse.ArgumentParser(prog="scripts/bench/run", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="CONTEST", help=f"of {', '.join(names)}; all by default")
+    parser.add_argument("--questions", type=Path, help="for sft and two-ranks, such as GSM8K; else the built-in data")
+    parser.add_argument("--pairs", type=Path, help="preference pairs for dpo; else the built-in ones")
+    parser.add_argument("--rounds", type=int, help="timed turns of each side; by default each contest's own")
+    parser.add_argument("--json", type=Path, help="also write every lap and ratio to this file")
+    options = parser.parse_args()
+    if unknown := [name for name in options.names if name not in names]:
+        parser.error(f"there is no contest {unknown[0]}. Choose from {', '.join(names)}.")
+    if options.rounds is not None and options.rounds < 2:
+        parser.error("a spread needs --rounds 2 or more.")
+    for path in filter(None, (options.questions, options.pairs, options.json and options.json.parent)):
+        if not path.exists():
+            parser.error(f"{path} does not exist.")
+    options.names = options.names or names
+    return options
+
+
+def main() -> None:
+    options, record, failed = parse_arguments(), {"machine": scoreboard.machine(), "contests": {}}, False
+    for name in options.names:
+        contest = contests(options.questions, options.pairs)[name]()
+        try:
+            scored = scoreboard.score(
+                contest, hold(dataclasses.replace(contest, rounds=options.rounds or contest.rounds))
+            )
+        except ContestError as error:
+            print(f"Error in {name}: {error}", file=sys.stderr, flush=True)
+            scored, failed = {"title": contest.title, "error": str(error)}, True
+        else:
+            print(scoreboard.as_text(scored), end="\n\n", flush=True)
+        record["contests"][name] = scored
+        if options.json:
+            options.json.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()

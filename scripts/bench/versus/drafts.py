@@ -1,0 +1,179 @@
+"""A draft's forward and backward pass, from the target's features on, against SpecForge and speculators.
+
+The peers load the draft from our exports. Memory is what a pass needs beyond weights and inputs, gradients included.
+"""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from harness.data.collators import SingleCollator
+from harness.data.examples import Document, TextExample
+from harness.engine.loss import Step
+from harness.losses.draft.export import export_draft
+from harness.losses.draft.files import load_draft, save_draft
+from harness.losses.draft.model import DraftModel
+from harness.losses.draft.target import Features, Target
+from harness.models.language_model import LanguageModel
+from harness.models.source import ModelSource
+from harness.run.compose import load_config
+from harness.run.config import Config
+from harness.world import World
+from versus.contest import Contest, Side
+from versus.products import products_of
+from versus.stopwatch import Stopwatch
+
+BLOCK, BASE_SHARE = 7, 0.5
+HEADS = {
+    "dspark": ["loss.markov_rank=256"],
+    "domino": ["loss.emb_dim=256", "loss.gru_hidden_dim=1024", f"loss.lambda_base={BASE_SHARE}"],
+    "dflash": [],
+}
+Pass = Callable[[], dict[str, Tensor]]  # forward and backward; returns what can be compared
+
+
+@dataclass(frozen=True)
+class Work:
+    method: str
+    tokens: int
+    anchors: int
+
+    @property
+    def config(self) -> Config:
+        sizes = ["loss.num_layers=2", f"loss.block_size={BLOCK}", f"loss.num_anchors={self.anchors}"]
+        return load_config([f"loss={self.method}", *sizes, *HEADS[self.method]])
+
+    def target(self) -> LanguageModel:
+        return LanguageModel.load(ModelSource(self.config.model), torch.float32, torch.device("cpu"), packs=False)
+
+
+def contest(method: str, *, tokens: int, anchors: int) -> Contest:
+    work, is_dspark = Work(method, tokens, anchors), method == "dspark"
+
+    def side(build: Callable[..., tuple[nn.Module, Pass]], **options: Any) -> Callable[[Stopwatch, Path], None]:
+        return partial(_run, partial(build, work, **options))
+
+    sides = [
+        Side("ours", side(_ours)),
+        Side("SpecForge", side(_specforge), 3 if is_dspark else 1.5, 0.5 if is_dspark else None),
+        Side("SpecForge, no recomputation", side(_specforge, objective_chunk_blocks=0), 2 if is_dspark else None),
+    ]
+    if method == "dflash":
+        sides.append(Side("speculators, with its own loss", side(_speculators), 1.5))
+    if is_dspark:
+        sides.append(Side("our matrix products alone", side(_products), 0.8, has_results=False))
+    title = f"{method}: forward and backward, {tokens:,} tokens, {anchors} anchors"
+    return Contest(title, sides, rounds=5 if tokens < 1000 else 2, weighs=True, prepare=partial(_prepare, work))
+
+
+def _prepare(work: Work, folder: Path) -> None:
+    """A new draft, and the real target's features of real text."""
+    torch.manual_seed(0)
+    source, settings = ModelSource(work.config.model), work.config.loss
+    shape = settings.architecture(source)
+    (folder / "draft").mkdir()
+    save_draft(folder / "draft", shape, DraftModel(shape).state_dict(), work.anchors, source.name)
+    if work.method == "dflash":
+        export_draft(folder / "draft", "speculators", source, work.anchors, folder / "speculators")
+    ids = torch.tensor(source.tokenizer(topics["compound"][: 10 * work.tokens]).input_ids[: work.tokens])
+    taps, last = Target(work.target(), shape.target_layer_ids, teaches=True).features(_batch(ids))
+    anchors = torch.randperm(work.tokens - BLOCK)[: work.anchors].sort().values
+    inputs = {"ids": ids, "taps": taps.contiguous(), "last": last.contiguous(), "anchors": anchors}
+    save_file(inputs, folder / "inputs.safetensors")
+
+
+def _run(build: Callable[[Path, dict[str, Tensor]], tuple[nn.Module, Pass]], watch: Stopwatch, folder: Path) -> None:
+    draft, forward_and_backward = build(folder, load_file(folder / "inputs.safetensors"))
+    while watch.start():
+        watch.stop(**forward_and_backward())
+        draft.zero_grad()
+
+
+def _ours(work: Work, folder: Path, inputs: dict[str, Tensor]) -> tuple[nn.Module, Pass]:
+    draft, settings = load_draft(folder / "draft"), work.config.loss
+    loss = settings.method()(settings, draft, Target(work.target(), draft.architecture.target_layer_ids, teaches=True))
+    batch, step = _batch(inputs["ids"]), Step(1, 100, 0, 0, training=True, world=World())
+
+    def run() -> dict[str, Tensor]:
+        prepared = loss.prepare_anchored(batch, [inputs["anchors"].numpy()], step)
+        hidden = loss.slot_states(prepared.inputs, inputs["taps"])
+        terms = loss.objective(hidden, prepared.inputs, Features(inputs["taps"], inputs["last"])).terms
+        value = sum(numerator / prepared.denominators[term] for term, numerator in terms.items())
+        value.backward()
+        return {"loss": value, "hidden": hidden.flatten(0, 1), **_gradients(draft)}
+
+    return draft, run
+
+
+def _products(work: Work, folder: Path, inputs: dict[str, Tensor]) -> tuple[nn.Module, Pass]:
+    draft, run = _ours(work, folder, inputs)
+    return draft, products_of(run)
+
+
+def _specforge(work: Work, folder: Path, inputs: dict[str, Tensor], **options: int) -> tuple[nn.Module, Pass]:
+    from specforge.algorithms.common import dflash_family_model as objectives
+    from specforge.modeling import draft as drafts
+
+    name = {"dspark": "DSpark", "domino": "Domino", "dflash": "DFlash"}[work.method]
+    draft = getattr(drafts, f"{name}DraftModel").from_pretrained(folder / "draft", attn_implementation="sdpa").train()
+    target = work.target().model.requires_grad_(False)
+    objective = getattr(objectives, f"Online{name}Model")(
+        draft,
+        target.get_output_embeddings(),
+        target.get_input_embeddings(),
+        json.loads((folder / "draft/config.json").read_text())["dflash_config"]["mask_token_id"],
+        block_size=BLOCK,
+        num_anchors=work.anchors,
+        loss_decay_gamma=work.config.loss.gamma,
+        attention_backend="sdpa",
+        **({"shift_label": True} if work.method == "domino" else {}),
+        **options,
+    )
+    ids, taps, last, anchors = (inputs[key][None] for key in ("ids", "taps", "last", "anchors"))
+    objective._sample_anchor_positions = lambda *_: (anchors, torch.ones_like(anchors, dtype=torch.bool))
+    extra = {"dspark": [last], "domino": [BASE_SHARE], "dflash": []}[work.method]
+
+    def run() -> dict[str, Tensor]:
+        value = objective(ids, taps, torch.ones(ids.shape), *extra)[0]
+        value.backward()
+        return {"loss": value, **_gradients(draft)}
+
+    return draft, run
+
+
+def _speculators(work: Work, folder: Path, inputs: dict[str, Tensor]) -> tuple[nn.Module, Pass]:
+    from speculators import SpeculatorModel, SpeculatorModelConfig
+    from speculators.losses import resolve_loss_config
+    from speculators.models.dflash import core
+
+    config = SpeculatorModelConfig.from_pretrained(folder / "speculators")
+    config.transformer_layer_config._attn_implementation = "sdpa"
+    draft = SpeculatorModel.from_pretrained(folder / "speculators", config=config).float().train()
+    core.select_anchors = lambda *_: (inputs["anchors"], torch.ones(work.anchors, dtype=torch.bool))
+    seen: dict[str, Tensor] = {}
+    draft.norm.register_forward_hook(lambda _module, _inputs, hidden: seen.update(hidden=hidden.detach()[0]))
+    ids, taps, last = (inputs[key][None] for key in ("ids", "taps", "last"))
+    options = {"max_anchors": work.anchors, "loss_config": resolve_loss_config("ce", "eager")}
+
+    def run() -> dict[str, Tensor]:
+        draft(taps, ids, torch.ones(ids.shape), last, torch.zeros_like(ids), **options)[1].backward()
+        return seen
+
+    return draft, run
+
+
+def _batch(ids: Tensor) -> Any:
+    return SingleCollator()([TextExample(0, (Document(ids.numpy(), np.ones(len(ids), np.bool_)),))])
+
+
+def _gradients(draft: nn.Module) -> dict[str, Tensor]:
+    return {name: weight.grad for name, weight in draft.named_parameters() if weight.grad is not None}

@@ -1,0 +1,114 @@
+"""Whole launches of `harness/train.py`: against a bare torch loop, and on two ranks against one."""
+
+import os
+import sys
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+
+from harness.api import Observer, StepRecord
+from harness.engine.loss import Step
+from harness.engine.trainer import Trainer
+from harness.ranks import LocalRanks
+from harness.run import launch
+from harness.run.assemble import build_trainer, prepare_data
+from harness.run.compose import as_override, load_config
+from harness.world import World
+from versus.contest import Contest, Side
+from versus.stopwatch import Stopwatch
+
+CONSTANT_RATE = ["optim.schedule=constant", "optim.warmup=0", "optim.weight_decay=0"]
+ONLY_TRAINING = ["train.device=cpu", "data.eval_fraction=0"]
+SHORT_STEPS = ["loss=sft", "model=tiny", "loader.batch_size=16", *CONSTANT_RATE, *ONLY_TRAINING]
+STEPS_A_LAP = 5
+
+
+def overhead() -> Contest:
+    sides = [
+        Side("the whole harness", partial(_launch, 1, SHORT_STEPS, STEPS_A_LAP)),
+        Side("a bare torch loop", _bare_loop, speed_target=1 / 1.02),
+    ]
+    title = f"{STEPS_A_LAP} steps of SFT on the tiny model, with the default diagnostics and offline W&B"
+    return Contest(title, sides, rounds=80, tolerance=1e-2)  # 400 free steps amplify rounding
+
+
+def two_ranks(data: Path | None) -> Contest:
+    job = ["loader.batch_size=8", "loss.decode_prompts=0", *ONLY_TRAINING, *data_override(data)]
+    sides = [
+        Side("two ranks of one thread", partial(_launch, 2, job, 1)),
+        Side("one rank of one thread", partial(_launch, 1, job, 1), speed_target=1.8),
+    ]
+    title = f"A step of the default run with eight examples of {data_name(data)}"
+    return Contest(title, sides, rounds=12, tolerance=1e-3, cores=2)
+
+
+def trainer_for(overrides: Sequence[str]) -> Trainer:
+    config = load_config(overrides)
+    return build_trainer(config, prepare_data(config, World()))
+
+
+def data_override(path: Path | None) -> list[str]:
+    return [as_override("data.path", str(path.resolve()))] if path else []
+
+
+def data_name(path: Path | None) -> str:
+    return path.name if path else "the built-in data"
+
+
+class Laps(Observer):
+    """Holds rank 0 between laps; its peers wait for it in their next collective."""
+
+    watch: ClassVar[Stopwatch]
+
+    def __init__(self, steps: int, world: World) -> None:
+        self._steps, self._is_racing = steps, world.is_main
+
+    def on_step(self, record: StepRecord) -> None:
+        if self._is_racing and record.step % self._steps == 0:
+            if record.step:
+                self.watch.stop(loss=record.numbers["train/loss"])
+            self._is_racing = self.watch.start()
+
+
+def _launch(ranks: int, job: list[str], steps_a_lap: int, watch: Stopwatch, folder: Path) -> None:
+    overrides = [
+        *job,
+        f"train.steps={watch.laps * steps_a_lap + 1}",  # the last step also exports
+        f"+observers.laps._target_={__name__}.Laps",
+        f"+observers.laps.steps={steps_a_lap}",
+        as_override("hydra.run.dir", str(folder / f"run{ranks}")),
+    ]
+    with LocalRanks(ranks, _be_a_rank, overrides, watch, output=(Path("/dev/stdout"), Path("/dev/stderr"))) as running:
+        while not running.wait(1):
+            pass
+
+
+def _be_a_rank(overrides: list[str], watch: Stopwatch) -> None:
+    os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
+    Laps.watch, sys.argv = watch, ["harness/train.py", *overrides]
+    launch.main()
+
+
+def _bare_loop(watch: Stopwatch, _: Path) -> None:
+    """The same loss on the same batches, with nothing around it."""
+    trainer = trainer_for(SHORT_STEPS)
+    loss, config, loader = trainer.parallel.loss, trainer.optimizer.config, trainer.training.loader
+    weights, planned = loss.trainable(), trainer.training.plan.steps(watch.laps * STEPS_A_LAP)
+    adamw = torch.optim.AdamW(weights, config.lr, tuple(config.betas), config.eps, weight_decay=0, fused=True)
+    step = Step(1, 1, 0, 0, training=True, world=World())
+    while watch.start():
+        for _lap_step in range(STEPS_A_LAP):
+            examples = [loader.dataset[position] for position in next(planned).positions]
+            prepared = loss.prepare(loader.collate(examples), step)
+            targets, value = sum(each.denominators["tokens"] for each in prepared), 0.0
+            for each in prepared:
+                part = loss(each.inputs).terms["tokens"] / targets
+                part.backward()
+                value += part.item()
+            torch.nn.utils.clip_grad_norm_(weights, config.clip)
+            adamw.step()
+            adamw.zero_grad()
+        watch.stop(loss=value)

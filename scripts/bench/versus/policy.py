@@ -1,0 +1,121 @@
+"""SFT and DPO against TRL: whole optimiser steps on the same token ids, with equal losses and gradient norms."""
+
+import shutil
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from harness.data.examples import TextExample
+from harness.run.assemble import prepare_data
+from harness.run.compose import as_override, load_config
+from harness.world import World
+from versus.contest import Contest, Side
+from versus.engine import CONSTANT_RATE, ONLY_TRAINING, data_name, data_override, trainer_for
+from versus.stopwatch import Stopwatch
+
+EXAMPLES = 8  # a step, as TRL has it by default
+
+
+def contest(loss: str, data: Path | None) -> Contest:
+    job = [f"loss={loss}", f"loader.batch_size={EXAMPLES}", "optim.lr=1e-6", *CONSTANT_RATE, *ONLY_TRAINING]
+    job += data_override(data)
+    sides = [
+        Side("ours", partial(_ours, job)),
+        Side("TRL, defaults", partial(_trl, job, {}), speed_target=1.5),
+        Side("TRL, one example a pass", partial(_trl, job, _in_passes_of(1)), speed_target=1),
+    ]
+    if loss == "sft":
+        sides.append(Side("TRL, padding_free", partial(_trl, job, {"padding_free": True}), speed_target=1))
+    else:
+        sides.append(Side("TRL, two examples a pass", partial(_trl, job, _in_passes_of(2)), speed_target=1))
+    title = f"A step of {loss.upper()} on SmolLM2-135M with {EXAMPLES} examples of {data_name(data)}"
+    return Contest(title, sides, rounds=4, tolerance=2e-3)
+
+
+def _in_passes_of(examples: int) -> dict[str, int]:
+    return {"per_device_train_batch_size": examples, "gradient_accumulation_steps": EXAMPLES // examples}
+
+
+def _ours(job: list[str], watch: Stopwatch, folder: Path) -> None:
+    trainer = trainer_for([*job, f"train.steps={watch.laps}", as_override("data.cache_dir", str(folder / "cache"))])
+    reference_seconds = 0.0
+    for cache in (folder / "cache").glob("reference-*"):  # DPO scores all its pairs before the first step
+        shutil.rmtree(cache)
+        began = time.perf_counter()
+        with torch.no_grad():
+            trainer.parallel.loss.start()
+        reference_seconds = time.perf_counter() - began
+    shares = trainer.training.loader.shares(trainer.training.plan.steps(watch.laps))
+    while watch.start():
+        numbers = trainer.train_step(trainer.done + 1, shares)[0].numbers
+        watch.stop(reference_seconds / watch.laps, loss=numbers["train/loss"], grad_norm=numbers["train/grad_norm"])
+
+
+def _trl(job: list[str], changes: dict[str, Any], watch: Stopwatch, folder: Path) -> None:
+    import datasets
+    import trl
+
+    config = load_config(job)
+    workshop, optim, is_dpo = prepare_data(config, World()), config.optim, config.loss.reads_pairs
+    planned = workshop.training.plan.steps(watch.laps)
+    examples = [workshop.splits.train[position] for step in planned for position in step.positions]
+    settings = {
+        "output_dir": str(folder / "trl"),
+        "use_cpu": True,
+        "bf16": False,
+        "gradient_checkpointing": False,
+        "learning_rate": optim.lr,
+        "lr_scheduler_type": "constant",
+        "adam_beta1": optim.betas[0],
+        "adam_beta2": optim.betas[1],
+        "train_sampling_strategy": "sequential",
+        "num_train_epochs": 1,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "model_init_kwargs": {"dtype": torch.float32},
+        **({"max_length": None} if changes.get("padding_free") else {}),
+        **changes,
+    }
+
+    class Tokenised(trl.DPOTrainer if is_dpo else trl.SFTTrainer):
+        def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
+            return dataset
+
+    Tokenised(
+        model=config.model.name,
+        args=(trl.DPOConfig if is_dpo else trl.SFTConfig)(**settings),
+        train_dataset=datasets.Dataset.from_list([(_as_pair if is_dpo else _as_row)(each) for each in examples]),
+        callbacks=[_TrlLaps(watch)],
+    ).train()
+
+
+def _as_row(example: TextExample) -> dict[str, list[int]]:
+    (document,) = example.documents
+    labels = [
+        token if is_target else -100 for token, is_target in zip(document.ids.tolist(), document.targets, strict=True)
+    ]
+    return {"input_ids": document.ids.tolist(), "labels": labels}
+
+
+def _as_pair(example: TextExample) -> dict[str, list[int]]:
+    """TRL scores every token of a completion, so it is given only our targets."""
+    chosen, rejected = (document.ids[document.targets].tolist() for document in example.documents)
+    first = example.documents[0]
+    return {"prompt_ids": first.ids[: first.targets.argmax()].tolist(), "chosen_ids": chosen, "rejected_ids": rejected}
+
+
+class _TrlLaps(TrainerCallback):
+    def __init__(self, watch: Stopwatch) -> None:
+        self._watch = watch
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._watch.start()
+
+    def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+        if "loss" in logs:
+            self._watch.stop(loss=logs["loss"], grad_norm=logs["grad_norm"])
+            self._watch.start()

@@ -1,0 +1,61 @@
+"""A side's end of a contest. Each side lives in a process of its own, and works only when it is its turn."""
+
+import ctypes
+import gc
+import time
+from dataclasses import dataclass
+from enum import Enum, auto
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+class Turn(Enum):
+    CHECK = auto()  # warms up, and hands over whole tensors to be compared
+    TIME = auto()
+    WEIGH = auto()  # starts from a trimmed heap, which costs time
+    END = auto()
+
+
+@dataclass(frozen=True)
+class Lap:
+    seconds: float
+    peak_mib: float  # resident, beyond what was at the start
+    results: dict[str, NDArray[np.float32]]
+
+
+class Stopwatch:
+    """`while watch.start(): ...; watch.stop(loss=...)`. What follows `stop` is timed for no one."""
+
+    def __init__(self, judge: Connection, laps: int) -> None:
+        self.laps = laps
+        self._judge = judge
+        self._last: Lap | None = None
+
+    def start(self) -> bool:
+        """Waits for this side's turn. False once the contest is over."""
+        self._judge.send(self._last)
+        self._turn = self._judge.recv()
+        if self._turn is Turn.WEIGH:
+            gc.collect()
+            ctypes.CDLL("libc.so.6").malloc_trim(0)
+            Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        self._resident, self._began = _status_mib("VmRSS"), time.perf_counter()
+        return self._turn is not Turn.END
+
+    def stop(self, surcharge: float = 0.0, /, **results: float | Tensor) -> None:
+        """`surcharge` is this lap's share, in seconds, of work that was done beforehand."""
+        seconds, peak = time.perf_counter() - self._began + surcharge, _status_mib("VmHWM") - self._resident
+        shown = {
+            name: np.array(value.detach().numpy() if isinstance(value, Tensor) else value, np.float32)
+            for name, value in results.items()
+            if self._turn is Turn.CHECK or not np.ndim(value)
+        }
+        self._last = Lap(seconds, peak, shown)
+
+
+def _status_mib(field: str) -> float:
+    return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) / 1024
