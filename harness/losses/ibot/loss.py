@@ -106,7 +106,9 @@ class IbotLoss(Loss[CropBatch, Lesson]):
             cls.append(answer.cls.features)
             patches.append(answer.patches.features)
         temperature, world = schedules.teacher_temperature(self.config.teacher, step), step.world
-        cls_targets = patch_targets = [answer.cls.prototypes.new_zeros(0, self.config.head.prototypes)] * len(seen)
+        cls_targets, patch_targets = (
+            [Targets.none(scores.prototypes)] * len(seen) for scores in (answer.cls, answer.patches)
+        )
         if len(census.images):
             cls_targets = self.cls_balancer(cls, answer.cls.prototypes, temperature, world)
         if census.has_masks:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from harness.losses.chunks import Buffers, by_hand, chunk_rows, chunks
 from harness.losses.ibot.config import IbotConfig
-from harness.losses.ibot.sinkhorn import column_scales, sinkhorn
+from harness.losses.ibot.sinkhorn import column_scales
 from harness.world import World
 
 _FEWEST_ROWS = 128
@@ -20,7 +20,7 @@ def rows_at_once(chunk_size: int | None, prototypes: Tensor, rows: int) -> int:
 
 
 @dataclass(frozen=True)
-class LazyTargets:
+class Targets:
     """softmax((logits - shift) / temperature), formed for the rows that are asked for."""
 
     features: Tensor  # [rows, bottleneck]
@@ -28,13 +28,14 @@ class LazyTargets:
     shift: Tensor  # [prototypes]
     temperature: float
 
+    @classmethod
+    def none(cls, prototypes: Tensor) -> "Targets":
+        return cls(prototypes[:0], prototypes, prototypes[:, 0], temperature=1.0)
+
     def __getitem__(self, rows: slice) -> Tensor:
         with by_hand(self.features):
-            logits = self.features[rows] @ self.prototypes.T
-            return logits.sub_(self.shift).div_(self.temperature).softmax(1)
-
-
-Targets = Tensor | LazyTargets  # either gives [rows, prototypes] for a slice
+            logits = (self.features[rows] @ self.prototypes.T).sub_(self.shift).div_(self.temperature)
+            return torch.softmax(logits, dim=1, out=logits)
 
 
 class Balancer(nn.Module):
@@ -61,22 +62,19 @@ class Sinkhorn(Balancer):
     def forward(
         self, features: Sequence[Tensor], prototypes: Tensor, temperature: float, world: World
     ) -> list[Targets]:
-        """One micro-batch keeps its matrix. Several form theirs anew in each pass, so memory never follows the step."""
+        """One micro-batch keeps its logits over the iterations. Several form theirs anew, a chunk at a time."""
+        most = rows_at_once(self._chunk_size, prototypes, max(map(len, features)))
+        buffers, like, kept = Buffers(most), prototypes.new_zeros(len(prototypes)), len(features) == 1
+
+        def anew() -> Iterator[Tensor]:
+            for part in features:
+                yield from (buffers.product("logits", part[rows], prototypes) for rows in chunks(len(part), most))
+
         with by_hand(prototypes):
-            if len(features) == 1:
-                logits = features[0] @ prototypes.T
-                return [sinkhorn(logits, temperature, self._iterations, group=world, overwrite=True)]
-            most = rows_at_once(self._chunk_size, prototypes, max(map(len, features)))
-            buffers = Buffers(most)
-
-            def blocks() -> Iterator[Tensor]:
-                for part in features:
-                    yield from (buffers.product("logits", part[rows], prototypes) for rows in chunks(len(part), most))
-
-            like = prototypes.new_zeros(len(prototypes))
-            peak, scale = column_scales(blocks, like, temperature, self._iterations, world, kept=False)
+            whole = [features[0] @ prototypes.T] if kept else []
+            peak, scale = column_scales(lambda: whole or anew(), like, temperature, self._iterations, world, kept=kept)
             shift = peak - temperature * scale.log()
-        return [LazyTargets(part, prototypes, shift, temperature) for part in features]
+        return [Targets(part, prototypes, shift, temperature) for part in features]
 
 
 class Centering(Balancer):
@@ -96,7 +94,7 @@ class Centering(Balancer):
                 rows = torch.cat(list(features))
                 pooled = world.sum(torch.cat([rows.sum(0), rows.new_full((1,), len(rows))]))
                 self._step_mean = prototypes @ (pooled[:-1] / pooled[-1])  # logits are linear in the features
-        return [LazyTargets(part, prototypes, self.centre, temperature) for part in features]
+        return [Targets(part, prototypes, self.centre, temperature) for part in features]
 
     def before_step(self) -> None:
         self._step_mean = None
