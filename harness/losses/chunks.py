@@ -56,7 +56,7 @@ def by_hand(like: Tensor) -> Iterator[None]:
 
 
 class Buffers:
-    """Memory for products that each chunk reuses, since fresh pages of this size are slow on a CPU."""
+    """Memory that each chunk or tile reuses, since fresh pages of this size are slow on a CPU."""
 
     def __init__(self, rows: int) -> None:
         self._rows = rows
@@ -67,6 +67,11 @@ class Buffers:
         if name not in self._by_name:
             self._by_name[name] = rows.new_empty(self._rows, len(weight))
         return torch.mm(rows, weight.T, out=self._by_name[name][: len(rows)])
+
+    def like(self, name: str, tile: Tensor) -> Tensor:
+        if name not in self._by_name or len(self._by_name[name]) < len(tile):
+            self._by_name[name] = tile.new_empty(tile.shape)
+        return self._by_name[name][: len(tile)]
 
 
 def with_gradients(value: Tensor, gradients: Sequence[Tensor], inputs: Sequence[Tensor]) -> Tensor:

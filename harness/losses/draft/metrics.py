@@ -5,7 +5,7 @@ from torch import Tensor
 
 from harness.engine.loss import Ratio
 from harness.losses.draft.blocks import Blocks
-from harness.losses.draft.vocabulary import Scores
+from harness.losses.softmax import Scores
 
 
 def slot_mean(values: Tensor) -> Ratio:

@@ -25,6 +25,7 @@ from harness.losses.chunks import (
     with_gradients,
 )
 from harness.losses.draft.blocks import Slots
+from harness.losses.softmax import Scores, argmax, softmax_
 
 
 class Correction(NamedTuple):
@@ -35,14 +36,6 @@ class Correction(NamedTuple):
     per_source: bool = False
 
 
-class Scores(NamedTuple):
-    """One law's view of each slot, without gradient."""
-
-    ce: Tensor  # 0 for a label outside the draft's vocabulary
-    guess: Tensor  # the most likely token, as the target's id
-    top_prob: Tensor
-
-
 class TeacherScores(NamedTuple):
     l1: Tensor
     guess: Tensor
@@ -50,7 +43,10 @@ class TeacherScores(NamedTuple):
 
 
 class VocabularyHead:
-    """The target's frozen output matrix, or the rows of it that `tokens` names; q is 0 for all others."""
+    """The target's frozen output matrix, or the rows of it that `tokens` names; q is 0 for all others.
+
+    In its scores a guess is the target's id, and a label outside the draft's vocabulary has a CE of 0.
+    """
 
     def __init__(self, target_weight: Tensor, tokens: Tensor | None, chunk_size: int | None) -> None:
         self.target_weight, self.tokens, self.chunk_size = target_weight, tokens, chunk_size
@@ -111,10 +107,10 @@ class VocabularyHead:
                 added = work.correction(feature_rows)
                 for tile in tiles(logits):
                     place, z = _within(rows, tile), logits[tile].float()
-                    z += added.index_select(0, source_of[tile]) if correction.per_source else added[tile]
-                    q, p = work.softmax(z, place, scores), laws.index_select(0, source_of[tile])
+                    z += work.rows_of(added, source_of[tile], "added") if correction.per_source else added[tile]
+                    q, p = work.softmax(z, place, scores), work.rows_of(laws, source_of[tile], "law")
                     difference = torch.sub(q, p, out=p)
-                    taught.l1[place] += torch.abs(difference, out=z).sum(dim=1)
+                    taught.l1[place] += torch.abs(difference, out=work.buffers.like("distance", q)).sum(dim=1)
                     if work.wants_gradient:
                         ce_scale, l1_scale = ce_weights[place, None], l1_weights[place, None]
                         signed = difference.sign_().mul_(q)
@@ -145,7 +141,7 @@ class _Pass:
         labels = head.draft_ids(slots.labels)
         self.covered, self.labels = labels >= 0, labels.clamp(min=0)[:, None]
 
-        self._head, self._buffers = head, Buffers(min(most_rows, len(hidden)))
+        self._head, self.buffers = head, Buffers(min(most_rows, len(hidden)))
         self._inputs = [hidden, *(correction[:2] if correction else ())]
         dtype = product_dtype(hidden)
         self._weight, self._hidden, *self._correction = (
@@ -154,25 +150,24 @@ class _Pass:
         self._gradients = [torch.zeros_like(part, dtype=torch.float32) for part in self._inputs if self.wants_gradient]
 
     def new_scores(self) -> Scores:
-        kinds = (torch.float32, torch.int64, torch.float32)
-        return Scores(*(self._hidden.new_zeros(len(self._hidden), dtype=kind) for kind in kinds))
+        return Scores.zeros(len(self._hidden), self._hidden.device)
 
     def base_logits(self, rows: slice) -> Tensor:
-        return self._buffers.product("base", self._hidden[rows], self._weight)
+        return self.buffers.product("base", self._hidden[rows], self._weight)
 
     def correction(self, rows: slice) -> Tensor:
         features, weight = self._correction
-        return self._buffers.product("correction", features[rows], weight)
+        return self.buffers.product("correction", features[rows], weight)
+
+    def rows_of(self, table: Tensor, rows: Tensor, name: str) -> Tensor:
+        return torch.index_select(table, 0, rows, out=self.buffers.like(name, table[0].expand(len(rows), -1)))
 
     def teacher_laws(self, teacher: Tensor, source_of: Tensor, rows: slice, scores: TeacherScores) -> Tensor:
         """[sources, draft vocabulary] in float32: once per position, however many slots share it."""
         weight = self._head.target_weight.to(self._weight.dtype)
-        laws, tops = self._buffers.product("teacher", teacher.to(weight.dtype), weight).float(), []
-        for tile in tiles(laws):
-            laws[tile] = laws[tile].softmax(dim=1)
-            tops.append(laws[tile].max(dim=1))
-        scores.top_prob[rows] = torch.cat([top.values for top in tops])[source_of]
-        scores.guess[rows] = torch.cat([top.indices for top in tops])[source_of]
+        laws = self.buffers.product("teacher", teacher.to(weight.dtype), weight).float()
+        guesses = argmax(torch.softmax(laws, dim=1, out=laws))
+        scores.guess[rows], scores.top_prob[rows] = guesses[source_of, 0], laws.gather(1, guesses)[source_of, 0]
         if self._head.tokens is None:
             return laws
         inside = laws.index_select(1, self._head.tokens)
@@ -180,14 +175,10 @@ class _Pass:
         return inside
 
     def softmax(self, z: Tensor, place: slice, scores: Scores) -> Tensor:
-        top, guess = z.max(dim=1, keepdim=True)
-        q = z.softmax(dim=1)
-        top_prob = q.gather(1, guess)
-        ce = top - z.gather(1, self.labels[place]) - top_prob.log()  # q[label] itself may underflow
-        scores.ce[place] = ce[:, 0] * self.covered[place]
-        scores.guess[place] = guess[:, 0] if self._head.tokens is None else self._head.tokens[guess[:, 0]]
-        scores.top_prob[place] = top_prob[:, 0]
-        return q
+        """In place."""
+        (ce, guess, top_prob), tokens = softmax_(z, self.labels[place]), self._head.tokens
+        scores.put(place, Scores(ce * self.covered[place], guess if tokens is None else tokens[guess], top_prob))
+        return z
 
     def cross_entropy(self, logits: Tensor, place: slice, scores: Scores, weights: Tensor) -> None:
         """Scores a tile, and overwrites it with the gradient of its weighted CE."""

@@ -19,6 +19,7 @@ from harness.losses.chunks import (
     tiles,
     with_gradients,
 )
+from harness.losses.softmax import softmax_
 
 
 class TokenScores(NamedTuple):
@@ -92,13 +93,11 @@ class _Pass:
         self._residual = logits = self._buffers.product("logits", self._hidden[rows], self._weight)
         labels, (log_prob, correct, collision) = self._labels[rows], (part[rows] for part in self.scores)
         for tile in tiles(logits):
-            z = logits[tile].float()
-            top, guess = z.max(dim=1, keepdim=True)
-            q = z.softmax(dim=1)
-            log_prob[tile] = (z.gather(1, labels[tile]) - top + q.gather(1, guess).log())[:, 0]  # q[label] may be 0
-            correct[tile] = (guess == labels[tile])[:, 0]
-            collision[tile] = torch.linalg.vecdot(q, q)
-            logits[tile] = q.scatter_add_(1, labels[tile], torch.full_like(top, -1))
+            q = logits[tile].float()
+            ce, guess, _ = softmax_(q, labels[tile])
+            log_prob[tile], correct[tile] = -ce, guess == labels[tile, 0]
+            collision[tile] = torch.linalg.vector_norm(q, dim=1).square()
+            logits[tile] = q.scatter_add_(1, labels[tile], q.new_full((len(q), 1), -1))
 
     def push(self, rows: slice, upstream: Tensor) -> None:
         """`upstream` is the gradient of each log-probability. It scales the narrow factor, not the wide one."""
