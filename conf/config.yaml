@@ -14,6 +14,9 @@ defaults:
 
 seed: 0
 
+loss:
+  name: own # of the run's folder and its W&B job type; each loss's file sets its own
+
 # A run folder, to continue there with its recorded config; or auto, to start or continue in hydra.run.dir.
 resume: null
 # A run folder, to train its recorded config again in a new one. `harness rerun` uses it.
@@ -70,7 +73,7 @@ hydra:
         harness train -m loss=dspark,domino seed=0,1           a sweep
         harness train resume=RUN                               continue a run
         harness train --help loss=ibot                         the keys of another loss
-    footer: "conf/ has a comment on every key. --hydra-help lists Hydra's flags."
+    footer: "docs/ and the comments in conf/ explain the keys. --hydra-help lists Hydra's flags."
   job:
     name: train
     chdir: false

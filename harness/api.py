@@ -5,6 +5,7 @@ from harness.data.examples import FILLER_INDEX, Dataset, Document, Splits, TextE
 from harness.engine.findings import Findings
 from harness.engine.loss import Loss, Output, ParameterGroup, Prepared, Ratio, Step
 from harness.engine.observer import Observer, StepRecord
+from harness.engine.weights import local_part, whole
 from harness.errors import UserError
 from harness.losses.config import Quality, Workshop
 from harness.models.language_model import LanguageModel
@@ -34,6 +35,8 @@ __all__ = [
     "UserError",
     "Workshop",
     "World",
+    "local_part",
     "progress",
     "scope",
+    "whole",
 ]

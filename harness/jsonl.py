@@ -2,9 +2,12 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+from harness.errors import UserError
+from harness.files import of_version, read_lines
 
 
 class JsonLines:
@@ -21,6 +24,22 @@ class JsonLines:
 
     def close(self) -> None:
         self._file.close()
+
+
+def read_records(path: Path, version: int = 1) -> Iterator[dict[str, Any]]:
+    """The objects of a JSON Lines file, if it exists. A last line that a kill cut short is left out."""
+    if not path.exists():
+        return
+    for number, line in enumerate(read_lines(path), start=1):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line)
+        except ValueError:
+            if not line.endswith("\n"):
+                return
+            raise UserError(f"{path}, line {number}, is not JSON. Mend or delete that line.") from None
+        yield of_version(record, version, f"{path}, line {number},")
 
 
 def _strict(value: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from harness.cli import options as shared
 from harness.errors import UserError
-from harness.folders import new_folder
+from harness.files import new_folder
 from harness.losses.draft.serving import LAYOUTS
 
 if TYPE_CHECKING:

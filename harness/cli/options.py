@@ -79,11 +79,11 @@ def open_run(path: Path) -> "RunRecord":
     return record
 
 
-def placement(device: str, precision: str | None) -> "tuple[torch.device, torch.dtype]":
+def placement(kind: str, asked: str | None) -> "tuple[torch.device, torch.dtype]":
     import torch
 
+    from harness.engine.device import DTYPES, precision
     from harness.run.rendezvous import device_type
 
-    kind = device_type(device)
-    precision = precision or ("fp32" if kind == "cpu" else "bf16")
-    return torch.device(kind), {"fp32": torch.float32, "bf16": torch.bfloat16}[precision]
+    device = torch.device(device_type(kind))
+    return device, DTYPES[precision(asked, device)]

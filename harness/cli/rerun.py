@@ -28,8 +28,9 @@ def main(arguments: list[str]) -> None:
 
     from harness.cli.train import ranks_here, torchrun
     from harness.report.console import make_console, show_fields, shown_path
-    from harness.run.compose import Composer, as_override
+    from harness.run.compose import Composer
     from harness.run.config import Config
+    from harness.run.overrides import as_override
     from harness.run.recorded import Recorded
     from harness.schema import parse
 
@@ -73,9 +74,9 @@ def _gap(before: float | None, after: float | None) -> float:
 
 
 def _losses(run: Path) -> dict[int, float | None]:
-    from harness.report.metrics_file import read_rows
+    from harness.jsonl import read_records
 
-    return {row["step"]: row["train/loss"] for row in read_rows(run / "metrics.jsonl") if "train/loss" in row}
+    return {row["step"]: row["train/loss"] for row in read_records(run / "metrics.jsonl") if "train/loss" in row}
 
 
 def _differences(record: "RunRecord", config: "Config", ranks: int) -> Iterator[tuple[str, str]]:

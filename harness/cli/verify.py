@@ -41,7 +41,7 @@ def main(arguments: list[str]) -> None:
         tempfile.TemporaryDirectory(prefix="lockstep-") as folder,
         redirect_stdout(sys.stderr if options.json else sys.stdout),
     ):
-        print(f"Comparing {options.steps} steps of loss={settings['loss'].get('name')} with one process, in fp32.")
+        print(f"Comparing {options.steps} steps of loss={settings['loss']['name']} with one process, in fp32.")
         for result in verify(brief, Path(folder)):
             results.append(result)
             print(_line(result), flush=True)

@@ -13,6 +13,9 @@ class Votes(NamedTuple):
     save: bool = False
 
 
+NO_VOTES = Votes()
+
+
 @dataclass
 class Counters:
     """With the weights and the optimiser, all the state of a run: the plan and the schedules follow from `step`."""
@@ -27,8 +30,8 @@ class Control:
     """This one neither saves nor stops."""
 
     def votes(self) -> Votes:
-        return Votes()
+        return NO_VOTES
 
-    def carry_on(self, record: StepRecord, votes: Votes) -> bool:
-        """Called on every rank, with the same votes, once a step has been recorded."""
-        return True
+    def save_or_stop(self, record: StepRecord, votes: Votes) -> bool:
+        """Called on every rank, with the same votes, once a step has been recorded. True to stop."""
+        return False

@@ -1,4 +1,4 @@
-"""Moving a loss's inputs to the device."""
+"""What differs between devices: the default precision, and moving a loss's inputs."""
 
 import dataclasses
 from typing import Any
@@ -6,6 +6,16 @@ from typing import Any
 import torch
 
 from harness.world import World
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+def precision(asked: str | None, device: torch.device) -> str:
+    return asked or ("fp32" if device.type == "cpu" else "bf16")
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
 
 
 def move(value: Any, device: torch.device) -> Any:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,7 +26,3 @@ class Findings:
         self.pages |= {prefix + name: page for name, page in other.pages.items()}
         self.notes += other.notes
         self.alerts += other.alerts
-
-    def including(self, other: "Findings", prefix: str) -> Self:
-        self.include(other, prefix)
-        return self

@@ -69,7 +69,7 @@ class ParameterGroup:
 class Loss(nn.Module, Generic[B, Inputs]):
     """A trainable model with its objective.
 
-    Read parameters only in `start`, `prepare` and `forward`, which the engine wraps, and pass any weight that a
+    Compute with parameters only in `start`, `prepare` and `forward`, which the engine wraps, and pass any weight that a
     hand-written gradient needs as an input of its autograd function. Keep frozen models out of the module
     tree, so that they are neither broadcast nor saved. A checkpoint holds the `state_dict` and nothing else.
     """
@@ -84,7 +84,7 @@ class Loss(nn.Module, Generic[B, Inputs]):
     def prepare(self, batches: Sequence[B], step: Step) -> Sequence[Prepared[Inputs]]:
         """See all of this rank's micro-batches, fillers included, before any gradient is taken.
 
-        It runs once per step on every rank, without autograd, so step-wide collectives belong here.
+        Every rank runs it for each step, held-out ones too, without autograd, so step-wide collectives belong here.
         """
         return [self.prepare_batch(batch, step) for batch in batches]
 
@@ -97,10 +97,10 @@ class Loss(nn.Module, Generic[B, Inputs]):
         raise NotImplementedError
 
     def export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
-        """Write the servable model from the whole `state_dict`, fetched as it is read. Only rank 0 is asked."""
+        """Write the trained model from the whole `state_dict`, fetched as it is read. Only rank 0 is asked."""
         from safetensors.torch import save_file
 
-        save_file({name: weight.clone() for name, weight in weights.items()}, folder / "model.safetensors")
+        save_file({name: weight.contiguous().clone() for name, weight in weights.items()}, folder / "model.safetensors")
 
     def evaluate(self, step: Step) -> Findings:
         """Whatever held-out terms and metrics cannot express. Every rank is asked; rank 0's answer is shown."""

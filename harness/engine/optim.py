@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from harness.engine.loss import AnyLoss, Step
-from harness.engine.optim_config import OptimConfig
-from harness.trace import scope
+from harness.engine.optim_config import OptimConfig, in_steps
+from harness.engine.weights import whole
 
 
 def cosine(start: float, end: float, done: float) -> float:
@@ -17,7 +17,7 @@ def cosine(start: float, end: float, done: float) -> float:
 
 def learning_rate(config: OptimConfig, step: int, total: int) -> float:
     """The rate of `step`, counted from 1. Unless asked, neither the first step nor the last has a rate of 0."""
-    warmup = config.warmup_steps(total)
+    warmup = in_steps(config.warmup, total)
     if step <= warmup:
         if config.warmup_from_zero and warmup > 1:
             return config.lr * (step - 1) / (warmup - 1)
@@ -71,8 +71,4 @@ class Optimizer:
 
 
 def _gradient_norm(parameters: list[nn.Parameter]) -> Tensor:
-    norm = get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
-    if not hasattr(norm, "full_tensor"):
-        return norm
-    with scope("wait"):  # under FSDP each rank holds the norm of its own shards
-        return norm.full_tensor()
+    return whole(get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None]))

@@ -6,6 +6,19 @@ from harness.errors import UserError
 from harness.schema import Fraction, NonNegative, Positive, PositiveInt, Share
 
 
+def in_steps(length: float, total: int) -> int:
+    """Below 1, a length is a share of the run."""
+    return round(length * total if length < 1 else length)
+
+
+def check_length(key: str, length: float) -> None:
+    if length > 1 and not length.is_integer():
+        raise UserError(
+            f"{key}={length} is neither a share of the run (below 1) nor a whole number of steps. "
+            f"Did you mean {key}={round(length)}?"
+        )
+
+
 @dataclass(frozen=True)
 class OptimConfig:
     lr: NonNegative
@@ -24,16 +37,9 @@ class OptimConfig:
     def __post_init__(self) -> None:
         if len(self.betas) != 2:
             raise UserError(f"optim.betas={self.betas} must be two numbers, such as 'optim.betas=[0.9,0.999]'.")
-        if self.warmup > 1 and not self.warmup.is_integer():
-            raise UserError(
-                f"optim.warmup={self.warmup} is neither a share of the run (below 1) nor a whole number of steps. "
-                f"Did you mean optim.warmup={round(self.warmup)}?"
-            )
+        check_length("optim.warmup", self.warmup)
         if self.schedule == "constant" and self.final_lr_share:
             raise UserError("optim.final_lr_share has no effect with optim.schedule=constant. Use cosine or linear.")
-
-    def warmup_steps(self, total_steps: int) -> int:
-        return round(self.warmup * total_steps if self.warmup < 1 else self.warmup)
 
     def at_batch_size(self, batch_size: int | None) -> Self:
         """With `lr` as the peak rate for steps of this many examples."""

@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 
 from harness.data.batch import Batch
+from harness.engine.control import NO_VOTES, Votes
 from harness.engine.loss import Output, Prepared
 from harness.errors import UserError
 from harness.world import World
+
+_ENGINES_OWN = {"loss", "lr", "grad_norm", "examples", "empty_steps", "skipped_steps"}  # under train/ or eval/
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class StepCounts:
 class Means:
     terms: dict[str, float]
     metrics: dict[str, float]  # a metric whose denominator is 0 is left out
-    votes: list[float]
+    votes: Votes
 
     def as_numbers(self) -> dict[str, float]:
         return {"loss": sum(self.terms.values()), **self.metrics}
@@ -86,7 +89,7 @@ class Tally:
         """This rank's numerators."""
         return dict(zip(sorted(self._denominators), self._sums.tolist(), strict=False))
 
-    def means(self, world: World, votes: Sequence[bool] = ()) -> Means:
+    def means(self, world: World, votes: Votes = NO_VOTES) -> Means:
         assert self._layout is not None, "every rank runs at least one micro-batch"
         ballot = torch.tensor(votes, dtype=torch.float32).to(self._sums.device, non_blocking=True)
         sums = iter(world.sum(torch.cat([self._sums, ballot])).tolist())
@@ -99,7 +102,7 @@ class Tally:
             for full_name, numerator, denominator in zip(names, numerators, denominators, strict=True):
                 if denominator:
                     metrics[full_name] = numerator / denominator
-        return Means(term_means, metrics, votes=list(sums))
+        return Means(term_means, metrics, Votes(*map(bool, sums)))
 
     def _check(self, layout: tuple[list[str], dict[str, torch.Size]]) -> None:
         if layout[0] != sorted(self._denominators):
@@ -107,6 +110,8 @@ class Tally:
                 f"The loss returned the terms {layout[0]} but prepared denominators for "
                 f"{sorted(self._denominators)}. Give each term one denominator of the same name."
             )
+        if taken := sorted(_ENGINES_OWN & layout[1].keys()):
+            raise UserError(f"The loss returned a metric named '{taken[0]}', which the engine logs itself. Rename it.")
         if self._layout not in (None, layout):
             raise UserError(
                 "The loss returned different metrics for two micro-batches. Always return the same names "

@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from harness.data.examples import Splits
     from harness.data.loader_config import CollatorConfig
     from harness.engine.loss import AnyLoss
-    from harness.engine.optim_config import OptimConfig
     from harness.engine.trainer import Feed
     from harness.models.source import ModelSource
     from harness.world import World
@@ -35,7 +34,6 @@ class Workshop:
     cache_root: Path
     world: World
     seed: int
-    optim: OptimConfig
     shards: bool  # whether FSDP will split the loss, so that large weights are best left on the meta device
 
     @property
@@ -89,6 +87,10 @@ class LossConfig:
                 f"{source.name}. Did you mean data.max_length={positions}?"
             )
         return splits
+
+    def idle_keys(self) -> dict[str, str]:
+        """Keys of this loss that its other settings switch off, each with the reason and the cure."""
+        return {}
 
     def next_commands(self, run: str) -> dict[str, str]:
         """For the closing summary. `run` is the run's folder, quoted for a shell."""

@@ -2,25 +2,17 @@
 
 import json
 from collections import deque
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from harness.engine.observer import Observer, StepRecord
-from harness.jsonl import JsonLines
+from harness.jsonl import JsonLines, read_records
 
 FORMAT_VERSION = 1
 
 
-def read_rows(path: Path) -> Iterator[dict[str, Any]]:
-    """Without the half line that a kill may have left."""
-    if path.exists():
-        with path.open(encoding="utf-8") as file:
-            yield from (json.loads(line) for line in file if line.endswith("}\n"))
-
-
-def last_value(path: Path, metric: str) -> float | None:
-    return next((row.get(metric) for row in deque(read_rows(path), maxlen=1)), None)
+def last_row(path: Path) -> dict[str, Any]:
+    return next(iter(deque(read_records(path, FORMAT_VERSION), maxlen=1)), {})
 
 
 class MetricsFile(Observer):

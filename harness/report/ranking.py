@@ -16,7 +16,7 @@ from rich.table import Table
 from harness.engine.observer import StepRecord
 from harness.report.config import WandbConfig
 from harness.report.console import show_fields, shown_path
-from harness.report.metrics_file import last_value
+from harness.report.metrics_file import last_row
 from harness.report.wandb_mode import choose_mode
 from harness.report.wandb_run import Identity, WandbRun
 from harness.run.record import RunRecord
@@ -113,7 +113,9 @@ def _job(record: RunRecord) -> Row:
         "loss": record.settings["loss"]["name"],
         "status": record.status,
         **quality,
-        "value": last_value(record.path / "metrics.jsonl", quality["metric"]) if record.status == "finished" else None,
+        "value": last_row(record.path / "metrics.jsonl").get(quality["metric"])
+        if record.status == "finished"
+        else None,
         "error": record.facts.get("error"),
     }
 

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from harness.engine.observer import Observer, StepRecord
+from harness.jsonl import read_records
 from harness.report.config import WandbConfig
 from harness.report.console import shown_path
-from harness.report.metrics_file import read_rows
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ class WandbRun(Observer):
         self._run.define_metric("step")
         self._run.define_metric("*", step_metric="step")
         self._last_sent = self._last_step_held(earlier_parts) if self._resumes else -1
-        for row in read_rows(self._folder / "metrics.jsonl") if self._resumes else ():
+        for row in read_records(self._folder / "metrics.jsonl") if self._resumes else ():
             step, _ = row.pop("step"), row.pop("version")
             self._offer(StepRecord(row, step=step))  # what a kill kept from W&B
         self._sender.start()

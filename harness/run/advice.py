@@ -5,10 +5,11 @@ from functools import reduce
 from typing import Any
 
 from harness.diag import autoload
-from harness.errors import UserError
+from harness.errors import UserError, nearest
 from harness.models.config import NEW_VIT, TINY
 from harness.run.compose import Composer, Plain
 from harness.run.config import Config
+from harness.run.own import OwnLoss
 
 
 def demo_size_warnings(config: Config, settings: Plain, composer: Composer) -> Iterator[str]:
@@ -35,7 +36,7 @@ def demo_size_warnings(config: Config, settings: Plain, composer: Composer) -> I
 
 def idle_override_warnings(config: Config, overrides: list[str]) -> Iterator[str]:
     """A warning, not an error, because a sweep may switch a key off in some of its jobs only."""
-    data, diag, targets = config.data, config.diag, getattr(config.loss, "targets", None)
+    data, diag = config.data, config.diag
     switched_off = {
         "train.steps": config.train.epochs and "train.epochs is set, and wins. Set train.epochs=null",
         "diag.straggler.": not diag.straggler.active and "straggler reports are off. Set diag.straggler.enabled=true",
@@ -43,8 +44,8 @@ def idle_override_warnings(config: Config, overrides: list[str]) -> Iterator[str
         "diag.scope_stats.": not diag.scope_stats.enabled and "scope-stats is off. Set diag.scope_stats.enabled=true",
         "diag.profiler.": not diag.profiler.enabled and "the profiler is off. Set diag.profiler.enabled=true",
         "model.vit.": config.model.name != NEW_VIT and f"{config.model.name} has its own sizes. Drop one of them",
-        "loss.sinkhorn_iterations": targets == "centering" and "the targets are centred. Set loss.targets=sinkhorn",
-        "loss.centre_momentum": targets == "sinkhorn" and "the targets are Sinkhorn's. Set loss.targets=centering",
+        "optim.min_lr": config.optim.schedule == "constant" and "the rate is constant. Set optim.schedule=cosine",
+        **config.loss.idle_keys(),
         "data.builtin": data.path and "data.path is set. Drop one of them",
         "data.eval_fraction": data.eval_path and "data.eval_path is set. Drop one of them",
     }
@@ -52,6 +53,16 @@ def idle_override_warnings(config: Config, overrides: list[str]) -> Iterator[str
         for start, reason in switched_off.items():
             if reason and key.startswith(start) and not key.endswith((".enabled", ".level")):
                 yield f"{key} has no effect: {reason}."
+
+
+def quality_warnings(config: Config, last_row: dict[str, Any]) -> Iterator[str]:
+    """A built-in loss lacks its metric only when asked to; a user's own may have misspelt it."""
+    metric, logged = config.loss.quality.metric, [name for name in last_row if name.startswith("eval/")]
+    if isinstance(config.loss, OwnLoss) and logged and metric not in last_row:
+        yield (
+            f"The loss's quality, {metric}, was not logged, so it can neither pick the best checkpoint nor rank a "
+            f"sweep. Did you mean {nearest(metric, logged)}?"
+        )
 
 
 def autoload_warnings(asked: autoload.Request, records: list[dict[str, Any]]) -> Iterator[str]:

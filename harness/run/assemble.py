@@ -8,6 +8,7 @@ import torch
 from harness.data.examples import Dataset
 from harness.data.loader import Loader
 from harness.data.plan import Plan
+from harness.engine.device import DTYPES, precision
 from harness.engine.optim import Optimizer
 from harness.engine.parallel import parallelize
 from harness.engine.trainer import Feed, Trainer
@@ -18,17 +19,11 @@ from harness.run.config import Config
 from harness.run.footprint import check_memory
 from harness.world import World
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-
-
-def precision(config: Config, device: torch.device) -> str:
-    return config.train.precision or ("fp32" if device.type == "cpu" else "bf16")
-
 
 def prepare_data(config: Config, world: World, *, trains: bool = True) -> Workshop:
     source = ModelSource(config.model)
     collator = config.loss.build_collator(config.collator, source)
-    dtype = DTYPES[precision(config, world.device)]
+    dtype = DTYPES[precision(config.train.precision, world.device)]
     if trains:
         check_memory(config, source, world, dtype)
     splits = config.load_data(source)
@@ -48,13 +43,13 @@ def prepare_data(config: Config, world: World, *, trains: bool = True) -> Worksh
         raise UserError(f"Ranks {odd} read other data than rank 0. Give every node the same data.path and tokeniser.")
     shards = config.parallel.kind == "fsdp" and world.size > 1
     cache = config.data.cache_root()
-    return Workshop(source, splits, training, held_out, steps, dtype, cache, world, config.seed, config.optim, shards)
+    return Workshop(source, splits, training, held_out, steps, dtype, cache, world, config.seed, shards)
 
 
 def build_trainer(config: Config, workshop: Workshop) -> Trainer:
     world = workshop.world
     torch.manual_seed(config.seed)  # every rank starts from the same weights
-    loss = config.loss.build(workshop)
+    loss = config.loss.build(workshop).train()  # `from_pretrained` leaves a model in evaluation mode
     world.meet("loading the model")
     if config.train.compile:
         loss.compile_parts()

@@ -1,9 +1,6 @@
 """From overrides to a checked config, without torch, and with Hydra's errors put in plain words."""
 
-import itertools
 import math
-import os
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,8 +11,6 @@ from typing import Any, NoReturn
 from hydra import compose, initialize_config_dir
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import ConfigCompositionException, HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationResolutionError, MissingMandatoryValue, OmegaConfBaseException
@@ -23,6 +18,7 @@ from yaml import YAMLError
 
 from harness.errors import UserError, nearest
 from harness.run.config import Config
+from harness.run.overrides import as_typed, expand_sweep, parsed
 from harness.run.settings import Plain
 from harness.schema import parse
 
@@ -44,7 +40,7 @@ class Composer:
 
     def jobs(self, overrides: Sequence[str], *, sweep: bool) -> list[Plain]:
         with self._hydra():
-            each = _expand_sweep(overrides) if sweep else [list(overrides)]
+            each = expand_sweep(overrides) if sweep else [list(overrides)]
         return [self.compose(job) for job in each]
 
     def compose(self, overrides: Sequence[str]) -> Plain:
@@ -61,12 +57,12 @@ class Composer:
     def hydra_settings(self, overrides: Sequence[str]) -> DictConfig:
         """Hydra's own section, for a launch as a whole. Reading a default folder from it imports torch."""
         with self._hydra():
-            fixed = [_as_typed(override) for override in _parsed(overrides) if not override.is_sweep_override()]
+            fixed = [as_typed(override) for override in parsed(overrides) if not override.is_sweep_override()]
             return self._compose(fixed, with_hydra=True).hydra
 
     def swept_keys(self, overrides: Sequence[str]) -> list[str]:
         with self._hydra():
-            return [override.key_or_group for override in _parsed(overrides) if override.is_sweep_override()]
+            return [override.key_or_group for override in parsed(overrides) if override.is_sweep_override()]
 
     def let_targets_import(self) -> None:
         """Last on the path, so that a user's files hide no installed module."""
@@ -78,7 +74,7 @@ class Composer:
             return GlobalHydra.instance().config_loader().get_group_options(group)
 
     def _compose(self, overrides: Sequence[str], *, with_hydra: bool = False) -> DictConfig:
-        typed = [_as_typed(override) for override in _parsed(overrides)]
+        typed = [as_typed(override) for override in parsed(overrides)]
         try:
             return compose(self.config_name or "config", typed, return_hydra_config=with_hydra)
         except AssertionError as error:  # OmegaConf's answer to a key that is added under a null
@@ -146,29 +142,6 @@ def _required(what: str, *, _node_: Any) -> NoReturn:
 OmegaConf.register_new_resolver("required", _required)
 
 
-def value_of(key: str, overrides: Sequence[str]) -> Any:
-    """What the last override of `key` says, without composing. None if there is none."""
-    named = [each for each in overrides if each.lstrip("+").startswith(f"{key}=")]
-    return next(_parsed(named[-1:])).value() if named else None
-
-
-def as_override(key: str, text: str) -> str:
-    """Quoted where Hydra would read the text as a number, a list or a sweep, or not at all."""
-    if re.fullmatch(r"[\w./-]*/[\w./-]*", text, re.ASCII):
-        return f"{key}={text}"
-    return f"{key}={QuotedString(text, Quote.single).with_quotes()}"
-
-
-def check_output_folder(overrides: Sequence[str], *, sweep: bool) -> None:
-    """Hydra makes the folder itself, and would answer a failure with a traceback."""
-    key = f"hydra.{'sweep' if sweep else 'run'}.dir"
-    folder = str(value_of(key, overrides) or "outputs")
-    fixed = Path(folder.partition("${")[0]).absolute()
-    existing = next(path for path in (fixed, *fixed.parents) if os.path.lexists(path))
-    if not (existing.is_dir() and os.access(existing, os.W_OK)):
-        raise UserError(f"The run cannot be written under {existing}, which is no writable folder. Set {key}.")
-
-
 def resolve(composed: DictConfig) -> Plain:
     try:
         plain: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
@@ -185,38 +158,6 @@ def _with_nan_as_text(node: Any) -> Any:
     if isinstance(node, dict):
         return {key: _with_nan_as_text(value) for key, value in node.items()}
     return "nan" if isinstance(node, float) and math.isnan(node) else node
-
-
-def _expand_sweep(overrides: Sequence[str]) -> list[list[str]]:
-    """The overrides of each job. A continuous range, which only an adaptive sweeper can draw from, is left out."""
-    choices = [
-        [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
-        if override.is_sweep_override()
-        else [_as_typed(override)]
-        for override in _parsed(overrides)
-        if not override.is_interval_sweep()
-    ]
-    return [list(job) for job in itertools.product(*choices)]
-
-
-def _parsed(overrides: Sequence[str]) -> Iterator[Override]:
-    hydra = GlobalHydra.instance()
-    parser = OverridesParser.create(hydra.config_loader() if hydra.is_initialized() else None)
-    for override in overrides:
-        key, equals, value = override.partition("=")
-        if not equals and not key.startswith("~"):
-            raise UserError(f"'{override}' is not an override. Write key=value, with no space around the =.")
-        try:
-            yield parser.parse_overrides([override])[0]
-        except HydraException as error:
-            raise UserError(
-                f"Hydra cannot read {override}. Quote a value that holds brackets, =, ~ or accents twice: "
-                f"\"{key}='{value}'\""
-            ) from error
-
-
-def _as_typed(override: Override) -> str:
-    return str(override.input_line)
 
 
 def _unknown_choice(error: MissingConfigException) -> UserError:

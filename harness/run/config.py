@@ -7,7 +7,7 @@ from harness.data.config import DataConfig
 from harness.data.loader_config import CollatorConfig, LoaderConfig
 from harness.diag.config import DiagConfig
 from harness.engine.config import CheckpointConfig, EvalConfig, ParallelConfig, TrainConfig
-from harness.engine.optim_config import OptimConfig
+from harness.engine.optim_config import OptimConfig, in_steps
 from harness.errors import UserError
 from harness.losses.config import LossConfig
 from harness.models.config import ModelConfig
@@ -47,7 +47,7 @@ class Config:
             raise UserError("train.device=npu needs torch_npu, which autoload=false keeps out. Drop one of the two.")
 
     def check_length(self, steps: int) -> None:
-        if self.optim.warmup_steps(steps) > steps:
+        if in_steps(self.optim.warmup, steps) > steps:
             raise UserError(
                 f"optim.warmup={self.optim.warmup:g} is longer than the run, of {steps} steps. "
                 "Use fewer steps of warm-up, or a share of the run such as optim.warmup=0.04."

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 from omegaconf import OmegaConf
 
 from harness.errors import UserError
+from harness.files import write_whole
 from harness.run.redact import redact
 from harness.run.settings import Plain
 
@@ -36,9 +37,6 @@ class RunFolder:
 
     def log(self, rank: int) -> Path:
         return self.path / "logs" / f"rank{rank}.log"
-
-    def rank_diag(self, rank: int) -> Path:
-        return self.diag / f"rank{rank}"
 
     @property
     def has_results(self) -> bool:
@@ -103,13 +101,10 @@ class RunFolder:
         self.update(status=status, ended=now(), **facts)
 
     def write_text(self, name: str, text: str) -> None:
-        """A reader sees the old file or the new one, never a part."""
-        if self._held_back is not None:
+        if self._held_back is None:
+            write_whole(self.path / name, text)
+        else:
             self._held_back[name] = text
-            return
-        partial = self.path / f".{name}.partial"
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(self.path / name)
 
     @contextmanager
     def exporting(self) -> Iterator[Path]:

@@ -129,9 +129,10 @@ class _Job:
 
         for observer in observers:
             self.cleanup.enter_context(observer)
-        self.cleanup.enter_context(Supervisor(self.config, trainer, Shelf(self.folder.checkpoints), self.signals))
+        supervisor = Supervisor(self.config, trainer, Shelf(self.folder.checkpoints), self.signals)
+        self.cleanup.enter_context(supervisor)
         self.world.meet("starting its reports")
-        trainer.fit(observers, export)
+        trainer.fit(observers, export, supervisor)
 
         self.world.meet("reporting the last step")
         signal = next(filter(None, self.world.gather(self.signals.received)), None)

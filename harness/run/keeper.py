@@ -7,11 +7,11 @@ import sys
 from pathlib import Path
 from typing import Any, Self
 
+from harness.engine.device import precision
 from harness.engine.trainer import Trainer
 from harness.losses.config import Workshop
-from harness.report.metrics_file import last_value
+from harness.report.metrics_file import last_row
 from harness.run import provenance, resume
-from harness.run.assemble import precision
 from harness.run.failure import JobEndedError
 from harness.run.folder import RunFolder, now
 from harness.run.order import Order, Outcome
@@ -57,7 +57,7 @@ class Keeper:
         folder.update(
             world_size=self._world.size,
             backend=BACKENDS[self._world.device.type],
-            precision=precision(self._config, self._world.device),
+            precision=precision(self._config.train.precision, self._world.device),
             quality=self._config.loss.quality._asdict(),
             launch=launch_stamp(),
             command=sys.argv,
@@ -137,4 +137,4 @@ class Keeper:
             folder.reopen(earlier.facts, order.settings)
 
     def _quality(self) -> float | None:
-        return last_value(self._folder.metrics, self._config.loss.quality.metric)
+        return last_row(self._folder.metrics).get(self._config.loss.quality.metric)

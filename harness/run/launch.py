@@ -19,9 +19,10 @@ from omegaconf import DictConfig, OmegaConf
 
 from harness.diag import autoload
 from harness.errors import UserError
-from harness.run.compose import CONF, HYDRA_VERSION, Composer, as_override, check_output_folder, resolve
+from harness.run.compose import CONF, HYDRA_VERSION, Composer, resolve
 from harness.run.config import Config
 from harness.run.order import Order, Outcome, SweepJob
+from harness.run.overrides import as_override, check_output_folder
 from harness.run.recorded import Recorded
 from harness.run.resume import check_settings
 from harness.run.settings import Plain

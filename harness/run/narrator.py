@@ -9,18 +9,18 @@ from contextlib import ExitStack, closing
 from typing import Any, Self
 
 from harness.diag import autoload
+from harness.engine.device import precision
 from harness.engine.observer import Observer
 from harness.losses.config import Workshop
 from harness.report.console import TaskProgress, TrainingProgress, make_console, show_fields, shown_path
-from harness.report.metrics_file import MetricsFile
+from harness.report.metrics_file import MetricsFile, last_row
 from harness.report.wandb_mode import choose_mode
 from harness.report.wandb_run import Identity, WandbRun
-from harness.run.advice import autoload_warnings, demo_size_warnings, idle_override_warnings
-from harness.run.assemble import precision
-from harness.run.compose import as_override
+from harness.run.advice import autoload_warnings, demo_size_warnings, idle_override_warnings, quality_warnings
 from harness.run.folder import RunFolder
 from harness.run.keeper import Keeper
 from harness.run.order import Order
+from harness.run.overrides import as_override
 from harness.run.redact import redact
 from harness.run.rendezvous import launch_stamp
 from harness.run.settings import listed
@@ -51,8 +51,9 @@ class Narrator:
         counts = [f"{len(splits.train):,} to train on", f"{held_out:,} held out"]
         counts += [f"{splits.summary[kind]:,} {kind}" for kind in ("truncated", "skipped") if splits.summary.get(kind)]
         source = config.data.path or splits.summary.get("source", "built in")
+        products = precision(config.train.precision, world.device)
         fields = {
-            "Ranks": f"{world.size} x {world.device.type}, {config.parallel.kind}, {precision(config, world.device)}",
+            "Ranks": f"{world.size} x {world.device.type}, {config.parallel.kind}, {products}",
             "Data": f"{source} ({', '.join(counts)})",
             "Folder": shown_path(self._folder.path),
         }
@@ -92,6 +93,8 @@ class Narrator:
             return
         page = self._write_page()
         if error is None:
+            if self.keeper.outcome and self.keeper.outcome.status == "finished":
+                _warn(quality_warnings(self._config, last_row(self._folder.metrics)))
             self._say_what_next(page)
         elif self._wandb is None and self._order.sweep and (never_started := self._wandb_run()):
             never_started.__enter__().finish(failed=True)  # or the dashboard would not show this job at all

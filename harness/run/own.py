@@ -34,10 +34,6 @@ _OF_RECORDS = ("eval_path", "eval_fraction", "eval_max_examples", "overlong", "s
 class OwnLoss(Plugin, LossConfig):
     offers = ("workshop",)
 
-    @classmethod
-    def defaults(cls) -> dict[str, Any]:
-        return {"name": "own"}
-
     @property
     def quality(self) -> Quality:  # type: ignore[override]
         return Quality(*getattr(self.call.target, "quality", LossConfig.quality))

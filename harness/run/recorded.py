@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import UserError
-from harness.run.compose import Composer, value_of
+from harness.run.compose import Composer
+from harness.run.overrides import value_of
 from harness.run.record import RunRecord
 from harness.run.redact import HIDDEN
 from harness.run.settings import Plain, rebased, with_absolute_paths

@@ -25,12 +25,10 @@ class Supervisor(Control):
         self._saved_at = time.monotonic()
 
     def __enter__(self) -> Self:
-        self._trainer.control = self
         self._signals.deferred = True
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._trainer.control = Control()
         self._saver.join(_LAST_SAVE_SECONDS)
 
     def votes(self) -> Votes:
@@ -38,7 +36,7 @@ class Supervisor(Control):
         overdue = minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
         return Votes(stop=bool(self._signals.received or self._saver.failure), save=overdue)
 
-    def carry_on(self, record: StepRecord, votes: Votes) -> bool:
+    def save_or_stop(self, record: StepRecord, votes: Votes) -> bool:
         settings, is_last = self._settings, record.step == self._trainer.steps
         stops = not is_last and (votes.stop or record.step == self._stop_after)
         due = votes.save or (settings.every > 0 and record.step % settings.every == 0)
@@ -47,4 +45,4 @@ class Supervisor(Control):
             self._saved_at = time.monotonic()
         if stops or is_last:
             self._saver.wait()
-        return not stops
+        return stops

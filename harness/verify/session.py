@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from harness.jsonl import read_records
 from harness.ranks import LocalRanks
-from harness.report.metrics_file import read_rows
 from harness.run.rendezvous import device_type
 from harness.verify.layouts import ALONE, RANKS, REFERENCE, SPREAD
 from harness.verify.trial import Brief, Trial
@@ -50,7 +50,7 @@ def _on_several_ranks(folder: Path) -> Iterator[dict[str, Any]]:
     variables = os.environ | {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // RANKS))}
 
     def news() -> list[dict[str, Any]]:
-        rows = list(read_rows(folder / RESULTS))[len(results) :]
+        rows = list(read_records(folder / RESULTS))[len(results) :]
         results.extend(rows)
         return [{name: value for name, value in row.items() if name != "version"} for row in rows]
 

@@ -106,8 +106,8 @@ class Trial:
         trainer, tally, streams = self._trainer, Tally(), _random_streams()
         with scope("step"):
             share = next(shares)
-            step, loss = trainer.training_step(self.step, share), trainer.parallel.loss
-            trainer.accumulate(step, share, trainer.training.loader, tally)
+            step, loss = trainer.step_at(self.step, share), trainer.parallel.loss
+            trainer.accumulate(step, share, tally)
             terms = tally.means(self._world).terms
             gradients = _copies(
                 {

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import forked
 
-from harness.report.metrics_file import read_rows
+from harness.jsonl import read_records
 
 JOB = ["loss=sft", "model=tiny", "data.max_length=96", "data.overlong=truncate", "data.eval_max_examples=8"]
 JOB += ["loader.batch_size=7", "train.epochs=3", "checkpoint.every=4", "resume=auto"]
@@ -25,7 +25,7 @@ TOLERANCE = 1e-3
 
 
 def last_step(run: Path) -> int:
-    return max((row["step"] for row in read_rows(run / "diag" / "indices.jsonl")), default=0)
+    return max((row["step"] for row in read_records(run / "diag" / "indices.jsonl")), default=0)
 
 
 def kill_once(run: Path, log: Path, rng: random.Random, not_before: int) -> str:
@@ -64,10 +64,10 @@ def kill_once(run: Path, log: Path, rng: random.Random, not_before: int) -> str:
 
 def problems(run: Path, calm: Path) -> list[str]:
     record, epochs = json.loads((run / "run.json").read_text()), defaultdict(list)
-    for row in read_rows(run / "diag" / "indices.jsonl"):
+    for row in read_records(run / "diag" / "indices.jsonl"):
         epochs[row["epoch"]] += row["indices"]
-    everyone = sorted({index for row in read_rows(calm / "diag" / "indices.jsonl") for index in row["indices"]})
-    ours, theirs = (list(read_rows(folder / "metrics.jsonl")) for folder in (run, calm))
+    everyone = sorted({index for row in read_records(calm / "diag" / "indices.jsonl") for index in row["indices"]})
+    ours, theirs = (list(read_records(folder / "metrics.jsonl")) for folder in (run, calm))
     gaps = {name: abs(ours[-1][name] - theirs[-1][name]) for name in ("train/loss", "eval/loss")}
     print(
         f"{record['status']} after {len(record['resumes'])} resumes; {len(epochs)} epochs of {len(everyone)} examples"

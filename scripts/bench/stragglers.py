@@ -20,9 +20,9 @@ from typing import Any
 import numpy as np
 from rig import Rig, one_layer_model, two_ranks
 
-from harness.diag.files import read_records
 from harness.diag.stragglers.report import Detector
 from harness.engine.observer import Observer, StepRecord
+from harness.jsonl import read_records
 from harness.trace import Listener, listening
 
 SHARE_OF_STEP = 0.25

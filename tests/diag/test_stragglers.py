@@ -9,13 +9,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.diag.files import read_records
 from harness.diag.stragglers.analysis import peers_median, steps_to_convict
 from harness.diag.stragglers.config import ScoreThresholds
 from harness.diag.stragglers.report import Detector, alert, verdict
 from harness.diag.stragglers.timings import replay
 from harness.diag.watch import StragglerWatch, scope
 from harness.errors import UserError
+from harness.jsonl import read_records
 from tests.support.launch import run
 
 SLOW = 1

@@ -10,13 +10,14 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 from torch import nn
 from torch.testing import assert_close
 
 from harness.data.collators import PackedCollator, PaddedCollator
 from harness.data.loader import Loader
 from harness.data.plan import Plan
-from harness.engine.device import move
+from harness.engine.device import move, precision
 from harness.engine.findings import Findings
 from harness.engine.loss import Loss, Output, ParameterGroup, Prepared, Ratio
 from harness.engine.optim import Optimizer, learning_rate
@@ -24,7 +25,6 @@ from harness.engine.parallel import Parallel, Replicated
 from harness.engine.trainer import Feed, Trainer
 from harness.errors import UserError
 from harness.report.metrics_file import MetricsFile
-from harness.run.assemble import precision
 from harness.run.compose import load_config
 from harness.world import PeerFailedError, World
 from tests.support.launch import read_lines
@@ -163,6 +163,24 @@ def test_a_term_without_a_denominator_is_named():
         trainer_for(Careless()).fit([])
 
 
+@pytest.mark.parametrize("name", ["loss", "grad_norm", "examples"])
+def test_a_metric_may_not_take_a_name_of_the_engines(name):
+    class Shadowing(Distilled):
+        def forward(self, inputs):
+            terms, metrics = super().forward(inputs)
+            return Output(terms, {name: metrics["error"]})
+
+    with pytest.raises(UserError, match=f"metric named '{name}'.*Rename it"):
+        trainer_for(Shadowing()).fit([])
+
+
+def test_the_default_export_takes_tied_and_transposed_weights(tmp_path):
+    matrix = torch.arange(6.0).view(2, 3)
+    weights = {"one": matrix, "tied": matrix, "transposed": matrix.T}
+    Distilled().export(weights, tmp_path)
+    assert_close(load_file(tmp_path / "model.safetensors"), weights)
+
+
 def test_under_ddp_a_parameter_without_gradient_is_named():
     class Skipping(Distilled):
         def forward(self, inputs):
@@ -196,7 +214,11 @@ def test_schedules(overrides, rates):
 def test_precision_follows_the_device_unless_set():
     auto, fixed = load_config([]), load_config(["train.precision=fp32"])
     cases = [(auto, "cpu"), (auto, "cuda"), (fixed, "cuda")]
-    assert [precision(config, torch.device(device)) for config, device in cases] == ["fp32", "bf16", "fp32"]
+    assert [precision(config.train.precision, torch.device(device)) for config, device in cases] == [
+        "fp32",
+        "bf16",
+        "fp32",
+    ]
 
 
 @pytest.mark.parametrize("loss", ["dspark", "domino", "dpace", "sft", "dpo"])

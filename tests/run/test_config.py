@@ -6,8 +6,9 @@ import pytest
 
 from harness.errors import UserError
 from harness.run.advice import demo_size_warnings, idle_override_warnings
-from harness.run.compose import CONF, Composer, check_output_folder, load_config
+from harness.run.compose import CONF, Composer, load_config
 from harness.run.config import Config
+from harness.run.overrides import check_output_folder
 from harness.schema import parse
 from tests.support.launch import TRAIN, run
 
@@ -176,6 +177,12 @@ def test_group_choices_win_over_a_recipe(experiment):
             "loss=ibot model.name=my/model model.vit.depth=2 loss.centre_momentum=0.5",
             ["model.vit.depth", "loss.centre_momentum"],
         ),
+        (
+            "loss=domino loss.lambda_base=0 loss.lambda_base_decay=0.2 loss.decode_prompts=0 loss.decode_tokens=9",
+            ["loss.lambda_base_decay", "loss.decode_tokens"],
+        ),
+        ("loss=ibot loss.probe.steps=0 loss.probe.views=2", ["loss.probe.views"]),
+        ("optim.schedule=constant optim.min_lr=1e-6", ["optim.min_lr"]),
         ("train.steps=10 diag.straggler.enabled=false loss=sft data.path=any", []),
     ],
 )

@@ -6,7 +6,10 @@ import pytest
 
 from harness.cli.main import main
 from harness.errors import UserError
+from harness.run.advice import quality_warnings
+from harness.run.assemble import build_trainer, prepare_data
 from harness.run.compose import Composer, load_config
+from harness.world import World
 from tests.support.launch import OWN, OWN_CONF
 from tests.support.scenarios import train
 
@@ -40,6 +43,27 @@ def test_own_records_and_an_own_collator_train_a_built_in_loss():
     ours, theirs = (train(COMPOSER.compose([*common, f"collator={name}"])) for name in ("packed", "shortest"))
     assert sum(map(len, theirs.indices)) + theirs.numbers[0]["eval/examples"] == 40
     assert theirs.numbers[1]["train/loss"] == pytest.approx(ours.numbers[1]["train/loss"], rel=1e-5)
+
+
+def test_a_loss_file_needs_only_its_target(tmp_path):
+    (tmp_path / "loss").mkdir()
+    (tmp_path / "loss" / "bare.yaml").write_text("_target_: parts.Signaller")
+    assert Composer(config_dir=str(tmp_path)).compose(["loss=bare"])["loss"]["name"] == "own"
+
+
+def test_a_loss_that_is_built_in_evaluation_mode_starts_in_training_mode(monkeypatch):
+    config = load_config(OWN[2:], COMPOSER)
+    build = type(config.loss).build
+    monkeypatch.setattr(type(config.loss), "build", lambda *arguments: build(*arguments).eval())
+    assert build_trainer(config, prepare_data(config, World())).parallel.loss.training
+
+
+def test_a_misspelt_quality_is_named(monkeypatch):
+    config = load_config(OWN[2:], COMPOSER)
+    assert not list(quality_warnings(config, {"eval/loss": 1}))
+    monkeypatch.setattr(config.loss.call.target, "quality", ("eval/acuracy", True), raising=False)
+    (warning,) = quality_warnings(config, {"eval/loss": 1, "eval/accuracy": 1})
+    assert warning.endswith("Did you mean eval/accuracy?")
 
 
 def test_the_data_command_shows_own_records(capsys):

@@ -10,8 +10,9 @@ import filelock
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.data.text.digests import value_digest, write_atomically
+from harness.data.text.digests import value_digest
 from harness.errors import UserError
+from harness.files import write_whole
 
 VERSION = 1
 Index = dict[str, NDArray[Any]]
@@ -36,7 +37,7 @@ def cached(
                 return index
             index, content = build(), io.BytesIO()
             np.savez(content, allow_pickle=False, **index)
-            write_atomically(path, content.getvalue())
+            write_whole(path, content.getvalue())
             return index
     except OSError as error:
         raise UserError(

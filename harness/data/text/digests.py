@@ -4,9 +4,10 @@ import hashlib
 import json
 import os
 import time
-import uuid
 from pathlib import Path
 from typing import Any
+
+from harness.files import write_whole
 
 _WORTH_REMEMBERING = 1 << 24  # bytes
 _CLOCK_TICK = 2.0  # seconds; a file this fresh could change again and keep its time stamps
@@ -27,11 +28,5 @@ def file_digest(path: Path, cache_root: Path) -> str:
         digest = hashlib.file_digest(file, "sha256").digest()
     if settled and status.st_size >= _WORTH_REMEMBERING and os.access(cache_root, os.W_OK):
         memo.parent.mkdir(exist_ok=True)
-        write_atomically(memo, digest)
+        write_whole(memo, digest)
     return digest.hex()
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex}.tmp")
-    draft.write_bytes(content)
-    draft.replace(path)

@@ -16,8 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.data.examples import Document
-from harness.data.text.digests import file_digest, value_digest, write_atomically
+from harness.data.text.digests import file_digest, value_digest
 from harness.data.text.tally import Tally
+from harness.files import write_whole
 
 VERSION = 1
 _MANIFEST = "manifest.json"
@@ -70,7 +71,7 @@ class Manifest:
     def write(self, folder: Path) -> None:
         content = {**vars(self), "tally": vars(self.tally)}
         signed = {**content, "checksum": value_digest(content)}
-        write_atomically(folder / _MANIFEST, json.dumps(signed, indent=1).encode())
+        write_whole(folder / _MANIFEST, json.dumps(signed, indent=1).encode())
 
 
 class StoreWriter:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness.diag.files import rank_folders, read_document
+from harness.diag.files import rank_folders
 from harness.errors import UserError
+from harness.files import read_document
 
 FORMAT_VERSION = 1
 DOCUMENT = "deps.json"

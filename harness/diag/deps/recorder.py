@@ -11,11 +11,11 @@ from torch import nn
 from harness.diag.deps.analysis import DOCUMENT, FORMAT_VERSION, group_ranks
 from harness.diag.deps.graph import GraphBuilder
 from harness.diag.diagnostic import Post, StepTracer
-from harness.diag.files import write_whole
 from harness.diag.operators import tapping
 from harness.diag.whereabouts import Whereabouts
 from harness.engine.findings import Findings
 from harness.engine.observer import StepRecord
+from harness.files import write_whole
 
 
 class DepGen(StepTracer):

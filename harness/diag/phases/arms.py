@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness.diag.files import flattened, read_document, read_settings
+from harness.diag.files import flattened, read_settings
 from harness.diag.phases.read import read_log
 from harness.diag.phases.summary import Options, Summary, summarise
+from harness.files import read_document
 
 
 @dataclass(frozen=True)

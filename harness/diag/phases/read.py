@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from harness.diag.files import rank_folders, read_lines
+from harness.diag.files import rank_folders
 from harness.errors import UserError
+from harness.files import read_lines
 
 FORMAT_VERSION = 1
 

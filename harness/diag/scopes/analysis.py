@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from harness.diag.files import read_document, read_records
 from harness.errors import UserError
+from harness.files import read_document
+from harness.jsonl import read_records
 
 FORMAT_VERSION = 1
 RECORDS, BREADCRUMB = "scope_stats.jsonl", "last_scope.json"

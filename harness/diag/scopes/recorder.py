@@ -9,7 +9,6 @@ from pathlib import Path
 from torch import nn
 
 from harness.diag.diagnostic import Post, StepTracer
-from harness.diag.files import write_whole
 from harness.diag.operators import tapping
 from harness.diag.postmortem import Postmortem
 from harness.diag.scopes.analysis import BREADCRUMB, FORMAT_VERSION, RECORDS
@@ -18,6 +17,7 @@ from harness.diag.scopes.sampler import Sampler
 from harness.diag.whereabouts import Whereabouts
 from harness.engine.findings import Findings
 from harness.engine.observer import StepRecord
+from harness.files import write_whole
 
 
 class ScopeStats(StepTracer):

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from harness.diag.files import read_records, write_whole
 from harness.diag.stragglers.config import ScoreThresholds, StragglerConfig
 from harness.diag.stragglers.report import TIMES, Detector
 from harness.errors import UserError
+from harness.files import write_whole
+from harness.jsonl import read_records
 
 FORMAT_VERSION = 1
 TIMINGS, REPORTS = "timings.jsonl", "stragglers.jsonl"

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from torch.distributed import DistError, PrefixStore, Store
 
+from harness.files import write_whole
 from harness.world import World
 
 T = TypeVar("T")
@@ -37,11 +38,8 @@ class Board:
         return self._either(lambda store: store.add("pulse", int(alive)), by_file)
 
     def post(self, key: str, value: Any) -> None:
-        def by_file() -> None:
-            (partial := self._file(f"{key}.partial")).write_text(json.dumps(value), encoding="utf-8")
-            partial.replace(self._file(key))
-
-        self._either(lambda store: store.set(key, json.dumps(value)), by_file)
+        text = json.dumps(value)
+        self._either(lambda store: store.set(key, text), lambda: write_whole(self._file(key), text))
 
     def read(self, key: str) -> Any:
         def by_file() -> Any:

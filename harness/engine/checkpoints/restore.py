@@ -58,5 +58,5 @@ def _rehearse(trainer: Trainer) -> None:
     feed = trainer.training
     with closing(feed.loader.shares(feed.plan.steps(1))) as shares:
         share = next(shares)
-    trainer.accumulate(trainer.training_step(1, share), share, feed.loader, Tally())
+    trainer.accumulate(trainer.step_at(1, share), share, Tally())
     trainer.optimizer.zero_grad()

@@ -85,6 +85,9 @@ class DraftConfig(LossConfig):
         require_anchors(splits.train, self.method().eligible, data.path or "The built-in data")
         return splits
 
+    def idle_keys(self) -> dict[str, str]:
+        return {} if self.decode_prompts else {"loss.decode_tokens": "loss.decode_prompts is 0. Raise it"}
+
     def next_commands(self, run: str) -> dict[str, str]:
         layout = " --layout speculators" if self.draft_vocab_size else ""
         servable = not self.draft_vocab_size or self.head() is None or getattr(self.head(), "kind", "") == "vanilla"
@@ -151,6 +154,10 @@ class DominoConfig(DraftConfig):
 
     def head(self) -> HeadSpec:
         return GruHeadSpec(self.gru_hidden_dim, self.emb_dim, self.pure_draft_prefix_len)
+
+    def idle_keys(self) -> dict[str, str]:
+        fade = {} if self.lambda_base else {"loss.lambda_base_decay": "loss.lambda_base is 0. Raise it"}
+        return super().idle_keys() | fade
 
     def method(self) -> type[DraftLoss[Any]]:
         from harness.losses.draft.domino import DominoLoss

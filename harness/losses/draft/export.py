@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from harness.errors import UserError
-from harness.folders import new_folder
+from harness.files import new_folder
 from harness.losses.draft.architecture import Architecture
 from harness.losses.draft.files import check_target, draft_from, read_architecture, read_weights, write_files
 from harness.losses.draft.layouts import deepspec_config, sglang_config, speculators_config

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from harness.data.images.config import ImageConfig
 from harness.data.images.crop_config import MultiCropConfig, Part
+from harness.engine.optim_config import check_length
 from harness.errors import UserError
 from harness.losses.config import LossConfig, Quality, Sizes, Workshop
 from harness.schema import Count, Fraction, NonNegative, Positive, PositiveInt, Share
@@ -83,17 +84,17 @@ class IbotConfig(LossConfig):
             raise UserError("loss.dino_weight, ibot_weight and koleo_weight are all 0. Raise one of them.")
         if not self.knn_neighbours:
             raise UserError("loss.knn_neighbours is empty. Give at least one k, as in 'loss.knn_neighbours=[20]'.")
-        lengths = {
-            "freeze_last_layer": self.freeze_last_layer,
-            "freeze_backbone": self.freeze_backbone,
-            "teacher.temperature_warmup": self.teacher.temperature_warmup,
-        }
-        for key, length in lengths.items():
-            if length > 1 and not length.is_integer():
-                raise UserError(
-                    f"loss.{key}={length} is neither a share of the run (below 1) nor a whole number of steps. "
-                    f"Did you mean loss.{key}={round(length)}?"
-                )
+        check_length("loss.freeze_last_layer", self.freeze_last_layer)
+        check_length("loss.freeze_backbone", self.freeze_backbone)
+        check_length("loss.teacher.temperature_warmup", self.teacher.temperature_warmup)
+
+    def idle_keys(self) -> dict[str, str]:
+        idle = {"loss.sinkhorn_iterations": "the targets are centred. Set loss.targets=sinkhorn"}
+        if self.targets == "sinkhorn":
+            idle = {"loss.centre_momentum": "the targets are Sinkhorn's. Set loss.targets=centering"}
+        if not self.probe.steps:
+            idle |= dict.fromkeys(("loss.probe.views", "loss.probe.batch_size"), "loss.probe.steps is 0. Raise it")
+        return idle
 
     def sizes(self, source: ModelSource) -> Sizes:
         import torch

@@ -14,13 +14,14 @@ from harness.data.randomness import StepDraws, keyed_rng
 from harness.data.text.split import sample
 from harness.engine.findings import Findings
 from harness.engine.loss import Step
+from harness.engine.optim_config import in_steps
 from harness.losses.chunks import chunks
 from harness.losses.ibot.classifiers import PROBE_BLOCKS, Labelled, knn_hits, linear_probe
 from harness.losses.ibot.config import IbotConfig
 from harness.losses.ibot.monitors import collapse_warnings, effective_rank, target_monitors
 from harness.losses.ibot.network import Network
 from harness.losses.ibot.pictures import crop_sheet, pca_sheet
-from harness.losses.ibot.schedules import in_steps, teacher_temperature
+from harness.losses.ibot.schedules import teacher_temperature
 from harness.losses.ibot.targets import Balancer
 from harness.trace import progress
 from harness.world import World

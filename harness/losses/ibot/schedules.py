@@ -8,13 +8,9 @@ from torch import nn
 
 from harness.engine.loss import ParameterGroup, Step
 from harness.engine.optim import cosine
+from harness.engine.optim_config import in_steps
 from harness.losses.ibot.config import IbotConfig, TeacherConfig
 from harness.losses.ibot.network import Network
-
-
-def in_steps(length: float, total: int) -> int:
-    """Below 1, a length is a share of the run."""
-    return round(length * total if length < 1 else length)
 
 
 def teacher_momentum(config: TeacherConfig, step: Step) -> float:

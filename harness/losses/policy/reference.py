@@ -5,6 +5,7 @@ its value does not depend on which job or layout happened to fill the cache.
 """
 
 import hashlib
+import io
 import logging
 import zipfile
 from dataclasses import dataclass
@@ -19,8 +20,9 @@ from torch import Tensor
 from harness.data.collators import PackedCollator, SingleCollator
 from harness.data.examples import Dataset, TextExample
 from harness.data.plan import deal
-from harness.engine.device import move
+from harness.engine.device import autocast, move
 from harness.errors import UserError
+from harness.files import write_whole
 from harness.losses.config import Workshop
 from harness.losses.policy.head import token_scores
 from harness.losses.policy.policy import Policy, Targets
@@ -104,7 +106,7 @@ class _Scorer:
         device, dtype = self.workshop.world.device, self.workshop.dtype
         collator = PackedCollator(max_tokens=1, fixed_length=False) if self.workshop.packs else SingleCollator()
         targets = move(Targets.of(collator([pair])), device)
-        with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+        with autocast(device, dtype):
             scores = token_scores(*self.policy.head_inputs(targets), self.chunk_size)
         return targets.per_document(scores.log_prob).cpu()
 
@@ -134,6 +136,5 @@ def _merge_into(path: Path, sums: Sums) -> None:
     """Another job may have added other pairs meanwhile."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):
-        partial = path.with_suffix(".partial.npz")
-        np.savez(partial, sums=np.where(np.isnan(sums), _read(path, len(sums)), sums))
-        partial.replace(path)
+        np.savez(archive := io.BytesIO(), sums=np.where(np.isnan(sums), _read(path, len(sums)), sums))
+        write_whole(path, archive.getvalue())

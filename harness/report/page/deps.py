@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from harness.diag.deps import analysis, text
-from harness.diag.files import write_whole
 from harness.engine.findings import Findings
+from harness.files import write_whole
 from harness.report.page.render import write_page
 
 

@@ -11,8 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from harness.diag.files import flattened, read_document, read_records, read_settings
+from harness.diag.files import flattened, read_settings
 from harness.errors import UserError
+from harness.files import read_document
+from harness.jsonl import read_records
 from harness.report.page.charts import Curve
 
 Metrics = dict[str, Curve]

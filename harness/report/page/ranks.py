@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from harness.diag.files import rank_folders, read_records
+from harness.diag.files import rank_folders
 from harness.diag.phases.read import Group, parse_lines
+from harness.jsonl import read_records
 from harness.report.page.charts import Values
 
 _TAIL_BYTES = 200_000  # about 300 steps of a phase log, which may be of any length

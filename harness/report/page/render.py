@@ -7,8 +7,8 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from harness.diag.files import write_whole
 from harness.diag.scopes.analysis import size
+from harness.files import write_whole
 
 FORMAT_VERSION = 1
 _SUFFIXES = ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k"))

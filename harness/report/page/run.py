@@ -9,8 +9,9 @@ from typing import Any
 from urllib.parse import quote
 
 from harness.diag import autoload
-from harness.diag.files import flattened, rank_folders, read_document
+from harness.diag.files import flattened, rank_folders
 from harness.diag.stragglers.report import section_rows
+from harness.files import read_document
 from harness.report.page import curves, ranks
 from harness.report.page.evidence import Evidence, as_setting
 from harness.report.page.render import duration, number, write_page

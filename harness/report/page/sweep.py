@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from harness.diag.files import flattened, read_document, read_settings
+from harness.diag.files import flattened, read_settings
 from harness.errors import UserError
+from harness.files import read_document
 from harness.report.page.charts import Axis, Chart, line_chart
 from harness.report.page.evidence import Problems, as_setting, read_metrics
 from harness.report.page.render import number, write_page

@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 from harness.diag.deps import analysis as deps
 from harness.diag.deps.text import gradient_words
-from harness.diag.files import rank_folders, read_document, read_records
+from harness.diag.files import rank_folders
 from harness.diag.scopes import analysis as scopes
 from harness.diag.stragglers.report import alert
+from harness.files import read_document
+from harness.jsonl import read_records
 from harness.report.page.evidence import Evidence
 from harness.report.page.ranks import Stragglers
 from harness.report.page.scopes import peak_words

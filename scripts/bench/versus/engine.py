@@ -15,7 +15,8 @@ from harness.engine.trainer import Trainer
 from harness.ranks import LocalRanks
 from harness.run import launch
 from harness.run.assemble import build_trainer, prepare_data
-from harness.run.compose import as_override, load_config
+from harness.run.compose import load_config
+from harness.run.overrides import as_override
 from harness.world import World
 from versus.contest import Contest, Side
 from versus.stopwatch import Stopwatch

@@ -11,7 +11,8 @@ from transformers import TrainerCallback
 
 from harness.data.examples import TextExample
 from harness.run.assemble import prepare_data
-from harness.run.compose import as_override, load_config
+from harness.run.compose import load_config
+from harness.run.overrides import as_override
 from harness.world import World
 from versus.contest import Contest, Side
 from versus.engine import CONSTANT_RATE, ONLY_TRAINING, data_name, data_override, trainer_for

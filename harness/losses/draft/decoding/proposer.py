@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, scaled_dot_product_attention
 
+from harness.engine.device import autocast
 from harness.losses.draft.architecture import GruHeadSpec, MarkovHeadSpec
 from harness.losses.draft.attention import KeysValues
 from harness.losses.draft.decoding.cache import Buffer
@@ -42,7 +43,7 @@ class Proposer:
     def propose(self, taps: Tensor, anchor: int, depths: int, temperature: float, rng: np.random.Generator) -> Proposal:
         """`taps` are the target's features of the positions since the last call, up to but not of the anchor."""
         device, dtype = taps.device, self._borrowed.output.dtype
-        with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+        with autocast(device, dtype):
             tokens = [torch.tensor(anchor, device=device)]
             hidden = self._block(taps, tokens[0])[1 - self._shape.shift :][:depths]
             state, laws = None, []

@@ -1,0 +1,47 @@
+"""The judge of scripts/bench/run, on sides that do next to nothing."""
+
+import importlib
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+
+@pytest.fixture
+def versus(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "scripts" / "bench")
+    return lambda name: importlib.import_module(f"versus.{name}")
+
+
+def answer(value, surcharge, watch, folder):
+    while watch.start():
+        watch.stop(surcharge, **({} if value is None else {"gradient": torch.full((3,), value)}))
+
+
+def two_sides(judge, theirs):
+    sides = [judge.Side("ours", partial(answer, 1.0, 100)), judge.Side("peer", partial(answer, theirs, 200), 3)]
+    return judge.Contest("A title", sides, rounds=3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("theirs", [1.001, float("nan"), None])
+def test_a_side_that_disagrees_or_shows_nothing_is_not_timed(versus, theirs):
+    judge = versus("contest")
+    with pytest.raises(judge.ContestError, match="peer differs from ours"):
+        judge.hold(two_sides(judge, theirs))
+
+
+@pytest.mark.slow
+def test_a_ratio_under_its_target_is_called_short(versus):
+    judge, scoreboard = versus("contest"), versus("scoreboard")
+    contest = two_sides(judge, 1.0)
+    scored = scoreboard.score(contest, judge.hold(contest))
+    assert scored["sides"][1]["speed"]["ratio"] == pytest.approx(2, rel=0.05)
+    assert "(target 3: SHORT)" in scoreboard.as_text(scored)
+
+
+def test_a_ratio_is_of_total_times_and_its_error_of_paired_rounds(versus):
+    ratio = versus("scoreboard").ratio
+    assert ratio([2, 4, 6], [1, 2, 3]) == (2, 0)
+    assert ratio([1, 3], [1, 1]) == pytest.approx((2, 1))
