@@ -22,7 +22,7 @@ def train(arguments: list[str]) -> None:
         launch.main()
         return
     recorded = checked.recorded.record.facts["world_size"] if checked.recorded else None
-    sys.exit(torchrun(ranks_here(checked.configs[0], wanted=recorded), arguments))
+    sys.exit(torchrun(ranks_here(checked.first_config, wanted=recorded), arguments))
 
 
 def ranks_here(config: Config, wanted: int | None) -> int:

@@ -35,11 +35,11 @@ _WAIT_FOR_MESSAGE_SECONDS = 30
 
 @dataclass
 class Launch:
-    """What outlives a job of a sweep."""
+    """What outlives a job of a sweep. submitit pickles it, so it holds no `Config`, which may name a user's class."""
 
     composer: Composer
     autoload: autoload.Request
-    configs: list[Config]
+    jobs: list[Plain]
     recorded: Recorded | None
     sweep: Sweep | None
     outcomes: list[Outcome] = field(default_factory=list)
@@ -69,11 +69,13 @@ class Launch:
             raise UserError("autoload cannot be swept, since a launch imports torch once. Launch once per value.")
         # Before the schema is checked, because a user's own `_target_` may import torch.
         asked = autoload.request(switch if isinstance(switch, bool) else None)
-        configs = [parse(Config, job) for job in jobs]
-        for config in configs:
-            config.check_paths()
-        sweep = Sweep.check(composer, overrides, jobs, configs) if is_sweep else None
-        return cls(composer, asked, configs, recorded, sweep)
+        for job in jobs:
+            parse(Config, job).check_paths()
+        return cls(composer, asked, jobs, recorded, Sweep.check(composer, overrides, jobs) if is_sweep else None)
+
+    @property
+    def first_config(self) -> Config:
+        return parse(Config, self.jobs[0])
 
     def run_composed(self, composed: DictConfig) -> float:
         """Hydra's task. It returns the loss's quality metric, for adaptive sweepers."""

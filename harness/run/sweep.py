@@ -17,6 +17,7 @@ from harness.run.record import RunRecord
 from harness.run.redact import redact
 from harness.run.resume import check_settings
 from harness.run.settings import Plain
+from harness.schema import parse
 
 
 @dataclass
@@ -24,16 +25,15 @@ class Sweep:
     composer: Composer
     overrides: Sequence[str]
     jobs: list[Plain]
-    configs: list[Config]
     swept_keys: list[str]
     uses_submitit: bool
     is_adaptive: bool  # a sweeper draws the jobs, so that only Hydra's first guess at them is known
 
     @classmethod
-    def check(cls, composer: Composer, overrides: Sequence[str], jobs: list[Plain], configs: list[Config]) -> "Sweep":
+    def check(cls, composer: Composer, overrides: Sequence[str], jobs: list[Plain]) -> "Sweep":
         hydra = composer.hydra_settings(overrides)
         submitit, adaptive = "submitit" in hydra.launcher._target_, "BasicSweeper" not in hydra.sweeper._target_
-        sweep = cls(composer, overrides, jobs, configs, composer.swept_keys(overrides), submitit, adaptive)
+        sweep = cls(composer, overrides, jobs, composer.swept_keys(overrides), submitit, adaptive)
         if sweep.starts_its_own_ranks and int(os.environ.get("WORLD_SIZE", "1")) > 1:
             raise UserError(
                 "Under torchrun every rank would run this launcher or sweeper by itself. Start it with `python` or "
@@ -59,7 +59,7 @@ class Sweep:
         from harness.run.footprint import disk_need
 
         finished = [number for number, record in records.items() if record.status == "finished"]
-        left = [config for number, config in enumerate(self.configs) if number not in finished]
+        left = [parse(Config, job) for number, job in enumerate(self.jobs) if number not in finished]
         need, unknown = disk_need(left, at_once=self.uses_submitit)
         free = shutil.disk_usage(next(filter(Path.exists, [self.folder, *self.folder.parents]))).free
         disk = f"up to {_size(need)} for exports and checkpoints; {_size(free)} free"
@@ -92,7 +92,7 @@ class Sweep:
         summary.save()
         write_sweep_report(self.folder)
         summary.show(make_console())
-        summary.upload(self.configs[0].wandb)
+        summary.upload(parse(Config, self.jobs[0]).wandb)
         return any(job["status"] == "failed" for job in summary.jobs)
 
     def _tells_jobs_apart(self, override: str) -> bool:
