@@ -23,7 +23,7 @@ from versus.stopwatch import Stopwatch
 
 CONSTANT_RATE = ["optim.schedule=constant", "optim.warmup=0", "optim.weight_decay=0"]
 ONLY_TRAINING = ["train.device=cpu", "data.eval_fraction=0"]
-SHORT_STEPS = ["loss=sft", "model=tiny", "loader.batch_size=8", *CONSTANT_RATE, *ONLY_TRAINING]
+SHORT_STEPS = ["loss=sft", "model=tiny", "loader.batch_size=20", *CONSTANT_RATE, *ONLY_TRAINING]
 STEPS_A_LAP = 5
 
 
