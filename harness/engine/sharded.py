@@ -1,5 +1,6 @@
 """FSDP2. A loss that leaves its parameters on the meta device is never whole on any rank."""
 
+import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,12 +16,16 @@ from harness.engine.weights import LazyWeights, local_part, own_rows, whole
 from harness.trace import scope
 from harness.world import World
 
+_M_MMAP_THRESHOLD, _MAPPED_FROM_BYTES = -3, 2**20
+
 
 class Sharded(Parallel):
     is_sharded = True
 
     def __init__(self, loss: AnyLoss, world: World) -> None:
         super().__init__(loss, world)
+        if world.device.type == "cpu":
+            _keep_weights_off_the_heap()
         mesh = init_device_mesh(world.device.type, (world.size,))
         for unit in [*loss.shard_units(), loss]:
             fully_shard(unit, mesh=mesh)
@@ -66,6 +71,12 @@ class Sharded(Parallel):
             buffer.copy_(buffers[name])
         for name, parameter in self.loss.named_parameters():
             local_part(parameter).copy_(self.loss.initial_rows(name, own_rows(parameter, self.world)))
+
+
+def _keep_weights_off_the_heap() -> None:
+    """Between activations, each layer's freed weights would leave a hole that glibc neither reuses nor gives back."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, _MAPPED_FROM_BYTES)
 
 
 class _Timed:

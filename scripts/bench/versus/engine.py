@@ -33,7 +33,7 @@ def overhead() -> Contest:
         Side("a bare torch loop", _bare_loop, speed_target=1 / 1.02),
     ]
     title = f"{STEPS_A_LAP} steps of SFT on the tiny model, with the default diagnostics and offline W&B"
-    return Contest(title, sides, rounds=80, tolerance=1e-2)  # 400 free steps amplify rounding
+    return Contest(title, sides, rounds=120, tolerance=1e-2)  # 600 free steps amplify rounding
 
 
 def two_ranks(data: Path | None) -> Contest:
