@@ -121,7 +121,19 @@ def test_metrics_counts_and_evaluation_agree(runs, loss, layout):
         wanted = {name: value for name, value in results(theirs).items() if "reward_accuracy" not in name}
         assert {name: ours[name] for name in wanted} == pytest.approx(wanted, rel=1e-4, abs=1e-5)
         assert [ours.get(name) for name in COUNTS] == [theirs.get(name) for name in COUNTS]
-        assert ours.get("data/flops", 0) == pytest.approx(theirs.get("data/flops", 0), rel=1e-9)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("loss", LOSSES)
+def test_flops_agree_but_for_a_beginning_that_packed_documents_share(runs, loss, layout):
+    ours, apart = (
+        np.array([numbers["data/flops"] for numbers in runs[f"frozen/{loss}/{name}"].numbers[1:]])
+        for name in (layout, "1-single")
+    )
+    if loss == "dpo" and not any(each.startswith("collator") for each in LAYOUTS[layout][1]):
+        assert (ours < 0.9 * apart).all()
+    else:
+        assert ours == pytest.approx(apart, rel=1e-9)
 
 
 @pytest.mark.parametrize("layout", FREE_LAYOUTS)
