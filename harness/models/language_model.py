@@ -85,10 +85,11 @@ class LanguageModel(nn.Module):
     def check_plain_head(self) -> None:
         """The chunked heads compute logits as hidden @ output_weight.T. Refuse a model that does anything else."""
         batch = move(SingleCollator()([_probe_example(self.config.vocab_size, 0)]), self.output_weight.device)
+        ours = self(batch) @ self.output_weight.T  # first, since it selects the model's own attention
         logits = self.model(input_ids=batch.input_ids, use_cache=False).logits[0]
         capped = getattr(self.config, "final_logit_softcapping", None)  # invisible while logits are small
         biased = self.model.get_output_embeddings().bias is not None
-        if capped or biased or not _close(self(batch) @ self.output_weight.T, logits, tolerance=1e-2):
+        if capped or biased or not _close(ours, logits, tolerance=1e-2):
             raise UserError(
                 f"model.name={self.name} scales, caps or biases its logits, which the chunked vocabulary head "
                 "cannot represent. Choose a model with a plain output layer, such as Llama, Qwen, Mistral or GPT-2."

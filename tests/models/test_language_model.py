@@ -25,8 +25,8 @@ def wrapped(family, **changes):
 )
 def test_a_batched_document_gets_the_logits_it_gets_alone(family, changes, collator):
     model, alone = wrapped(family, **changes).train(), family_model(family, **changes).eval()
-    model.check_plain_head()
     model.check_packing()
+    model.check_plain_head()
     batch = collator(EXAMPLES)
     logits = model(batch) @ model.output_weight.T
     for span, example in zip(batch.spans, EXAMPLES, strict=True):

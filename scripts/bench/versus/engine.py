@@ -23,8 +23,8 @@ from versus.stopwatch import Stopwatch
 
 CONSTANT_RATE = ["optim.schedule=constant", "optim.warmup=0", "optim.weight_decay=0"]
 ONLY_TRAINING = ["train.device=cpu", "data.eval_fraction=0"]
-SHORT_STEPS = ["loss=sft", "model=tiny", "loader.batch_size=20", *CONSTANT_RATE, *ONLY_TRAINING]
-STEPS_A_LAP = 5
+SHORT_STEPS = ["loss=sft", "model=tiny", "loader.batch_size=14", *CONSTANT_RATE, *ONLY_TRAINING]
+STEPS_A_LAP = 2
 
 
 def overhead() -> Contest:
@@ -33,7 +33,7 @@ def overhead() -> Contest:
         Side("a bare torch loop", _bare_loop, speed_target=1 / 1.02),
     ]
     title = f"{STEPS_A_LAP} steps of SFT on the tiny model, with the default diagnostics and offline W&B"
-    return Contest(title, sides, rounds=120, tolerance=1e-2)  # 600 free steps amplify rounding
+    return Contest(title, sides, rounds=500, tolerance=1e-2)  # 1,000 free steps amplify rounding
 
 
 def two_ranks(data: Path | None) -> Contest:
