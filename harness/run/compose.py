@@ -77,15 +77,13 @@ class Composer:
         typed = [as_typed(override) for override in parsed(overrides)]
         try:
             return compose(self.config_name or "config", typed, return_hydra_config=with_hydra)
-        except AssertionError as error:  # OmegaConf's answer to a key that is added under a null
+        except (AssertionError, AttributeError) as error:  # OmegaConf's answers to adding keys under a null
             if not typed:
                 raise
             self._compose(typed[:-1])  # which raises if an earlier override is the cause
-            key, _, value = typed[-1].lstrip("+").partition("=")
-            section, _, name = key.rpartition(".")
             raise UserError(
-                f"{key} cannot be added to a section that is null. Set the whole of it, as in "
-                f"{section}={{{name}:{value}}}."
+                f"Hydra cannot apply {typed[-1]} to a section that is null. Set it in a config file instead, such as "
+                "one under conf/experiment."
             ) from error
 
     def _explain_unknown_key(self, overrides: Sequence[str]) -> None:

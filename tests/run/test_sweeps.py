@@ -92,7 +92,7 @@ def test_lower_ranks_first_where_it_is_better_and_names_stay_text(tmp_path):
 
 
 def test_a_sweep_declared_in_the_config_into_a_folder_named_by_the_time(tmp_path):
-    declared = ["hydra.mode=MULTIRUN", "hydra.sweeper.params={seed:'0,1'}", "hydra.sweep.dir=at${now:%S%f}"]
+    declared = ["experiment=two_seeds", "hydra.sweep.dir=at${now:%S%f}"]
     output = run_ranks(1, TRAIN, *OWN, "train.steps=1", "wandb.mode=disabled", *declared, cwd=tmp_path).stdout
     (folder,) = tmp_path.iterdir()
     assert output.startswith("Sweep of 2 jobs")
