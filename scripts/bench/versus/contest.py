@@ -5,7 +5,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -95,7 +95,8 @@ def _entered(side: Side, contest: Contest, folder: Path, laps: int) -> Iterator[
     theirs.close()
 
     def take_turn(turn: Turn) -> Lap:
-        judge.send(turn)
+        with suppress(BrokenPipeError):  # it has died while waiting, which the answer will say
+            judge.send(turn)
         return _answer(judge, side, log)
 
     try:
@@ -111,8 +112,10 @@ def _entered(side: Side, contest: Contest, folder: Path, laps: int) -> Iterator[
 def _answer(judge: Connection, side: Side, log: Path) -> Lap:
     try:
         return judge.recv()
-    except EOFError as error:
-        raise ContestError(f"{side.name} ended early:\n{log.read_text(errors='replace')[-4000:]}") from error
+    except (EOFError, ConnectionResetError) as error:
+        raise ContestError(
+            f"{side.name} ended early, perhaps out of memory:\n{log.read_text(errors='replace')[-4000:]}"
+        ) from error
 
 
 def _compete(side: Side, contest: Contest, watch: Stopwatch, folder: Path, log: Path) -> None:
