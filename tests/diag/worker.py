@@ -59,8 +59,8 @@ def own_loop(folder, rank):
         return batch
 
     model = DistributedDataParallel(nn.Linear(4, 4))
-    with StragglerWatch(folder, model, interval=8, warmup=0) as watch:
-        for batch in watch.steps([torch.ones(2, 4)] * 16, work=len):
+    with StragglerWatch(folder, model, interval=16, warmup=2) as watch:
+        for batch in watch.steps([torch.ones(2, 4)] * 32, work=len):
             model(augment(batch)).sum().backward()
 
 
