@@ -93,7 +93,8 @@ class Narrator:
             return
         page = self._write_page()
         if error is None:
-            if self.keeper.outcome and self.keeper.outcome.status == "finished":
+            outcome = self.keeper.outcome
+            if outcome and outcome.status == "finished" and outcome.quality is None:
                 _warn(quality_warnings(self._config, last_row(self._folder.metrics)))
             self._say_what_next(page)
         elif self._wandb is None and self._order.sweep and (never_started := self._wandb_run()):
