@@ -13,7 +13,7 @@ from tests.support.launch import ROOT, read_lines, run_ranks
 
 LAYOUTS = ("ddp", "fsdp")
 LOSSES = sorted(path.stem for path in (ROOT / "conf" / "loss").glob("*.yaml"))
-DRILLS = {"device": 0.25, "data": 0.15, "gc": 0.15, "work": 2}  # far beyond any noise
+DRILLS = {"device": 60, "data": 60, "gc": 60, "work": 1.5}  # the worker only pretends these seconds
 
 
 def launch(folder, scenarios):
@@ -111,22 +111,14 @@ def test_every_loss_is_only_watched(tmp_path, layout):
 @pytest.mark.slow
 @pytest.mark.parametrize(("layout", "rank"), [("ddp", 0), ("fsdp", 1)])
 def test_each_drill_is_named(tmp_path, layout, rank):
-    common = [
-        "loss=sft",
-        f"parallel={layout}",
-        "train.steps=24",
-        "diag.straggler.interval=12",
-        f"diag.fault.rank={rank}",
-    ]
-    common += ["diag.straggler.warmup=1", "loader.batch_size=12"]
+    common = ["loss=sft", f"parallel={layout}", "train.steps=24", "loader.batch_size=12"]
+    common += ["diag.straggler.interval=12", "diag.straggler.warmup=1", f"diag.fault.rank={rank}"]
     drills = {kind: [*common, f"diag.fault.kind={kind}", f"diag.fault.size={size}"] for kind, size in DRILLS.items()}
     launch(tmp_path, drills)
     for kind in DRILLS:
-        worst = read_lines(tmp_path / kind / "diag" / "stragglers.jsonl")[-1]["stragglers"][0]
-        assert (worst["rank"], worst["cause"]) == (rank, kind)
+        named = read_lines(tmp_path / kind / "diag" / "stragglers.jsonl")[-1]["stragglers"]
+        assert [(each["rank"], each["cause"]) for each in named] == [(rank, kind)]
         verdict, evidence, action = result(tmp_path / kind)["steps"][-1]["alerts"][0].splitlines()
-        assert (verdict.startswith(f"Straggler: rank {rank}"), "ms a step" in evidence, action) == (
-            True,
-            True,
-            worst["action"],
-        )
+        assert verdict.startswith(f"Straggler: rank {rank}")
+        assert "ms a step" in evidence
+        assert action == named[0]["action"]

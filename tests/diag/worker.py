@@ -7,8 +7,6 @@ import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
-from types import SimpleNamespace
-from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -21,11 +19,28 @@ from harness.run.compose import load_config
 from harness.run.diagnostics import Watched, diagnostics
 from harness.run.folder import RunFolder
 from harness.run.rendezvous import join_world
+from tests.support.delays import pretended_delays
+
+SECONDS_PER_FLOP = 1e-7
 
 
-def train(folder, overrides, world):
+def charge_for_work(loss, delay):
+    """The tiny model's time hardly follows its work, as a real model's does."""
+    prepare = loss.prepare
+
+    def prepare_slowly(batches, step):
+        prepared = prepare(batches, step)
+        delay(SECONDS_PER_FLOP * sum(each.work for each in prepared))
+        return prepared
+
+    loss.prepare = prepare_slowly
+
+
+def train(folder, overrides, world, delay):
     config = load_config(["model=tiny", "train.device=cpu", *overrides])
     trainer = build_trainer(config, prepare_data(config, world))
+    if config.diag.fault.kind:
+        charge_for_work(trainer.parallel.loss, delay)
     watched = Watched(trainer, RunFolder(folder), [{"host": "here", "device_name": "cpu"}] * world.size, "", "")
     observers = [*diagnostics(config.diag, watched), Drill(config.diag.fault, trainer, folder)]
     if folder.name == "broken" and world.rank == 1:
@@ -50,31 +65,29 @@ def train(folder, overrides, world):
         (folder / "result.json").write_text(json.dumps({"weights": digests, "steps": steps}))
 
 
-def own_loop(folder, rank):
+def own_loop(folder, rank, delay):
     """A user's loop under DDP, in which one function is slow on rank 1."""
 
     @scope("augment")
     def augment(batch):
-        time.sleep(0.15 * rank)
+        time.sleep(0.15 * rank)  # the part that its peer really waits for
+        delay(60 * rank)
         return batch
 
     model = DistributedDataParallel(nn.Linear(4, 4))
-    with StragglerWatch(folder, model, interval=16, warmup=2) as watch:
+    with StragglerWatch(folder, model, interval=16, warmup=0) as watch:
         for batch in watch.steps([torch.ones(2, 4)] * 32, work=len):
             model(augment(batch)).sum().backward()
 
 
 def main(root):
     limits = dataclasses.replace(load_config(["train.device=cpu"]).train, timeout=120)
-    with join_world(limits, job=0) as world:
+    with join_world(limits, job=0) as world, pretended_delays() as delay:
         for name, overrides in json.loads((root / "scenarios.json").read_text()).items():
             if overrides is None:
-                own_loop(root / name, world.rank)
+                own_loop(root / name, world.rank, delay)
             else:
-                # No size makes extra work outweigh a busy machine's pauses, so that drill is timed in processor time.
-                now = time.thread_time_ns if name == "work" else time.perf_counter_ns
-                with patch("harness.diag.clock.time", SimpleNamespace(perf_counter_ns=now)):
-                    train(root / name, overrides, world)
+                train(root / name, overrides, world, delay)
 
 
 if __name__ == "__main__":

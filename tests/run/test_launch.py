@@ -181,7 +181,7 @@ def test_late_data_is_blamed_on_its_rank_and_not_on_the_rank_that_waits(sweep):
     assert (first["suspects"][0]["rank"], first["suspects"][0]["cause"], first["stragglers"]) == (1, "data", [])
     assert [(entry["rank"], entry["cause"]) for entry in second["stragglers"]] == [(1, "data")]
     waiting, late = second["ranks"]
-    assert late["data_ms"] >= 245
+    assert late["data_ms"] >= 60_000
     assert waiting["wait_ms"] > max(waiting["compute_ms"], late["wait_ms"])
     assert "Straggler: rank 1" in done.stdout
     assert any("alert" in record for record in wandb_records(folder / "2")[1])

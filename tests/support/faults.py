@@ -2,9 +2,13 @@
 
 import os
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from harness.data.loader_config import CollatorConfig
+from tests.support.delays import pretended_delays
+
+_UNTIL_EXIT = ExitStack()
 
 
 @dataclass(frozen=True)
@@ -15,12 +19,14 @@ class FaultyConfig(CollatorConfig):
         from harness.data.collators import SingleCollator
 
         fault, calls = self.fault if os.environ["RANK"] == "1" else "none", []
+        delay = _UNTIL_EXIT.enter_context(pretended_delays())
 
         class Faulty(SingleCollator):
             def __call__(self, offered):
                 calls.append(None)
                 if fault == "late":
-                    time.sleep(0.25)
+                    time.sleep(0.25)  # the part that its peer really waits for
+                    delay(60)
                 if fault == "crash" and len(calls) == 3:
                     raise ZeroDivisionError("planted on rank 1")
                 return super().__call__(offered)
