@@ -9,6 +9,8 @@ import shlex
 import subprocess
 import sys
 import threading
+import time
+from collections import deque
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -20,6 +22,7 @@ from harness.report.console import shown_path
 log = logging.getLogger(__name__)
 
 _LONGEST_ALERT_TITLE = 64
+_BURST_SECONDS = 5.0  # a row that is sent alone costs half as much again
 _EXIT_SECONDS = 5.0  # beyond W&B's own limit on the upload
 _ARTIFACT_PATIENCE = 60  # times wandb.timeout, for the upload of a model
 _BEST = {
@@ -50,7 +53,9 @@ class WandbRun(Observer):
         self._config, self._mode, self._folder, self._identity = config, mode, folder, identity
         self._resumes, self._record_command = resumes, record_command
         self._upload_seconds = config.timeout * (_ARTIFACT_PATIENCE if config.artifact else 1)
-        self._records: queue.SimpleQueue[StepRecord | bool] = queue.SimpleQueue()  # ends with whether the run failed
+        self._unsent: deque[tuple[StepRecord, float]] = deque()  # with the time of day at which each was made
+        self._calls: queue.SimpleQueue[bool | None] = queue.SimpleQueue()  # the last says whether the run failed
+        self._next_burst = 0.0
         self._sender = threading.Thread(target=self._send_all, name="wandb", daemon=True)
         self._seen: set[str] = set()
         self._run: Any = None
@@ -60,6 +65,8 @@ class WandbRun(Observer):
     def __enter__(self) -> Self:
         import wandb
 
+        # W&B then knows a data frame by its type's name, and the first table does not import pandas for half a second.
+        wandb.util.pd_available = False
         earlier_parts = sorted(self._folder.glob("wandb/*run-*-*"), key=lambda part: part.name.partition("run-")[2])
         try:
             self._start()
@@ -82,34 +89,41 @@ class WandbRun(Observer):
         return self
 
     def on_step(self, record: StepRecord) -> None:
-        if self._sender.is_alive():
-            self._offer(record)
+        if not self._sender.is_alive():
+            return
+        self._offer(record)
+        if record.alerts or record.pages or time.monotonic() >= self._next_burst:
+            self._next_burst = time.monotonic() + _BURST_SECONDS
+            self._calls.put(None)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.finish(failed=error is not None)
 
     def finish(self, *, failed: bool) -> None:
         """From any thread."""
-        self._records.put(failed)
+        self._calls.put(failed)
         if self._sender.is_alive():
             self._sender.join(self._upload_seconds + _EXIT_SECONDS)
 
     def _offer(self, record: StepRecord) -> None:
         if record.step > self._last_sent:  # a resume trains some steps a second time
-            self._records.put(record)
+            self._unsent.append((record, time.time()))
 
     def _send_all(self) -> None:
         try:
-            while isinstance(record := self._records.get(), StepRecord):
-                self._send(record)
-            if self._config.artifact and not record and (self._folder / "export").is_dir():
+            failed = None
+            while failed is None:
+                failed = self._calls.get()
+                while self._unsent:
+                    self._send(*self._unsent.popleft())
+            if self._config.artifact and not failed and (self._folder / "export").is_dir():
                 self._run.log_artifact(str(self._folder / "export"), name=f"model-{self._identity.id}", type="model")
-            self._run.finish(exit_code=int(record))
+            self._run.finish(exit_code=int(failed))
         except Exception as error:  # a timeout, or its service has died; training goes on either way
             cause, files = str(error).partition("\n")[0], shlex.quote(shown_path(self._files))
             log.warning("W&B has not got all of this run (%s). Later, try: wandb sync %s", cause, files)
 
-    def _send(self, record: StepRecord) -> None:
+    def _send(self, record: StepRecord, made_at: float) -> None:
         import wandb
 
         for name in record.numbers.keys() - self._seen:
@@ -125,7 +139,7 @@ class WandbRun(Observer):
         if self._config.pictures:
             media |= {name: wandb.Image(pixels) for name, pixels in record.pictures.items()}
         if record.numbers or media:
-            self._run.log({"step": record.step, **record.numbers, **media})
+            self._run.log({"step": record.step, "_timestamp": made_at, **record.numbers, **media})
         for alert in record.alerts:
             self._run.alert(title=alert.partition("\n")[0][:_LONGEST_ALERT_TITLE], text=alert, level="WARN")
 

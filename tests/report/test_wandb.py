@@ -2,10 +2,13 @@
 
 import dataclasses
 import json
+import queue
 import re
 import sys
+import time
 
 import pytest
+import wandb
 
 from harness.cli.main import main
 from harness.engine.observer import StepRecord
@@ -93,6 +96,25 @@ def test_summaries_are_the_best_values_and_the_export_is_an_artifact_on_request(
     assert {metrics[name]["step_metric"] for name in best} == {"step"}
     (artifact,) = (record["artifact"] for record in records if "artifact" in record)
     assert (artifact["name"], "model.safetensors" in json.dumps(artifact)) == ("model-abc123", True)
+
+
+def test_rows_wait_for_a_burst_or_an_alert_and_keep_their_own_time(server, monkeypatch, tmp_path):
+    monkeypatch.setattr("harness.report.wandb_run._BURST_SECONDS", 1e6)
+    sent = queue.SimpleQueue()
+    with WandbRun(config(), "offline", tmp_path, IDENTITY) as logged:
+        monkeypatch.setattr(wandb.Run, "log", lambda _, row: sent.put(row))
+        logged.on_step(StepRecord({"train/loss": 1.0}, step=1))
+        assert sent.get(timeout=60)["step"] == 1
+        logged.on_step(StepRecord({"train/loss": 0.5}, step=2))
+        made = time.time()
+        with pytest.raises(queue.Empty):
+            sent.get(timeout=0.2)
+        logged.on_step(StepRecord({"train/loss": 0.25}, alerts=["Rank 1 is slow."], step=3))
+        held, alerting = sent.get(timeout=60), sent.get(timeout=60)
+        assert (held["step"], alerting["step"]) == (2, 3)
+        assert held["_timestamp"] <= made < alerting["_timestamp"]
+        logged.on_step(StepRecord({"train/loss": 0.125}, step=4))
+    assert sent.get_nowait()["step"] == 4
 
 
 def test_the_dashboard_is_saved_to_the_account(server, tmp_path, capsys):
