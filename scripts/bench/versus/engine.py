@@ -1,9 +1,12 @@
 """Whole launches of `harness/train.py`: against a bare torch loop, and on two ranks against one."""
 
+import dataclasses
+import multiprocessing
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import ClassVar
 
@@ -41,9 +44,10 @@ def two_ranks(data: Path | None) -> Contest:
     sides = [
         Side("two ranks of one thread", partial(_launch, 2, job, 1)),
         Side("one rank of one thread", partial(_launch, 1, job, 1), speed_target=1.8),
+        Side("two halves, nothing exchanged", partial(_halves_apart, job), has_results=False),
     ]
     title = f"A step of the default run with eight examples of {data_name(data)}"
-    return Contest(title, sides, rounds=12, tolerance=1e-3, cores=2)
+    return Contest(title, sides, rounds=24, tolerance=1e-3, cores=2)
 
 
 def trainer_for(overrides: Sequence[str]) -> Trainer:
@@ -91,6 +95,35 @@ def _be_a_rank(overrides: list[str], watch: Stopwatch) -> None:
     os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
     Laps.watch, sys.argv = watch, ["harness/train.py", *overrides]
     launch.main()
+
+
+def _halves_apart(job: list[str], watch: Stopwatch, _: Path) -> None:
+    """The most that two cores of this machine allow: each rank's share of a step, in a process that is alone."""
+    helper, theirs = multiprocessing.Pipe()
+    multiprocessing.get_context("spawn").Process(target=_other_half, args=(job, watch.laps, theirs)).start()
+    theirs.close()
+    steps = _half_steps(job, watch.laps, rank=0)
+    while watch.start():
+        helper.send(None)
+        next(steps)
+        helper.recv()
+        watch.stop()
+
+
+def _other_half(job: list[str], laps: int, leader: Connection) -> None:
+    steps = _half_steps(job, laps, rank=1)
+    for _ in range(laps):
+        leader.recv()
+        leader.send(next(steps))
+
+
+def _half_steps(job: list[str], laps: int, rank: int) -> Iterator[None]:
+    trainer = trainer_for(job)
+    loader = dataclasses.replace(trainer.training.loader, rank=rank, ranks=2)
+    shares = loader.shares(trainer.training.plan.steps(laps))
+    for number in range(1, laps + 1):
+        trainer.train_step(number, shares)
+        yield
 
 
 def _bare_loop(watch: Stopwatch, _: Path) -> None:
