@@ -2,19 +2,19 @@
 
 from harness.data.batch import Batch, Collator, TextBatch
 from harness.data.examples import FILLER_INDEX, Dataset, Document, Splits, TextExample
-from harness.engine.findings import Findings
+from harness.distributed.tensors import full_tensor, local_part
+from harness.distributed.world import World
 from harness.engine.loss import Loss, Output, ParameterGroup, Prepared, Ratio, Step
-from harness.engine.observer import Observer, StepRecord
-from harness.engine.weights import local_part, whole
+from harness.engine.observer import Findings, Observer, StepRecord
 from harness.errors import UserError
-from harness.losses.config import Quality, Workshop
+from harness.losses.config import BuildContext, Quality, Workshop
 from harness.models.language_model import LanguageModel
 from harness.trace import progress, scope
-from harness.world import World
 
 __all__ = [
     "FILLER_INDEX",
     "Batch",
+    "BuildContext",
     "Collator",
     "Dataset",
     "Document",
@@ -35,8 +35,11 @@ __all__ = [
     "UserError",
     "Workshop",
     "World",
+    "full_tensor",
     "local_part",
     "progress",
     "scope",
     "whole",
 ]
+
+whole = full_tensor  # like `Workshop`, the name of version 0.1

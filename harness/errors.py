@@ -1,13 +1,28 @@
 """The error that is shown to the user as a message, without a traceback."""
 
 import difflib
+import os
+import sys
+import time
 from collections.abc import Iterable
+from typing import NoReturn
+
+EXIT_BAD_INPUT = 2
+_WAIT_FOR_MESSAGE_SECONDS = 30
 
 
 class UserError(Exception):
-    """Something the user can mend. The message names the file, line or key, and the cure."""
+    """Something the user can fix. The message names the file, line or key, and the cure."""
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
     """The choice that looks most like `word`, however far off it is."""
     return max(choices, key=lambda choice: difflib.SequenceMatcher(None, word.lower(), choice.lower()).ratio())
+
+
+def exit_with_error(error: UserError) -> NoReturn:
+    """For a mistake that every rank finds. One rank per node prints it, and torchrun then ends the others."""
+    if os.environ.get("LOCAL_RANK", "0") != "0" and "TORCHELASTIC_RUN_ID" in os.environ:
+        time.sleep(_WAIT_FOR_MESSAGE_SECONDS)
+    print(f"Error: {error}", file=sys.stderr, flush=True)
+    sys.exit(EXIT_BAD_INPUT)

@@ -10,6 +10,6 @@ if __name__ == "__main__":
         package = os.path.dirname(os.path.realpath(__file__))  # noqa: PTH120
         sys.path[:] = [os.path.dirname(package), *(entry for entry in sys.path if entry != package)]  # noqa: PTH120
 
-    from harness.run.launch import main
+    from harness.cli.train import main
 
     main()

@@ -1,15 +1,16 @@
 """Every command, override, key and link that the docs show is real."""
 
 import functools
+import itertools
 import re
 import shlex
 
 import pytest
 
+from harness.config.check import check
+from harness.config.compose import CONF, Composer
 from harness.errors import UserError
-from harness.run.compose import CONF, Composer
 from harness.run.config import Config
-from harness.schema import parse
 from tests.support.launch import ROOT
 
 PAGES = {page: page.read_text() for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
@@ -17,7 +18,10 @@ COMMAND = r"^\s*(?:scripts/run|(?:torchrun|python) .*harness/train\.py|harness (
 SECTIONS = "train|eval|optim|loss|data|loader|collator|model|diag|wandb|checkpoint"
 GROUPS = [path.name for path in CONF.iterdir() if path.is_dir()]
 FILES = (".py", ".json", ".jsonl", ".safetensors", ".yaml")
-REQUIRED = ["data.path=x", "model.name=x/y"]
+NEEDS = {  # overrides without which those that start so make no sense
+    "experiment=": ["data.path=x", "model.name=x/y"],
+    ("data.fields.", "data.encoding", "data.window"): ["data.path=x"],
+}
 
 
 def found(pattern):
@@ -42,20 +46,31 @@ def test_commands_compose(line):
     words = shlex.split(line, comments=True)
     folder = str(ROOT / words[words.index("--config-dir") + 1]) if "--config-dir" in words else None
     overrides = [word for word in words if "=" in word and not word.startswith("-")]
-    assert all(parse(Config, job) for job in Composer(config_dir=folder).jobs(overrides, sweep="-m" in words))
+    for _, settings in Composer(config_dir=folder).compose_launch(overrides, multirun="-m" in words).jobs:
+        check(Config, settings)
 
 
-@pytest.mark.parametrize("override", found(rf"`((?:(?:{SECTIONS})\.[a-z_.0-9]+|{'|'.join(GROUPS)})=[^`\sA-Z]+)`"))
-def test_overrides_in_the_text_compose(override):
+def refusal(overrides):
+    """None if some loss accepts these overrides, values included."""
     errors = []
     for loss in ["dspark", "ibot", "dpo", "domino", "dpace"]:
+        needs = [each for start, each in NEEDS.items() if overrides[0].startswith(start)]
         try:
-            Composer().compose([f"loss={loss}", *REQUIRED * override.startswith("experiment"), override])
+            check(Config, Composer().compose([f"loss={loss}", *itertools.chain(*needs), *overrides]))
         except UserError as error:
             errors.append(str(error))
         else:
-            return
-    pytest.fail(errors[0])
+            return None
+    return errors[0]
+
+
+@pytest.mark.parametrize("text", found(rf"`(\+?(?:(?:{SECTIONS})\.[a-z_.0-9]+|{'|'.join(GROUPS)})=[^`A-Z]+)`"))
+def test_overrides_in_the_text_are_valid(text):
+    assert refusal(text.split()) is None
+
+
+def test_a_wrong_value_in_the_text_would_be_found():
+    assert "one of cosine" in refusal(["optim.schedule=cosin"])
 
 
 def test_keys_in_the_text_exist():

@@ -1,5 +1,5 @@
 # DINOv2's views, in the order in which they are made.
-_target_: harness.data.images.crop_config.MultiCropConfig
+_target_: multicrop
 
 global_size: null # pixels; null is the model's own size, up to 224
 global_area: [0.32, 1.0] # shares of the image

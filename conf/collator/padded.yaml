@@ -1,2 +1,2 @@
-_target_: harness.data.loader_config.PaddedConfig
+_target_: padded
 max_tokens: 2048 # per forward pass, padding included

@@ -1,1 +1,1 @@
-_target_: harness.data.loader_config.SingleConfig
+_target_: single

@@ -1,4 +1,4 @@
-_target_: harness.data.images.config.ImageConfig
+_target_: images
 path: null # a folder, glob, CSV manifest, IDX or NPZ file; null takes generated patterns
 
 eval_path: null # evaluate on this instead of a held-out share of path

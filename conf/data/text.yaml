@@ -1,4 +1,4 @@
-_target_: harness.data.config.TextConfig
+_target_: text
 path: null  # a file, folder or glob, or hf:NAME[:CONFIG][@SPLIT]; null takes the built-in data
 builtin: auto  # passages, instructions or preferences; auto takes preferences for pairs, else passages
 

@@ -4,7 +4,7 @@ defaults:
   - _self_
 
 loss:
-  _target_: harness.losses.draft.config.DominoConfig
+  _target_: domino
   name: domino
   block_size: 7
   shift_label: true # slot 0 proposes too, so a block makes block_size proposals and not one fewer

@@ -4,7 +4,7 @@ defaults:
   - _self_
 
 loss:
-  _target_: harness.losses.draft.config.DPaceConfig
+  _target_: dpace
   name: dpace
   block_size: 8 # the anchor and seven proposals
   dpace_alpha: 0.5 # floor on a slot's chance of acceptance, so that deep slots keep some weight

@@ -1,7 +1,7 @@
 # @package _global_
 # Sized for a demo on two CPU cores. conf/experiment has real settings.
 loss:
-  _target_: harness.losses.policy.config.DpoConfig
+  _target_: dpo
   name: dpo
   variant: dpo # or dpo_norm, simpo, wpo, hinge, ipo
   beta: null # null is 5 for dpo_norm, 2 for simpo, and 0.1 otherwise

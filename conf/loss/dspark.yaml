@@ -4,7 +4,7 @@ defaults:
   - _self_
 
 loss:
-  _target_: harness.losses.draft.config.DSparkConfig
+  _target_: dspark
   name: dspark
   block_size: 7
   loss_decay_gamma: 4.0 # a slot weighs exp(-(depth - 1) / gamma); null weighs all equally

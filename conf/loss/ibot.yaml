@@ -7,7 +7,7 @@ defaults:
   - override /optim: dinov2
 
 loss:
-  _target_: harness.losses.ibot.config.IbotConfig
+  _target_: ibot
   name: ibot
   dino_weight: 1.0
   ibot_weight: 1.0

@@ -1,7 +1,7 @@
 # @package _global_
 # Sized for a demo on two CPU cores. conf/experiment has real settings.
 loss:
-  _target_: harness.losses.policy.config.SftConfig
+  _target_: sft
   name: sft
   activation_checkpointing: false # recompute each layer in backward: less memory, a third more time
   chunk_size: null # targets per product with the vocabulary; null suits the device

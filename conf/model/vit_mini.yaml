@@ -1,5 +1,5 @@
 # A vision transformer to train from scratch, small enough for a CPU.
-_target_: harness.models.config.VitConfig
+_target_: vit
 name: builtin:vit # or a pretrained DINOv2, as a Hugging Face id or a local folder, which brings its own sizes
 revision: null
 trust_remote_code: false

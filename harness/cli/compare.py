@@ -25,13 +25,13 @@ def main(arguments: list[str]) -> None:
     if options.vs is None and len(options.runs) != 2:
         parser.error("name two runs, or put --vs between the arms: A1 A2 --vs B1 B2")
 
-    from harness.diag.phases.arms import Trial
+    from harness.diag.phases.arms import TimedRun
     from harness.diag.phases.compare import compare
 
     paths = (options.runs, options.vs) if options.vs else (options.runs[:1], options.runs[1:])
     if any(len({path.resolve() for path in arm}) < len(arm) for arm in paths):
         parser.error("an arm names the same run twice, which would hide the noise between runs")
-    a, b = ([Trial.load(path, log_options(options)) for path in arm] for arm in paths)
+    a, b = ([TimedRun.load(path, log_options(options)) for path in arm] for arm in paths)
     share = None if options.margin is None else options.margin / 100
     result = compare(a, b, margin=share, control=options.control, force=options.force)
     print(json.dumps(result, default=str) if options.json else printable(_as_text(result)))

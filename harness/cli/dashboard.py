@@ -5,7 +5,8 @@ import os
 
 from harness.cli import options as shared
 from harness.errors import UserError
-from harness.report.dashboard import EVALUATION, sections, workspace
+from harness.losses.config import discover_losses
+from harness.report.dashboard import sections, workspace
 
 
 def main(arguments: list[str]) -> None:
@@ -13,10 +14,10 @@ def main(arguments: list[str]) -> None:
     add = parser.add_argument
     add("--project", default=os.environ.get("WANDB_PROJECT") or "lockstep", help="default: WANDB_PROJECT, or lockstep")
     add("--entity", default=os.environ.get("WANDB_ENTITY"), help="a user or a team (default: your W&B default)")
-    add("--loss", action="append", choices=EVALUATION, help="only this loss's evaluation; may be repeated")
+    add("--loss", action="append", choices=discover_losses(), help="only this loss's evaluation; may be repeated")
     add("--dry-run", action="store_true", help="list the panels, with no account and no network")
     options = parser.parse_args(arguments)
-    losses = options.loss or list(EVALUATION)
+    losses = options.loss or list(discover_losses())
     if options.dry_run:
         for name, panels in sections(losses).items():
             print(name, *(f"  {panel.title}: {panel.metric}" for panel in panels), sep="\n")
@@ -26,7 +27,7 @@ def main(arguments: list[str]) -> None:
 
     import wandb
 
-    from harness.report.wandb_mode import has_credentials
+    from harness.report.wandb_run import has_credentials
 
     if not has_credentials(wandb.setup().settings):
         raise UserError(

@@ -1,19 +1,47 @@
-"""`harness data`: how the data was understood."""
+"""Show how the data is read, and build its cache."""
+
+from __future__ import annotations
 
 import json
 import sys
 from collections import Counter
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from harness.data.examples import Document, Splits
-from harness.data.images.catalogue import NONE
-from harness.data.images.dataset import ImageSplits
+from harness.cli import options as shared
 from harness.errors import UserError
 
-_SHOWN_CHARS = 600  # of each stretch of the sample
+if TYPE_CHECKING:
+    from harness.data.examples import Document, Splits
+
+_SHOWN_CHARS = 600  # of each segment of the sample
 _SHOWN_CLASSES = 10
 _WHOLE_IMAGE = 2**16  # pixels a side, so that the sample is not decoded at a reduced size
+
+
+def main(arguments: list[str]) -> None:
+    parser = shared.parser("data", __doc__)
+    parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
+    shared.add_overrides(parser, "data.path=FILE loss=dpo")
+    options = parser.parse_intermixed_args(arguments)
+    config = shared.load_job(options).config
+
+    from harness.data.config import TextConfig
+    from harness.data.images.config import ImageConfig
+    from harness.data.text.load import load_text_data
+    from harness.models.source import ModelSource
+    from harness.report.console import make_console, showing_tasks
+    from harness.run.plugins import PluginData
+
+    with showing_tasks(make_console(stderr=True)):
+        source = ModelSource(config.model)
+        if isinstance(config.data, ImageConfig):
+            describe_images(config.loss.load_data(config.data, source), as_json=options.json)
+        elif isinstance(config.data, PluginData):
+            describe(config.load_data(source), source.tokenizer, as_json=options.json)
+        else:
+            splits = load_text_data(config.data.as_kind(TextConfig), source.tokenizer, pairs=config.loss.reads_pairs)
+            describe(splits, source.tokenizer, as_json=options.json)
 
 
 def describe(splits: Splits[Any], tokenizer: Any, *, as_json: bool) -> None:
@@ -24,21 +52,24 @@ def describe(splits: Splits[Any], tokenizer: Any, *, as_json: bool) -> None:
         )
     pairs = len(example.documents) == 2
     names = ("chosen", "rejected") if pairs else ("document",)
-    sample = {name: _stretches(doc, tokenizer) for name, doc in zip(names, example.documents, strict=True)}
+    sample = {name: _segments(doc, tokenizer) for name, doc in zip(names, example.documents, strict=True)}
     if as_json:
         shown = {"index": example.index, **sample}
         print(json.dumps({**splits.summary, "fingerprint": splits.fingerprint, "sample": shown}))
         return
     lines = [f"{label:<12}{value}" for label, value in _rows(splits.summary).items()]
     lines += [f"{'Warning':<12}{warning}" for warning in splits.summary["warnings"]]
-    for name, stretches in sample.items():
+    for name, segments in sample.items():
         title = f"Example {example.index}" + (f", {name}" if pairs else "")
-        lines += ["", f"{title} (targets are between [[ and ]])", "".join(map(_marked, stretches))]
+        lines += ["", f"{title} (targets are between [[ and ]])", "".join(map(_marked, segments))]
     # Plain print, not rich: the text is the user's, and must be read neither as markup nor by the terminal.
     print(_printable("\n".join(lines)))
 
 
 def describe_images(splits: Splits[Any], *, as_json: bool) -> None:
+    from harness.data.images.catalog import NONE
+    from harness.data.images.dataset import ImageSplits
+
     assert isinstance(splits, ImageSplits)
     summary, train = splits.summary, splits.train
     sizes = Counter(splits.classes[label] for label in train.labelled().labels.tolist())
@@ -46,7 +77,7 @@ def describe_images(splits: Splits[Any], *, as_json: bool) -> None:
     image = example.read(_WHOLE_IMAGE)
     sample = {
         "index": example.index,
-        "name": train.catalogue.name(example.index),
+        "name": train.catalog.name(example.index),
         "label": None if label == NONE else splits.classes[label],
         "size": image.size if image else None,
     }
@@ -88,20 +119,20 @@ def _rows(summary: dict[str, Any]) -> dict[str, str]:
     return {label: value for label, value in rows.items() if value}
 
 
-def _stretches(document: Document, tokenizer: Any) -> list[dict[str, Any]]:
+def _segments(document: Document, tokenizer: Any) -> list[dict[str, Any]]:
     """The document's text, cut wherever targets begin or end."""
     tokens = zip(document.ids.tolist(), document.targets.tolist(), strict=True)
     return [
-        {"text": tokenizer.decode([token for token, _ in stretch]), "target": target}
-        for target, stretch in groupby(tokens, key=lambda token: token[1])
+        {"text": tokenizer.decode([token for token, _ in segment]), "target": target}
+        for target, segment in groupby(tokens, key=lambda token: token[1])
     ]
 
 
-def _marked(stretch: dict[str, Any]) -> str:
-    text, half = stretch["text"], _SHOWN_CHARS // 2
+def _marked(segment: dict[str, Any]) -> str:
+    text, half = segment["text"], _SHOWN_CHARS // 2
     if len(text) > _SHOWN_CHARS + 50:
         text = f"{text[:half]} (... {len(text) - _SHOWN_CHARS:,} more characters ...) {text[-half:]}"
-    return f"[[{text}]]" if stretch["target"] else text
+    return f"[[{text}]]" if segment["target"] else text
 
 
 def _printable(text: str) -> str:

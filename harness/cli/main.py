@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from pkgutil import resolve_name
 
 from harness import __version__
-from harness.errors import UserError
+from harness.errors import UserError, exit_with_error
 
 # Each command's function takes its arguments, and is imported only when it is chosen.
 _COMMANDS = {
     "train": ("train:train", "train under torchrun: on every accelerator, or on two CPU ranks"),
     "verify": ("verify:main", "check that a config gives the same gradient on any layout"),
     "rerun": ("rerun:main", "train a run again from its record, and compare the losses"),
-    "data": ("show_data:main", "show how the data is read, and build its cache"),
+    "data": ("data:main", "show how the data is read, and build its cache"),
     "regenerate": ("regenerate:main", "have the target answer your prompts, as data for its draft"),
     "decode": ("decode:main", "decode with a run's draft: accepted length and measured speed"),
     "export": ("export:main", "write a servable model from a run or a checkpoint"),
@@ -44,9 +44,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         resolve_name(f"harness.cli.{function}")(chosen.arguments)
     except UserError as error:
-        from harness.run.launch import refuse
-
-        refuse(error)
+        exit_with_error(error)
     except KeyboardInterrupt:
         sys.exit(130)
 
@@ -61,4 +59,4 @@ def _complete() -> None:
         if not has_ended or command not in _TAKE_OVERRIDES:
             return
         os.environ["COMP_LINE"] = f"harness {overrides}"
-    resolve_name("harness.run.launch:main")()
+    resolve_name("harness.cli.train:main")()

@@ -3,15 +3,13 @@
 import argparse
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-from harness.errors import UserError
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import torch
 
-    from harness.run.config import Config
-    from harness.run.record import RunRecord
+    from harness.io.run_folder import RunRecord
+    from harness.run.spec import JobSpec
 
 
 def parser(command: str, description: str | None) -> argparse.ArgumentParser:
@@ -41,27 +39,12 @@ def add_overrides(parser: argparse.ArgumentParser, example: str) -> None:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help=f"as for training: {example}")
 
 
-def compose(options: argparse.Namespace) -> "Config":
-    """The checked config. Call it before anything imports torch, which must first hear the autoload switch."""
-    from harness.run.config import Config
-    from harness.schema import parse
+def load_job(options: argparse.Namespace) -> "JobSpec":
+    """Call it before anything imports torch, since it applies the autoload switch."""
+    from harness.config.compose import Composer
+    from harness.run import spec
 
-    return parse(Config, compose_settings(options))
-
-
-def compose_settings(options: argparse.Namespace) -> dict[str, Any]:
-    """The same, as plain containers."""
-    from harness.diag import autoload
-    from harness.run.compose import Composer
-    from harness.run.config import Config
-    from harness.schema import parse
-
-    settings = Composer(config_dir=options.config_dir).compose(options.overrides)
-    if settings.get("resume") not in (None, "auto") or settings.get("repeat"):
-        raise UserError("resume=RUN and repeat=RUN apply only to training. Give the run's own overrides instead.")
-    autoload.request(settings["autoload"] if isinstance(settings.get("autoload"), bool) else None)
-    parse(Config, settings).check_paths()
-    return settings
+    return spec.load_job(options.overrides, Composer(config_dir=options.config_dir))
 
 
 def add_run(parser: argparse.ArgumentParser, example: str) -> None:
@@ -70,11 +53,11 @@ def add_run(parser: argparse.ArgumentParser, example: str) -> None:
 
 
 def open_run(path: Path) -> "RunRecord":
-    """Like `compose`, it comes before torch."""
+    """Call it before anything imports torch, since it applies the run's autoload switch."""
     from harness.diag import autoload
-    from harness.run.record import RunRecord
+    from harness.io.run_folder import RunRecord
 
-    record = RunRecord(path)
+    record = RunRecord.open(path)
     autoload.request(record.settings["autoload"])
     return record
 
@@ -82,8 +65,8 @@ def open_run(path: Path) -> "RunRecord":
 def placement(kind: str, asked: str | None) -> "tuple[torch.device, torch.dtype]":
     import torch
 
-    from harness.engine.device import DTYPES, precision
-    from harness.run.rendezvous import device_type
+    from harness.distributed.device import DTYPES, precision
+    from harness.distributed.rendezvous import device_type
 
     device = torch.device(device_type(kind))
     return device, DTYPES[precision(asked, device)]

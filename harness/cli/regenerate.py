@@ -8,7 +8,7 @@ from harness.cli import options as shared
 from harness.errors import UserError
 
 if TYPE_CHECKING:
-    from harness.regenerate.job import Answerer, Job
+    from harness.regenerate.job import Answerer, RegenerateJob
     from harness.run.config import Config
 
 _LOCAL_DEFAULTS = {"batch_size": 64, "precision": None}
@@ -17,15 +17,15 @@ _SERVER_DEFAULTS = {"server_model": None, "concurrency": 32, "retries": 5, "time
 
 def main(arguments: list[str]) -> None:
     options = _parse(arguments)
-    config = shared.compose(options)
+    config = shared.load_job(options).config
 
-    from harness.regenerate.job import Job, Request
+    from harness.regenerate.job import RegenerateJob, RegenerateOptions
     from harness.report.console import make_console
 
-    request = Request(
+    request = RegenerateOptions(
         options.output.expanduser(), options.max_new_tokens, options.temperature, options.limit, options.part
     )
-    job = Job(config, request, make_console())
+    job = RegenerateJob(config, request, make_console())
     if options.server:
         answerer = _served(config, options)
         job.run(lambda: answerer)
@@ -33,28 +33,28 @@ def main(arguments: list[str]) -> None:
         job.run(lambda: _local(job, config, options))
 
 
-def _local(job: "Job", config: "Config", options: argparse.Namespace) -> "Answerer":
-    from harness.losses.draft.decoding.cache import check_cacheable
-    from harness.regenerate.local import LocalTarget
+def _local(job: "RegenerateJob", config: "Config", options: argparse.Namespace) -> "Answerer":
+    from harness.generation.cache import check_cacheable
+    from harness.generation.local import LocalGenerator
 
     check_cacheable(job.source.config, job.source.name, "Serve it, and use --server.")
     device, dtype = shared.placement(config.train.device, options.precision or config.train.precision)
     model = job.source.causal_lm(dtype).to(device)
-    return LocalTarget(
+    return LocalGenerator(
         model, job.chat_format, batch_size=options.batch_size, temperature=options.temperature, seed=config.seed
     ).answer
 
 
 def _served(config: "Config", options: argparse.Namespace) -> "Answerer":
     from harness.data.config import TextConfig
-    from harness.regenerate.server import Connection, ServedTarget
+    from harness.generation.server import ServerGenerator, ServerOptions
 
     data = config.data.as_kind(TextConfig)
     if not data.use_template:
         raise UserError("A server always applies the chat template. Drop data.use_template=false, or --server.")
     model = options.server_model or config.model.name
-    connection = Connection(options.server, model, options.concurrency, options.retries, options.timeout)
-    return ServedTarget(connection, data.template_args, temperature=options.temperature, seed=config.seed).answer
+    connection = ServerOptions(options.server, model, options.concurrency, options.retries, options.timeout)
+    return ServerGenerator(connection, data.template_args, temperature=options.temperature, seed=config.seed).answer
 
 
 def _part(text: str) -> tuple[int, int]:

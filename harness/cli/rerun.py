@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 from harness.cli import options as shared
 from harness.errors import UserError
+from harness.io.run_folder import RunFolder, RunRecord
 
 if TYPE_CHECKING:
     from harness.run.config import Config
-    from harness.run.record import RunRecord
 
 _TOLERANCE = 1e-3  # relative; what another layout's rounding may grow to
 _MOST_PACKAGES = 12
@@ -27,22 +27,18 @@ def main(arguments: list[str]) -> None:
     options = parser.parse_intermixed_args(arguments)
 
     from harness.cli.train import ranks_here, torchrun
+    from harness.config.compose import as_override
     from harness.report.console import make_console, show_fields, shown_path
-    from harness.run.compose import Composer
-    from harness.run.config import Config
-    from harness.run.overrides import as_override
-    from harness.run.recorded import Recorded
-    from harness.schema import parse
+    from harness.run.spec import load_recorded_job
 
     record, console = shared.open_run(options.run), make_console()
-    if not _losses(record.path):
+    if not _losses(record.folder):
         raise UserError(f"{record.path} trained no step, so there is nothing to repeat. Name another run.")
     overrides = ["diag.fault.kind=null", *options.overrides]
     if record.status != "finished":
-        overrides.insert(0, f"train.stop_after={max(_losses(record.path))}")
-    config = parse(Config, Recorded.of(record, overrides, Composer()).settings)
-    config.check_paths()
-    ranks = options.ranks or ranks_here(config, wanted=record.facts["world_size"])
+        overrides.insert(0, f"train.stop_after={max(_losses(record.folder))}")
+    config = load_recorded_job(record, overrides).config
+    ranks = options.ranks or ranks_here(config, wanted=record.metadata["world_size"])
     differences = dict(_differences(record, config, ranks))
     console.print(f"What differs from {shown_path(record.path)}", style="bold")
     show_fields(console, differences or {"Nothing": "code, packages, model, data and ranks are the same"})
@@ -52,7 +48,7 @@ def main(arguments: list[str]) -> None:
     where = [as_override("repeat", str(record.path.absolute())), as_override("hydra.run.dir", str(output.absolute()))]
     if code := torchrun(ranks, [*where, *overrides]):
         sys.exit(code)
-    matched, verdict = compare_losses(_losses(record.path), _losses(output))
+    matched, verdict = compare_losses(_losses(record.folder), _losses(RunFolder(output)))
     console.print(f"\n{verdict}", style="bold")
     sys.exit(int(not matched))
 
@@ -73,47 +69,45 @@ def _gap(before: float | None, after: float | None) -> float:
     return math.inf if before is None or after is None else abs(after - before) / max(abs(before), abs(after))
 
 
-def _losses(run: Path) -> dict[int, float | None]:
-    from harness.jsonl import read_records
-
-    return {row["step"]: row["train/loss"] for row in read_records(run / "metrics.jsonl") if "train/loss" in row}
+def _losses(run: RunFolder) -> dict[int, float | None]:
+    return {row["step"]: row["train/loss"] for row in run.read_metrics() if "train/loss" in row}
 
 
-def _differences(record: "RunRecord", config: "Config", ranks: int) -> Iterator[tuple[str, str]]:
+def _differences(record: RunRecord, config: "Config", ranks: int) -> Iterator[tuple[str, str]]:
+    from harness.config.redact import redact
     from harness.models.source import ModelSource
     from harness.run import provenance
-    from harness.run.redact import redact
 
-    facts, code, packages = record.facts, provenance.code_state(), provenance.installed_packages()
-    diff = record.path / facts["diff"] if facts["diff"] else None
-    if (code.commit, redact(code.diff)) != (facts["commit"], diff.read_text(encoding="utf-8") if diff else ""):
-        now = "other uncommitted changes" if code.commit == facts["commit"] else f"commit {code.commit or 'unknown'}"
-        steps = [f"git checkout {facts['commit']}", *([f"git apply {shlex.quote(str(diff))}"] if diff else [])]
+    metadata, code, packages = record.metadata, provenance.code_state(), provenance.installed_packages()
+    diff = record.path / metadata["diff"] if metadata["diff"] else None
+    if (code.commit, redact(code.diff)) != (metadata["commit"], diff.read_text(encoding="utf-8") if diff else ""):
+        now = "other uncommitted changes" if code.commit == metadata["commit"] else f"commit {code.commit or 'unknown'}"
+        steps = [f"git checkout {metadata['commit']}", *([f"git apply {shlex.quote(str(diff))}"] if diff else [])]
         yield (
             "Code",
-            f"{now}; the run's is `{' && '.join(steps)}`" if facts["commit"] else f"{now}; it ran from a wheel",
+            f"{now}; the run's is `{' && '.join(steps)}`" if metadata["commit"] else f"{now}; it ran from a wheel",
         )
     changed = [
-        f"{name} {facts['packages'].get(name, 'absent')} -> {packages.get(name, 'absent')}"
-        for name in sorted(packages | facts["packages"], key=lambda name: (name not in facts["versions"], name))
-        if packages.get(name) != facts["packages"].get(name)
+        f"{name} {metadata['packages'].get(name, 'absent')} -> {packages.get(name, 'absent')}"
+        for name in sorted(packages | metadata["packages"], key=lambda name: (name not in metadata["versions"], name))
+        if packages.get(name) != metadata["packages"].get(name)
     ]
     if changed:
         more = f", and {len(changed) - _MOST_PACKAGES} more" if len(changed) > _MOST_PACKAGES else ""
         yield "Packages", ", ".join(changed[:_MOST_PACKAGES]) + more
     if (source := ModelSource(config.model)).revision != record.revision:
         yield "Model", f"{source.name} has other weights"
-    if config.load_data(source).fingerprint != facts["data"]["fingerprint"]:
+    if config.load_data(source).fingerprint != metadata["data"]["fingerprint"]:
         yield "Data", f"{config.data.path or 'the built-in data'} gives other examples"
-    if ranks != facts["world_size"]:
-        yield "Ranks", f"{facts['world_size']} -> {ranks}"
-    if midway := [change for resume in facts["resumes"] for change in resume["changed"]]:
+    if ranks != metadata["world_size"]:
+        yield "Ranks", f"{metadata['world_size']} -> {ranks}"
+    if midway := [change for resume in metadata["resumes"] for change in resume["changed"]]:
         yield "Settings", f"the run changed {', '.join(midway)} on the way; the last ones now hold from the start"
 
 
-def _free_name(record: "RunRecord") -> Path:
-    """Not among a sweep's jobs."""
+def _free_name(record: RunRecord) -> Path:
+    """Beside the run, or for a job of a sweep, beside the sweep."""
     run = record.path.resolve()
-    stem = run.parent.with_name(f"{run.parent.name}-job{run.name}") if record.facts["sweep"] else run
+    stem = run.parent.with_name(f"{run.parent.name}-job{run.name}") if record.metadata["sweep"] else run
     names = (stem.with_name(f"{stem.name}-rerun{number}") for number in itertools.count(1))
     return next(name for name in names if not name.exists())

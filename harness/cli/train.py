@@ -1,36 +1,117 @@
-"""`harness train`: torchrun with the right number of ranks, after a config check that takes under a second."""
+"""Starts training: `main` in each rank, and `harness train`, which checks the config and then runs torchrun."""
 
+import argparse
 import logging
 import os
+import signal
 import sys
+from dataclasses import replace
+from pathlib import Path
 
 from hydra._internal.utils import get_args_parser
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
 
-from harness.run import launch
+from harness.config.compose import run_hydra
+from harness.diag import autoload
+from harness.errors import UserError, exit_with_error
 from harness.run.config import Config
+from harness.run.spec import JobResult, JobSpec, Launch, load_launch
+from harness.sweep.multirun import Sweep
 
 _CPU_RANKS = 2
 _FORWARDED_SIGNALS = "--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1"
 
 
-def train(arguments: list[str]) -> None:
-    parsed = get_args_parser().parse_args(arguments)
-    # The check also sets the autoload variable, here early enough to cover torchrun's own import of torch.
-    checked = None if launch.only_informs(parsed) else launch.Launch.check(parsed)
-    if checked is None or (checked.sweep and checked.sweep.starts_its_own_ranks):
-        sys.argv = ["harness train", *arguments]
-        launch.main()
+def main() -> None:
+    """One rank: check every job's config, set the autoload variable, and only then import torch."""
+    arguments = get_args_parser().parse_args()
+    OmegaConf.register_new_resolver("launch", _launch_stamp, replace=True, use_cache=True)
+    if _only_prints(arguments):
+        run_hydra(lambda _: None)
         return
-    recorded = checked.recorded.record.facts["world_size"] if checked.recorded else None
-    sys.exit(torchrun(ranks_here(checked.first_config, wanted=recorded), arguments))
+    try:
+        launch = load_launch(arguments)
+        if is_sweep := launch.swept_keys is not None:
+            sweep = Sweep(launch, arguments.overrides)
+            _import_libraries(launch.jobs[0])
+            results = sweep.run(launch, _run_job)
+        else:
+            results = _run_single(launch)
+    except UserError as error:
+        exit_with_error(error)
+    sys.exit(_exit_code(results, is_sweep=is_sweep))
+
+
+def _run_single(launch: Launch) -> list[JobResult]:
+    (job,), results = launch.jobs, list[JobResult]()
+    if launch.record:  # its config does not come from the command line, so Hydra has nothing to run
+        folder = launch.record.path if job.config.repeat is None else launch.hydra.run.dir
+        return [_run_job(job, Path(folder).absolute())]
+
+    def task(_: DictConfig) -> float:
+        hydra = HydraConfig.get()
+        results.append(_run_job(replace(job, overrides=list(hydra.overrides.task)), Path(hydra.runtime.output_dir)))
+        return results[0].objective
+
+    run_hydra(task)
+    return results
+
+
+def _run_job(job: JobSpec, folder: Path) -> JobResult:
+    _import_libraries(job)
+    from harness.run.job import run_job
+
+    try:
+        return run_job(job, folder)
+    except UserError as error:  # Hydra would print a traceback
+        exit_with_error(error)
+
+
+def _import_libraries(job: JobSpec) -> None:
+    autoload.import_torch()
+    autoload.keep_transformers_from_loading(job.autoload)
+
+
+def _exit_code(results: list[JobResult], *, is_sweep: bool) -> int:
+    if any(result.status == "failed" for result in results):
+        return 1
+    signals = [result.signal for result in results if result.signal and (is_sweep or result.status == "stopped")]
+    # torchrun restarts a rank that exits with anything but 0. It exits non-zero itself when it gets the signal.
+    return 128 + signal.Signals[signals[0]] if signals and "TORCHELASTIC_RUN_ID" not in os.environ else 0
+
+
+def _only_prints(arguments: argparse.Namespace) -> bool:
+    return bool(arguments.help or arguments.hydra_help or arguments.cfg or arguments.info or arguments.shell_completion)
+
+
+def _launch_stamp(part: str) -> str:
+    """`${launch:date}` and `${launch:name}`, which unlike `${now:...}` are the same on all ranks."""
+    autoload.import_torch()
+    from harness.distributed.rendezvous import launch_stamp
+
+    return launch_stamp()[part]
+
+
+def train(arguments: list[str]) -> None:
+    """`harness train`"""
+    parsed = get_args_parser().parse_args(arguments)
+    # Loading also sets the autoload variable, early enough to cover torchrun's own import of torch.
+    launch = None if _only_prints(parsed) else load_launch(parsed)
+    if launch is None or (launch.swept_keys is not None and Sweep(launch, parsed.overrides).starts_its_own_ranks):
+        sys.argv = ["harness train", *arguments]
+        main()
+        return
+    recorded = launch.record.metadata["world_size"] if launch.record else None
+    sys.exit(torchrun(ranks_here(launch.jobs[0].config, wanted=recorded), arguments))
 
 
 def ranks_here(config: Config, wanted: int | None) -> int:
     """As many as an earlier run had, if they fit; else one per accelerator, or two on a CPU."""
-    launch.import_torch()
+    autoload.import_torch()
     import torch
 
-    from harness.run.rendezvous import device_type
+    from harness.distributed.rendezvous import device_type
 
     on_cpu = device_type(config.train.device) == "cpu"
     usual = _CPU_RANKS if on_cpu else torch.accelerator.device_count()
@@ -42,19 +123,19 @@ def torchrun(ranks: int, arguments: list[str]) -> int:
     import torch
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-    from torch.distributed.run import main
+    from torch.distributed.run import main as run_torchrun
 
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // ranks)))
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)  # the ranks report for themselves
     options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", _FORWARDED_SIGNALS]
     try:
-        main([*options, "-m", "harness.train", "--", *arguments])
+        run_torchrun([*options, "-m", "harness.train", "--", *arguments])
     except SignalException as stop:
         return 128 + stop.sigval
     except ChildFailedError as failed:
         rank, first = failed.get_first_failure()
         if first.exitcode < 0:
-            words = f"Error: rank {rank} was killed by {first.signal_name()}. SIGKILL often means out of memory."
-            print(words, file=sys.stderr)
+            message = f"Error: rank {rank} was killed by {first.signal_name()}. SIGKILL often means out of memory."
+            print(message, file=sys.stderr)
         return max(first.exitcode, 1)
     return 0

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.cli import options as shared
-from harness.ranks import warm_up
+from harness.verify.local_ranks import warm_up
 
 FORMAT_VERSION = 1
 
@@ -28,13 +28,13 @@ def main(arguments: list[str]) -> None:
     add("--json", action="store_true", help="print one JSON object and nothing else")
     shared.add_overrides(parser, "loss=dpo model=tiny")
     options = parser.parse_intermixed_args(arguments)
-    settings = shared.compose_settings(options)
+    settings = shared.load_job(options).settings
     warm_up()
 
-    from harness.verify.session import verify
-    from harness.verify.trial import Brief
+    from harness.verify.compare import VerifySpec
+    from harness.verify.launch import verify
 
-    brief = Brief(settings, options.config_dir, options.steps, options.tolerance, options.timeout)
+    spec = VerifySpec(settings, options.config_dir, options.steps, options.tolerance, options.timeout)
     results = []
     # A user's own code may print.
     with (
@@ -42,7 +42,7 @@ def main(arguments: list[str]) -> None:
         redirect_stdout(sys.stderr if options.json else sys.stdout),
     ):
         print(f"Comparing {options.steps} steps of loss={settings['loss']['name']} with one process, in fp32.")
-        for result in verify(brief, Path(folder)):
+        for result in verify(spec, Path(folder)):
             results.append(result)
             print(_line(result), flush=True)
     difference = next((result for result in results if "kind" in result), None)

@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from harness.data.text.paths import HUB_PREFIX, HubName, find_files
+from annotated_types import Interval
+
+from harness.config.fields import Fraction, PositiveInt
+from harness.config.targets import register
 from harness.errors import UserError
-from harness.schema import Fraction, PositiveInt, Range
+from harness.io.paths import HUB_PREFIX, HubName, find_files
 
 _FIELDS_BY_FORMAT = (
     {"text"},
@@ -91,10 +94,11 @@ class Fields:
         return {role: name for role, name in dataclasses.asdict(self).items() if name is not None}
 
 
+@register("text")
 @dataclass(frozen=True)
 class TextConfig(DataConfig):
     builtin: Literal["auto", "passages", "instructions", "preferences"]
-    max_length: Annotated[int, Range(at_least=2)]
+    max_length: Annotated[int, Interval(ge=2)]
     overlong: Literal["split", "truncate", "drop", "refuse"]
     use_template: bool
     template_args: dict[str, Any]

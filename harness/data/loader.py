@@ -18,7 +18,7 @@ from harness.errors import UserError
 
 
 @dataclass(frozen=True)
-class Share:
+class RankBatches:
     """One rank's part of a step."""
 
     epoch: int
@@ -31,20 +31,20 @@ class Loader:
     dataset: Dataset[Any]
     collator: Collator[Any]
     config: LoaderConfig
-    rank: int
-    ranks: int
+    dp_rank: int
+    dp_size: int
     redeal: Callable[[PlannedStep, list[list[int]]], list[list[int]]] | None = None  # makes ranks uneven on purpose
     seed: int = 0  # of what the collator draws
 
-    def shares(self, steps: Iterable[PlannedStep]) -> Generator[Share, None, None]:
+    def iterate(self, steps: Iterable[PlannedStep]) -> Generator[RankBatches, None, None]:
         if self.config.prefetch == 0:
-            yield from map(self._share, steps)
+            yield from map(self._load, steps)
             return
-        pending: deque[Future[Share]] = deque()
+        pending: deque[Future[RankBatches]] = deque()
         worker = ThreadPoolExecutor(max_workers=1, thread_name_prefix="loader")
         try:
             for step in steps:
-                pending.append(worker.submit(self._share, step))
+                pending.append(worker.submit(self._load, step))
                 if len(pending) > self.config.prefetch:
                     yield pending.popleft().result()
             while pending:
@@ -68,12 +68,12 @@ class Loader:
             examples = [example for example in examples if example.index not in taken]
         return batches
 
-    def _share(self, step: PlannedStep) -> Share:
-        hands = deal(step.positions, self.dataset.lengths, self.ranks)
-        mine = (self.redeal(step, hands) if self.redeal else hands)[self.rank]
+    def _load(self, step: PlannedStep) -> RankBatches:
+        dealt = deal(step.positions, self.dataset.lengths, self.dp_size)
+        mine = (self.redeal(step, dealt) if self.redeal else dealt)[self.dp_rank]
         indices = self.dataset.indices[step.positions].tolist()
         draws = StepDraws(self.seed, step.epoch, training=step.number > 0, indices=tuple(indices))
-        return Share(step.epoch, indices, self.collate([self.dataset[position] for position in mine], draws))
+        return RankBatches(step.epoch, indices, self.collate([self.dataset[position] for position in mine], draws))
 
     def _taken(self, batch: Batch, offered: list[Example]) -> set[int]:
         name, choices = type(self.collator).__name__, [example.index for example in offered]

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
+from harness.config.fields import Count, PositiveInt
+from harness.config.targets import register
 from harness.errors import UserError
-from harness.schema import Count, PositiveInt
 
 if TYPE_CHECKING:
     from harness.data.batch import Collator
@@ -41,6 +42,7 @@ class CollatorConfig:
         raise NotImplementedError
 
 
+@register("single")
 @dataclass(frozen=True)
 class SingleConfig(CollatorConfig):
     def build(self) -> Collator[Any]:
@@ -49,6 +51,7 @@ class SingleConfig(CollatorConfig):
         return SingleCollator()
 
 
+@register("padded")
 @dataclass(frozen=True)
 class PaddedConfig(CollatorConfig):
     max_tokens: PositiveInt
@@ -59,6 +62,7 @@ class PaddedConfig(CollatorConfig):
         return PaddedCollator(self.max_tokens)
 
 
+@register("packed")
 @dataclass(frozen=True)
 class PackedConfig(CollatorConfig):
     max_tokens: PositiveInt

@@ -12,31 +12,43 @@ from importlib.metadata import entry_points
 from importlib.util import find_spec
 from typing import Any
 
+from harness.errors import UserError, exit_with_error
+
 VARIABLE = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 FORMAT_VERSION = 1
 _RAW_LIMIT = 64
 
 
 @dataclass(frozen=True)
-class Request:
+class AutoloadRequest:
     """The variable as torch read it. It is kept because torch_npu rewrites the variable while it loads."""
 
     raw: str | None
     too_late: bool = False  # the config asked for another value, but torch had been imported already
 
 
-def request(autoload: bool | None) -> Request:
+def request(autoload: bool | None) -> AutoloadRequest:
     """Apply the config's switch, which must happen before the first `import torch`. None leaves the variable."""
     raw = os.environ.get(VARIABLE)
     if autoload is None:
-        return Request(raw)
+        return AutoloadRequest(raw)
     if "torch" in sys.modules:
-        return Request(raw, too_late=autoload != _enables(raw))
+        return AutoloadRequest(raw, too_late=autoload != _enables(raw))
     os.environ[VARIABLE] = str(int(autoload))
-    return Request(os.environ[VARIABLE])
+    return AutoloadRequest(os.environ[VARIABLE])
 
 
-def keep_transformers_from_loading(asked: Request) -> None:
+def import_torch() -> None:
+    try:
+        import torch  # noqa: F401
+    except RuntimeError as error:
+        if "backend extension" not in str(error):
+            raise
+        cause = f"A torch device plug-in failed to load: {error.__cause__!r}."
+        exit_with_error(UserError(f"{cause} Fix it, or set autoload=false."))
+
+
+def keep_transformers_from_loading(asked: AutoloadRequest) -> None:
     """transformers imports torch_npu just to see whether it works, which would undo a request not to load it.
 
     It remembers its answer, so it is asked once while the package is hidden. An explicit import still works.
@@ -52,7 +64,7 @@ def keep_transformers_from_loading(asked: Request) -> None:
         del sys.modules["torch_npu"]
 
 
-def record(asked: Request, rank: int) -> dict[str, Any]:
+def record(asked: AutoloadRequest, rank: int) -> dict[str, Any]:
     """Take it after all set-up imports, since an explicit import loads a plug-in whatever the variable says."""
     raw = asked.raw
     return {

@@ -1,9 +1,78 @@
-from dataclasses import dataclass
+"""Config sections under `diag`."""
 
-from harness.diag.drills.config import FaultConfig
-from harness.diag.stragglers.config import StragglerConfig
-from harness.diag.watchdog.config import WatchdogConfig
-from harness.schema import Positive, PositiveInt
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from annotated_types import Interval
+
+from harness.config.fields import Count, Positive, PositiveInt, UnitInterval
+from harness.errors import UserError
+
+LEVEL_OF_SECTIONS = 2
+_DEFAULT_SIZES = {"device": 0.1, "data": 0.1, "gc": 0.1, "work": 1.5, "nan": 1.0}
+
+
+@dataclass(frozen=True)
+class ScoreThresholds:
+    """A score below its threshold is flagged."""
+
+    device_relative: UnitInterval = 0.75
+    device_individual: UnitInterval = 0.75
+    section_relative: UnitInterval = 0.75
+    section_individual: UnitInterval = 0.75
+
+
+@dataclass(frozen=True)
+class StragglerConfig:
+    """The defaults serve a user's own loop; a run takes conf/diag/basic.yaml's."""
+
+    enabled: bool = True
+    level: Annotated[int, Interval(ge=0, le=LEVEL_OF_SECTIONS)] = LEVEL_OF_SECTIONS
+    interval: PositiveInt = 50
+    warmup: Count = 3
+    threshold: Annotated[float, Interval(gt=0, lt=1)] = 0.1
+    scores: ScoreThresholds = ScoreThresholds()
+
+    @property
+    def active(self) -> bool:
+        return self.enabled and self.level > 0
+
+    @property
+    def times_sections(self) -> bool:
+        return self.enabled and self.level == LEVEL_OF_SECTIONS
+
+
+@dataclass(frozen=True)
+class WatchdogConfig:
+    enabled: bool
+    timeout: Positive
+    patience: Positive
+
+
+@dataclass(frozen=True)
+class FaultConfig:
+    kind: Literal["device", "data", "gc", "work", "hang", "crash", "kill", "nan"] | None
+    rank: Count
+    step: PositiveInt
+    size: Positive | None
+
+    def __post_init__(self) -> None:
+        if self.size is not None and self.kind == "nan" and not self.size.is_integer():
+            raise UserError(f"diag.fault.size={self.size} counts steps for a nan drill. Give a whole number.")
+
+    @property
+    def amount(self) -> float:
+        return self.size or _DEFAULT_SIZES[str(self.kind)]
+
+    def check_run(self, ranks: int, steps: int) -> None:
+        if self.kind is None:
+            return
+        if self.rank >= ranks:
+            raise UserError(f"diag.fault.rank={self.rank} is not in this run. Name a rank from 0 to {ranks - 1}.")
+        if self.step > steps:
+            raise UserError(f"diag.fault.step={self.step} lies past the run's end. Name a step up to {steps}.")
+        if self.kind == "work" and ranks == 1:
+            raise UserError("diag.fault.kind=work takes examples from other ranks. Launch two ranks or more.")
 
 
 @dataclass(frozen=True)
@@ -22,14 +91,14 @@ class SomeSteps(Switch):
 
 
 @dataclass(frozen=True)
-class CollectorConfig:
+class GcConfig:
     every: PositiveInt | None
 
 
 @dataclass(frozen=True)
 class DiagConfig:
     straggler: StragglerConfig
-    gc: CollectorConfig
+    gc: GcConfig
     dep_gen: OneStep
     scope_stats: SomeSteps
     profiler: SomeSteps

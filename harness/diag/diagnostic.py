@@ -4,30 +4,30 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
+from harness.distributed.world import World
 from harness.engine.observer import Observer, StepRecord
-from harness.jsonl import JsonLines
+from harness.io.files import JsonLines
+from harness.io.run_folder import DiagDir, RankDir
 from harness.trace import Listener, listening
-from harness.world import World
 
 FORMAT_VERSION = 1
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Post:
-    """Where a diagnostic stands in a run."""
+class DiagnosticContext:
+    """The process group, output folder and step counts that a diagnostic needs."""
 
     world: World
-    diag: Path  # the run's diag/ folder
+    diag: DiagDir
     done: int = 0  # steps trained before this launch
     traced: frozenset[int] = frozenset()  # steps that a tracer slows down, which no timing statistic may use
 
     @property
-    def folder(self) -> Path:
-        return self.diag / f"rank{self.world.rank}"
+    def folder(self) -> RankDir:
+        return self.diag.rank(self.world.rank)
 
 
 class Diagnostic(Observer):
@@ -38,9 +38,9 @@ class Diagnostic(Observer):
 
     name = ""
 
-    def __init__(self, post: Post) -> None:
-        self.post = post
-        self.step = post.done  # the last that was completed
+    def __init__(self, context: DiagnosticContext) -> None:
+        self.context = context
+        self.step = context.done  # the last that was completed
         self.broken = False
         self.resources = ExitStack()  # released before `finish`
 
@@ -77,7 +77,7 @@ class Diagnostic(Observer):
         self.step = record.step
         self.attempt(self.observe, record)
         if self.exchanges_after(record.step):
-            parts = self.post.world.gather(self.attempt(self.contribute))
+            parts = self.context.world.gather_all(self.attempt(self.contribute))
             self.attempt(self.receive, record, parts)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -85,7 +85,7 @@ class Diagnostic(Observer):
             self.resources.close()
         with self.contained():
             self.finish(error)
-            if self.post.world.is_main and not self.broken and (reason := self.why_nothing()):
+            if self.context.world.is_main and not self.broken and (reason := self.why_nothing()):
                 self.warn(f"{self.name} was enabled but produced nothing: {reason}", idle=True)
 
     def attempt(self, hook: Callable[..., Any], *arguments: Any) -> Any:
@@ -108,7 +108,7 @@ class Diagnostic(Observer):
         """In the terminal, the rank's log and `report.html`."""
         log.warning("%s", message)
         try:
-            with closing(JsonLines(self.post.folder / "problems.jsonl", FORMAT_VERSION)) as problems:
+            with closing(JsonLines(self.context.folder.problems, FORMAT_VERSION)) as problems:
                 problems.write({"step": self.step, "diagnostic": self.name, "idle": idle, "message": message})
         except OSError as error:
             log.info("The report will not show that warning: %s", error)
@@ -118,7 +118,7 @@ class Diagnostic(Observer):
         if not self.broken:
             self.broken = True
             cause = f"{type(error).__name__}: {error}"
-            self.warn(f"{self.name} failed on rank {self.post.world.rank} and is off from here on: {cause}")
+            self.warn(f"{self.name} failed on rank {self.context.world.rank} and is off from here on: {cause}")
 
 
 class StepTracer(Diagnostic, Listener):
@@ -126,8 +126,8 @@ class StepTracer(Diagnostic, Listener):
 
     key = ""  # of the config, which chooses the steps
 
-    def __init__(self, post: Post, steps: list[int]) -> None:
-        super().__init__(post)
+    def __init__(self, context: DiagnosticContext, steps: list[int]) -> None:
+        super().__init__(context)
         self.steps = steps
         self._depth = 0
         self._tracing = ExitStack()
@@ -153,9 +153,9 @@ class StepTracer(Diagnostic, Listener):
 
     def missed(self) -> str:
         chosen = self.steps[0] if self.key.endswith("step") else f"[{','.join(map(str, self.steps))}]"
-        span = f"steps {self.post.done + 1} to {self.step}" if self.step > self.post.done else "no step"
+        span = f"steps {self.context.done + 1} to {self.step}" if self.step > self.context.done else "no step"
         return f"{self.key}={chosen}, but this launch completed {span}. Choose a step that it runs."
 
     def _begin_tracing(self) -> None:
-        self.post.folder.mkdir(parents=True, exist_ok=True)
+        self.context.folder.path.mkdir(parents=True, exist_ok=True)
         self._tracing.enter_context(self.tracing(self.step + 1))

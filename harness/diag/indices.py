@@ -4,7 +4,7 @@ from contextlib import closing
 
 from harness.diag.diagnostic import Diagnostic
 from harness.engine.observer import StepRecord
-from harness.jsonl import JsonLines
+from harness.io.files import JsonLines
 
 FORMAT_VERSION = 1
 
@@ -13,7 +13,7 @@ class IndexLog(Diagnostic):
     name = "The index log"
 
     def start(self) -> None:
-        self._lines = self.resources.enter_context(closing(JsonLines(self.post.diag / "indices.jsonl", FORMAT_VERSION)))
+        self._lines = self.resources.enter_context(closing(JsonLines(self.context.diag.indices, FORMAT_VERSION)))
 
     def observe(self, record: StepRecord) -> None:
         self._lines.write({"step": record.step, "epoch": record.epoch, "indices": record.indices})

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper
 from harness.diag.diagnostic import Diagnostic
 
 
-class Call(NamedTuple):
+class OperatorCall(NamedTuple):
     operator: Any
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
@@ -20,21 +20,21 @@ class Call(NamedTuple):
     dur_ns: int  # on the host
 
 
-class Recorder:
+class OperatorRecorder:
     def before(self) -> None:
         """An operator is about to run."""
 
-    def after(self, call: Call) -> None:
+    def after(self, call: OperatorCall) -> None:
         """It has run."""
 
     def failing(self, error: Exception) -> None:
         """It has raised `error`."""
 
 
-class _Tap(TorchDispatchMode):
+class _RecordingMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, owner: Diagnostic, recorder: Recorder) -> None:
+    def __init__(self, owner: Diagnostic, recorder: OperatorRecorder) -> None:
         super().__init__()
         self._owner, self._recorder = owner, recorder
 
@@ -51,14 +51,16 @@ class _Tap(TorchDispatchMode):
         except Exception as error:
             self._owner.attempt(self._recorder.failing, error)
             raise
-        self._owner.attempt(self._recorder.after, Call(func, args, kwargs, result, time.perf_counter_ns() - started))
+        self._owner.attempt(
+            self._recorder.after, OperatorCall(func, args, kwargs, result, time.perf_counter_ns() - started)
+        )
         return result
 
 
 @contextmanager
-def tapping(owner: Diagnostic, recorder: Recorder) -> Iterator[None]:
+def recording_operators(owner: Diagnostic, recorder: OperatorRecorder) -> Iterator[None]:
     """Compiled code runs eagerly meanwhile. Without that stance it would stay eager for the rest of the run."""
-    with torch.compiler.set_stance("force_eager"), _Tap(owner, recorder):
+    with torch.compiler.set_stance("force_eager"), _RecordingMode(owner, recorder):
         yield
 
 

@@ -5,9 +5,8 @@ from contextlib import contextmanager
 
 from torch.profiler import profile, record_function
 
-from harness.diag.diagnostic import Post, StepTracer
-from harness.engine.findings import Table
-from harness.engine.observer import StepRecord
+from harness.diag.diagnostic import DiagnosticContext, StepTracer
+from harness.engine.observer import StepRecord, TableRows
 from harness.trace import Listener, listening
 
 _OPERATORS_SHOWN = 30
@@ -27,15 +26,15 @@ class _Labels(Listener):
 class Profiler(StepTracer):
     name, key = "The profiler", "diag.profiler.steps"
 
-    def __init__(self, post: Post, steps: list[int]) -> None:
-        super().__init__(post, steps)
-        self._costliest: Table = []
+    def __init__(self, context: DiagnosticContext, steps: list[int]) -> None:
+        super().__init__(context, steps)
+        self._costliest: TableRows = []
 
     @contextmanager
     def tracing(self, step: int) -> Iterator[None]:
         with profile(record_shapes=True, profile_memory=True, acc_events=True) as profiler, listening(_Labels()):
             yield
-        profiler.export_chrome_trace(str(self.post.folder / f"profile_step{step}.json"))
+        profiler.export_chrome_trace(str(self.context.folder.profile(step)))
         rows = [
             {
                 "operator": event.key,
@@ -51,7 +50,7 @@ class Profiler(StepTracer):
     def observe(self, record: StepRecord) -> None:
         if record.step in self.steps:
             record.tables["profiler/operators"] = self._costliest
-            record.notes.append(f"Profile: open {self.post.folder / f'profile_step{record.step}.json'} in Perfetto.")
+            record.notes.append(f"Profile: open {self.context.folder.profile(record.step)} in Perfetto.")
 
     def why_nothing(self) -> str | None:
-        return None if any(self.post.folder.glob("profile_step*.json")) else self.missed()
+        return None if self.context.folder.profiles() else self.missed()

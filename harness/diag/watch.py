@@ -11,16 +11,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from harness.config.check import check
 from harness.diag.clock import COMPUTE, StepClock
-from harness.diag.diagnostic import Post
-from harness.diag.stragglers.config import StragglerConfig
+from harness.diag.config import StragglerConfig
+from harness.diag.diagnostic import DiagnosticContext
 from harness.diag.stragglers.monitor import StragglerMonitor
-from harness.diag.stragglers.timings import REPORTS, TIMINGS
+from harness.distributed.world import World
 from harness.engine.observer import StepRecord
 from harness.errors import UserError
-from harness.schema import parse
+from harness.io.run_folder import DiagDir
 from harness.trace import scope
-from harness.world import World
 
 __all__ = ["StragglerWatch", "scope"]
 
@@ -35,9 +35,9 @@ class StragglerWatch:
     """
 
     def __init__(self, folder: str | Path, model: nn.Module | None = None, **settings: Any) -> None:
-        self._folder = Path(folder).expanduser()
+        self._folder = DiagDir(Path(folder).expanduser())
         self._parameters = [each for each in model.parameters() if each.requires_grad] if model is not None else []
-        self._config = parse(StragglerConfig, settings)
+        self._config = check(StragglerConfig, settings)
         self._monitor: StragglerMonitor | None = None
         self._steps = 0
 
@@ -83,11 +83,13 @@ class StragglerWatch:
         if dist.is_initialized():
             world.rank, world.size = dist.get_rank(), dist.get_world_size()
             world.host_group = None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
-        hosts, taken = zip(*world.gather((socket.gethostname(), (self._folder / TIMINGS).exists())), strict=True)
+        hosts, taken = zip(*world.gather_all((socket.gethostname(), self._folder.timings.exists())), strict=True)
         if taken[0]:
-            raise UserError(f"{self._folder} already holds {TIMINGS} and {REPORTS}. Give StragglerWatch a new folder.")
+            raise UserError(f"{self._folder.path} already holds a straggler report. Give StragglerWatch a new folder.")
         clock = stack.enter_context(StepClock(world.device, sections=self._config.times_sections))
-        monitor = StragglerMonitor(Post(world, self._folder), self._config, clock, hosts, (*COMPUTE, "other"))
+        monitor = StragglerMonitor(
+            DiagnosticContext(world, self._folder), self._config, clock, hosts, (*COMPUTE, "other")
+        )
         self._monitor = stack.enter_context(monitor)
         tail = stack.enter_context(_BackwardTail())
         for parameter in self._parameters:

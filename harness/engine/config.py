@@ -1,7 +1,11 @@
-from dataclasses import dataclass
-from typing import Literal
+"""Config sections of the training loop and the optimiser."""
 
-from harness.schema import Count, Positive, PositiveInt
+import math
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+from harness.config.fields import Count, Fraction, NonNegative, Positive, PositiveInt, UnitInterval
+from harness.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -32,3 +36,47 @@ class CheckpointConfig:
 @dataclass(frozen=True)
 class ParallelConfig:
     kind: Literal["ddp", "fsdp"]
+
+
+def in_steps(length: float, total: int) -> int:
+    """Below 1, a length is a share of the run."""
+    return round(length * total if length < 1 else length)
+
+
+def check_length(key: str, length: float) -> None:
+    if length > 1 and not length.is_integer():
+        raise UserError(
+            f"{key}={length} is neither a share of the run (below 1) nor a whole number of steps. "
+            f"Did you mean {key}={round(length)}?"
+        )
+
+
+@dataclass(frozen=True)
+class OptimConfig:
+    lr: NonNegative
+    weight_decay: NonNegative
+    betas: list[Fraction]
+    eps: Positive
+    warmup: NonNegative
+    schedule: Literal["cosine", "linear", "constant"]
+    final_lr_share: UnitInterval
+    clip: Positive | None
+    warmup_from_zero: bool = False
+    min_lr: NonNegative = 0.0
+    final_weight_decay: NonNegative | None = None
+    reference_batch_size: PositiveInt | None = None
+
+    def __post_init__(self) -> None:
+        if len(self.betas) != 2:
+            raise UserError(f"optim.betas={self.betas} must be two numbers, such as 'optim.betas=[0.9,0.999]'.")
+        check_length("optim.warmup", self.warmup)
+        if self.schedule == "constant" and self.final_lr_share:
+            raise UserError("optim.final_lr_share has no effect with optim.schedule=constant. Use cosine or linear.")
+
+    def at_batch_size(self, batch_size: int | None) -> Self:
+        """With `lr` as the peak rate for steps of this many examples."""
+        if self.reference_batch_size is None:
+            return self
+        if batch_size is None:
+            raise UserError("optim.reference_batch_size needs a fixed step size. Use loader=examples, or set it null.")
+        return replace(self, lr=self.lr * math.sqrt(batch_size / self.reference_batch_size), reference_batch_size=None)

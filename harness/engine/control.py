@@ -6,14 +6,14 @@ from typing import NamedTuple
 from harness.engine.observer import StepRecord
 
 
-class Votes(NamedTuple):
-    """Wishes that only some ranks may have. They ride on the step's metrics, and one rank's is enough."""
+class Requests(NamedTuple):
+    """Flags that only some ranks may have set. They are reduced with the step's metrics, and one rank's is enough."""
 
     stop: bool = False
     save: bool = False
 
 
-NO_VOTES = Votes()
+NO_REQUESTS = Requests()
 
 
 @dataclass
@@ -27,11 +27,11 @@ class Counters:
 
 
 class Control:
-    """This one neither saves nor stops."""
+    """The base class never saves or stops."""
 
-    def votes(self) -> Votes:
-        return NO_VOTES
+    def requests(self) -> Requests:
+        return NO_REQUESTS
 
-    def save_or_stop(self, record: StepRecord, votes: Votes) -> bool:
-        """Called on every rank, with the same votes, once a step has been recorded. True to stop."""
+    def save_or_stop(self, record: StepRecord, requests: Requests) -> bool:
+        """Called on every rank, with the same requests, once a step has been recorded. True to stop."""
         return False

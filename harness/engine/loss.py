@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from harness.data.batch import Batch
 from harness.data.examples import FILLER_INDEX
 from harness.data.randomness import keyed_rng
-from harness.engine.findings import Findings
-from harness.world import World
+from harness.distributed.world import World
+from harness.engine.observer import Findings
 
 B = TypeVar("B", bound=Batch)
 Inputs = TypeVar("Inputs")

@@ -2,33 +2,36 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
-from harness.data.loader import Share
-from harness.engine.parallel import Parallel
-from harness.engine.weights import local_part
+from harness.data.loader import RankBatches
+from harness.distributed.parallel import Parallel
+from harness.distributed.tensors import local_part
 
 _MOST_SHOWN = 16
 
 
-def trace_source(parallel: Parallel, share: Share, own_terms: dict[str, float], replay: Callable[[], object]) -> str:
-    """`replay` runs the step again and leaves each rank its own gradient, which the first run mixed with all."""
+def trace_source(
+    parallel: Parallel[Any], share: RankBatches, own_terms: dict[str, float], replay: Callable[[], object]
+) -> str:
+    """`replay` runs the step again and leaves each rank its own gradient, which the first run summed over ranks."""
     world = parallel.world
     examples = [index for batch in share.batches for index in batch.index.tolist()]
     broken = (f"loss term '{name}' is {value}" for name, value in own_terms.items() if not math.isfinite(value))
-    if found := _on_which_rank(world.gather((next(broken, None), examples))):
+    if found := _on_which_rank(world.gather_all((next(broken, None), examples))):
         return found
     mixed = _broken_gradient(parallel)
     if not parallel.is_sharded:  # FSDP reduces in every backward pass
-        parallel.loss.zero_grad()
+        parallel.module.zero_grad()
         replay()
-        if found := _on_which_rank(world.gather((_broken_gradient(parallel), examples))):
+        if found := _on_which_rank(world.gather_all((_broken_gradient(parallel), examples))):
             return found
-    what = next(filter(None, world.gather(mixed)), "gradient's norm overflows")
+    what = next(filter(None, world.gather_all(mixed)), "gradient's norm overflows")
     return f"The {what} once summed over ranks, with examples {_listed(share.indices)}"
 
 
-def _broken_gradient(parallel: Parallel) -> str | None:
-    for name, parameter in parallel.loss.named_parameters():
+def _broken_gradient(parallel: Parallel[Any]) -> str | None:
+    for name, parameter in parallel.module.named_parameters():
         if parameter.grad is not None and not local_part(parameter.grad).isfinite().all():
             return f"gradient of {name} is not finite"
     return None

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
+from harness.distributed.tensors import full_tensor
+from harness.engine.config import OptimConfig, in_steps
 from harness.engine.loss import AnyLoss, Step
-from harness.engine.optim_config import OptimConfig, in_steps
-from harness.engine.weights import whole
 
 
 def cosine(start: float, end: float, done: float) -> float:
@@ -71,4 +71,4 @@ class Optimizer:
 
 
 def _gradient_norm(parameters: list[nn.Parameter]) -> Tensor:
-    return whole(get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None]))
+    return full_tensor(get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None]))

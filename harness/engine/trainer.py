@@ -8,36 +8,36 @@ from dataclasses import dataclass, field
 
 import torch
 
-from harness.data.loader import Loader, Share
+from harness.data.loader import Loader, RankBatches
 from harness.data.plan import Plan
-from harness.engine.control import Control, Counters, Votes
-from harness.engine.device import autocast, move
-from harness.engine.findings import Findings
-from harness.engine.loss import Step
+from harness.distributed.device import autocast, move
+from harness.distributed.parallel import Parallel
+from harness.distributed.world import World
+from harness.engine.control import Control, Counters, Requests
+from harness.engine.loss import AnyLoss, Step
+from harness.engine.metrics import MetricAccumulator, StepCounts, StepMeans, step_loss
 from harness.engine.nonfinite import trace_source
-from harness.engine.observer import Observer, StepRecord
+from harness.engine.observer import Findings, Observer, StepRecord
 from harness.engine.optim import Optimizer
-from harness.engine.parallel import Parallel
-from harness.engine.tally import Means, StepCounts, Tally, step_loss
 from harness.errors import UserError
 from harness.trace import scope
 
-Export = Callable[[Mapping[str, torch.Tensor]], None]  # takes the whole weights, on rank 0
-_UNATTENDED = Control()
+Export = Callable[[Mapping[str, torch.Tensor]], None]  # takes the full state dict, on rank 0
+_NO_CONTROL = Control()
 
 
 @dataclass(frozen=True)
-class Feed:
+class DataFeed:
     plan: Plan
     loader: Loader
 
 
 @dataclass
 class Trainer:
-    parallel: Parallel
+    parallel: Parallel[AnyLoss]
     optimizer: Optimizer
-    training: Feed
-    held_out: Feed
+    training: DataFeed
+    held_out: DataFeed
     steps: int
     eval_every: int  # 0: only at the start and the end
     seed: int
@@ -46,44 +46,52 @@ class Trainer:
     counters: Counters = field(default_factory=Counters)
 
     @property
+    def loss(self) -> AnyLoss:
+        return self.parallel.module
+
+    @property
+    def world(self) -> World:
+        return self.parallel.world
+
+    @property
     def done(self) -> int:
         return self.counters.step
 
-    def fit(self, observers: Sequence[Observer], export: Export | None = None, control: Control = _UNATTENDED) -> None:
+    def fit(self, observers: Sequence[Observer], export: Export | None = None, control: Control = _NO_CONTROL) -> None:
         """Train from `done` to `steps`, unless `control` stops it at a step's end."""
         if self.done == 0:
             untrained = StepRecord()
             untrained.include(self.evaluate(0), "eval/")
-            _show(untrained, observers)
-        with closing(self.training.loader.shares(self.training.plan.steps(self.steps, after=self.done))) as shares:
+            _notify(untrained, observers)
+        with closing(self.training.loader.iterate(self.training.plan.steps(self.steps, after=self.done))) as shares:
             for number in range(self.done + 1, self.steps + 1):
-                record, votes = self.train_step(number, shares, control)
+                record, requests = self.train_step(number, shares, control)
                 if number == self.steps:
                     if export:  # first, so that an evaluation that fails does not cost the trained model
-                        self.parallel.lend_weights(export, "exporting the model")
+                        self.parallel.with_full_state_dict(export, "exporting the model")
                     record.include(self.last_evaluation(), "eval/")
                 elif self.eval_every and number % self.eval_every == 0:
                     record.include(self.evaluate(number), "eval/")
-                _show(record, observers)
-                if control.save_or_stop(record, votes):
+                _notify(record, observers)
+                if control.save_or_stop(record, requests):
                     break
 
     def train_step(
-        self, number: int, shares: Iterator[Share], control: Control = _UNATTENDED
-    ) -> tuple[StepRecord, Votes]:
-        tally, skipped, started = Tally(), None, time.perf_counter()
+        self, number: int, shares: Iterator[RankBatches], control: Control = _NO_CONTROL
+    ) -> tuple[StepRecord, Requests]:
+        metrics, skipped, started = MetricAccumulator(), None, time.perf_counter()
         with scope("step"):
             with scope("data"):
                 share = next(shares)
             step = self.step_at(number, share)
-            counts = self.accumulate(step, share, tally)
+            counts = self.accumulate(step, share, metrics)
             with scope("optimizer"):
                 norm = self.optimizer.clip()
-                # The step's one wait for the device. All ranks read the same sums, so all decide alike.
-                means = tally.means(step.world, control.votes())
+                # The step's only host sync. All ranks read the same sums, so all decide alike.
+                means = metrics.means(step.world, control.requests())
                 grad_norm = norm.item()
                 if not math.isfinite(sum(means.terms.values()) + grad_norm):
-                    skipped = self._skip_or_give_up(step, share, tally)
+                    skipped = self._skip_or_raise(step, share, metrics)
                 elif counts.is_empty:
                     self.counters.empty_steps += 1
                 else:
@@ -93,25 +101,27 @@ class Trainer:
         record = self._record(step, share, counts, means)
         record.numbers |= {"train/grad_norm": grad_norm, "time/step": time.perf_counter() - started}
         record.alerts += [skipped] if skipped else []
-        return record, means.votes
+        return record, means.requests
 
-    def accumulate(self, step: Step, share: Share, tally: Tally, *, reduce: bool = True) -> StepCounts:
+    def accumulate(
+        self, step: Step, share: RankBatches, metrics: MetricAccumulator, *, reduce: bool = True
+    ) -> StepCounts:
         """Run this rank's share of a step. With `reduce`, the whole step's gradient is then on every rank."""
-        parallel, world, products = self.parallel, step.world, autocast(step.world.device, self.dtype)
+        parallel, world, precision = self.parallel, step.world, autocast(step.world.device, self.dtype)
         loader = (self.training if step.training else self.held_out).loader
         fillers = parallel.micro_batches_to_run(len(share.batches)) - len(share.batches)
         batches = share.batches + [loader.filler] * fillers if fillers else share.batches
 
-        with scope("prepare"), torch.no_grad(), products:
-            prepared = parallel.loss.prepare(batches, step)
+        with scope("prepare"), torch.no_grad(), precision:
+            prepared = self.loss.prepare(batches, step)
             counts = StepCounts.pool(batches, prepared, world)
-            tally.expect(counts)
+            metrics.expect(counts)
 
         for place, (batch, ready) in enumerate(zip(batches, prepared, strict=True), start=1):
             with parallel.micro_batch(last=reduce and place == len(batches)):
-                with scope("forward"), products:
-                    output = parallel.forward(move(ready.inputs, world.device))
-                    tally.add(output, real=not batch.is_filler)
+                with scope("forward"), precision:
+                    output = parallel.wrapped(move(ready.inputs, world.device))
+                    metrics.add(output, real=not batch.is_filler)
                 if step.training:
                     with scope("backward"):
                         parallel.backward(step_loss(output.terms, counts, real=not batch.is_filler))
@@ -119,20 +129,20 @@ class Trainer:
 
     def update(self, step: Step) -> None:
         self.optimizer.step(step)
-        self.parallel.release_gathered()
+        self.parallel.reshard()
         with torch.no_grad():
-            self.parallel.loss.after_update(step)
+            self.loss.after_update(step)
         self.counters.skipped_in_a_row = 0
 
     def evaluate(self, number: int) -> Findings:
-        loss, world, tally = self.parallel.loss, self.parallel.world, Tally()
+        loss, world, metrics = self.loss, self.world, MetricAccumulator()
         step, findings, examples = self.step_at(number), Findings(), 0.0
         with scope("evaluate"), torch.no_grad():
             loss.eval()
-            for share in self.held_out.loader.shares(self.held_out.plan.epoch(0)):
-                examples += self.accumulate(step, share, tally).data["examples"]
-            if tally.has_weight:
-                findings.numbers = {**tally.means(world).as_numbers(), "examples": round(examples)}
+            for share in self.held_out.loader.iterate(self.held_out.plan.epoch(0)):
+                examples += self.accumulate(step, share, metrics).data["examples"]
+            if metrics.has_weight:
+                findings.numbers = {**metrics.means(world).as_numbers(), "examples": round(examples)}
             findings.include(loss.evaluate(step), "")
             loss.train()
         return findings
@@ -142,17 +152,17 @@ class Trainer:
 
         @torch.no_grad()
         def conclude(weights: Mapping[str, torch.Tensor]) -> None:
-            findings.include(self.parallel.loss.conclude(weights, step, findings.numbers), "")
+            findings.include(self.loss.conclude(weights, step, findings.numbers), "")
 
-        self.parallel.lend_weights(conclude, "the last evaluation")
+        self.parallel.with_full_state_dict(conclude, "the last evaluation")
         return findings
 
-    def step_at(self, number: int, share: Share | None = None) -> Step:
+    def step_at(self, number: int, share: RankBatches | None = None) -> Step:
         """The training step of this share, or without one the evaluation after `number` steps."""
         epoch = share.epoch if share else 0
-        return Step(number, self.steps, epoch, self.seed, training=share is not None, world=self.parallel.world)
+        return Step(number, self.steps, epoch, self.seed, training=share is not None, world=self.world)
 
-    def _record(self, step: Step, share: Share, counts: StepCounts, means: Means) -> StepRecord:
+    def _record(self, step: Step, share: RankBatches, counts: StepCounts, means: StepMeans) -> StepRecord:
         numbers = {
             **{f"train/{name}": value for name, value in means.as_numbers().items()},
             **{f"data/{name}": round(value) for name, value in counts.data.items()},
@@ -160,18 +170,18 @@ class Trainer:
             "train/empty_steps": self.counters.empty_steps,
             "train/skipped_steps": self.counters.skipped_steps,
             "data/epoch": share.epoch,
-            "data/rank_imbalance": max(counts.work) * step.world.size / (sum(counts.work) or 1.0),
+            "data/rank_imbalance": max(counts.work) * step.world.dp_size / (sum(counts.work) or 1.0),
         }
-        work = counts.work[step.world.rank]
+        work = counts.work[step.world.dp_rank]
         return StepRecord(numbers, step=step.number, epoch=share.epoch, indices=share.indices, work=work)
 
-    def _skip_or_give_up(self, step: Step, share: Share, tally: Tally) -> str:
-        """Count a non-finite step and say where it came from, or give up after too many."""
+    def _skip_or_raise(self, step: Step, share: RankBatches, metrics: MetricAccumulator) -> str:
+        """Count a non-finite step and say where it came from, or raise after too many in a row."""
 
         def replay() -> None:
-            self.accumulate(step, share, Tally(), reduce=False)
+            self.accumulate(step, share, MetricAccumulator(), reduce=False)
 
-        source = trace_source(self.parallel, share, tally.own_terms(), replay)
+        source = trace_source(self.parallel, share, metrics.own_terms(), replay)
         self.counters.skipped_steps += 1
         self.counters.skipped_in_a_row += 1
         if self.counters.skipped_in_a_row <= self.skip_limit:
@@ -182,7 +192,7 @@ class Trainer:
         )
 
 
-def _show(record: StepRecord, observers: Sequence[Observer]) -> None:
+def _notify(record: StepRecord, observers: Sequence[Observer]) -> None:
     with scope("observe"):
         for observer in observers:
             observer.on_step(record)

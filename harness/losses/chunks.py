@@ -49,7 +49,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 @contextmanager
-def by_hand(like: Tensor) -> Iterator[None]:
+def manual_autograd(like: Tensor) -> Iterator[None]:
     """No autograd and no autocast: the code inside chooses every dtype and forms its own gradients."""
     with torch.no_grad(), torch.autocast(like.device.type, enabled=False):
         yield

@@ -1,11 +1,14 @@
-"""What `loss._target_` names: a loss's settings, which know how to load its data and build it."""
+"""`LossConfig`, the base class that tells the harness all it needs to know about a loss. Imports no torch."""
 
 from __future__ import annotations
 
+import importlib
+import pkgutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
+from harness.config.targets import builtin_targets
 from harness.data.config import DataConfig, TextConfig
 from harness.errors import UserError
 
@@ -15,26 +18,27 @@ if TYPE_CHECKING:
     from harness.data.batch import Collator
     from harness.data.examples import Splits
     from harness.data.loader_config import CollatorConfig
+    from harness.distributed.world import World
     from harness.engine.loss import AnyLoss
-    from harness.engine.trainer import Feed
+    from harness.engine.trainer import DataFeed
     from harness.models.source import ModelSource
-    from harness.world import World
 
 
 @dataclass(frozen=True)
-class Workshop:
+class BuildContext:
     """What a loss is built from."""
 
     source: ModelSource
     splits: Splits[Any]
-    training: Feed
-    held_out: Feed
+    training: DataFeed
+    held_out: DataFeed
     steps: int
     dtype: torch.dtype  # of matrix products, and so of frozen models
     cache_root: Path
     world: World
     seed: int
     shards: bool  # whether FSDP will split the loss, so that large weights are best left on the meta device
+    trains: bool = True  # false when the loss is built only to export a checkpoint
 
     @property
     def packs(self) -> bool:
@@ -49,33 +53,52 @@ class Quality(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    """Counts of parameters."""
+    """Parameter counts."""
 
     trained: int
-    frozen: int = 0  # whole on every rank, and never saved
+    frozen: int = 0  # replicated on every rank, and never saved
     averaged: int = 0  # sharded and saved, but with no optimiser state
+
+
+class Panel(NamedTuple):
+    """One panel of the dashboard."""
+
+    title: str
+    metric: str
+    kind: Literal["line", "lines", "table", "page"] = "line"  # for `lines`, `metric` is a regular expression
 
 
 @dataclass(frozen=True)
 class LossConfig:
-    """Subclasses import torch only inside their methods, so that a bad key is refused at once."""
+    """A subclass has a field for each key under `loss`, and imports what it builds inside its methods.
+
+    That keeps torch out until every key has been checked. The loss itself never imports its config class.
+    """
 
     name: str
 
     quality: ClassVar[Quality] = Quality("eval/loss", higher_is_better=False)
     reads_pairs: ClassVar[bool] = False
     demo_keys: ClassVar[tuple[str, ...]] = ()  # keys whose defaults are sized for a demo on a CPU
+    # Keys under `loss` that change only speed or memory. The default is what version 0.1 allowed for every loss.
+    may_change_on_resume: ClassVar[tuple[str, ...]] = (
+        *("chunk_size", "activation_checkpointing", "attention", "feature_cache", "decode_prompts", "decode_tokens"),
+    )
+    path_keys: ClassVar[tuple[str, ...]] = ("warm_start",)  # relative to the directory in which the run began
+    dashboard_title: ClassVar[str] = ""  # of the section that holds `panels`; by default the loss's name
+    panels: ClassVar[tuple[Panel, ...]] = ()
+    export_layouts: ClassVar[tuple[str, ...]] = ()  # for `harness export --layout`, the default first
 
     def sizes(self, source: ModelSource) -> Sizes | None:
-        """Without reading a weight, to say what memory and disk a run needs. None if unknown."""
+        """For estimates of memory and disk, without reading any weight. None if unknown."""
         return None
 
     def build_collator(self, collator: CollatorConfig, source: ModelSource) -> Collator[Any]:
-        """The place to fit a collator to the model, or to refuse one whose batches the loss cannot read."""
+        """Override it to fit the collator to the model, or to refuse one whose batches the loss cannot read."""
         return collator.build()
 
     def load_data(self, data: DataConfig, source: ModelSource) -> Splits[Any]:
-        """Also the place to refuse data or a model that cannot work: no weights have been read yet."""
+        """Refuse unusable data or models here, since no weights have been read yet."""
         from harness.data.text.load import load_text_data
 
         data = data.as_kind(TextConfig)
@@ -96,5 +119,20 @@ class LossConfig:
         """For the closing summary. `run` is the run's folder, quoted for a shell."""
         return {}
 
-    def build(self, workshop: Workshop) -> AnyLoss:
+    def build(self, context: BuildContext) -> AnyLoss:
         raise NotImplementedError
+
+    def convert_export(self, saved: Path, layout: str, source: ModelSource, output: Path) -> str:
+        """Rewrite what `Loss.export` saved in one of `export_layouts`. Returns what to tell the user."""
+        raise NotImplementedError
+
+
+def discover_losses() -> dict[str, type[LossConfig]]:
+    """The built-in losses by name: whatever the `config.py` of each package beside this file registers."""
+    for package in pkgutil.iter_modules([str(Path(__file__).parent)], f"{__package__}."):
+        if package.ispkg:
+            importlib.import_module(f"{package.name}.config")
+    return builtin_targets(LossConfig)
+
+
+Workshop = BuildContext  # the name of version 0.1

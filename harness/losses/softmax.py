@@ -8,30 +8,30 @@ from torch import Tensor
 _WINDOW = 256
 
 
-class Scores(NamedTuple):
+class RowScores(NamedTuple):
     """One value per row, without gradient."""
 
-    ce: Tensor  # -log q[label]
+    loss: Tensor  # from `softmax_`, the cross-entropy
     guess: Tensor  # the most likely token
     top_prob: Tensor
 
     @classmethod
-    def zeros(cls, rows: int, device: torch.device) -> "Scores":
+    def zeros(cls, rows: int, device: torch.device) -> "RowScores":
         return cls(
             *(torch.zeros(rows, dtype=kind, device=device) for kind in (torch.float32, torch.int64, torch.float32))
         )
 
-    def put(self, rows: slice, scores: "Scores") -> None:
+    def put(self, rows: slice, scores: "RowScores") -> None:
         for whole, part in zip(self, scores, strict=True):
             whole[rows] = part
 
 
-def softmax_(logits: Tensor, labels: Tensor) -> Scores:
+def softmax_(logits: Tensor, labels: Tensor) -> RowScores:
     """Turns float32 `logits` into probabilities. `labels` is [rows, 1]."""
     guess = argmax(logits)
     gap = logits.gather(1, guess) - logits.gather(1, labels)
     top_prob = torch.softmax(logits, dim=1, out=logits).gather(1, guess)
-    return Scores((gap - top_prob.log())[:, 0], guess[:, 0], top_prob[:, 0])  # q[label] itself may underflow
+    return RowScores((gap - top_prob.log())[:, 0], guess[:, 0], top_prob[:, 0])  # q[label] itself may underflow
 
 
 def argmax(values: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from harness.config.fields import Positive, PositiveInt
+from harness.config.targets import register
 from harness.errors import UserError
-from harness.schema import Positive, PositiveInt
 
 TINY = "builtin:tiny"
 NEW_VIT = "builtin:vit"
@@ -59,6 +60,7 @@ class VitSizes:
             raise UserError(f"model.vit.channels={self.channels} is not valid: it must be 1 (grey) or 3 (colour).")
 
 
+@register("vit")
 @dataclass(frozen=True)
 class VitConfig(ModelConfig):
     """A vision transformer to train from scratch, unless `name` is changed to that of a pretrained one."""

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from harness.data.batch import TextBatch
 from harness.data.collators import PackedCollator, SingleCollator
 from harness.data.examples import Document, TextExample
-from harness.engine.device import move
+from harness.distributed.device import move
 from harness.errors import UserError
 from harness.models.packing import IMPLEMENTATION, Packing
 from harness.models.source import ModelSource

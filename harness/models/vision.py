@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from harness.data.images.augment import FILTERS
-from harness.data.images.crop_config import Geometry, ModelInput
+from harness.data.images.crop_config import CropGeometry, ModelInput
 from harness.errors import UserError
 from harness.models.config import NEW_VIT, TINY, VitConfig, VitSizes
 from harness.models.source import ModelSource
@@ -64,7 +64,9 @@ def load_vit(source: ModelSource) -> Any:
     return Dinov2Model(config) if source.settings.is_builtin else source.weights(Dinov2Model, torch.float32, "DINOv2")
 
 
-def save_vit(config: Any, weights: Mapping[str, Tensor], geometry: Geometry, interpolation: str, folder: Path) -> None:
+def save_vit(
+    config: Any, weights: Mapping[str, Tensor], geometry: CropGeometry, interpolation: str, folder: Path
+) -> None:
     from transformers import Dinov2Model
     from transformers.utils.logging import disable_progress_bar
 

@@ -13,11 +13,11 @@ from rich.console import Console
 from harness.data.config import TextConfig
 from harness.data.text.sources import builtin_source, find_sources
 from harness.errors import UserError
-from harness.losses.draft.decoding.chat import ChatFormat
+from harness.generation.chat import ChatFormat
+from harness.generation.conversation import Conversation, LengthLimits
+from harness.generation.prompts import Prompt, PromptReader
 from harness.models.source import ModelSource
 from harness.regenerate.answers import AnswerFile
-from harness.regenerate.conversation import Conversation, Limits
-from harness.regenerate.prompts import Prompt, PromptReader
 from harness.report.console import Bar
 from harness.run.config import Config
 
@@ -28,7 +28,7 @@ _ENOUGH_TO_FORECAST = 256  # answers; a batch gives its first ones only when mos
 
 
 @dataclass(frozen=True)
-class Request:
+class RegenerateOptions:
     output: Path
     max_new_tokens: int
     temperature: float
@@ -36,8 +36,8 @@ class Request:
     part: tuple[int, int]  # (i, n): every nth prompt, from the ith
 
 
-class Job:
-    def __init__(self, config: Config, request: Request, console: Console) -> None:
+class RegenerateJob:
+    def __init__(self, config: Config, request: RegenerateOptions, console: Console) -> None:
         self._config, self._request, self._console = config, request, console
         self._data = data = config.data.as_kind(TextConfig)
         sources = find_sources("data.path", data.path, data) if data.path else [builtin_source("instructions")]
@@ -47,7 +47,7 @@ class Job:
         self.source = ModelSource(config.model)
         self.chat_format = ChatFormat(data, self.source.tokenizer)
         positions = getattr(self.source.config, "max_position_embeddings", data.max_length)
-        self._limits = Limits(request.max_new_tokens, min(data.max_length, positions))
+        self._limits = LengthLimits(request.max_new_tokens, min(data.max_length, positions))
         self._too_long = self._shortened = 0
 
     def run(self, make_answerer: Callable[[], Answerer]) -> None:

@@ -1,8 +1,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from harness.config.fields import Positive
 from harness.errors import UserError
-from harness.schema import Positive
 
 _FORBIDDEN_IN_PROJECT = "/\\,#?%:"
 _LONGEST_TAG = 64

@@ -1,7 +1,8 @@
 """What rank 0 prints. Text from outside is never read as markup."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from datetime import timedelta
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
 from harness.engine.observer import Observer, StepRecord
-from harness.trace import Listener
+from harness.trace import Listener, listening
 
 _REDRAW_SECONDS = 0.1
 _LINE_SECONDS = 10.0  # between progress lines, where the output is a file or a pipe
@@ -79,6 +80,12 @@ class TaskProgress(Listener):
     def close(self) -> None:
         while self._bars:
             self._bars.popitem()[1].close()
+
+
+@contextmanager
+def showing_tasks(console: Console) -> Iterator[None]:
+    with closing(TaskProgress(console)) as bars, listening(bars):
+        yield
 
 
 class TrainingProgress(Observer):

@@ -1,45 +1,14 @@
 """The W&B workspace: which panels it has, and the metrics that each shows."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
+from harness.losses.config import Panel, discover_losses
 
-class Panel(NamedTuple):
-    title: str
-    metric: str
-    kind: Literal["line", "lines", "table", "page"] = "line"  # for `lines`, `metric` is a regular expression
-
-
-_DRAFT = [
-    Panel("Accepted length, by real decoding", "eval/accepted_length"),
-    Panel("Accepted length, as training estimates it", "eval/tau_greedy"),
-    Panel("Accuracy by position in the block", r"eval/accuracy_position_\d+", "lines"),
-    Panel("Acceptance by position", "eval/acceptance", "table"),
-]
-EVALUATION = {
-    **dict.fromkeys(("dspark", "domino", "dflash", "dpace"), ("drafts", _DRAFT)),
-    "ibot": (
-        "iBOT",
-        [
-            Panel("k-NN accuracy", "eval/knn_accuracy"),
-            Panel("Linear probe", "eval/linear_accuracy"),
-            Panel("Effective rank", "eval/effective_rank"),
-            Panel("Entropy of the targets", r"eval/(cls|patch)_entropy", "lines"),
-        ],
-    ),
-    "sft": ("SFT", [Panel("Token accuracy", "eval/accuracy")]),
-    "dpo": (
-        "DPO",
-        [
-            Panel("Reward accuracy", "eval/reward_accuracy"),
-            Panel("Reward margin", "eval/reward_margin"),
-            Panel("Rewards", r"eval/reward_(chosen|rejected)", "lines"),
-        ],
-    ),
-}
 _ENVIRONMENT = ("autoload.effective", "autoload.torch_npu_loaded", "run.world_size", "run.backend", "run.precision")
 
 
 def sections(losses: list[str]) -> dict[str, list[Panel]]:
+    chosen = [(name, discover_losses()[name]) for name in losses]
     return {
         "Training": [
             Panel("Loss", "train/loss"),
@@ -48,7 +17,7 @@ def sections(losses: list[str]) -> dict[str, list[Panel]]:
             Panel("Learning rate", "train/lr"),
             Panel("Steps skipped as not finite", "train/skipped_steps"),
         ],
-        **{f"Evaluation: {EVALUATION[loss][0]}": EVALUATION[loss][1] for loss in losses},
+        **{f"Evaluation: {each.dashboard_title or name}": list(each.panels) for name, each in chosen if each.panels},
         "Throughput": [
             Panel("Seconds per step", "time/step"),
             Panel("Examples per second", "throughput/examples_per_second"),

@@ -1,24 +1,17 @@
-"""`metrics.jsonl`, the record of a run, and the tables and pictures that go with it."""
+"""Writes each step's numbers to `metrics.jsonl`, and its tables and pictures to `media/`."""
 
 import json
-from collections import deque
 from pathlib import Path
-from typing import Any
 
 from harness.engine.observer import Observer, StepRecord
-from harness.jsonl import JsonLines, read_records
-
-FORMAT_VERSION = 1
-
-
-def last_row(path: Path) -> dict[str, Any]:
-    return next(iter(deque(read_records(path, FORMAT_VERSION), maxlen=1)), {})
+from harness.io.files import JsonLines
+from harness.io.run_folder import FORMAT_VERSION, RunFolder
 
 
 class MetricsFile(Observer):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        self._lines = JsonLines(folder / "metrics.jsonl", FORMAT_VERSION)
+        self._lines = JsonLines(folder.metrics, FORMAT_VERSION)
 
     def on_step(self, record: StepRecord) -> None:
         if record.numbers:
@@ -35,6 +28,6 @@ class MetricsFile(Observer):
         self._lines.close()
 
     def _media(self, name: str, step: int, suffix: str) -> Path:
-        folder = self._folder / "media" / name.replace("/", "-")
-        folder.mkdir(parents=True, exist_ok=True)
-        return folder / f"step{step}.{suffix}"
+        path = self._folder.media_file(name, step, suffix)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path

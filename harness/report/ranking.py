@@ -7,19 +7,16 @@ import shlex
 import statistics
 from collections import defaultdict
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 
 from harness.engine.observer import StepRecord
+from harness.io.run_folder import RunRecord, SweepFolder
 from harness.report.config import WandbConfig
 from harness.report.console import show_fields, shown_path
-from harness.report.metrics_file import last_row
-from harness.report.wandb_mode import choose_mode
-from harness.report.wandb_run import Identity, WandbRun
-from harness.run.record import RunRecord
+from harness.report.wandb_run import Identity, WandbRun, choose_mode
 
 FORMAT_VERSION = 1
 _COLUMNS = ("metric", "rank", "name", "mean", "spread", "seeds", "jobs")
@@ -29,14 +26,13 @@ Row = dict[str, Any]
 
 @dataclass(frozen=True)
 class SweepSummary:
-    folder: Path
+    folder: SweepFolder
     jobs: list[Row]
 
     @classmethod
-    def read(cls, folder: Path) -> "SweepSummary":
-        started = (path.parent for path in folder.glob("*/run.json") if path.with_name("config.yaml").exists())
-        records = [RunRecord(job) for job in started]
-        jobs = [_job(record) for record in records if record.facts.get("sweep")]
+    def read(cls, folder: SweepFolder) -> "SweepSummary":
+        records = [RunRecord.open(job.path) for job in folder.jobs() if job.config.exists()]
+        jobs = [_job(record) for record in records if record.metadata.get("sweep")]
         return cls(folder, sorted(jobs, key=lambda job: job["job"]))
 
     @property
@@ -59,10 +55,10 @@ class SweepSummary:
         ]
 
     def save(self) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
+        self.folder.path.mkdir(parents=True, exist_ok=True)
         summary = {"version": FORMAT_VERSION, "jobs": self.jobs, "rankings": self.rankings}
-        (self.folder / "sweep.json").write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
-        with (self.folder / "sweep.csv").open("w", newline="", encoding="utf-8-sig") as file:
+        self.folder.summary.write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
+        with self.folder.table.open("w", newline="", encoding="utf-8-sig") as file:
             writer = csv.writer(file)
             writer.writerow(_COLUMNS)
             writer.writerows([_as_text(row[column]) for column in _COLUMNS] for row in self._flat())
@@ -87,15 +83,15 @@ class SweepSummary:
                 console.print(
                     f"Job {job['job']} ({job['name']}) {why}{f': {job_error}' if (job_error := job['error']) else '.'}"
                 )
-        files = {"Table": self.folder / "sweep.csv", "Report": self.folder / "report.html"}
+        files = {"Table": self.folder.table, "Report": self.folder.report}
         show_fields(console, {name: shlex.quote(shown_path(path)) for name, path in files.items() if path.exists()})
 
     def upload(self, config: WandbConfig) -> None:
         """As one more run of the sweep's group."""
         if (mode := choose_mode(config)) == "disabled" or not self.jobs:
             return
-        identity = Identity(secrets.token_hex(6), "summary", self.folder.resolve().name, "summary", {})
-        with WandbRun(config, mode, self.folder, identity, record_command=False) as run:
+        identity = Identity(secrets.token_hex(6), "summary", self.folder.path.resolve().name, "summary", {})
+        with WandbRun(config, mode, self.folder.path, identity, record_command=False) as run:
             run.on_step(StepRecord(tables={"sweep/ranking": self._flat(), "sweep/jobs": self.jobs}))
 
     def _flat(self) -> list[Row]:
@@ -107,16 +103,14 @@ class SweepSummary:
 
 
 def _job(record: RunRecord) -> Row:
-    quality = record.facts["quality"]
+    quality = record.metadata["quality"]
     return {
-        **record.facts["sweep"],
+        **record.metadata["sweep"],
         "loss": record.settings["loss"]["name"],
         "status": record.status,
         **quality,
-        "value": last_row(record.path / "metrics.jsonl").get(quality["metric"])
-        if record.status == "finished"
-        else None,
-        "error": record.facts.get("error"),
+        "value": record.folder.last_metrics().get(quality["metric"]) if record.status == "finished" else None,
+        "error": record.metadata.get("error"),
     }
 
 

@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from harness.engine.observer import Observer, StepRecord
-from harness.jsonl import read_records
+from harness.errors import UserError
+from harness.io.run_folder import RunFolder
 from harness.report.config import WandbConfig
 from harness.report.console import shown_path
 
@@ -29,6 +30,7 @@ _BEST = {
     "max": re.compile(r"eval/.*(accuracy|accepted_length|tau|margin)"),
     "min": re.compile(r"train/loss$|eval/(loss|ce|l1|preference)$"),
 }
+log = logging.getLogger(__name__)
 
 
 class Identity(NamedTuple):
@@ -82,7 +84,7 @@ class WandbRun(Observer):
         self._run.define_metric("step")
         self._run.define_metric("*", step_metric="step")
         self._last_sent = self._last_step_held(earlier_parts) if self._resumes else -1
-        for row in read_records(self._folder / "metrics.jsonl") if self._resumes else ():
+        for row in RunFolder(self._folder).read_metrics() if self._resumes else ():
             step, _ = row.pop("step"), row.pop("version")
             self._offer(StepRecord(row, step=step))  # what a kill kept from W&B
         self._sender.start()
@@ -116,8 +118,8 @@ class WandbRun(Observer):
                 failed = self._calls.get()
                 while self._unsent:
                     self._send(*self._unsent.popleft())
-            if self._config.artifact and not failed and (self._folder / "export").is_dir():
-                self._run.log_artifact(str(self._folder / "export"), name=f"model-{self._identity.id}", type="model")
+            if self._config.artifact and not failed and (export := RunFolder(self._folder).export).is_dir():
+                self._run.log_artifact(str(export), name=f"model-{self._identity.id}", type="model")
             self._run.finish(exit_code=int(failed))
         except Exception as error:  # a timeout, or its service has died; training goes on either way
             cause, files = str(error).partition("\n")[0], shlex.quote(shown_path(self._files))
@@ -193,3 +195,30 @@ def _last_step_in(part: Path) -> int:
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as reader:
         records = (json.loads(line) for line in reader.stdout or () if '"history"' in line)
         return max((record.get("history", {}).get("item", {}).get("step", -1) for record in records), default=-1)
+
+
+def choose_mode(config: WandbConfig) -> str:
+    """Decided without the network. `auto` also obeys WANDB_MODE and `wandb offline`."""
+    if config.mode in ("offline", "disabled"):
+        return config.mode
+    import wandb
+
+    settings = wandb.setup().settings
+    if config.mode == "auto" and settings.mode in ("offline", "dryrun", "disabled"):
+        return "disabled" if settings.mode == "disabled" else "offline"
+    if has_credentials(settings):
+        return "online"
+    if config.mode == "online":
+        raise UserError("wandb.mode=online needs credentials. Run `wandb login`, or use wandb.mode=offline.")
+    return "offline"
+
+
+def has_credentials(settings: Any) -> bool:
+    from wandb.errors import AuthenticationError
+    from wandb.sdk.lib.wbauth import read_netrc_auth  # it knows the former host, under which older logins lie
+
+    try:
+        return bool(settings.api_key or settings.identity_token_file or read_netrc_auth(host=settings.base_url))
+    except AuthenticationError:
+        log.warning("The W&B key in your netrc file is malformed. Run `wandb login --relogin`.")
+        return False

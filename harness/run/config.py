@@ -3,26 +3,30 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
+from annotated_types import Interval
+
 from harness.data.config import DataConfig
+from harness.data.images import config as _images  # noqa: F401 (registers `images`)
+from harness.data.images import crop_config as _crops  # noqa: F401 (registers `multicrop`)
 from harness.data.loader_config import CollatorConfig, LoaderConfig
 from harness.diag.config import DiagConfig
-from harness.engine.config import CheckpointConfig, EvalConfig, ParallelConfig, TrainConfig
-from harness.engine.optim_config import OptimConfig, in_steps
+from harness.engine.config import CheckpointConfig, EvalConfig, OptimConfig, ParallelConfig, TrainConfig, in_steps
 from harness.errors import UserError
-from harness.losses.config import LossConfig
+from harness.losses.config import LossConfig, discover_losses
 from harness.models.config import ModelConfig
 from harness.report.config import WandbConfig
-from harness.run.own import OwnData, OwnObserver
-from harness.schema import Range
+from harness.run.plugins import PluginData, PluginObserver
 
 if TYPE_CHECKING:
     from harness.data.examples import Splits
     from harness.models.source import ModelSource
 
+discover_losses()
+
 
 @dataclass(frozen=True)
 class Config:
-    seed: Annotated[int, Range(at_least=0, below=2**63)]
+    seed: Annotated[int, Interval(ge=0, lt=2**63)]
     resume: str | None
     repeat: str | None
     autoload: bool | None
@@ -38,7 +42,7 @@ class Config:
     diag: DiagConfig
     checkpoint: CheckpointConfig
     wandb: WandbConfig
-    observers: dict[str, OwnObserver]
+    observers: dict[str, PluginObserver]
 
     def __post_init__(self) -> None:
         if self.train.epochs is None:
@@ -54,7 +58,7 @@ class Config:
             )
 
     def load_data(self, source: "ModelSource") -> "Splits[Any]":
-        if isinstance(self.data, OwnData):
+        if isinstance(self.data, PluginData):
             return self.data.load(self.loss, source)
         return self.loss.load_data(self.data, source)
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import torch
 
+from harness.distributed.world import World
 from harness.errors import UserError
 from harness.losses.config import Sizes
 from harness.models.source import ModelSource
 from harness.run.config import Config
-from harness.world import World
 
 log = logging.getLogger(__name__)
 
@@ -22,27 +22,27 @@ _TRAINING = 16  # and the gradient
 
 
 def check_memory(config: Config, source: ModelSource, world: World, dtype: torch.dtype) -> None:
-    """Activations are left out, so what is refused can never fit. All ranks decide alike."""
+    """Activations are left out, so what is refused can never fit. All ranks reach the same decision."""
     if (sizes := config.loss.sizes(source)) is None:
         return
-    world.meet("reading the model's config")
-    room = min(world.gather(memory_per_rank(world.device)))
+    world.barrier("reading the model's config")
+    available = min(world.gather_all(memory_per_rank(world.device)))
     trained, frozen = _TRAINING * sizes.trained + _WEIGHT * sizes.averaged, dtype.itemsize * sizes.frozen
-    shards = world.size if config.parallel.kind == "fsdp" else 1
-    if trained / shards + frozen <= room:
+    shards = world.dp_size if config.parallel.kind == "fsdp" else 1
+    if trained / shards + frozen <= available:
         return
     cures = []
-    if frozen < room and world.device.type != "cpu":
-        cures.append(f"parallel=fsdp on {max(2, -(-trained // (room - frozen)))} ranks or more")
-    elif frozen < room:  # the ranks of one machine share its memory
+    if frozen < available and world.device.type != "cpu":
+        cures.append(f"parallel=fsdp on {max(2, -(-trained // (available - frozen)))} ranks or more")
+    elif frozen < available:  # the ranks of one machine share its memory
         local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-        fits_sharded = shards == 1 and trained / world.size + frozen <= room
+        fits_sharded = shards == 1 and trained / world.dp_size + frozen <= available
         cures.append("parallel=fsdp" if fits_sharded else "parallel=fsdp on more machines")
         cures += ["fewer ranks on each machine"] * (local_ranks > 1 and shards == 1)
     cures += ["train.precision=bf16, which halves the frozen model"] * (frozen > 0 and dtype == torch.float32)
     raise UserError(
         f"Weights, gradients and optimiser state need {(trained / shards + frozen) / 1e9:,.1f} GB on each rank, "
-        f"but a rank has {room / 1e9:,.1f} GB. Use {', or '.join([*cures, 'a smaller model.name'])}."
+        f"but a rank has {available / 1e9:,.1f} GB. Use {', or '.join([*cures, 'a smaller model.name'])}."
     )
 
 
@@ -59,7 +59,7 @@ def memory_per_rank(device: torch.device) -> int:
 
 def disk_need(configs: Sequence[Config], *, at_once: bool) -> tuple[int, int]:
     """At most so many bytes, and the number of jobs whose size is unknown."""
-    kept, passing, unknown = 0, [0], 0
+    kept, temporary, unknown = 0, [0], 0
     for config in configs:
         if (sizes := _sizes(config)) is None:
             unknown += 1
@@ -69,8 +69,8 @@ def disk_need(configs: Sequence[Config], *, at_once: bool) -> tuple[int, int]:
         if settings.minutes is None and config.train.epochs is None:
             most = min(most, config.train.steps // settings.every if settings.every else 0)
         kept += _WEIGHT * sizes.trained + most * one * settings.keep_finished
-        passing.append(one * (1 + most * (not settings.keep_finished)))  # with the one being written
-    return kept + (sum(passing) if at_once else max(passing)), unknown
+        temporary.append(one * (1 + most * (not settings.keep_finished)))  # with the one being written
+    return kept + (sum(temporary) if at_once else max(temporary)), unknown
 
 
 def _sizes(config: Config) -> Sizes | None:

@@ -29,14 +29,14 @@ _NEW_SOURCE = ("harness/*.py", "conf/*.yaml")
 
 
 @dataclass(frozen=True)
-class Code:
+class CodeState:
     commit: str | None  # None when installed from a wheel
     diff: str  # against the commit, with new source and config files; `git apply` takes it
 
 
-def code_state(root: Path = _ROOT) -> Code:
+def code_state(root: Path = _ROOT) -> CodeState:
     if not (root / ".git").exists() or shutil.which("git") is None:
-        return Code(None, "")
+        return CodeState(None, "")
 
     def git(*arguments: str) -> str:
         # A non-zero status is an answer here: no commit yet, or files that differ.
@@ -46,7 +46,7 @@ def code_state(root: Path = _ROOT) -> Code:
     diff = ("diff", "--no-color", "--no-ext-diff", "--src-prefix=a/", "--dst-prefix=b/")
     new_files = git("ls-files", "-z", "--others", "--exclude-standard", "--", *_NEW_SOURCE).split("\0")[:-1]
     changes = [git(*diff, "HEAD"), *(git(*diff, "--no-index", "--", os.devnull, name) for name in new_files)]
-    return Code(git("rev-parse", "--verify", "--quiet", "HEAD").strip() or None, "".join(changes))
+    return CodeState(git("rev-parse", "--verify", "--quiet", "HEAD").strip() or None, "".join(changes))
 
 
 def installed_packages() -> dict[str, str]:

@@ -8,18 +8,16 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from harness.diag.watchdog.config import WatchdogConfig
-from harness.diag.watchdog.testimony import source_line
-from harness.diag.watchdog.watch import Watchdog
-from harness.engine.config import TrainConfig
-from harness.jsonl import JsonLines
-from harness.run.compose import Composer
+from harness.config.compose import Composer
+from harness.diag.config import WatchdogConfig
+from harness.diag.watchdog.monitor import Watchdog
+from harness.diag.watchdog.status import source_line
+from harness.distributed.rendezvous import join_world
+from harness.distributed.world import PeerFailedError, World
+from harness.io.files import JsonLines
+from harness.io.run_folder import RunFolder
 from harness.run.failure import is_broken_collective
-from harness.run.rendezvous import join_world
-from harness.schema import parse
-from harness.verify.layouts import SPREAD, Layout
-from harness.verify.trial import Brief, Trial
-from harness.world import PeerFailedError, World
+from harness.verify.compare import SPREAD, Layout, LayoutRun, VerifySpec
 
 FORMAT_VERSION = 1
 RESULTS = "results.jsonl"
@@ -27,22 +25,22 @@ _PATIENCE_SECONDS = 1800.0
 _UNKEYED = "It also draws from the process's own random stream: use step.rng(index, purpose)."
 
 
-def check(brief: Brief, layout: Layout, world: World, folder: Path) -> dict[str, Any]:
+def run_layout(spec: VerifySpec, layout: Layout, world: World, folder: Path) -> dict[str, Any]:
     """The result has a `kind` if something differs, or if this rank raised."""
-    trial = None
+    layout_run = None
     try:
-        trial = Trial(brief, layout, world, folder)
-        result = trial.compare()
+        layout_run = LayoutRun(spec, layout, world, folder)
+        result = layout_run.compare()
     except Exception as error:
         if isinstance(error, PeerFailedError) or is_broken_collective(error):
             raise
-        result = _departure(error, layout, world.rank, trial.step if trial else 0)
-    if "name" in result and trial and trial.drew_unkeyed:
+        result = _describe_error(error, layout, world.rank, layout_run.step if layout_run else 0)
+    if "name" in result and layout_run and layout_run.drew_unkeyed:
         result["message"] += f" {_UNKEYED}"
     return {"layout": layout.name, **result}
 
 
-def _departure(error: Exception, layout: Layout, rank: int, step: int) -> dict[str, Any]:
+def _describe_error(error: Exception, layout: Layout, rank: int, step: int) -> dict[str, Any]:
     frames = [f"{each.filename}:{each.lineno} in {each.name}" for each in traceback.extract_tb(error.__traceback__)]
     empty = ", which had no examples," if step and layout.shares_at(step)[rank] == 0 else ""
     left = " Its peers would wait for it in their next collective." if len(layout.shares) > 1 else ""
@@ -51,17 +49,18 @@ def _departure(error: Exception, layout: Layout, rank: int, step: int) -> dict[s
 
 
 def work(folder: Path) -> None:
-    brief = Brief.load(folder)
-    Composer(config_dir=brief.config_dir).let_targets_import()
-    limits = WatchdogConfig(enabled=True, timeout=brief.timeout, patience=_PATIENCE_SECONDS)
+    spec = VerifySpec.load(folder)
+    Composer(config_dir=spec.config_dir).extend_import_path()
+    train = spec.settings["train"]
+    limits = WatchdogConfig(enabled=True, timeout=spec.timeout, patience=_PATIENCE_SECONDS)
     with (
-        join_world(parse(TrainConfig, brief.settings["train"]), job=0) as world,
-        Watchdog(limits, world, folder, "verify") as watchdog,
+        join_world(train["device"], train["timeout"]) as world,
+        Watchdog(limits, world, RunFolder(folder), "verify") as watchdog,
         closing(JsonLines(folder / RESULTS, FORMAT_VERSION)) as results,
     ):
         for layout in SPREAD:
             watchdog.step = 0
-            result = check(brief, layout, world, folder)
+            result = run_layout(spec, layout, world, folder)
             if result.get("kind") == "rank":
                 if world.announce_failure(json.dumps(result)):
                     results.write(result)

@@ -13,20 +13,20 @@ from pathlib import Path
 
 from rig import Rig, two_ranks
 
-from harness.diag.phases.arms import Trial
+from harness.diag.phases.arms import TimedRun
 from harness.diag.phases.compare import compare
 from harness.diag.phases.summary import Options
-from harness.world import World
+from harness.distributed.world import World
 
 SLOWDOWN = 0.25
 
 
-def record(world: World, folder: Path, steps: int, overrides: list[str]) -> Trial:
+def record(world: World, folder: Path, steps: int, overrides: list[str]) -> TimedRun:
     rig = Rig(world, overrides)
     with rig.watching(folder) as observers:
         rig.train(steps, observers)
-    world.meet("a repeat")
-    return Trial.load(folder, Options())
+    world.barrier("a repeat")
+    return TimedRun.load(folder, Options())
 
 
 def main() -> None:
@@ -41,7 +41,7 @@ def main() -> None:
         medians = [run.summary.facts["per_rank"]["0"]["total_ms"]["median"] for run in runs]
         drill = ["diag.fault.kind=device", f"diag.fault.size={SLOWDOWN * medians[-1] / 1000:.6f}"]
         slowed = record(world, root / "slowed", options.steps, [*options.overrides, *drill])
-        world.meet("reading the logs")
+        world.barrier("reading the logs")
         if not world.is_main:
             return
         places = range(len(runs))

@@ -19,10 +19,11 @@ from unittest.mock import patch
 from rig import Rig, two_ranks
 
 from harness import trace
-from harness.data.loader import Share
-from harness.diag.watchdog.watch import Watchdog
+from harness.data.loader import RankBatches
+from harness.diag.watchdog.monitor import Watchdog
+from harness.distributed.world import World
 from harness.engine.observer import Observer, StepRecord
-from harness.world import World
+from harness.io.run_folder import RunFolder
 
 STEP_SECONDS = 0.1
 
@@ -36,7 +37,7 @@ def sized_rig(world: World, overrides: list[str]) -> Rig:
     return Rig(world, [*overrides, f"loader.batch_size={examples}"])
 
 
-def timed_step(rig: Rig, number: int, share: Share, observers: list[Observer]) -> float:
+def timed_step(rig: Rig, number: int, share: RankBatches, observers: list[Observer]) -> float:
     with patch.object(trace, "_listeners", trace._listeners if observers else []):
         began = time.perf_counter()
         record, _ = rig.trainer.train_step(number, iter([share]))
@@ -73,11 +74,11 @@ def main() -> None:
         rig = sized_rig(world, options.overrides)
         last = rig.train(5)[-1]
         feed, done, older = rig.trainer.training, rig.trainer.done, set(threading.enumerate())
-        with closing(feed.loader.shares(feed.plan.steps(done + options.pairs, after=done))) as stream:
+        with closing(feed.loader.iterate(feed.plan.steps(done + options.pairs, after=done))) as stream:
             shares = list(stream)
         bare, added = [], []
         with (
-            Watchdog(rig.config().diag.watchdog, world, Path(folder), "bench"),
+            Watchdog(rig.config().diag.watchdog, world, RunFolder(Path(folder)), "bench"),
             rig.watching(Path(folder)) as observers,
         ):
             threads = {thread for thread in set(threading.enumerate()) - older if "loader" not in thread.name}

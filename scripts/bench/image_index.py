@@ -14,7 +14,7 @@ from pathlib import Path
 from PIL import Image
 
 from harness.data.images.load import load_image_data
-from harness.run.compose import load_config
+from harness.run.spec import load_config
 
 PER_CLASS = 2000
 

@@ -15,9 +15,9 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 from pathlib import Path
 
-import forked
+import runs
 
-from harness.jsonl import read_records
+from harness.io.files import read_jsonl
 
 JOB = ["loss=sft", "model=tiny", "data.max_length=96", "data.overlong=truncate", "data.eval_max_examples=8"]
 JOB += ["loader.batch_size=7", "train.epochs=3", "checkpoint.every=4", "resume=auto"]
@@ -25,15 +25,13 @@ TOLERANCE = 1e-3
 
 
 def last_step(run: Path) -> int:
-    return max((row["step"] for row in read_records(run / "diag" / "indices.jsonl")), default=0)
+    return max((row["step"] for row in read_jsonl(run / "diag" / "indices.jsonl")), default=0)
 
 
 def kill_once(run: Path, log: Path, rng: random.Random, not_before: int) -> str:
     """Returns the moment that the kill met."""
     overrides = [*JOB, f"parallel={rng.choice(['ddp', 'fsdp'])}", f"hydra.run.dir={run}"]
-    log.write_text("")
     aim, started = rng.choice(["start-up", "step", "step", "save", "save"]), time.time()
-    pids = forked.start(rng.randint(1, 3), overrides, log)
 
     def is_saving() -> bool:
         return any((run / "checkpoints").glob(".step-*.partial"))
@@ -41,33 +39,33 @@ def kill_once(run: Path, log: Path, rng: random.Random, not_before: int) -> str:
     def is_training() -> bool:
         return "\nTraining " in log.read_text()
 
-    if aim == "start-up":
-        time.sleep(rng.uniform(0.1, 1.0))
-    else:
-        while not (is_training() and last_step(run) >= not_before):
-            if os.waitpid(pids[0], os.WNOHANG)[0] or time.time() - started > 300:
-                sys.exit(f"The run was lost:\n{log.read_text()[-3000:]}")
-            time.sleep(0.01)
-        while aim == "save" and not is_saving():
-            time.sleep(0.001)
-        time.sleep(rng.uniform(0, 0.05))
+    with runs.training(rng.randint(1, 3), overrides, log) as ranks:
+        if aim == "start-up":
+            time.sleep(rng.uniform(0.1, 1.0))
+        else:
+            while not (is_training() and last_step(run) >= not_before):
+                if ranks.wait(seconds=0.01) or time.time() - started > 300:
+                    sys.exit(f"The run was lost:\n{log.read_text()[-3000:]}")
+            while aim == "save" and not is_saving():
+                time.sleep(0.001)
+            time.sleep(rng.uniform(0, 0.05))
 
-    os.killpg(rng.choice(pids), signal.SIGKILL)
-    met = "start-up" if not is_training() else "save" if is_saving() else "step"
-    time.sleep(rng.uniform(0, 0.2))  # the others meet the broken connection, and then die as well
-    for pid in pids:
-        with suppress(ProcessLookupError):
-            os.killpg(pid, signal.SIGKILL)
-        os.waitpid(pid, 0)
+        rng.choice(ranks.processes).kill()
+        met = "start-up" if not is_training() else "save" if is_saving() else "step"
+        time.sleep(rng.uniform(0, 0.2))  # the others see the broken connection, and are then killed too
+        for process in ranks.processes:
+            process.kill()
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
     return met
 
 
 def problems(run: Path, calm: Path) -> list[str]:
     record, epochs = json.loads((run / "run.json").read_text()), defaultdict(list)
-    for row in read_records(run / "diag" / "indices.jsonl"):
+    for row in read_jsonl(run / "diag" / "indices.jsonl"):
         epochs[row["epoch"]] += row["indices"]
-    everyone = sorted({index for row in read_records(calm / "diag" / "indices.jsonl") for index in row["indices"]})
-    ours, theirs = (list(read_records(folder / "metrics.jsonl")) for folder in (run, calm))
+    everyone = sorted({index for row in read_jsonl(calm / "diag" / "indices.jsonl") for index in row["indices"]})
+    ours, theirs = (list(read_jsonl(folder / "metrics.jsonl")) for folder in (run, calm))
     gaps = {name: abs(ours[-1][name] - theirs[-1][name]) for name in ("train/loss", "eval/loss")}
     print(
         f"{record['status']} after {len(record['resumes'])} resumes; {len(epochs)} epochs of {len(everyone)} examples"
@@ -90,11 +88,11 @@ def main() -> None:
     rng = random.Random(options.seed)
     with tempfile.TemporaryDirectory() as name:
         calm, run, log = Path(name, "calm"), Path(name, "run"), Path(name, "output.log")
-        forked.finish(forked.start(1, [*JOB, f"hydra.run.dir={calm}"], log), log)
+        runs.train_to_the_end(1, [*JOB, f"hydra.run.dir={calm}"], log)
         steps = sorted(rng.randrange(1, last_step(calm) - 30) for _ in range(options.kills))
         moments = Counter(kill_once(run, log, rng, step) for step in steps)
         print(f"{options.kills} kills in {last_step(calm)} steps: {dict(moments)}")
-        forked.finish(forked.start(2, [*JOB, f"hydra.run.dir={run}"], log), log)
+        runs.train_to_the_end(2, [*JOB, f"hydra.run.dir={run}"], log)
         sys.exit("; ".join(problems(run, calm)) or None)
 
 

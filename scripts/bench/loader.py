@@ -12,7 +12,7 @@ import numpy as np
 
 from harness.data.plan import Plan, deal
 from harness.models.source import ModelSource
-from harness.run.compose import load_config
+from harness.run.spec import load_config
 
 EXAMPLES, RANKS = 10_000_000, 1024
 

@@ -3,10 +3,9 @@
 import argparse
 import os
 import tempfile
-import time
 from pathlib import Path
 
-import forked
+import runs
 
 STEPS, SETTLED = 5000, 1000
 
@@ -19,14 +18,15 @@ def over_time(folder: Path) -> None:
     """With the default diagnostics, offline W&B, evaluations and checkpoints."""
     job = ["loss=sft", "model=tiny", "data.max_length=64", "data.overlong=truncate", "data.eval_max_examples=4"]
     job += ["loader.batch_size=2", f"train.steps={STEPS + 200}", "checkpoint.every=250", f"hydra.run.dir={folder}/long"]
-    pids, metrics = forked.start(2, job, folder / "log"), folder / "long" / "metrics.jsonl"
-    for step in range(SETTLED, STEPS + 1, SETTLED):
-        while not metrics.exists() or metrics.read_bytes().count(b"\n") < step + 100:  # between two saves
-            if os.waitid(os.P_PID, pids[0], os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                forked.finish(pids, folder / "log")
-            time.sleep(0.2)
-        print(f"Step {step + 100}: " + ", ".join(f"{resident_mb(pid):.1f} MB" for pid in pids), flush=True)
-    forked.finish(pids, folder / "log")
+    log, metrics = folder / "log", folder / "long" / "metrics.jsonl"
+    with runs.training(2, job, log) as ranks:
+        for step in range(SETTLED, STEPS + 1, SETTLED):
+            while not metrics.exists() or metrics.read_bytes().count(b"\n") < step + 100:  # between two saves
+                if ranks.wait(seconds=0.2):
+                    runs.finish(ranks, log)
+            sizes = (f"{resident_mb(process.pid):.1f} MB" for process in ranks.processes)
+            print(f"Step {step + 100}: {', '.join(sizes)}", flush=True)
+        runs.finish(ranks, log)
 
 
 def by_rank_count(folder: Path, model: str) -> None:
@@ -35,7 +35,7 @@ def by_rank_count(folder: Path, model: str) -> None:
     job += ["data.max_length=64", "data.overlong=truncate", "data.eval_fraction=0", "wandb.mode=disabled"]
     for parallel, ranks in (("ddp", 1), ("ddp", 2), ("fsdp", 2), ("fsdp", 4), ("fsdp", 8)):
         layout = [f"parallel={parallel}", f"hydra.run.dir={folder}/{parallel}{ranks}"]
-        peaks = forked.finish(forked.start(ranks, [*job, *layout], folder / "log"), folder / "log")
+        peaks = runs.train_to_the_end(ranks, [*job, *layout], folder / "log")
         print(f"{parallel} on {ranks}: at most {max(peaks) / 1e9:.2f} GB a rank", flush=True)
 
 

@@ -9,17 +9,15 @@ from pathlib import Path
 from transformers import AutoModelForCausalLM
 
 from harness.diag import autoload
-from harness.diag.drills.faults import Drill
+from harness.distributed.rendezvous import join_world
+from harness.distributed.world import World
 from harness.engine.observer import Observer, StepRecord
+from harness.io.run_folder import RunFolder
 from harness.models.tiny import tiny_config, tiny_tokenizer
 from harness.run import provenance
-from harness.run.assemble import build_trainer, prepare_data
-from harness.run.compose import load_config
+from harness.run.build import build_diagnostics, build_trainer, prepare_data
 from harness.run.config import Config
-from harness.run.diagnostics import Watched, diagnostics
-from harness.run.folder import RunFolder
-from harness.run.rendezvous import join_world
-from harness.world import World
+from harness.run.spec import load_config
 
 # Conversations of uneven length, on a model small enough for thousands of steps.
 WORKLOAD = ["loss=sft", "model=tiny", "train.device=cpu", "train.steps=1000000", "optim.lr=1e-5"]
@@ -33,7 +31,7 @@ def one_layer_model(world: World) -> str:
         config.num_hidden_layers, config.layer_types = 1, config.layer_types[:1]
         tiny_tokenizer().save_pretrained(folder)
         AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    world.meet("saving the model")
+    world.barrier("saving the model")
     return f"model.name='{folder}'"
 
 
@@ -43,7 +41,8 @@ def two_ranks() -> Iterator[World]:
     if "RANK" not in os.environ:
         launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
         os.execve(sys.executable, [sys.executable, *launcher, *sys.argv], {**os.environ, "OMP_NUM_THREADS": "1"})
-    with join_world(load_config(WORKLOAD).train, job=0) as world:
+    train = load_config(WORKLOAD).train
+    with join_world(train.device, train.timeout) as world:
         yield world
 
 
@@ -64,15 +63,15 @@ class Rig:
             self.config(*overrides),
             autoload.as_line(autoload.record(autoload.request(None), self.world.rank)),
         )
-        watched = Watched(self.trainer, RunFolder(folder), self._machines, " ".join(self._overrides), line)
+        diag, stamp = RunFolder(folder).diag, " ".join(self._overrides)
         with ExitStack() as stack:
-            observers = [*diagnostics(config.diag, watched), Drill(config.diag.fault, self.trainer, folder)]
+            observers = build_diagnostics(config.diag, self.trainer, diag, self._machines, stamp, line)
             yield [stack.enter_context(observer) for observer in observers]
 
     def train(self, steps: int, observers: Sequence[Observer] = ()) -> list[StepRecord]:
         trainer, records = self.trainer, []
         first, last = trainer.done + 1, trainer.done + steps
-        with closing(trainer.training.loader.shares(trainer.training.plan.steps(last, after=trainer.done))) as shares:
+        with closing(trainer.training.loader.iterate(trainer.training.plan.steps(last, after=trainer.done))) as shares:
             for number in range(first, last + 1):
                 records.append(trainer.train_step(number, shares)[0])
                 for observer in observers:

@@ -22,7 +22,7 @@ from rig import Rig, one_layer_model, two_ranks
 
 from harness.diag.stragglers.report import Detector
 from harness.engine.observer import Observer, StepRecord
-from harness.jsonl import read_records
+from harness.io.files import read_jsonl
 from harness.trace import Listener, listening
 
 SHARE_OF_STEP = 0.25
@@ -74,7 +74,7 @@ def windows(rig: Rig, count: int, *fault: str) -> list[dict[str, Any]]:
         nvrx = Nvrx(interval)
         with listening(nvrx), rig.watching(Path(folder), *(f"diag.fault.{word}" for word in fault)) as observers:
             rig.train(count * interval, [*observers, nvrx])
-        reports = zip(read_records(Path(folder, "diag/stragglers.jsonl")), nvrx.accused, strict=False)
+        reports = zip(read_jsonl(Path(folder, "diag/stragglers.jsonl")), nvrx.accused, strict=False)
         return rig.world.gather([{**report, "nvrx": accused} for report, accused in reports])[0]
 
 

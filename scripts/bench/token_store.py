@@ -21,9 +21,9 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from harness.config.check import check
 from harness.data.config import TextConfig
 from harness.data.text.load import load_text_data
-from harness.schema import parse
 
 DEFAULTS = Path(__file__).parents[2] / "conf/data/text.yaml"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -56,7 +56,7 @@ def start(path: Path, workers: int | None) -> tuple[float, float]:
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     settings = {"path": str(path), "cache_dir": str(path.parent / "cache"), "workers": workers}
     defaults: Any = OmegaConf.to_container(OmegaConf.load(DEFAULTS))
-    config = parse(TextConfig, defaults | settings)
+    config = check(TextConfig, defaults | settings)
     samples, done = [resident_megabytes()], threading.Event()
 
     def watch() -> None:

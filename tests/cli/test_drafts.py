@@ -7,16 +7,18 @@ import sys
 from unittest.mock import Mock
 
 import pytest
+import yaml
 from torch.testing import assert_close
 
 from harness.cli.main import main
+from harness.distributed.world import World
 from harness.losses.draft.decoding.benchmark import Benchmark
 from harness.losses.draft.files import read_weights
-from harness.run.assemble import prepare_data
-from harness.run.compose import load_config
-from harness.world import World
+from harness.run.build import prepare_data
+from harness.run.spec import load_config
 from tests.support.families import save_family
 from tests.support.launch import TRAIN, read_lines, run, run_ranks, write_lines
+from tests.support.scenarios import settings_of
 
 
 @pytest.fixture(scope="module")
@@ -129,8 +131,9 @@ def test_what_is_no_finished_draft_of_this_target(trained, refusal, tmp_path, co
     assert "has changed since" in refusal(command, folder)
     shutil.rmtree(folder / "export")
     assert "no trained model" in refusal(command, folder)
-    (folder / "config.yaml").write_text("{autoload: null, loss: {name: sft}}")
-    assert "not a draft" in refusal(command, folder, *["--layout=sglang"] * (command == "export"))
+    (folder / "config.yaml").write_text(yaml.safe_dump(settings_of("loss=sft")))
+    message = refusal(command, folder, *["--layout=sglang"] * (command == "export"))
+    assert {"decode": "not a draft", "export": "has no layout"}[command] in message
 
 
 def test_export_prints_a_command_that_a_shell_reads_back(trained, refusal, capsys):

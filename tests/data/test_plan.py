@@ -34,7 +34,7 @@ collators = st.sampled_from([SingleCollator(), PaddedCollator(50), PackedCollato
 def load_epoch(dataset, collator, config, ranks, seed=0):
     """[rank][step] -> share"""
     plan = Plan(dataset.lengths, config, seed)
-    return [list(Loader(dataset, collator, config, rank, ranks).shares(plan.epoch(0))) for rank in range(ranks)]
+    return [list(Loader(dataset, collator, config, rank, ranks).iterate(plan.epoch(0))) for rank in range(ranks)]
 
 
 def trained(shares_by_rank):
@@ -92,7 +92,7 @@ def test_a_position_in_the_run_continues_on_another_rank_count():
 
     def part(ranks, start, stop):
         loaders = (Loader(dataset, PackedCollator(128, False), config, rank, ranks) for rank in range(ranks))
-        return trained([list(each.shares(itertools.islice(plan.steps(13), start, stop))) for each in loaders])
+        return trained([list(each.iterate(itertools.islice(plan.steps(13), start, stop))) for each in loaders])
 
     assert sorted(itertools.chain(*part(2, 0, 5), *part(4, 5, None))) == list(range(101))
 
@@ -159,7 +159,7 @@ def test_prefetching_runs_a_bounded_way_ahead_and_changes_nothing():
     dataset, planned = ListDataset(random_examples(range(2, 30))), []
     config = loader_config(batch_size=3, prefetch=2)
     steps = (planned.append(step) or step for step in Plan(dataset.lengths, config, 0).epoch(0))
-    shares = Loader(dataset, SingleCollator(), config, 0, 1).shares(steps)
+    shares = Loader(dataset, SingleCollator(), config, 0, 1).iterate(steps)
     first = next(shares)
     assert len(planned) == 3
     assert trained([[first, *shares]]) == trained(load_epoch(dataset, SingleCollator(), loader_config(3), 1))

@@ -5,12 +5,13 @@ import pytest
 import torch
 
 from harness.diag.clock import StepClock
-from harness.diag.diagnostic import Post
+from harness.diag.diagnostic import DiagnosticContext
 from harness.diag.phases.recorder import PhaseLog
 from harness.diag.throughput import Throughput, bf16_peak_tflops
+from harness.distributed.world import World
 from harness.engine.observer import StepRecord
+from harness.io.run_folder import DiagDir
 from harness.trace import scope
-from harness.world import World
 from tests.diag.toy import run_steps
 
 
@@ -119,7 +120,7 @@ def test_mean_phases_leave_out_the_cold_and_the_traced_steps(now, tmp_path):
     def work():
         now.ns += next(durations)
 
-    log = PhaseLog(Post(World(), tmp_path, traced=frozenset([2])), clock, "stamp", "autoload")
+    log = PhaseLog(DiagnosticContext(World(), DiagDir(tmp_path), traced=frozenset([2])), clock, "stamp", "autoload")
     assert run_steps([clock, log], work, steps=10)[-1].numbers["time/phase/forward"] == pytest.approx(
         10e-9, rel=1e-6, abs=0
     )

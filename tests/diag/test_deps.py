@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from harness.diag.deps.analysis import agreement, critical_path, group_ranks, load, reduce_edges
+from harness.io.run_folder import RankDir
 from tests.diag.toy import dep_gen, reachable, run_steps, train_once
 
 RAW, WAR, WAW = "read-after-write", "write-after-read", "write-after-write"
@@ -20,7 +21,7 @@ RAW, WAR, WAW = "read-after-write", "write-after-read", "write-after-write"
 
 def graph_of(folder, work, model=None):
     run_steps(dep_gen(folder, model or nn.Identity()), work)
-    return load(folder / "rank0")
+    return load(RankDir(folder / "rank0"))
 
 
 def ops(graph):
@@ -110,7 +111,7 @@ def test_a_module_that_the_loaders_thread_runs_is_not_part_of_the_step(tmp_path)
 def test_a_parameter_without_a_gradient_path_is_named(tmp_path):
     model = Branches()
     (record,) = run_steps(dep_gen(tmp_path, model), lambda: train_once(model, torch.randn(2, 4)))
-    assert load(tmp_path / "rank0").document["parameters_without_gradient"] == ["unused.weight"]
+    assert load(RankDir(tmp_path / "rank0")).document["parameters_without_gradient"] == ["unused.weight"]
     assert "No gradient reaches unused.weight." in record.alerts[0]
     assert record.pages == {"diag/dep_gen": tmp_path / "rank0" / "deps.html"}
 
@@ -132,7 +133,7 @@ def test_compiled_code_is_traced_eagerly_and_is_compiled_afterwards(tmp_path):
 
     function = torch.compile(lambda inputs: inputs.sin().cos(), backend=backend)
     run_steps(dep_gen(tmp_path, nn.Identity()), lambda: function(torch.ones(2)), steps=3)
-    assert (ops(load(tmp_path / "rank0")), len(compiled_calls)) == (["ones", "sin", "cos"], 2)
+    assert (ops(load(RankDir(tmp_path / "rank0"))), len(compiled_calls)) == (["ones", "sin", "cos"], 2)
 
 
 @given(st.sets(st.tuples(st.integers(0, 11), st.integers(0, 11)).filter(lambda pair: pair[0] < pair[1]), max_size=40))

@@ -9,12 +9,13 @@ import torch
 from torch import nn
 
 from harness.cli import report
-from harness.diag.collector import SynchronisedCollector
 from harness.diag.deps import analysis as deps
-from harness.diag.diagnostic import Diagnostic, Post
+from harness.diag.diagnostic import Diagnostic, DiagnosticContext
 from harness.diag.profiler import Profiler
+from harness.diag.sync_gc import SyncedGc
+from harness.distributed.world import World
+from harness.io.run_folder import DiagDir, RankDir
 from harness.trace import scope
-from harness.world import World
 from tests.diag.toy import dep_gen, run_steps, scope_stats, train_once
 from tests.support.launch import TRAIN, read_lines, run
 
@@ -28,7 +29,7 @@ def planted(*_):
 @pytest.mark.parametrize("ending", [ZeroDivisionError, KeyboardInterrupt])
 @pytest.mark.parametrize("hook", ["start", "observe", "finish"])
 def test_a_failing_diagnostic_hides_no_error_and_stops_no_other(tmp_path, caplog, hook, ending):
-    model, failing = nn.Linear(2, 2), Diagnostic(Post(World(), tmp_path))
+    model, failing = nn.Linear(2, 2), Diagnostic(DiagnosticContext(World(), DiagDir(tmp_path)))
     failing.name, steps = "Mine", []
     setattr(failing, hook, planted)
 
@@ -41,7 +42,7 @@ def test_a_failing_diagnostic_hides_no_error_and_stops_no_other(tmp_path, caplog
     with pytest.raises(ending):
         run_steps([*dep_gen(tmp_path, model, step=2), failing], work, steps=3)
     assert caplog.text.count("Mine failed on rank 0 and is off from here on: OSError: planted in a diagnostic") == 1
-    graph = deps.load(tmp_path / "rank0")
+    graph = deps.load(RankDir(tmp_path / "rank0"))
     assert (graph.document["complete"], graph.tasks[-1]["op"]) == (False, "aten.addmm")
 
 
@@ -55,7 +56,11 @@ def test_a_recorder_that_fails_inside_an_operator_does_not_fail_the_step(tmp_pat
 
 def test_a_diagnostic_that_produced_nothing_says_so_by_name(tmp_path, caplog):
     model = nn.Identity()
-    late = [*scope_stats(tmp_path, model, (7, 8)), *dep_gen(tmp_path, model, 9), Profiler(Post(World(), tmp_path), [5])]
+    late = [
+        *scope_stats(tmp_path, model, (7, 8)),
+        *dep_gen(tmp_path, model, 9),
+        Profiler(DiagnosticContext(World(), DiagDir(tmp_path)), [5]),
+    ]
     run_steps(late, lambda: None, steps=2)
     assert [problem["message"].partition(", but")[0] for problem in read_lines(tmp_path / "rank0/problems.jsonl")] == [
         "The profiler was enabled but produced nothing: diag.profiler.steps=[5]",
@@ -67,7 +72,11 @@ def test_a_diagnostic_that_produced_nothing_says_so_by_name(tmp_path, caplog):
 
 def test_the_profiler_traces_only_the_chosen_steps_with_our_scopes(tmp_path):
     model = nn.Linear(2, 2)
-    records = run_steps([Profiler(Post(World(), tmp_path), [2])], lambda: train_once(model, torch.ones(2)), steps=3)
+    records = run_steps(
+        [Profiler(DiagnosticContext(World(), DiagDir(tmp_path)), [2])],
+        lambda: train_once(model, torch.ones(2)),
+        steps=3,
+    )
     (trace,) = (tmp_path / "rank0").iterdir()
     names = [event["name"] for event in json.loads(trace.read_text())["traceEvents"]]
     assert (trace.name, names.count("forward"), names.count("aten::addmm")) == ("profile_step2.json", 1, 1)
@@ -87,7 +96,7 @@ def test_synchronised_collection_happens_only_between_its_steps(tmp_path):
             cycle.itself = cycle
         seen.append(len(freed))
 
-    records = run_steps([SynchronisedCollector(Post(World(), tmp_path), every=2)], work, steps=3)
+    records = run_steps([SyncedGc(DiagnosticContext(World(), DiagDir(tmp_path)), every=2)], work, steps=3)
     assert seen == [0, 0, 10_000]
     assert ["time/gc" in record.numbers for record in records] == [False, True, False]
     assert (gc.isenabled(), gc.get_freeze_count()) == (True, 0)
@@ -104,7 +113,7 @@ def test_reports_outlive_a_real_run_and_are_rebuilt_from_its_files(tmp_path, cap
     if kind == "crash":
         assert "diag.fault.kind=crash struck here" in done.stderr
         assert "The profiler was enabled but produced nothing" in done.stderr
-        assert "ended with DrillError at step 7" in made[own / "scope_stats.html"]
+        assert "ended with InjectedError at step 7" in made[own / "scope_stats.html"]
         assert "Failed after step 6." in (tmp_path / "report.html").read_text()
     else:
         del made[own / "scope_stats.html"]  # it knew nothing of the kill

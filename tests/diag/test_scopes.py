@@ -10,6 +10,7 @@ from torch import nn
 from torch.profiler import profile, record_function
 
 from harness.diag.scopes.analysis import load
+from harness.io.run_folder import RankDir
 from harness.trace import scope
 from tests.diag.toy import run_steps, scope_stats, train_once
 
@@ -21,7 +22,7 @@ def megabytes(count):
 
 
 def scopes_of(diag):
-    sample = load(diag / "rank0").samples[-1]
+    sample = load(RankDir(diag / "rank0")).samples[-1]
     return sample, {" > ".join(each.path[1:]): each for each in sample.root.walk()}
 
 
@@ -106,7 +107,7 @@ def test_an_allocators_one_peak_is_folded_into_every_open_scope(tmp_path, monkey
 
     device = SimpleNamespace(get_device_properties=lambda _: SimpleNamespace(total_memory=1000))
     observers = scope_stats(tmp_path, nn.Identity())
-    observers[0].post.world.device = torch.device("cuda")
+    observers[0].context.world.device = torch.device("cuda")
     torch.compiler.set_stance("default")  # its imports must not meet the stand-ins
     monkeypatch.setattr(torch, "get_device_module", lambda _: device)
     monkeypatch.setattr(torch.accelerator, "reset_peak_memory_stats", lambda _: stats.update(peak=stats["current"]))
@@ -135,7 +136,7 @@ def test_running_out_of_memory_names_the_module_in_any_step(tmp_path, caplog, sa
     with pytest.raises(RuntimeError, match="allocate memory"):
         run_steps(scope_stats(tmp_path, model, sampled), lambda: train_once(model.body, torch.ones(2)), steps=3)
     words = "Rank 0 ran out of memory at step 2, in step > forward > body > body.1."
-    stats = load(tmp_path / "rank0")
+    stats = load(RankDir(tmp_path / "rank0"))
     assert (stats.header["fatal"], stats.death) == (True, words)
     assert [sample.left_open for sample in stats.samples] == [[] for step in sampled if step < 3]
     assert words in caplog.text
@@ -147,8 +148,10 @@ def test_the_files_as_a_kill_would_leave_them_name_the_scope(tmp_path, sampled, 
     model = nn.Sequential(nn.Linear(2, 2), Glutton())
     model[1].act = lambda: shutil.copytree(tmp_path / "live", tmp_path / "killed")
     run_steps(scope_stats(tmp_path / "live", model, sampled), lambda: train_once(model, torch.ones(2)), steps=2)
-    assert load(tmp_path / "killed" / "rank0").death.startswith(f"Rank 0 was last seen at step 2, in {place}. ")
-    assert load(tmp_path / "live" / "rank0").death is None
+    assert load(RankDir(tmp_path / "killed" / "rank0")).death.startswith(
+        f"Rank 0 was last seen at step 2, in {place}. "
+    )
+    assert load(RankDir(tmp_path / "live" / "rank0")).death is None
 
 
 def test_a_resume_keeps_earlier_samples_and_replaces_those_it_takes_again(tmp_path):
@@ -156,4 +159,7 @@ def test_a_resume_keeps_earlier_samples_and_replaces_those_it_takes_again(tmp_pa
     with (tmp_path / "rank0" / "scope_stats.jsonl").open("a") as file:
         file.write('{"phase": "beg')
     run_steps(scope_stats(tmp_path, nn.Identity(), (1, 2), done=1), lambda: megabytes(3), done=1)
-    assert [(each.step, each.root.allocated) for each in load(tmp_path / "rank0").samples] == [(1, MB), (2, 3 * MB)]
+    assert [(each.step, each.root.allocated) for each in load(RankDir(tmp_path / "rank0")).samples] == [
+        (1, MB),
+        (2, 3 * MB),
+    ]

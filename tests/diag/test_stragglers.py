@@ -9,13 +9,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.diag.stragglers.analysis import peers_median, steps_to_convict
-from harness.diag.stragglers.config import ScoreThresholds
+from harness.diag.config import ScoreThresholds
+from harness.diag.stragglers.analysis import peers_median, steps_for_significance
 from harness.diag.stragglers.report import Detector, alert, verdict
 from harness.diag.stragglers.timings import replay
 from harness.diag.watch import StragglerWatch, scope
 from harness.errors import UserError
-from harness.jsonl import read_records
+from harness.io.files import read_jsonl
 from tests.support.launch import run
 
 SLOW = 1
@@ -97,7 +97,7 @@ def test_one_rank_and_an_empty_window_still_get_a_report():
 
 def test_the_sign_test_thresholds():
     cases = [(50, 2), (50, 8), (8, 2), (7, 2), (10, 8), (9, 8)]
-    assert [steps_to_convict(*case) for case in cases] == [35, 37, 8, None, 10, None]
+    assert [steps_for_significance(*case) for case in cases] == [35, 37, 8, None, 10, None]
 
 
 @given(st.integers(2, 9), st.integers(0, 99))
@@ -149,7 +149,7 @@ def test_a_users_own_loop_at_each_level(tmp_path, level, sections):
         for _ in watch.steps(["abc", "a"], work=len):
             scope("mine")(sum)(range(9))
     assert (watch.report and list(watch.report["scores"]["sections"])) == sections
-    assert [line["ranks"][0]["work"] for line in read_records(tmp_path / "stragglers.jsonl")] == [2] * bool(level)
+    assert [line["ranks"][0]["work"] for line in read_jsonl(tmp_path / "stragglers.jsonl")] == [2] * bool(level)
 
 
 def test_a_users_mistakes_are_named(tmp_path):

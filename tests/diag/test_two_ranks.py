@@ -8,6 +8,7 @@ from harness.diag.deps import analysis as deps
 from harness.diag.phases.read import read_log
 from harness.diag.phases.summary import Options, summarise
 from harness.diag.scopes import analysis as scopes
+from harness.io.run_folder import RankDir
 from tests.diag.toy import reachable
 from tests.support.launch import ROOT, read_lines, run_ranks
 
@@ -58,7 +59,7 @@ def test_watching_leaves_the_weights_bit_identical(root, layout):
 
 @pytest.mark.parametrize(("layout", "reduction"), [("ddp", "allreduce"), ("fsdp", "reduce_scatter")])
 def test_a_gradient_reaches_the_update_through_the_collective(root, layout, reduction):
-    graph = deps.load(root / f"sft-{layout}" / "diag" / "rank1")
+    graph = deps.load(RankDir(root / f"sft-{layout}" / "diag" / "rank1"))
     backward = [task for task in graph.tasks if task["phase"] == "backward"]
     gradient = next(task["task_id"] for task in backward if task["op"] == "aten.mm" and "mlp" in task["module"])
     collectives = [task["task_id"] for task in backward if reduction in task["op"]]
@@ -71,7 +72,7 @@ def test_a_gradient_reaches_the_update_through_the_collective(root, layout, redu
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_steady_step_ends_with_the_memory_it_began_with(root, layout):
-    first, steady = scopes.load(root / f"sft-{layout}" / "diag" / "rank0").samples
+    first, steady = scopes.load(RankDir(root / f"sft-{layout}" / "diag" / "rank0")).samples
     assert first.root.children["optimizer"].allocated > steady.root.children["optimizer"].allocated
     assert abs(steady.root.live_at_exit - steady.base) < 0.1 * steady.root.rise
 
@@ -89,7 +90,7 @@ def test_diagnostics_that_fail_on_one_rank_strand_no_peer(root):
     assert len(result(root / "broken")["steps"]) == 6
     failed = [problem["diagnostic"] for problem in read_lines(root / "broken" / "diag" / "rank1" / "problems.jsonl")]
     assert failed == ["The straggler detector", "dep-gen"]
-    assert deps.load(root / "broken" / "diag" / "rank0").agreement.same is None
+    assert deps.load(RankDir(root / "broken" / "diag" / "rank0")).agreement.same is None
 
 
 def test_a_users_own_loop_names_the_rank_and_the_function(root):

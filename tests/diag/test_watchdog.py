@@ -5,8 +5,8 @@ from datetime import timedelta
 import pytest
 from torch.distributed import TCPStore
 
-from harness.diag.watchdog.board import Board
-from harness.diag.watchdog.verdict import judge
+from harness.diag.watchdog.analysis import judge
+from harness.diag.watchdog.channel import StatusChannel
 from tests.support.launch import run_ranks
 
 
@@ -36,7 +36,9 @@ def test_verdicts(ranks, kind, culprits):
 
 def test_notes_go_through_files_once_the_store_is_gone(tmp_path):
     server = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    one, other = (Board(TCPStore("127.0.0.1", server.port, timeout=timedelta(seconds=5)), tmp_path) for _ in "ab")
+    one, other = (
+        StatusChannel(TCPStore("127.0.0.1", server.port, timeout=timedelta(seconds=5)), tmp_path) for _ in "ab"
+    )
     one.post("early", 1)
     assert (other.read("early"), list(tmp_path.iterdir())) == (1, [])
     del server
@@ -49,17 +51,17 @@ def test_notes_go_through_files_once_the_store_is_gone(tmp_path):
 SCRIPT = """
     import re, sys, time
     from pathlib import Path
-    from harness.diag.watchdog.config import WatchdogConfig
-    from harness.diag.watchdog.watch import Watchdog
-    from harness.engine.config import TrainConfig
-    from harness.run.rendezvous import join_world
+    from harness.diag.config import WatchdogConfig
+    from harness.diag.watchdog.monitor import Watchdog
+    from harness.io.run_folder import RunFolder
+    from harness.distributed.rendezvous import join_world
     from harness.trace import progress, scope
 
-    limits = TrainConfig(1, None, None, "cpu", False, 100, None, 0)
-    with join_world(limits, 0) as world, Watchdog(WatchdogConfig(True, 1, 60), world, Path("."), "x"):
+    folder = RunFolder(Path("."))
+    with join_world("cpu", 100) as world, Watchdog(WatchdogConfig(True, 1, 60), world, folder, "x"):
         if world.is_main:  # each is longer than the timeout and the grace after it
             time.sleep(5)
-        world.meet("a download")
+        world.barrier("a download")
         with scope("step"):
             for done in range(25 * world.is_main):
                 progress("decoding", done, 25)

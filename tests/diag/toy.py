@@ -3,14 +3,15 @@
 from contextlib import ExitStack
 
 from harness.diag.deps.recorder import DepGen
-from harness.diag.diagnostic import Post
-from harness.diag.postmortem import Postmortem
+from harness.diag.diagnostic import DiagnosticContext
+from harness.diag.failure_locator import FailureLocator
 from harness.diag.scopes.recorder import ScopeStats
+from harness.distributed.world import World
 from harness.engine.observer import StepRecord
+from harness.io.run_folder import DiagDir
 from harness.report.page.deps import publish_graph
 from harness.report.page.scopes import publish_scopes
 from harness.trace import scope
-from harness.world import World
 
 
 def run_steps(observers, work, steps=1, done=0):
@@ -27,12 +28,12 @@ def run_steps(observers, work, steps=1, done=0):
 
 
 def dep_gen(diag, model, step=1):
-    return [DepGen(Post(World(), diag), step, model, publish_graph)]
+    return [DepGen(DiagnosticContext(World(), DiagDir(diag)), step, model, publish_graph)]
 
 
 def scope_stats(diag, model, steps=(1,), done=0):
-    postmortem = Postmortem(post := Post(World(), diag, done), model)
-    return [postmortem, ScopeStats(post, list(steps), model, postmortem, publish_scopes)]
+    locator = FailureLocator(context := DiagnosticContext(World(), DiagDir(diag), done), model)
+    return [locator, ScopeStats(context, list(steps), model, locator, publish_scopes)]
 
 
 def train_once(model, inputs):

@@ -1,6 +1,5 @@
 """Runs on two ranks under torchrun: trains each scenario of `scenarios.json` into a folder of its name."""
 
-import dataclasses
 import hashlib
 import json
 import sys
@@ -12,13 +11,11 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from harness.diag.drills.faults import Drill
 from harness.diag.watch import StragglerWatch, scope
-from harness.run.assemble import build_trainer, prepare_data
-from harness.run.compose import load_config
-from harness.run.diagnostics import Watched, diagnostics
-from harness.run.folder import RunFolder
-from harness.run.rendezvous import join_world
+from harness.distributed.rendezvous import join_world
+from harness.io.run_folder import RunFolder
+from harness.run.build import build_diagnostics, build_trainer, prepare_data
+from harness.run.spec import load_config
 from tests.support.delays import pretended_delays
 
 SECONDS_PER_FLOP = 1e-7
@@ -40,13 +37,13 @@ def train(folder, overrides, world, delay):
     config = load_config(["model=tiny", "train.device=cpu", *overrides])
     trainer = build_trainer(config, prepare_data(config, world))
     if config.diag.fault.kind:
-        charge_for_work(trainer.parallel.loss, delay)
-    watched = Watched(trainer, RunFolder(folder), [{"host": "here", "device_name": "cpu"}] * world.size, "", "")
-    observers = [*diagnostics(config.diag, watched), Drill(config.diag.fault, trainer, folder)]
+        charge_for_work(trainer.loss, delay)
+    machines = [{"host": "here", "device_name": "cpu"}] * world.size
+    observers = list(build_diagnostics(config.diag, trainer, RunFolder(folder).diag, machines, "", ""))
     if folder.name == "broken" and world.rank == 1:
         for observer in observers:
             observer.contribute = lambda: 1 / 0
-    records, shares = [], trainer.training.loader.shares(trainer.training.plan.steps(trainer.steps))
+    records, shares = [], trainer.training.loader.iterate(trainer.training.plan.steps(trainer.steps))
     with ExitStack() as stack:
         for observer in observers:
             stack.enter_context(observer)
@@ -56,7 +53,7 @@ def train(folder, overrides, world, delay):
                 observer.on_step(records[-1])
 
     digest = hashlib.sha256()
-    for weight in trainer.parallel.loss.state_dict().values():
+    for weight in trainer.loss.state_dict().values():
         digest.update((weight.to_local() if hasattr(weight, "to_local") else weight).numpy().tobytes())
     digests = world.gather(digest.hexdigest())
     if world.is_main:
@@ -81,8 +78,7 @@ def own_loop(folder, rank, delay):
 
 
 def main(root):
-    limits = dataclasses.replace(load_config(["train.device=cpu"]).train, timeout=120)
-    with join_world(limits, job=0) as world, pretended_delays() as delay:
+    with join_world("cpu", 120) as world, pretended_delays() as delay:
         for name, overrides in json.loads((root / "scenarios.json").read_text()).items():
             if overrides is None:
                 own_loop(root / name, world.rank, delay)

@@ -6,8 +6,8 @@ import shutil
 import pytest
 import torch
 
-from harness.run.rendezvous import device_type
-from harness.world import World
+from harness.distributed.rendezvous import device_type
+from harness.distributed.world import World
 from tests.support.launch import TRAIN, read_lines, run, run_json, torchrun_command
 from tests.support.scenarios import settings_of, train
 

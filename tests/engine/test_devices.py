@@ -6,17 +6,16 @@ import copy
 import pytest
 import torch
 
-from harness.engine.device import move
-from harness.engine.parallel import parallelize
-from harness.engine.tally import StepCounts, Tally, step_loss
+from harness.config.check import check
+from harness.distributed.device import move
+from harness.distributed.rendezvous import BACKENDS, device_type
+from harness.distributed.world import World
+from harness.engine.metrics import MetricAccumulator, StepCounts, step_loss
 from harness.errors import UserError
 from harness.losses.draft.loss import DraftLoss
 from harness.losses.draft.target import Target
-from harness.run.assemble import prepare_data
+from harness.run.build import parallelize, prepare_data
 from harness.run.config import Config
-from harness.run.rendezvous import BACKENDS, device_type
-from harness.schema import parse
-from harness.world import World
 from tests.support.scenarios import settings_of
 from tests.support.text import a_step
 
@@ -36,19 +35,19 @@ META = torch.device("meta")
 )
 def test_a_micro_batch_stays_on_its_device_and_never_waits_for_it(overrides, monkeypatch):
     """The meta device holds no values: reading one on the host fails, and so does mixing it with the CPU."""
-    config = parse(Config, settings_of(*overrides.split()))
-    workshop = prepare_data(config, World())
-    loss = parallelize(config.loss.build(workshop), "ddp", World()).loss.to(META)
+    config = check(Config, settings_of(*overrides.split()))
+    context = prepare_data(config, World())
+    loss = parallelize(config.loss.build(context), "ddp", World()).module.to(META)
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
     if isinstance(loss, DraftLoss):
         monkeypatch.setattr(Target, "_check_plain_embedding", lambda _: None)
         model, taps = copy.deepcopy(loss.target.model).to(META), loss.draft.architecture.target_layer_ids
-        loss.target = Target(model, taps, teaches=loss.needs_teacher)
+        loss.target = Target(model, taps, teaches=loss.objective.needs_teacher)
         loss.head = type(loss.head)(model.output_weight, loss.draft.tokens, None)
 
-    (batch,) = next(workshop.training.loader.shares(workshop.training.plan.steps(1))).batches
-    ready, tally = loss.prepare_batch(batch, a_step()), Tally()
+    (batch,) = next(context.training.loader.iterate(context.training.plan.steps(1))).batches
+    ready, tally = loss.prepare_batch(batch, a_step()), MetricAccumulator()
     tally.expect(counts := StepCounts.pool([batch], [ready], World()))
     output = loss(move(ready.inputs, META))
     tally.add(output, real=True)

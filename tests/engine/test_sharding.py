@@ -6,13 +6,13 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from harness.distributed.world import World
 from harness.errors import UserError
-from harness.models.hollow import WeightFiles, hollow_causal_lm
+from harness.models.meta_init import WeightFiles, meta_causal_lm
 from harness.models.source import ModelSource
 from harness.run import footprint
-from harness.run.assemble import prepare_data
-from harness.run.compose import load_config
-from harness.world import World
+from harness.run.build import prepare_data
+from harness.run.spec import load_config
 from tests.support.families import save_family
 from tests.support.launch import TRAIN, read_lines, run_ranks
 
@@ -20,7 +20,7 @@ from tests.support.launch import TRAIN, read_lines, run_ranks
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "mistral", "gpt2"])
 def test_rows_from_the_files_rebuild_the_model(family, tmp_path):
     source = ModelSource(load_config([save_family(tmp_path, family)]).model)
-    hollow, whole = hollow_causal_lm(source), source.causal_lm(torch.float32)
+    hollow, whole = meta_causal_lm(source), source.causal_lm(torch.float32)
     files = WeightFiles.of(source, hollow)
     assert all(parameter.is_meta for parameter in hollow.parameters())
     assert dict(hollow.named_parameters()).keys() == dict(whole.named_parameters()).keys()

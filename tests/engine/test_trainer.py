@@ -17,16 +17,17 @@ from torch.testing import assert_close
 from harness.data.collators import PackedCollator, PaddedCollator
 from harness.data.loader import Loader
 from harness.data.plan import Plan
-from harness.engine.device import move, precision
-from harness.engine.findings import Findings
+from harness.distributed.device import move, precision
+from harness.distributed.parallel import DdpParallel, Parallel
+from harness.distributed.world import PeerFailedError, World
 from harness.engine.loss import Loss, Output, ParameterGroup, Prepared, Ratio
+from harness.engine.observer import Findings
 from harness.engine.optim import Optimizer, learning_rate
-from harness.engine.parallel import Parallel, Replicated
-from harness.engine.trainer import Feed, Trainer
+from harness.engine.trainer import DataFeed, Trainer
 from harness.errors import UserError
+from harness.io.run_folder import RunFolder
 from harness.report.metrics_file import MetricsFile
-from harness.run.compose import load_config
-from harness.world import PeerFailedError, World
+from harness.run.spec import load_config
 from tests.support.launch import read_lines
 from tests.support.scenarios import settings_of, train
 from tests.support.text import ListDataset, a_step, random_examples
@@ -74,7 +75,7 @@ def trainer_for(loss, *overrides):
         load_config(["loader.batch_size=6", "train.steps=3", *overrides]),
         ListDataset(random_examples(range(3, 15))),
     )
-    feed = Feed(Plan(dataset.lengths, config.loader, 0), Loader(dataset, PaddedCollator(999), config.loader, 0, 1))
+    feed = DataFeed(Plan(dataset.lengths, config.loader, 0), Loader(dataset, PaddedCollator(999), config.loader, 0, 1))
     optimizer = Optimizer(loss, config.optim, torch.device("cpu"))
     return Trainer(Parallel(loss, World()), optimizer, feed, feed, config.train.steps, 0, 0, torch.float32)
 
@@ -98,7 +99,7 @@ def test_a_step_is_clipped_adamw_on_each_term_over_its_own_denominator():
         [{"params": part.parameters()} for part in (plain.student, plain.head)], eps=1e-3, weight_decay=0.2
     )
     for share, rates in zip(
-        trainer.training.loader.shares(trainer.training.plan.steps(2)), [(0.1, 0), (0.05, 0.05)], strict=True
+        trainer.training.loader.iterate(trainer.training.plan.steps(2)), [(0.1, 0), (0.05, 0.05)], strict=True
     ):
         (ready,) = plain.prepare(share.batches, a_step())
         adamw.zero_grad()
@@ -112,7 +113,7 @@ def test_a_step_is_clipped_adamw_on_each_term_over_its_own_denominator():
 
 
 def test_a_losss_own_numbers_tables_and_pictures_reach_the_folder(tmp_path):
-    with MetricsFile(tmp_path) as file:
+    with MetricsFile(RunFolder(tmp_path)) as file:
         trainer_for(Distilled()).fit([file])
     last = read_lines(tmp_path / "metrics.jsonl")[-1]
     assert (last["step"], last["eval/extra"], last["eval/examples"]) == (3, 7, 12)
@@ -190,7 +191,7 @@ def test_under_ddp_a_parameter_without_gradient_is_named():
     trainer = trainer_for(Skipping())
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     try:
-        trainer.parallel = Replicated(trainer.parallel.loss, World())
+        trainer.parallel = DdpParallel(trainer.loss, World())
         with pytest.raises(UserError, match=r"no gradient to head\.bias, head\.weight"):
             trainer.fit([])
     finally:
@@ -262,11 +263,11 @@ def test_move_reaches_every_tensor_and_leaves_the_rest():
 
 
 def test_a_meeting_names_the_late_rank_and_ends_when_it_fails(monkeypatch, caplog):
-    monkeypatch.setattr("harness.world._REMINDER_SECONDS", 0.0)
+    monkeypatch.setattr("harness.distributed.world._REMINDER_SECONDS", 0.0)
     waiting = World(rank=0, size=2)
     late = dataclasses.replace(waiting, rank=1)
     threading.Timer(0.3, late.announce_failure, ["out of disk"]).start()
     with pytest.raises(PeerFailedError, match="rank 1: out of disk"):
-        waiting.meet("tokenising")
+        waiting.barrier("tokenising")
     assert "Still waiting for rank 1 to finish tokenising." in caplog.text
     assert not waiting.announce_failure("connection closed")

@@ -9,12 +9,12 @@ from torch.testing import assert_close
 from harness.data.collators import PackedCollator, PaddedCollator
 from harness.data.examples import TextExample
 from harness.data.text.load import load_text_data
-from harness.losses.policy.dpo import Pairs, denominators, objective
+from harness.losses.policy.base import PolicyModel, TargetTokens
+from harness.losses.policy.dpo import Pairs
 from harness.losses.policy.head import token_scores
-from harness.losses.policy.policy import Policy, Targets
 from harness.models.language_model import LanguageModel
 from harness.models.source import ModelSource
-from harness.run.compose import load_config
+from harness.run.spec import load_config
 from tests.support.oracles import ORACLES, TOLERANCE
 from tests.support.text import document, loss_settings
 
@@ -53,8 +53,8 @@ def score(logits, targets):
 @pytest.mark.parametrize("case", LOSSES["cases"], ids=lambda case: case["variant"])
 def test_loss_rewards_and_gradient(case, collator):
     keys = ("variant", "beta", "label_smoothing", "gamma_beta_ratio", "sft_weight")
-    settings = loss_settings("dpo", **{key: case[key] for key in keys if key in case})
-    targets = Targets.of(collate(collator, EXAMPLES))
+    objective = loss_settings("dpo", **{key: case[key] for key in keys if key in case}).objective()
+    targets = TargetTokens.of(collate(collator, EXAMPLES))
     logits = [torch.tensor(rows, requires_grad=True) for rows in LOSSES["policy_logits"]]
     reference = targets.per_document(
         score([torch.tensor(rows) for rows in LOSSES["reference_logits"]], targets).log_prob
@@ -63,8 +63,8 @@ def test_loss_rewards_and_gradient(case, collator):
     assert targets.counts.tolist() == [LOSSES["target_counts"][number] for number in ORDER]
 
     pairs = Pairs(targets, reference.view(-1, 2) * (case["variant"] != "simpo"))
-    terms, metrics = objective(settings, score(logits, targets), pairs)
-    loss = sum(terms[name] / total for name, total in denominators(settings, targets).items())
+    terms, metrics = objective(score(logits, targets), pairs)
+    loss = sum(terms[name] / total for name, total in objective.denominators(targets).items())
     loss.backward()
 
     assert_close(loss, torch.tensor(case["loss"]), **TOLERANCE)
@@ -98,7 +98,7 @@ def test_the_packed_row():
 @pytest.fixture(scope="module")
 def smollm2():
     source = ModelSource(load_config([]).model)
-    return Policy(LanguageModel.load(source, torch.float32, torch.device("cpu"), packs=True), source.tokenizer)
+    return PolicyModel(LanguageModel.load(source, torch.float32, torch.device("cpu"), packs=True), source.tokenizer)
 
 
 def read(records, tokenizer, folder, *, pairs):
@@ -122,7 +122,7 @@ def test_real_pairs_from_text_to_log_probabilities(smollm2, tmp_path, collator):
         assert text.ids.tolist() == wanted["input_ids"]
         assert text.targets.tolist() == [label != -100 for label in wanted["labels"]]
 
-    targets = Targets.of(collate(collator, examples))
+    targets = TargetTokens.of(collate(collator, examples))
     with torch.no_grad():
         sums = targets.per_document(token_scores(*smollm2.head_inputs(targets), chunk_size=None).log_prob)
     assert_close(sums, torch.tensor([wanted["logp_sum"] for wanted in expected]), atol=1e-3, rtol=0)

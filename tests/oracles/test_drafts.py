@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from harness.data.collators import PackedCollator, PaddedCollator
 from harness.data.examples import TextExample
-from harness.losses.draft.decoding.decoder import Decoder, Policy
+from harness.losses.draft.decoding.decoder import DecodeOptions, SpeculativeDecoder
 from harness.losses.draft.files import load_draft
 from harness.losses.draft.target import Target
 from harness.models.language_model import LanguageModel
@@ -51,7 +51,7 @@ class Case:
     def loss(self, **changes):
         given = {key: self.facts[key] for key in SETTINGS_IN_A_CASE if key in self.facts}
         settings = loss_settings(self.facts["method"], **given, **changes)
-        return settings.method()(settings, self.draft, self.target)
+        return settings.loss_for(self.draft, self.target)
 
     def prepare(self, loss, collator="padded"):
         batch = COLLATORS[collator](self.examples)
@@ -135,8 +135,8 @@ def test_the_trace_of_greedy_decoding(case):
     prompt, trace = case.inputs["decode_prompt"].flatten().tolist(), case.named("decode.")
     new_tokens = case.facts["decode_max_new_tokens"]
     # The peers run one more round when their last token is an anchor, as we do if asked for one token more.
-    policy = Policy(new_tokens + 1, max_proposals=trace["proposals"].shape[1])
-    decoded = Decoder(case.draft, case.target.model).speculate(prompt, policy, np.random.default_rng(0))
+    policy = DecodeOptions(new_tokens + 1, max_proposals=trace["proposals"].shape[1])
+    decoded = SpeculativeDecoder(case.draft, case.target.model).speculate(prompt, policy, np.random.default_rng(0))
 
     assert prompt + decoded.tokens[:new_tokens] == trace["output_ids"].flatten().tolist()
     assert [each.anchor for each in decoded.rounds] == trace["anchor_positions"].tolist()

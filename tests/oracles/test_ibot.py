@@ -7,15 +7,15 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
+from harness.config.check import check
+from harness.config.compose import Composer
+from harness.distributed.world import World
 from harness.engine.loss import Step
 from harness.engine.optim import learning_rate, weight_decay
 from harness.losses.ibot import schedules, terms
 from harness.losses.ibot.sinkhorn import sinkhorn
 from harness.losses.ibot.targets import Centering, Sinkhorn
-from harness.run.compose import Composer
 from harness.run.config import Config
-from harness.schema import parse
-from harness.world import World
 from tests.losses.ibot.ranks import objective, on_ranks, sinkhorn_of_own_rows
 from tests.support.oracles import ORACLES, TOLERANCE
 
@@ -64,7 +64,7 @@ def two_ranks(tmp_path_factory):
 
 
 def as_scores(logits):
-    return terms.Scores(logits.flatten(0, -2), torch.eye(logits.shape[-1]))
+    return terms.FactoredLogits(logits.flatten(0, -2), torch.eye(logits.shape[-1]))
 
 
 @pytest.mark.parametrize("case", ONE_RANK, ids=lambda case: case[0])
@@ -146,7 +146,7 @@ def test_a_whole_step_on_two_ranks(two_ranks, variant, split):
 def test_the_schedules_of_the_reference_recipe():
     total, warmup, warming = (int(SCHEDULES[name]) for name in ("steps", "lr_warmup", "temp_warmup"))
     lengths = [f"train.steps={total}", f"optim.warmup={warmup}", f"loss.teacher.temperature_warmup={warming}"]
-    config = parse(Config, Composer().compose(["experiment=dinov2_vits16", "data.path=any", *lengths]))
+    config = check(Config, Composer().compose(["experiment=dinov2_vits16", "data.path=any", *lengths]))
     optim, steps = config.optim.at_batch_size(1024), [Step(n + 1, total, 0, 0, True, World()) for n in range(total)]
     ours = {
         "lr": [learning_rate(optim, step.number, total) for step in steps],

@@ -7,11 +7,11 @@ from transformers import GenerationConfig
 from harness.data.text.load import load_text_data
 from harness.data.text.samples import Chat
 from harness.errors import UserError
-from harness.losses.draft.decoding.chat import ChatFormat
+from harness.generation import local
+from harness.generation.chat import ChatFormat
 from harness.models.tiny import tiny_tokenizer
-from harness.regenerate import local
 from harness.regenerate.answers import AnswerFile
-from harness.run.compose import load_config
+from harness.run.spec import load_config
 from tests.support.families import family_model
 from tests.support.launch import write_lines
 
@@ -113,7 +113,7 @@ def test_the_seed_decides_sampled_answers(regenerate, prompts, output):
 def test_the_limit_may_grow_and_a_whole_file_loads_no_model(regenerate, prompts, monkeypatch):
     assert len(regenerate(prompts, "--limit", 2)) == 2
     assert [record["messages"][0]["content"] for record in regenerate(prompts)] == QUESTIONS
-    monkeypatch.delattr(local, "LocalTarget")
+    monkeypatch.delattr(local, "LocalGenerator")
     assert len(regenerate(prompts)) == len(QUESTIONS)
 
 

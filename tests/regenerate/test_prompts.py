@@ -4,8 +4,8 @@ import pytest
 
 from harness.data.text.sources import find_sources
 from harness.errors import UserError
-from harness.regenerate.prompts import PromptReader
-from harness.run.compose import load_config
+from harness.generation.prompts import PromptReader
+from harness.run.spec import load_config
 
 USER, REPLY = {"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because."}
 

@@ -8,9 +8,9 @@ import pytest
 
 from harness.data.text.load import load_text_data
 from harness.errors import UserError
+from harness.generation import server as client
 from harness.models.tiny import tiny_tokenizer
-from harness.regenerate import server as client
-from harness.run.compose import load_config
+from harness.run.spec import load_config
 from tests.support.launch import write_lines
 
 KEY = "a-key-for-the-mock"

@@ -12,9 +12,11 @@ from torch import nn
 from harness.cli import report
 from harness.diag.stragglers.report import Detector
 from harness.errors import UserError
-from harness.report.page import write_run_report, write_sweep_report
+from harness.io.run_folder import RunFolder, SweepFolder
 from harness.report.page.charts import Curve, line_chart
 from harness.report.page.ranks import Busy, heat_map
+from harness.report.page.run import write_run_report
+from harness.report.page.sweep import write_sweep_report
 from harness.trace import scope
 from tests.diag.toy import dep_gen, run_steps, scope_stats, train_once
 from tests.support.browser import HOSTILE, chromium, needs_chromium
@@ -104,7 +106,7 @@ def test_a_runs_page(browser, tmp_path):
     resumes = [{"step": 20, "world_size": 2, "at": "2026-01-01"}]
     write_run(tmp_path, status="failed", error=f"rank 1: {HOSTILE}", resumes=resumes)
     (tmp_path / "diag" / "hang_report.json").write_text(json.dumps({"verdict": "Rank 1 is stuck.", "culprits": [1]}))
-    text = browser.open(write_run_report(tmp_path)).text()
+    text = browser.open(write_run_report(RunFolder(tmp_path))).text()
     verdicts = browser.evaluate("[...document.querySelectorAll('#verdicts > *')].map(each => each.innerText)")
     starts = [f"Failed after step 40. rank 1: {HOSTILE}", "The watchdog reported: Rank 1 is stuck."]
     starts += [
@@ -184,7 +186,7 @@ def test_the_graph_folds_pans_zooms_and_searches(browser, traced):
 @pytest.mark.slow
 @needs_chromium
 def test_100_000_steps_on_64_ranks(browser, tmp_path):
-    page = write_run_report(write_run(tmp_path, steps=100_000, ranks=64, interval=50))
+    page = write_run_report(RunFolder(write_run(tmp_path, steps=100_000, ranks=64, interval=50)))
     assert page.stat().st_size < 2_000_000
     assert "Straggler: rank 63" in browser.open(page).text()
     assert browser.evaluate("document.querySelector('#heat g').lastElementChild.textContent").startswith(
@@ -210,9 +212,9 @@ def test_the_heat_map_shows_a_rows_worst_rank_and_survives_a_change_of_ranks():
 
 def test_a_run_that_recorded_nothing_or_was_killed_mid_line_gets_a_page(tmp_path):
     (tmp_path / "run.json").write_text('{"version": 1, "status": "running"}')
-    assert "No ending is recorded after step 0." in write_run_report(tmp_path).read_text()
+    assert "No ending is recorded after step 0." in write_run_report(RunFolder(tmp_path)).read_text()
     (tmp_path / "metrics.jsonl").write_text('{"step": 1, "train/loss": 2}\n{"step": 2, "tra')
-    page = write_run_report(tmp_path).read_text()
+    page = write_run_report(RunFolder(tmp_path)).read_text()
     assert ("after step 1." in page, "is missing" in page) == (True, False)
 
 
@@ -233,7 +235,7 @@ def test_a_wrong_folder_or_sweep_file_gets_one_clear_error(tmp_path):
         report.main([str(tmp_path)])
     (tmp_path / "sweep.json").write_text('{"version": 1}')
     with pytest.raises(UserError, match=r"sweep\.json is not as Lockstep wrote it"):
-        write_sweep_report(tmp_path)
+        write_sweep_report(SweepFolder(tmp_path))
 
 
 def test_the_commands_import_no_torch(tmp_path):

@@ -14,8 +14,7 @@ from harness.cli.main import main
 from harness.engine.observer import StepRecord
 from harness.errors import UserError
 from harness.report.config import WandbConfig
-from harness.report.wandb_mode import choose_mode
-from harness.report.wandb_run import Identity, WandbRun
+from harness.report.wandb_run import Identity, WandbRun, choose_mode
 from tests.support.launch import environment, run, wandb_records
 
 KEY = "k" * 40

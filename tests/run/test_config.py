@@ -4,12 +4,12 @@ import sys
 
 import pytest
 
+from harness.config.check import check
+from harness.config.compose import CONF, Composer
 from harness.errors import UserError
-from harness.run.advice import demo_size_warnings, idle_override_warnings
-from harness.run.compose import CONF, Composer, load_config
 from harness.run.config import Config
-from harness.run.overrides import check_output_folder
-from harness.schema import parse
+from harness.run.spec import check_output_folder, load_config
+from harness.run.warnings import demo_size_warnings, idle_override_warnings
 from tests.support.launch import TRAIN, run
 
 LOSSES = sorted(path.stem for path in (CONF / "loss").glob("*.yaml"))
@@ -17,7 +17,7 @@ EXPERIMENTS = sorted(path.stem for path in (CONF / "experiment").glob("*.yaml"))
 
 
 def unchecked_paths(*overrides):
-    return parse(Config, Composer().compose(overrides))
+    return check(Config, Composer().compose(overrides))
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,8 @@ def test_the_published_recipes_hold_the_published_settings():
 
 
 def test_each_job_of_a_sweep_is_composed():
-    jobs = Composer().jobs(["loss=dspark,sft", "seed=range(2)", "wandb.project='a b'"], sweep=True)
+    launch = Composer().compose_launch(["loss=dspark,sft", "seed=range(2)", "wandb.project='a b'"], multirun=True)
+    jobs = [settings for _, settings in launch.jobs]
     assert [(job["loss"]["name"], job["seed"]) for job in jobs] == [
         ("dspark", 0),
         ("dspark", 1),
@@ -135,7 +136,7 @@ def test_each_job_of_a_sweep_is_composed():
 )
 def test_demo_sizes_are_pointed_out_for_a_users_own_model(overrides, named):
     settings = Composer().compose(overrides.split())
-    warnings = list(demo_size_warnings(parse(Config, settings), settings, Composer()))
+    warnings = list(demo_size_warnings(check(Config, settings), settings, Composer()))
     assert len(warnings) == (named is not None)
     assert all(words in warnings[0] for words in named or [])
 
@@ -195,5 +196,5 @@ def test_an_override_that_is_switched_off_draws_a_warning(overrides, keys):
 def test_a_folder_that_cannot_be_made_is_refused(tmp_path):
     (tmp_path / "file").touch()
     check_output_folder([f"hydra.run.dir='{tmp_path}/new/${{seed}}'"], sweep=False)
-    with pytest.raises(UserError, match=r"file, which is no writable folder\. Set hydra\.sweep\.dir"):
+    with pytest.raises(UserError, match=r"file, which is not a writable folder\. Set hydra\.sweep\.dir"):
         check_output_folder([f"hydra.sweep.dir='{tmp_path}/file/sweep'"], sweep=True)

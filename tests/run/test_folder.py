@@ -3,36 +3,37 @@ import subprocess
 
 import pytest
 
+from harness.config.redact import redact
 from harness.errors import UserError
-from harness.run.folder import RunFolder
+from harness.io.run_folder import RunFolder
+from harness.io.run_writer import RunFolderWriter
 from harness.run.provenance import code_state
-from harness.run.redact import redact
 
 
 @pytest.mark.parametrize("status", ["running", "finished", "failed"])
 def test_a_folder_that_holds_results_is_never_taken_again(tmp_path, status):
-    first = RunFolder(tmp_path)
-    first.claim({"seed": 1})
+    first = RunFolderWriter(RunFolder(tmp_path))
+    first.create({"seed": 1})
     first.update(status=status)
     (tmp_path / "metrics.jsonl").write_text("{}\n")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     with pytest.raises(UserError, match=r"another hydra\.run\.dir"):
-        RunFolder(tmp_path).claim({"seed": 2})
+        RunFolderWriter(RunFolder(tmp_path)).create({"seed": 2})
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 def test_a_users_own_config_is_not_overwritten(tmp_path):
     (tmp_path / "config.yaml").write_text("mine")
     with pytest.raises(UserError):
-        RunFolder(tmp_path).claim({})
+        RunFolderWriter(RunFolder(tmp_path)).create({})
     assert (tmp_path / "config.yaml").read_text() == "mine"
 
 
 def test_a_run_that_failed_to_start_can_be_started_again_in_place(tmp_path):
-    first = RunFolder(tmp_path)
-    first.claim({"seed": 1})
+    first = RunFolderWriter(RunFolder(tmp_path))
+    first.create({"seed": 1})
     first.close("failed", error="no such model")
-    RunFolder(tmp_path).claim({"seed": 2})
+    RunFolderWriter(RunFolder(tmp_path)).create({"seed": 2})
     assert "error" not in json.loads((tmp_path / "run.json").read_text())
     assert "seed: 2" in (tmp_path / "config.yaml").read_text()
 

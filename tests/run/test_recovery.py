@@ -11,13 +11,13 @@ import sys
 
 import pytest
 
+from harness.cli import train as launch
 from harness.cli.main import main as command
-from harness.engine.checkpoints import state
-from harness.engine.checkpoints.shelf import Checkpoint
+from harness.config.record import diff_settings
+from harness.distributed.rendezvous import launch_stamp
+from harness.engine import checkpoint_state as state
 from harness.errors import UserError
-from harness.run import launch
-from harness.run.rendezvous import launch_stamp
-from harness.run.settings import changes
+from harness.io.checkpoints import Checkpoint
 from tests.support.launch import OWN, OWN_CONF, TIMEOUT, TRAIN, environment, read_lines, run, run_json, write_lines
 
 SMALL = ["train.steps=8", "checkpoint.every=2", "optim.lr=0.05", "wandb.mode=disabled", "hydra.run.dir=run"]
@@ -74,7 +74,7 @@ def test_an_export_of_an_attempt_that_died_is_not_taken_for_a_longer_runs(train,
 
 def test_a_new_key_deep_in_a_users_section_is_a_change():
     before, after = ({"loss": {"_target_": "mine.Loss", "weights": each}} for each in ({"a": 1}, {"a": 1, "b": 2}))
-    assert list(map(str, changes(before, after))) == ["loss.weights.b (absent -> 2)"]
+    assert list(map(str, diff_settings(before, after))) == ["loss.weights.b (absent -> 2)"]
 
 
 def test_one_unchanged_command_starts_continues_and_leaves_a_finished_run_alone(train, tmp_path):
@@ -130,18 +130,18 @@ def test_a_damaged_checkpoint_is_named_and_the_previous_one_used(train, tmp_path
     assert losses(tmp_path / "run") == losses(tmp_path / "whole")
 
 
-def test_with_no_whole_checkpoint_left_nothing_is_overwritten(train, tmp_path):
+def test_with_no_intact_checkpoint_left_nothing_is_overwritten(train, tmp_path):
     train(*OWN, *SMALL, "train.stop_after=1")
     (tmp_path / "run/checkpoints/step-000001/.metadata").unlink()
     before = contents(tmp_path / "run")
-    assert "No whole checkpoint is left" in train("resume=run")[1]
+    assert "No intact checkpoint is left" in train("resume=run")[1]
     assert contents(tmp_path / "run") == before
 
 
 def test_metadata_builds_nothing_but_torchs_own_records(tmp_path):
     (tmp_path / ".metadata").write_bytes(pickle.dumps(print))
     with pytest.raises(UserError, match=r"names builtins\.print"):
-        state.Reader(tmp_path).read_metadata()
+        state.CheckpointReader(tmp_path).read_metadata()
 
 
 def test_the_last_few_and_the_best_are_kept(train, tmp_path):
@@ -159,7 +159,7 @@ def test_saves_can_go_by_the_clock_and_be_dropped_at_the_end(train, tmp_path):
     assert [(tmp_path / "run" / name).exists() for name in ("checkpoints", "export")] == [False, True]
 
 
-def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(train, tmp_path, monkeypatch):
+def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_intact(train, tmp_path, monkeypatch):
     train(*OWN, *SMALL, "train.stop_after=3")
 
     def no_room(*_):
@@ -170,7 +170,7 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(train, tmp_pa
         code, printed = train("resume=run")
     assert code == 1
     assert "checkpoint of step 4 could not be written: [Errno 28] No space left" in printed
-    assert "step 3 is whole" in printed
+    assert "step 3 is intact" in printed
     assert "Traceback" not in printed
     assert sorted(path.name for path in (tmp_path / "run/checkpoints").iterdir()) == ["step-000002", "step-000003"]
     assert Checkpoint.at(tmp_path / "run/checkpoints/step-000003").damage() is None

@@ -86,7 +86,7 @@ def test_an_unfinished_run_decodes_from_its_newest_checkpoint(whole, tmp_path, c
 
 
 def test_a_checkpoint_holds_no_frozen_target(whole):
-    from harness.engine.checkpoints.state import Reader
+    from harness.engine.checkpoint_state import CheckpointReader
 
-    keys = Reader(whole / "0/checkpoints/step-000002").read_metadata().state_dict_metadata
+    keys = CheckpointReader(whole / "0/checkpoints/step-000002").read_metadata().state_dict_metadata
     assert {key.split("/")[1].partition(".")[0] for key in keys} == {"draft"}

@@ -8,7 +8,9 @@ import sys
 import pytest
 
 from harness.cli.main import main
-from harness.report.dashboard import EVALUATION, sections
+from harness.io.run_folder import SweepFolder
+from harness.losses.config import discover_losses
+from harness.report.dashboard import sections
 from harness.report.ranking import SweepSummary
 from tests.support.launch import OWN, TRAIN, read_lines, run, run_json, run_ranks, wandb_records
 
@@ -81,7 +83,7 @@ def test_lower_ranks_first_where_it_is_better_and_names_stay_text(tmp_path):
         return {"job": number, "name": name, "loss": loss, "value": value, **metric}
 
     jobs = [job(0, "+a=1", "sft", 2.0), job(1, "+a=2", "sft", 1.0), job(2, "x", "own", 0.0), job(3, "y", "sft", None)]
-    SweepSummary(tmp_path, jobs).save()
+    SweepSummary(SweepFolder(tmp_path), jobs).save()
     with (tmp_path / "sweep.csv").open(encoding="utf-8-sig") as file:
         rows = [(row["metric"], row["rank"], row["name"]) for row in csv.DictReader(file)]
     assert rows == [
@@ -143,7 +145,7 @@ def test_each_panel_of_the_dashboard_names_a_metric_that_a_run_logs(tmp_path):
         for job, loss in enumerate(losses)
     }
     for loss in losses:
-        for panel in EVALUATION[loss][1]:
+        for panel in discover_losses()[loss].panels:
             assert any(re.fullmatch(panel.metric, name) for name in logged[loss]), (loss, panel)
     for panel in (panel for section in sections([]).values() for panel in section):
         assert any(re.fullmatch(panel.metric, name) for names in logged.values() for name in names), panel

@@ -22,5 +22,5 @@ class _Time:
 def pretended_delays():
     """Yields the `sleep` that the drills then use too."""
     pretended = _Time()
-    with patch("harness.diag.clock.time", pretended), patch("harness.diag.drills.faults.time", pretended):
+    with patch("harness.diag.clock.time", pretended), patch("harness.diag.faults.time", pretended):
         yield pretended.sleep

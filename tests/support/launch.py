@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness.ranks import LocalRanks
+from harness.verify.local_ranks import LocalRanks
 
 ROOT = Path(__file__).parents[2]
 TRAIN = str(ROOT / "harness" / "train.py")

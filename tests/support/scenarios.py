@@ -10,13 +10,13 @@ from pathlib import Path
 
 import torch
 
+from harness.config.check import check
+from harness.config.compose import Composer
+from harness.distributed.rendezvous import join_world
+from harness.distributed.world import World
 from harness.engine.observer import Observer
-from harness.run.assemble import build_trainer, prepare_data
-from harness.run.compose import Composer
+from harness.run.build import build_trainer, prepare_data
 from harness.run.config import Config
-from harness.run.rendezvous import join_world
-from harness.schema import parse
-from harness.world import World
 from tests.support.launch import run_ranks
 
 
@@ -33,9 +33,9 @@ class History(Observer):
 
 
 def train(settings, world=None):
-    config = parse(Config, settings)
+    config = check(Config, settings)
     trainer = build_trainer(config, prepare_data(config, world or World()))
-    history, clip, parameters = History(), trainer.optimizer.clip, trainer.parallel.loss.trainable()
+    history, clip, parameters = History(), trainer.optimizer.clip, trainer.loss.trainable()
 
     def flat(tensors):
         return torch.cat([(part.full_tensor() if hasattr(part, "full_tensor") else part).flatten() for part in tensors])
@@ -65,8 +65,7 @@ def train_all(scenarios, ranks, folder):
 
 def _work(folder):
     scenarios = json.loads((folder / "scenarios.json").read_text())
-    limits = dataclasses.replace(parse(Config, next(iter(scenarios.values()))).train, timeout=120)
-    with join_world(limits, job=0) as world:
+    with join_world(next(iter(scenarios.values()))["train"]["device"], 120) as world:
         histories = {name: dataclasses.asdict(train(settings, world)) for name, settings in scenarios.items()}
         if world.is_main:
             torch.save(histories, folder / "histories.pt")

@@ -3,10 +3,10 @@
 import numpy as np
 
 from harness.data.examples import FILLER_INDEX, Document, TextExample
+from harness.distributed.world import World
 from harness.engine.loss import Step
-from harness.engine.tally import StepCounts, Tally, step_loss
-from harness.run.compose import load_config
-from harness.world import World
+from harness.engine.metrics import MetricAccumulator, StepCounts, step_loss
+from harness.run.spec import load_config
 
 
 def document(ids, targets=None):
@@ -50,7 +50,7 @@ def loss_settings(name, **values):
 
 def run_batch(loss, batch, prepared):
     """One micro-batch as a whole step, through the engine's own sums. Returns (loss, metrics)."""
-    world, tally = World(), Tally()
+    world, tally = World(), MetricAccumulator()
     counts = StepCounts.pool([batch], [prepared], world)
     tally.expect(counts)
     output = loss(prepared.inputs)

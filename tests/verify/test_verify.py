@@ -3,7 +3,7 @@ import json
 import pytest
 
 from harness.cli.main import main
-from harness.run.compose import Composer
+from harness.config.compose import Composer
 from tests.support.launch import OWN, ROOT
 
 

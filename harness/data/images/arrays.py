@@ -1,19 +1,18 @@
 """Images that are stored as one array: IDX, as MNIST's are, and NPZ."""
 
-import gzip
 import math
 import re
 import zipfile
-import zlib
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.data.images.catalogue import Arrays, Tags
-from harness.data.images.decode import Decoder
+from harness.data.images.catalog import Arrays, Tags
+from harness.data.images.decode import ImageDecoder
 from harness.errors import UserError
+from harness.io.files import READ_ERRORS, open_file
 
 MOST_BYTES = 16 * 2**30  # every rank holds the whole array
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -22,18 +21,18 @@ _NPZ_NAMES = {
     "label": ("labels", "y", "label", "targets", "target", "arr_1"),
     "group": ("groups", "group"),
 }
-_DAMAGE = (OSError, EOFError, ValueError, MemoryError, zlib.error, zipfile.BadZipFile)
+_DAMAGE = (*READ_ERRORS, ValueError, MemoryError, zipfile.BadZipFile)
 _IMAGES_AT_ONCE = 256
 
 
-def read_idx(path: Path, decoder: Decoder) -> Arrays:
+def read_idx(path: Path, decoder: ImageDecoder) -> Arrays:
     """The labels are in the file beside it whose name has `labels` and `idx1` for `images` and `idx3`."""
     beside = path.with_name(re.sub("idx[34]", "idx1", path.name.replace("images", "labels")))
     images, labels = _idx_array(path), _idx_array(beside) if beside != path and beside.is_file() else None
     return _arrays("idx", path, {"image": images, "label": labels}, decoder)
 
 
-def read_npz(path: Path, decoder: Decoder, *, for_eval: bool) -> Arrays:
+def read_npz(path: Path, decoder: ImageDecoder, *, for_eval: bool) -> Arrays:
     """Of a file that holds several splits, such as x_train and x_test, this reads the one for its purpose."""
     try:
         if not zipfile.is_zipfile(path):
@@ -48,7 +47,7 @@ def read_npz(path: Path, decoder: Decoder, *, for_eval: bool) -> Arrays:
     return _arrays("npz", path, found, decoder)
 
 
-def _npz_names(path: Path, names: list[str], decoder: Decoder, splits: tuple[str, ...]) -> dict[str, str]:
+def _npz_names(path: Path, names: list[str], decoder: ImageDecoder, splits: tuple[str, ...]) -> dict[str, str]:
     by_lower, found = {name.lower(): name for name in names}, {}
     forms = [*(form for split in splits for form in (f"{{}}_{split}", f"{split}_{{}}")), "{}"]
     for role, chosen in vars(decoder.config.fields).items():
@@ -63,8 +62,7 @@ def _npz_names(path: Path, names: list[str], decoder: Decoder, splits: tuple[str
 
 def _idx_array(path: Path) -> NDArray[Any]:
     try:
-        with path.open("rb") as raw:
-            file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+        with open_file(path, text=False) as file:
             magic = file.read(4)
             if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _IDX_TYPES:
                 raise UserError(
@@ -85,7 +83,7 @@ def _check_size(path: Path, size: int) -> None:
         raise UserError(f"{path} unpacks to more than the limit of {MOST_BYTES >> 30} GiB. Save its images as files.")
 
 
-def _arrays(kind: str, path: Path, found: dict[str, Any], decoder: Decoder) -> Arrays:
+def _arrays(kind: str, path: Path, found: dict[str, Any], decoder: ImageDecoder) -> Arrays:
     pixels = _as_bytes(path, _channels_last(path, found["image"], decoder.config.max_pixels), decoder)
     labels, groups = (_tags(path, role, found.get(role), len(pixels)) for role in ("label", "group"))
     return Arrays(format=kind, pixels=pixels, labels=labels, groups=groups)
@@ -105,7 +103,7 @@ def _channels_last(path: Path, images: NDArray[Any], max_pixels: int) -> NDArray
     return images[..., 0] if images.shape[3:] == (1,) else images
 
 
-def _as_bytes(path: Path, images: NDArray[Any], decoder: Decoder) -> NDArray[np.uint8]:
+def _as_bytes(path: Path, images: NDArray[Any], decoder: ImageDecoder) -> NDArray[np.uint8]:
     if images.dtype == np.bool_:
         return images * np.uint8(255)
     if images.dtype == np.uint8:

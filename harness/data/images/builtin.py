@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from harness.data.images.catalogue import Arrays, Tags
+from harness.data.images.catalog import Arrays, Tags
 
 _COUNT, _SIDE = 3000, 32
 

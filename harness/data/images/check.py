@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from harness.data.images.catalogue import Files, packed, unpacked
-from harness.data.images.decode import BrokenImage, Decoder
+from harness.data.images.catalog import Files, packed, unpacked
+from harness.data.images.decode import BrokenImage, ImageDecoder
 from harness.data.images.index import Index, cached
 from harness.trace import progress
 
@@ -14,7 +14,7 @@ _TASK = "Checking images"
 _MOST_THREADS = 16
 
 
-def broken_files(files: Files, decoder: Decoder) -> dict[int, str]:
+def broken_files(files: Files, decoder: ImageDecoder) -> dict[int, str]:
     """From an index to what is wrong with that file. Remembered until one of the files changes."""
     config, names = decoder.config, [files.name(index) for index in range(len(files))]
 

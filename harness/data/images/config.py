@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
+from annotated_types import Interval
+
+from harness.config.fields import Count, PositiveInt
+from harness.config.targets import register
 from harness.data.config import DataConfig
-from harness.data.text.paths import HUB_PREFIX, suggestion
 from harness.errors import UserError
-from harness.schema import Count, PositiveInt, Range
+from harness.io.paths import HUB_PREFIX, suggestion
 
 _PILLOW_PIXEL_LIMIT = 178_956_970
 
@@ -23,6 +26,7 @@ class ImageFields:
     group: str | None
 
 
+@register("images")
 @dataclass(frozen=True)
 class ImageConfig(DataConfig):
     fields: ImageFields
@@ -31,8 +35,8 @@ class ImageConfig(DataConfig):
     eval_loss_examples: Count | None
     sample: Literal["random", "first"]
     window: list[float] | None
-    background: Annotated[int, Range(at_least=0, at_most=255)]
-    max_pixels: Annotated[int, Range(at_least=1, at_most=_PILLOW_PIXEL_LIMIT)]
+    background: Annotated[int, Interval(ge=0, le=255)]
+    max_pixels: Annotated[int, Interval(ge=1, le=_PILLOW_PIXEL_LIMIT)]
     check_up_to: Count | None
 
     choice = "images"

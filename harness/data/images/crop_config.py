@@ -5,14 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
+from annotated_types import Interval
+
+from harness.config.fields import Count, Positive, PositiveFraction, PositiveInt, UnitInterval
+from harness.config.targets import register
 from harness.data.loader_config import CollatorConfig
 from harness.errors import UserError
-from harness.schema import Count, Positive, PositiveInt, Range, Share
 
 if TYPE_CHECKING:
     from harness.data.batch import Collator
 
-Part = Annotated[float, Range(above=0, at_most=1)]
 
 _USUAL_SIDE, _USUAL_LOCAL_SHARE, _USUAL_EVAL_SHARE = 224, 3 / 7, 224 / 256
 _SMALL_SIDE = 64  # images this small are evaluated whole
@@ -29,7 +31,7 @@ class ModelInput(NamedTuple):
     std: list[float] | None = None
 
 
-class Geometry(NamedTuple):
+class CropGeometry(NamedTuple):
     """The settings that depend on the model, resolved. Sides are in pixels."""
 
     patch: int
@@ -47,41 +49,42 @@ class Geometry(NamedTuple):
 
 @dataclass(frozen=True)
 class Jitter:
-    probability: Share
-    brightness: Share
-    contrast: Share
-    saturation: Share
-    hue: Annotated[float, Range(at_least=0, at_most=0.5)]
+    probability: UnitInterval
+    brightness: UnitInterval
+    contrast: UnitInterval
+    saturation: UnitInterval
+    hue: Annotated[float, Interval(ge=0, le=0.5)]
 
 
 @dataclass(frozen=True)
 class Masks:
-    share: Share
-    ratio: list[Share]
+    share: UnitInterval
+    ratio: list[UnitInterval]
     least_block: PositiveInt
-    least_aspect: Part
+    least_aspect: PositiveFraction
     top_up: bool
 
 
+@register("multicrop")
 @dataclass(frozen=True)
 class MultiCropConfig(CollatorConfig):
     global_size: PositiveInt | None
-    global_area: list[Part]
+    global_area: list[PositiveFraction]
     local_crops: Count
     local_size: PositiveInt | None
-    local_area: list[Part]
+    local_area: list[PositiveFraction]
     aspect: list[Positive]
     interpolation: Literal["bicubic", "bilinear"]
-    mirror: Share
+    mirror: UnitInterval
     jitter: Jitter
-    greyscale: Share
-    blur: list[Share]
+    greyscale: UnitInterval
+    blur: list[UnitInterval]
     blur_sigma: list[Positive]
-    solarize: list[Share]
+    solarize: list[UnitInterval]
     masks: Masks
     mean: list[float] | None
     std: list[Positive] | None
-    eval_crop: Part | None
+    eval_crop: PositiveFraction | None
     workers: PositiveInt | None
 
     def __post_init__(self) -> None:
@@ -99,7 +102,7 @@ class MultiCropConfig(CollatorConfig):
     def build(self) -> Collator[Any]:
         raise UserError("collator=multicrop cuts up images. For text, use collator=packed, padded or single.")
 
-    def geometry(self, model: ModelInput) -> Geometry:
+    def geometry(self, model: ModelInput) -> CropGeometry:
         patch = model.patch
         global_side = self.global_size or max(min(model.side, _USUAL_SIDE) // patch, 1) * patch
         local_side = self.local_size or max(round(global_side * _USUAL_LOCAL_SHARE / patch), 1) * patch
@@ -111,7 +114,7 @@ class MultiCropConfig(CollatorConfig):
                 )
         share = self.eval_crop or (1.0 if global_side <= _SMALL_SIDE else _USUAL_EVAL_SHARE)
         mean, std = (self._per_channel(key, model) for key in ("mean", "std"))
-        return Geometry(patch, model.channels, global_side, local_side, round(global_side / share), mean, std)
+        return CropGeometry(patch, model.channels, global_side, local_side, round(global_side / share), mean, std)
 
     def _per_channel(self, key: str, model: ModelInput) -> list[float]:
         usual = _IMAGENET[key] if model.channels == 3 else [sum(_IMAGENET[key]) / 3]

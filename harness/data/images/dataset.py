@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from harness.data.examples import FILLER_INDEX, Splits
-from harness.data.images.catalogue import NONE, Catalogue
-from harness.data.images.decode import BrokenImage, Decoder
+from harness.data.images.catalog import NONE, ImageCatalog
+from harness.data.images.decode import BrokenImage, ImageDecoder
 from harness.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -21,15 +21,15 @@ SKIP_CURE = "Mend or remove it, or set data.skip_broken=true to skip and count s
 @dataclass(frozen=True)
 class ImageExample:
     index: int
-    catalogue: Catalogue
-    decoder: Decoder
+    catalog: ImageCatalog
+    decoder: ImageDecoder
 
     def read(self, least_side: int) -> Image.Image | None:
         """None for a filler, and for a broken image that the user asked to skip."""
         if self.index == FILLER_INDEX:
             return None
         try:
-            return self.catalogue.read(self.index, self.decoder, least_side)
+            return self.catalog.read(self.index, self.decoder, least_side)
         except BrokenImage as problem:
             if not self.decoder.config.skip_broken:
                 raise UserError(f"{problem}. {SKIP_CURE}") from problem
@@ -41,8 +41,8 @@ class ImageExample:
 class ImageDataset:
     """Some of a catalogue's images."""
 
-    catalogue: Catalogue
-    decoder: Decoder
+    catalog: ImageCatalog
+    decoder: ImageDecoder
     indices: NDArray[np.int64]
     labels: NDArray[np.int64]  # at each position: a place in `ImageSplits.classes`, or NONE
 
@@ -54,10 +54,10 @@ class ImageDataset:
         return len(self.indices)
 
     def __getitem__(self, position: int) -> ImageExample:
-        return ImageExample(int(self.indices[position]), self.catalogue, self.decoder)
+        return ImageExample(int(self.indices[position]), self.catalog, self.decoder)
 
     def filler(self) -> ImageExample:
-        return ImageExample(FILLER_INDEX, self.catalogue, self.decoder)
+        return ImageExample(FILLER_INDEX, self.catalog, self.decoder)
 
     def part(self, positions: NDArray[np.int64] | NDArray[np.bool_]) -> Self:
         return replace(self, indices=self.indices[positions], labels=self.labels[positions])

@@ -22,7 +22,7 @@ class BrokenImage(Exception):
 
 
 @dataclass(frozen=True)
-class Decoder:
+class ImageDecoder:
     config: ImageConfig
     channels: int
 

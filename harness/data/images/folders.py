@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.data.images.catalogue import Files, Tags, packed, unpacked
+from harness.data.images.catalog import Files, Tags, packed, unpacked
 from harness.data.images.decode import SUFFIXES
 from harness.data.images.index import Index, cached
 from harness.errors import UserError

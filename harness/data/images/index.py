@@ -10,9 +10,9 @@ import filelock
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.data.text.digests import value_digest
 from harness.errors import UserError
-from harness.files import write_whole
+from harness.io.digests import source_digest, value_digest
+from harness.io.files import write_atomic
 
 VERSION = 1
 Index = dict[str, NDArray[Any]]
@@ -22,7 +22,7 @@ def cached(
     root: Path, key: Any, build: Callable[[], Index], is_current: Callable[[Index], bool] | None = None
 ) -> Index:
     """One process builds the index while the others that need it wait."""
-    path = root / "images" / f"v{VERSION}-{value_digest([key, _reader_code()])[:32]}.npz"
+    path = root / "images" / f"v{VERSION}-{value_digest([key, source_digest(Path(__file__).parent)])[:32]}.npz"
 
     def stored() -> Index | None:
         index = _read(path)
@@ -37,7 +37,7 @@ def cached(
                 return index
             index, content = build(), io.BytesIO()
             np.savez(content, allow_pickle=False, **index)
-            write_whole(path, content.getvalue())
+            write_atomic(path, content.getvalue())
             return index
     except OSError as error:
         raise UserError(
@@ -52,9 +52,3 @@ def _read(path: Path) -> Index | None:
             return dict(arrays)
     except (FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile):
         return None  # missing or damaged, so it is built again
-
-
-def _reader_code() -> list[str]:
-    """Part of the key, so that an older index cannot hide a change to the readers."""
-    readers = ("catalogue", "check", "decode", "folders", "manifest")
-    return [Path(__file__).with_name(f"{reader}.py").read_text("utf-8") for reader in readers]

@@ -8,36 +8,36 @@ from numpy.typing import NDArray
 
 from harness.data.images.arrays import read_idx, read_npz
 from harness.data.images.builtin import patterns
-from harness.data.images.catalogue import NONE, Catalogue, Files
+from harness.data.images.catalog import NONE, Files, ImageCatalog
 from harness.data.images.check import broken_files
 from harness.data.images.config import ImageConfig, expanded
 from harness.data.images.dataset import SKIP_CURE, ImageDataset, ImageSplits
-from harness.data.images.decode import SUFFIXES, Decoder
+from harness.data.images.decode import SUFFIXES, ImageDecoder
 from harness.data.images.folders import read_folder, read_glob
 from harness.data.images.manifest import read_manifest
-from harness.data.text.digests import value_digest
-from harness.data.text.split import held_out, sample
+from harness.data.split import held_out, sample
 from harness.errors import UserError
+from harness.io.digests import value_digest
 
 _NAMED_PROBLEMS = 5
 
 
 class _Source(NamedTuple):
-    catalogue: Catalogue
+    catalog: ImageCatalog
     usable: NDArray[np.int64]  # indices
     checked: bool  # whether every image is known to decode
     warnings: list[str]
 
-    def dataset(self, decoder: Decoder, classes: NDArray[np.str_]) -> ImageDataset:
-        return ImageDataset(self.catalogue, decoder, self.usable, self.catalogue.labels.among(classes)[self.usable])
+    def dataset(self, decoder: ImageDecoder, classes: NDArray[np.str_]) -> ImageDataset:
+        return ImageDataset(self.catalog, decoder, self.usable, self.catalog.labels.among(classes)[self.usable])
 
 
 def load_image_data(config: ImageConfig, channels: int) -> ImageSplits:
-    decoder = Decoder(config, channels)
+    decoder = ImageDecoder(config, channels)
     sources = [_open("data.path", config.path, decoder)]
     if config.eval_path:
         sources.append(_open("data.eval_path", config.eval_path, decoder))
-    classes = np.unique(np.concatenate([source.catalogue.labels.names for source in sources]))
+    classes = np.unique(np.concatenate([source.catalog.labels.names for source in sources]))
     warnings = [*sources[0].warnings, *(f"In data.eval_path: {text}" for each in sources[1:] for text in each.warnings)]
 
     def at_most(cap: int | None, dataset: ImageDataset) -> ImageDataset:
@@ -49,7 +49,7 @@ def load_image_data(config: ImageConfig, channels: int) -> ImageSplits:
     if config.eval_path:
         train, evaluation = whole, at_most(config.eval_max_examples, sources[1].dataset(decoder, classes))
     else:
-        held = _held_out(whole.catalogue.groups.numbers[whole.indices], config)
+        held = _held_out(whole.catalog.groups.numbers[whole.indices], config)
         train, evaluation = whole.part(~held), whole.part(held)
         if config.eval_fraction and not evaluation:
             warnings.append("There are too few images or groups to hold any out, so none is evaluated.")
@@ -63,12 +63,12 @@ def load_image_data(config: ImageConfig, channels: int) -> ImageSplits:
         warnings.append(f"{strangers:,} held-out image(s) are of a class that the k-NN bank lacks, and count as wrong.")
 
     summary = {
-        "format": whole.catalogue.format,
+        "format": whole.catalog.format,
         "examples": len(whole),
         "labelled": len(whole.labelled()),
         "classes": len(classes),
-        "groups": len(np.setdiff1d(whole.catalogue.groups.numbers, [NONE])),
-        "skipped": sum(len(source.catalogue) - len(source.usable) for source in sources),
+        "groups": len(np.setdiff1d(whole.catalog.groups.numbers, [NONE])),
+        "skipped": sum(len(source.catalog) - len(source.usable) for source in sources),
         "checked": all(source.checked for source in sources),
         "train_examples": len(train),
         "eval_examples": len(evaluation),
@@ -76,37 +76,37 @@ def load_image_data(config: ImageConfig, channels: int) -> ImageSplits:
         "warnings": warnings,
     }
     chosen = [hashlib.sha256(part.indices.astype("<i8").data).hexdigest() for part in (train, evaluation)]
-    contents = [source.catalogue.digest() for source in sources]
+    contents = [source.catalog.digest() for source in sources]
     fingerprint = value_digest([contents, chosen, config.window, config.background])
     scored = at_most(config.eval_loss_examples, evaluation)
     return ImageSplits(train, scored, fingerprint, summary, bank, queries, classes.tolist())
 
 
-def _open(key: str, path: str | None, decoder: Decoder) -> _Source:
+def _open(key: str, path: str | None, decoder: ImageDecoder) -> _Source:
     config = decoder.config
-    catalogue = patterns() if path is None else _catalogue(key, path, decoder)
-    if not len(catalogue):
+    catalog = patterns() if path is None else _catalogue(key, path, decoder)
+    if not len(catalog):
         raise UserError(
             f"{key}={path} holds no image ({', '.join(SUFFIXES)}). For a manifest or an array, name the file itself. "
-            + " ".join(catalogue.warnings)
+            + " ".join(catalog.warnings)
         )
-    everything = np.arange(len(catalogue))
-    if not isinstance(catalogue, Files):
-        return _Source(catalogue, everything, True, catalogue.warnings)
-    if config.check_up_to is not None and len(catalogue) > config.check_up_to:
-        return _Source(catalogue, everything, False, catalogue.warnings)
+    everything = np.arange(len(catalog))
+    if not isinstance(catalog, Files):
+        return _Source(catalog, everything, True, catalog.warnings)
+    if config.check_up_to is not None and len(catalog) > config.check_up_to:
+        return _Source(catalog, everything, False, catalog.warnings)
 
-    broken = broken_files(catalogue, decoder)
+    broken = broken_files(catalog, decoder)
     named = "; ".join(list(broken.values())[:_NAMED_PROBLEMS])
-    if len(broken) == len(catalogue):
+    if len(broken) == len(catalog):
         raise UserError(f"None of the images of {key}={path} can be used: {named}.")
     if broken and not config.skip_broken:
         raise UserError(f"{len(broken):,} image(s) of {key}={path} cannot be used: {named}. {SKIP_CURE}")
     skipped = [f"Skipped {len(broken):,} broken image(s): {named}."] if broken else []
-    return _Source(catalogue, np.delete(everything, list(broken)), True, catalogue.warnings + skipped)
+    return _Source(catalog, np.delete(everything, list(broken)), True, catalog.warnings + skipped)
 
 
-def _catalogue(key: str, path: str, decoder: Decoder) -> Catalogue:
+def _catalogue(key: str, path: str, decoder: ImageDecoder) -> ImageCatalog:
     config, place = decoder.config, expanded(path)
     name = place.name.lower().removesuffix(".gz")
     if place.is_file() and name.endswith((".csv", ".tsv", ".txt")):

@@ -1,25 +1,21 @@
 """A CSV table of image paths, with an optional label and an optional group."""
 
-import gzip
-import io
 import os
 import re
 import unicodedata
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from harness.data.images.catalogue import Files, Tags, packed
+from harness.data.images.catalog import Files, Tags, packed
 from harness.data.images.config import ImageConfig, expanded
 from harness.data.images.index import Index, cached
-from harness.data.text.digests import file_digest
-from harness.data.text.read import detect_encoding
 from harness.data.text.read_tables import read_csv
-from harness.data.text.records import NOT_DECODED, BrokenFile, BrokenRecord, Record
+from harness.data.text.records import BrokenRecord, Record, naming_errors
 from harness.errors import UserError
+from harness.io.digests import file_digest
+from harness.io.files import open_file, open_raw
 from harness.trace import progress
 
 _TASK = "Reading the manifest"
@@ -43,7 +39,7 @@ def read_manifest(path: Path, config: ImageConfig) -> Files:
         key = ["manifest", file_digest(path, root), config.encoding, vars(config.fields)]
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}. Check the file.") from error
-    index = cached(root, key, lambda: _Reader(path, config).index())
+    index = cached(root, key, lambda: _ManifestReader(path, config).index())
     return Files(
         format="manifest",
         root=path.absolute().parent,
@@ -54,7 +50,7 @@ def read_manifest(path: Path, config: ImageConfig) -> Files:
     )
 
 
-class _Reader:
+class _ManifestReader:
     def __init__(self, path: Path, config: ImageConfig) -> None:
         self._path, self._config = path, config
         self._columns: dict[str, str] = {}  # from a role to its cell in the header
@@ -75,23 +71,17 @@ class _Reader:
         }
 
     def _records(self) -> Iterator[Record]:
-        try:
+        with (
+            naming_errors(str(self._path)),
+            open_raw(self._path) as raw,
+            open_file(raw, encoding=self._config.encoding) as text,
+        ):
             size = self._path.stat().st_size + 1
-            with self._path.open("rb") as raw:
-                file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-                encoding = detect_encoding(file.peek(1024)[:1024], self._config.encoding)
-                with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
-                    for number, record in enumerate(read_csv(text, self._is_header, _NO_HEADER)):
-                        if number % 50_000 == 0:
-                            progress(_TASK, raw.tell(), size)
-                        yield record
-            progress(_TASK, size, size)
-        except BrokenFile as problem:
-            raise UserError(f"{self._path}, {problem}") from None
-        except UnicodeError as error:
-            raise UserError(f"{self._path}: {NOT_DECODED}") from error
-        except (OSError, EOFError, zlib.error) as error:
-            raise UserError(f"{self._path} cannot be read ({error}). Copy or export it again.") from error
+            for number, record in enumerate(read_csv(text, self._is_header, _NO_HEADER)):
+                if number % 50_000 == 0:
+                    progress(_TASK, raw.tell(), size)
+                yield record
+        progress(_TASK, size, size)
 
     def _is_header(self, cells: list[str]) -> bool:
         by_name, chosen = {_bare(cell): cell for cell in cells}, vars(self._config.fields)

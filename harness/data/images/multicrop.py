@@ -17,7 +17,7 @@ from torch import Tensor
 from harness.data.batch import Batch, Collator
 from harness.data.examples import FILLER_INDEX
 from harness.data.images import augment
-from harness.data.images.crop_config import Geometry, MultiCropConfig
+from harness.data.images.crop_config import CropGeometry, MultiCropConfig
 from harness.data.images.dataset import ImageExample
 from harness.data.images.masks import block_mask, plan_masks
 from harness.data.randomness import StepDraws
@@ -44,7 +44,7 @@ class CropBatch(Batch):
 @dataclass(frozen=True)
 class MultiCropCollator(Collator[ImageExample]):
     config: MultiCropConfig
-    geometry: Geometry
+    geometry: CropGeometry
     draws: StepDraws | None = None
 
     def for_step(self, draws: StepDraws) -> Self:

@@ -10,8 +10,7 @@ from typing import Any
 import filelock
 
 from harness.data.config import TextConfig
-from harness.data.text.digests import value_digest
-from harness.data.text.encode import Batch, Encoder, Refusal, start_of_text
+from harness.data.text.encode import Encoder, RecordChunk, RecordRefused, start_of_text
 from harness.data.text.read import read_records
 from harness.data.text.records import Record
 from harness.data.text.sources import Source
@@ -19,6 +18,7 @@ from harness.data.text.store import VERSION, Manifest, Store, StoreWriter
 from harness.data.text.summary import why_empty
 from harness.data.text.workers import encode_all, worker_count
 from harness.errors import UserError
+from harness.io.digests import source_digest, value_digest
 from harness.trace import progress
 
 SHARD_RECORDS = 2048
@@ -45,7 +45,9 @@ def cached_store(sources: list[Source], config: TextConfig, tokenizer: Any, *, p
     root = config.cache_root()
     contents = [(source.file_type, source.digest()) for source in sources]
     reading = [config.file_type, config.encoding, config.skip_broken]
-    key = value_digest([contents, reading, recipe(config, tokenizer, pairs=pairs), _reader_code()])
+    key = value_digest(
+        [contents, reading, recipe(config, tokenizer, pairs=pairs), source_digest(Path(__file__).parent)]
+    )
     folder = root / "tokens" / f"v{VERSION}-{key[:32]}"
     try:
         if store := Store.open(folder, root):
@@ -59,8 +61,8 @@ def cached_store(sources: list[Source], config: TextConfig, tokenizer: Any, *, p
                 if source.digest() != digest:
                     writer.reset()
                     raise UserError(f"{source.name} changed while it was read. Run again when it is complete.")
-            if not writer.manifest.tally.examples:
-                raise UserError(why_empty(writer.manifest.tally, sources, config))
+            if not writer.manifest.stats.examples:
+                raise UserError(why_empty(writer.manifest.stats, sources, config))
             writer.finish()
             return Store(folder, writer.manifest)
     except OSError as error:
@@ -68,11 +70,6 @@ def cached_store(sources: list[Source], config: TextConfig, tokenizer: Any, *, p
             f"The token cache in {root} cannot be used ({error}). Set data.cache_dir or HARNESS_CACHE to a "
             "folder that is writable and has room."
         ) from error
-
-
-def _reader_code() -> list[str]:
-    """Part of the key, so that no change to reading or masking can be hidden by an older store."""
-    return [path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))]
 
 
 def _total(sources: list[Source]) -> int:
@@ -106,12 +103,12 @@ def _fill(writer: StoreWriter, sources: list[Source], config: TextConfig, encode
             for shard, bytes_read in shards:
                 writer.append(shard, bytes_read)
                 progress(_TASK, bytes_read, total)
-    except Refusal as refusal:
+    except RecordRefused as refusal:
         source, line, problem = refusal.args
         raise UserError(f"{sources[source].place(line)}: {problem}") from None
 
 
-def _batches(sources: list[Source], config: TextConfig) -> Iterator[Batch]:
+def _batches(sources: list[Source], config: TextConfig) -> Iterator[RecordChunk]:
     """The cuts depend on the content alone, so a resumed build makes the same ones."""
     bytes_before = 0
     for number, source in enumerate(sources):
@@ -121,8 +118,8 @@ def _batches(sources: list[Source], config: TextConfig) -> Iterator[Batch]:
                 records.append(record)
                 size += record.size
                 if len(records) == SHARD_RECORDS or size >= SHARD_CHARS:
-                    yield Batch(number, records, bytes_before + min(file.tell(), source.size))
+                    yield RecordChunk(number, records, bytes_before + min(file.tell(), source.size))
                     records, size = [], 0
         bytes_before += source.size
         if records:
-            yield Batch(number, records, bytes_before)
+            yield RecordChunk(number, records, bytes_before)

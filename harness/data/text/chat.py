@@ -104,9 +104,9 @@ class ChatTemplate:
             ) from error
 
 
-def render_plainly(chat: Chat, end_of_reply: str) -> Rendered:
+def render_plainly(chat: Chat, start_of_text: str, end_of_reply: str) -> Rendered:
     """The layout for a model with no chat template: paragraphs that start "User:" and "Assistant:"."""
-    text = f"Tools: {_json(chat.tools)}\n\n" if chat.tools else ""
+    text = start_of_text + (f"Tools: {_json(chat.tools)}\n\n" if chat.tools else "")
     spans = []
     for message in chat.messages:
         calls = [_json(call["function"]) for call in message.get("tool_calls", [])]
@@ -117,7 +117,7 @@ def render_plainly(chat: Chat, end_of_reply: str) -> Rendered:
         if is_target(message):
             spans.append((start, len(text.removesuffix(end_of_reply if message.get("cut_off") else ""))))
         text += "\n\n"
-    return Rendered(text[: spans[-1][1]] if spans else "", spans)
+    return Rendered(text[: spans[-1][1]] if spans else start_of_text, spans)
 
 
 def is_target(message: Message) -> bool:

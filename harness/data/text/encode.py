@@ -15,24 +15,24 @@ from harness.data.text.chat import ChatTemplate, Rendered, is_target, render_pla
 from harness.data.text.formats import FormatReader
 from harness.data.text.records import BrokenRecord, Record, first_non_character
 from harness.data.text.samples import Chat, Completion, Sample, Text, Tokens
+from harness.data.text.stats import DatasetStats
 from harness.data.text.store import Shard
-from harness.data.text.tally import Tally
 
-Example = tuple[Document, ...]
+Documents = tuple[Document, ...]
 
 
-class Batch(NamedTuple):
+class RecordChunk(NamedTuple):
     source: int  # its place in the list of sources
     records: list[Record]
     bytes_read: int  # of all sources, by the end of this batch
 
 
-class Refusal(Exception):
+class RecordRefused(Exception):
     """A record that stops the run. The arguments are its source, its line and what is wrong."""
 
 
 @dataclass(frozen=True)
-class _Draft:
+class _RenderedRecord:
     """A record that has been rendered but not yet tokenised."""
 
     line: int
@@ -52,28 +52,28 @@ class Encoder:
         self._vocabulary = len(tokenizer)
         self._start, self._end = start_of_text(tokenizer), tokenizer.eos_token or ""
 
-    def __call__(self, batch: Batch) -> Shard:
-        tally, drafts = Tally(), []
+    def __call__(self, batch: RecordChunk) -> Shard:
+        stats, drafts = DatasetStats(), []
         for record in batch.records:
             try:
-                drafts.append(self._draft(record, tally))
+                drafts.append(self._draft(record, stats))
             except BrokenRecord as problem:
                 if not self._config.skip_broken:
-                    raise Refusal(batch.source, record.line, str(problem)) from None
-                tally.skip_broken(batch.source, record.line, str(problem))
+                    raise RecordRefused(batch.source, record.line, str(problem)) from None
+                stats.skip_broken(batch.source, record.line, str(problem))
 
         parts = [part for draft in drafts for example in draft.examples for part in example]
         texts = [part.text for part in parts if isinstance(part, Rendered)]
         encodings = iter(self._tokenizer.backend_tokenizer.encode_batch(texts, add_special_tokens=False))
-        examples, opens_group = list[Example](), list[bool]()
+        examples, opens_group = list[Documents](), list[bool]()
         for draft in drafts:
             whole = [tuple(_document(part, encodings) for part in example) for example in draft.examples]
-            fitted = [piece for example in whole for piece in self._fit(example, draft, batch.source, tally)]
+            fitted = [piece for example in whole for piece in self._fit(example, draft, batch.source, stats)]
             examples += fitted
             opens_group += [place == 0 or isinstance(draft.sample, Text) for place in range(len(fitted))]
-        return Shard.of(examples, opens_group, tally)
+        return Shard.of(examples, opens_group, stats)
 
-    def _draft(self, record: Record, tally: Tally) -> _Draft:
+    def _draft(self, record: Record, stats: DatasetStats) -> _RenderedRecord:
         if isinstance(record.value, BrokenRecord):
             raise record.value
         name, samples = self._formats.read(record.value)
@@ -89,9 +89,9 @@ class Encoder:
         ):
             raise BrokenRecord("a message or tool holds half of an escaped surrogate pair. Remove it.")
         if not isinstance(samples[0], Text) or samples[0].opens:
-            tally.formats[name] += 1
-        tally.notes.update(notes)
-        return _Draft(record.line, samples[0], list(zip(*sides, strict=True)))
+            stats.formats[name] += 1
+        stats.notes.update(notes)
+        return _RenderedRecord(record.line, samples[0], list(zip(*sides, strict=True)))
 
     def _render(self, sample: Sample, notes: set[str]) -> list[Rendered | Tokens]:
         match sample:
@@ -119,9 +119,7 @@ class Encoder:
                     notes.add("empty replies")
                 if self._template is None:
                     notes.add("no template")
-                    text, spans = render_plainly(sample, self._end)
-                    shift = len(self._start)
-                    return [Rendered(self._start + text, [(start + shift, end + shift) for start, end in spans])]
+                    return [render_plainly(sample, self._start, self._end)]
                 notes.update(self._template.left_out(sample))
                 return list(self._template.sequences(sample))
 
@@ -130,33 +128,33 @@ class Encoder:
         end = self._end if closes and not text.endswith(self._end) else ""
         return start + text + end
 
-    def _fit(self, example: Example, draft: _Draft, source: int, tally: Tally) -> list[Example]:
+    def _fit(self, example: Documents, draft: _RenderedRecord, source: int, stats: DatasetStats) -> list[Documents]:
         """What remains of an example under `data.max_length`."""
         limit, policy = self._config.max_length, self._config.overlong
         if isinstance(draft.sample, Text) and not draft.sample.opens and policy != "split":
             return []  # the document's first piece has been cut or dropped, and counted
         if not _has_targets(example):
-            tally.skipped["no_targets"] += 1
+            stats.skipped["no_targets"] += 1
             return []
         length = max(len(document.ids) for document in example)
         goes_on = isinstance(draft.sample, Text) and not draft.sample.closes
         if length > limit or goes_on:
             if policy == "refuse":
                 cure = "Raise data.max_length, or set data.overlong to split, truncate or drop."
-                raise Refusal(source, draft.line, f"the example is longer than data.max_length={limit}. {cure}")
+                raise RecordRefused(source, draft.line, f"the example is longer than data.max_length={limit}. {cure}")
             if policy == "drop":
-                tally.skipped["too_long"] += 1
+                stats.skipped["too_long"] += 1
                 return []
             if policy == "split" and isinstance(draft.sample, Text):
-                tally.split += draft.sample.opens
+                stats.split += draft.sample.opens
                 return [(window,) for window in _windows(example[0], limit)]
             example = tuple(_slice(document, 0, limit) for document in example)
             if not _has_targets(example):
-                tally.skipped["targets_cut_off"] += 1
+                stats.skipped["targets_cut_off"] += 1
                 return []
-            tally.truncated += 1
+            stats.truncated += 1
         if len(example) == 2 and np.array_equal(example[0].ids, example[1].ids):
-            tally.notes["identical pairs"] += 1
+            stats.notes["identical pairs"] += 1
         return [example]
 
 
@@ -179,7 +177,7 @@ def _document(part: Rendered | Tokens, encodings: Iterator[Any]) -> Document:
     return Document(np.array(encoding.ids, np.int64), targets)
 
 
-def _has_targets(example: Example) -> bool:
+def _has_targets(example: Documents) -> bool:
     return all(document.targets[1:].any() for document in example)  # nothing predicts the first token
 
 

@@ -49,7 +49,7 @@ _USUAL_PARTNERS = {
 }
 _MAY_BE_ABSENT = {"system", "context", "tools"}
 
-Layout = dict[str, str]  # from the name of a field in data.fields to its key in the record
+FieldMap = dict[str, str]  # from the name of a field in data.fields to its key in the record
 
 
 class FormatReader:
@@ -57,7 +57,7 @@ class FormatReader:
         self._named = {role: _fold(name) for role, name in fields.named().items()}
         self._pairs = pairs
         self._last_keys: list[str] | None = None
-        self._last_match: tuple[str, Layout] | None = None
+        self._last_match: tuple[str, FieldMap] | None = None
 
     def recognises(self, keys: list[str]) -> bool:
         return self._match(keys) is not None
@@ -86,7 +86,7 @@ class FormatReader:
             )
         return dialect, self._samples(name, record, layout)
 
-    def _samples(self, name: str, record: dict[str, Any], layout: Layout) -> tuple[Sample, ...]:
+    def _samples(self, name: str, record: dict[str, Any], layout: FieldMap) -> tuple[Sample, ...]:
         if name == "text":
             return (Text(as_text(record[layout["text"]], layout["text"])),)
         if name == "tokens":
@@ -99,7 +99,7 @@ class FormatReader:
         pair = _pair(record, layout)
         return pair if self._pairs else pair[:1]
 
-    def _layout(self, keys: Iterable[str]) -> Layout:
+    def _layout(self, keys: Iterable[str]) -> FieldMap:
         free = {_fold(key): key for key in keys}
         layout = {role: free[name] for role, name in self._named.items() if name in free}
         free = {name: key for name, key in free.items() if key not in layout.values()}
@@ -108,7 +108,7 @@ class FormatReader:
                 layout[role] = free.pop(name)
         return layout
 
-    def _match(self, keys: list[str]) -> tuple[str, Layout] | None:
+    def _match(self, keys: list[str]) -> tuple[str, FieldMap] | None:
         layout = self._layout(keys)
         if self._named.keys() - _MAY_BE_ABSENT <= layout.keys():
             for name, (required, optional) in _FORMATS.items():
@@ -143,7 +143,7 @@ def _fold(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
-def _chat(record: dict[str, Any], layout: Layout, messages: list[Message]) -> Chat:
+def _chat(record: dict[str, Any], layout: FieldMap, messages: list[Message]) -> Chat:
     has_system = any(message["role"] == "system" for message in messages[:1])
     if not has_system and (key := layout.get("system")) and (system := as_text(record[key], key)):
         messages = [{"role": "system", "content": system}, *messages]
@@ -161,7 +161,7 @@ def _turns(value: Any, field: str, role: str) -> list[Message]:
     return [{"role": role, "content": as_text(value, field)}]
 
 
-def _answered(record: dict[str, Any], layout: Layout, answer_role: str) -> Sample:
+def _answered(record: dict[str, Any], layout: FieldMap, answer_role: str) -> Sample:
     """The record's prompt and one of its answers, of which only the answer is a target."""
     prompt_key, answer_key = layout.get("messages") or layout["prompt"], layout[answer_role]
     value = record[prompt_key]
@@ -188,7 +188,7 @@ def _untrained(messages: list[Message]) -> list[Message]:
     return [{**message, "weight": 0} if message["role"] == "assistant" else message for message in messages]
 
 
-def _pair(record: dict[str, Any], layout: Layout) -> tuple[Sample, ...]:
+def _pair(record: dict[str, Any], layout: FieldMap) -> tuple[Sample, ...]:
     keys = layout["chosen"], layout["rejected"]
     has_prompt = "prompt" in layout or "messages" in layout
     if all(_is_chat(record[key]) for key in keys):
@@ -224,7 +224,7 @@ def _shared_words(chosen: str, rejected: str) -> int:
     return len(shared.rstrip() if shared[-1].isspace() else "".join(shared.rsplit(maxsplit=1)[:-1]))
 
 
-def _tokens(record: dict[str, Any], layout: Layout) -> Tokens:
+def _tokens(record: dict[str, Any], layout: FieldMap) -> Tokens:
     ids = _integers(record, layout["input_ids"])
     targets = [True] * len(ids)
     if key := layout.get("labels"):

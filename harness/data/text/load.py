@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 
 from harness.data.config import TextConfig
 from harness.data.examples import FILLER_INDEX, Document, Splits, TextExample
+from harness.data.split import held_out, sample
 from harness.data.text.cache import cached_store, recipe
-from harness.data.text.digests import value_digest
 from harness.data.text.sources import Source, builtin_source, find_sources
-from harness.data.text.split import held_out, sample
 from harness.data.text.store import Store
-from harness.data.text.summary import counts, tally_warnings
+from harness.data.text.summary import counts, stats_warnings
 from harness.errors import UserError
+from harness.io.digests import value_digest
 
 
 class TextDataset:
@@ -42,7 +42,7 @@ def load_text_data(config: TextConfig, tokenizer: Any, *, pairs: bool) -> Splits
     warnings = _check_template_args(config, tokenizer)
     sources = _training_sources(config, pairs=pairs)
     store = cached_store(sources, config, tokenizer, pairs=pairs)
-    warnings += tally_warnings(store.manifest.tally, sources, config)
+    warnings += stats_warnings(store.manifest.stats, sources, config)
 
     held = held_out(store.opens_group, 0 if config.eval_path else config.eval_fraction, config.eval_max_examples)
     train, evaluation = TextDataset(store, np.flatnonzero(~held)), TextDataset(store, np.flatnonzero(held))
@@ -51,7 +51,7 @@ def load_text_data(config: TextConfig, tokenizer: Any, *, pairs: bool) -> Splits
         eval_sources = find_sources("data.eval_path", config.eval_path, config)
         eval_store = cached_store(eval_sources, config, tokenizer, pairs=pairs)
         evaluation = TextDataset(eval_store, sample(len(eval_store), config.eval_max_examples))
-        about_eval = tally_warnings(eval_store.manifest.tally, eval_sources, config)
+        about_eval = stats_warnings(eval_store.manifest.stats, eval_sources, config)
         warnings += [f"In data.eval_path: {sentence}" for sentence in about_eval]
         if left_out := len(eval_store) - len(evaluation):
             warnings.append(

@@ -3,8 +3,12 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain
 from typing import IO, Any, NamedTuple
+
+from harness.errors import UserError
+from harness.io.files import READ_ERRORS
 
 MAX_RECORD_CHARS = 16_000_000
 MAX_DEPTH = 64
@@ -99,3 +103,16 @@ def wrong_type(field: str, expected: str, value: Any) -> BrokenRecord:
 def shown(value: Any) -> str:
     text = json.dumps(value, default=str, ensure_ascii=False)
     return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+@contextmanager
+def naming_errors(name: str) -> Iterator[None]:
+    """Turns what reading a file may raise into a `UserError` that names it."""
+    try:
+        yield
+    except BrokenFile as problem:
+        raise UserError(f"{name}, {problem}") from None
+    except UnicodeError as error:
+        raise UserError(f"{name}: {NOT_DECODED}") from error
+    except READ_ERRORS as error:
+        raise UserError(f"{name} cannot be read ({error}). Copy or export it again.") from error

@@ -10,10 +10,11 @@ from typing import IO
 
 from harness.data.config import TextConfig
 from harness.data.text.builtin import BUILTIN
-from harness.data.text.digests import file_digest
-from harness.data.text.paths import HUB_PREFIX, HubName, file_type_of, find_files
 from harness.data.text.read_tables import NEEDS_EXTRA
 from harness.errors import UserError
+from harness.io.digests import file_digest
+from harness.io.files import open_raw
+from harness.io.paths import HUB_PREFIX, HubName, file_type_of, find_files
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def find_sources(key: str, path: str, config: TextConfig) -> list[Source]:
 
 def builtin_source(name: str) -> Source:
     def as_json_lines() -> IO[bytes]:
-        return io.BytesIO("\n".join(map(json.dumps, BUILTIN[name]())).encode())
+        return io.BufferedReader(io.BytesIO("\n".join(map(json.dumps, BUILTIN[name]())).encode()))
 
     return Source(f"the built-in {name}", "json", 1, as_json_lines, lambda: f"{name} of Python {sys.version}")
 
@@ -55,7 +56,7 @@ def _file(path: Path, name: str, file_type: str | None, config: TextConfig) -> S
         except OSError as error:
             raise UserError(f"{error.filename or name} cannot be opened: {error.strerror}.") from error
 
-    return Source(name, file_type, path.stat().st_size, lambda: path.open("rb"), digest)
+    return Source(name, file_type, path.stat().st_size, lambda: open_raw(path), digest)
 
 
 def _download(key: str, path: str) -> list[Path]:

@@ -16,12 +16,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.data.examples import Document
-from harness.data.text.digests import file_digest, value_digest
-from harness.data.text.tally import Tally
-from harness.files import write_whole
+from harness.data.text.stats import DatasetStats
+from harness.io.digests import file_digest, value_digest
+from harness.io.files import write_atomic
 
 VERSION = 1
 _MANIFEST = "manifest.json"
+_STATS = "tally"  # its key in format version 1
 _ARRAYS = {
     "ids": "<u4",  # per token
     "targets": "?",  # per token
@@ -33,18 +34,18 @@ _ARRAYS = {
 @dataclass(frozen=True)
 class Shard:
     arrays: dict[str, NDArray[Any]]  # `ends` counts from the shard's own start
-    tally: Tally
+    stats: DatasetStats
 
     @classmethod
-    def of(cls, examples: Sequence[Sequence[Document]], opens_group: list[bool], tally: Tally) -> Self:
+    def of(cls, examples: Sequence[Sequence[Document]], opens_group: list[bool], stats: DatasetStats) -> Self:
         documents = [document for example in examples for document in example]
         lengths = np.array([len(document.ids) for document in documents], np.int64)
         ids = np.concatenate([np.empty(0, np.int64), *(document.ids for document in documents)])
         targets = np.concatenate([np.empty(0, np.bool_), *(document.targets for document in documents)])
         ends = lengths.cumsum()
-        tally.examples, tally.tokens = len(examples), len(ids)
-        tally.targets = int(targets.sum() - targets[ends - lengths].sum())
-        return cls({"ids": ids, "targets": targets, "ends": ends, "opens_group": np.array(opens_group)}, tally)
+        stats.examples, stats.tokens = len(examples), len(ids)
+        stats.targets = int(targets.sum() - targets[ends - lengths].sum())
+        return cls({"ids": ids, "targets": targets, "ends": ends, "opens_group": np.array(opens_group)}, stats)
 
 
 @dataclass
@@ -55,7 +56,7 @@ class Manifest:
     bytes_read: int = 0  # of the sources, so that those who wait can show progress too
     sizes: dict[str, int] = field(default_factory=dict)
     digests: dict[str, str] = field(default_factory=dict)
-    tally: Tally = field(default_factory=Tally)
+    stats: DatasetStats = field(default_factory=DatasetStats)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -66,12 +67,14 @@ class Manifest:
             return cls()
         if not isinstance(saved, dict) or saved.pop("checksum", None) != value_digest(saved):
             return cls()
-        return cls(**{**saved, "tally": Tally.from_json(saved["tally"])})
+        stats = DatasetStats.from_json(saved.pop(_STATS))
+        return cls(**saved, stats=stats)
 
     def write(self, folder: Path) -> None:
-        content = {**vars(self), "tally": vars(self.tally)}
+        content = dict(vars(self))
+        content[_STATS] = vars(content.pop("stats"))
         signed = {**content, "checksum": value_digest(content)}
-        write_whole(folder / _MANIFEST, json.dumps(signed, indent=1).encode())
+        write_atomic(folder / _MANIFEST, json.dumps(signed, indent=1).encode())
 
 
 class StoreWriter:
@@ -85,7 +88,7 @@ class StoreWriter:
 
     def append(self, shard: Shard, bytes_read: int) -> None:
         manifest = self.manifest
-        arrays = {**shard.arrays, "ends": shard.arrays["ends"] + manifest.tally.tokens}
+        arrays = {**shard.arrays, "ends": shard.arrays["ends"] + manifest.stats.tokens}
         for name, dtype in _ARRAYS.items():
             content = arrays[name].astype(dtype).tobytes()
             with _array_path(self._folder, name).open("ab") as file:
@@ -95,7 +98,7 @@ class StoreWriter:
             manifest.digests[name] = self._hashes[name].hexdigest()
         manifest.shards += 1
         manifest.bytes_read = bytes_read
-        manifest.tally.add(shard.tally)
+        manifest.stats.add(shard.stats)
         manifest.write(self._folder)
 
     def finish(self) -> None:

@@ -6,8 +6,8 @@ import numpy as np
 
 from harness.data.config import TextConfig
 from harness.data.text.sources import Source
+from harness.data.text.stats import DatasetStats
 from harness.data.text.store import Store
-from harness.data.text.tally import Tally
 
 _SKIPS = {
     "no_targets": "nothing in them is a target (empty text, no assistant reply, or a mask of zeros). "
@@ -27,53 +27,53 @@ _LEFT_OUT = (
 
 
 def counts(store: Store) -> dict[str, Any]:
-    tally, lengths = store.manifest.tally, store.lengths()
+    stats, lengths = store.manifest.stats, store.lengths()
     percentiles = np.percentile(lengths, [0, 50, 90, 99, 100], method="nearest")
     return {
-        "format": "+".join(sorted(tally.formats)),
-        "records": tally.formats.total() + tally.skipped["broken"],
-        "examples": tally.examples,
-        "tokens": tally.tokens,
-        "targets": tally.targets,
-        "skipped": tally.skipped.total(),
-        "skip_reasons": dict(sorted(tally.skipped.items())),
-        "truncated": tally.truncated,
-        "split_into_windows": tally.split,
+        "format": "+".join(sorted(stats.formats)),
+        "records": stats.formats.total() + stats.skipped["broken"],
+        "examples": stats.examples,
+        "tokens": stats.tokens,
+        "targets": stats.targets,
+        "skipped": stats.skipped.total(),
+        "skip_reasons": dict(sorted(stats.skipped.items())),
+        "truncated": stats.truncated,
+        "split_into_windows": stats.split,
         "lengths": dict(zip(("min", "p50", "p90", "p99", "max"), percentiles.tolist(), strict=True)),
     }
 
 
-def tally_warnings(tally: Tally, sources: list[Source], config: TextConfig) -> list[str]:
-    sentences = _skips(tally, sources, config)
-    if tally.truncated:
+def stats_warnings(stats: DatasetStats, sources: list[Source], config: TextConfig) -> list[str]:
+    sentences = _skips(stats, sources, config)
+    if stats.truncated:
         sentences.append(
-            f"Cut {_many(tally.truncated, 'example')} short at data.max_length={config.max_length}. "
+            f"Cut {_many(stats.truncated, 'example')} short at data.max_length={config.max_length}. "
             "Raise it to keep the endings."
         )
-    if len(tally.formats) > 1:
-        mix = ", ".join(f"{count:,} {name}" for name, count in sorted(tally.formats.items()))
+    if len(stats.formats) > 1:
+        mix = ", ".join(f"{count:,} {name}" for name, count in sorted(stats.formats.items()))
         sentences.append(f"The records are of several formats: {mix}.")
-    for kind, count in sorted(tally.notes.items()):
+    for kind, count in sorted(stats.notes.items()):
         if kind != "no template" or config.use_template:
             sentences.append(_NOTES.get(kind, _LEFT_OUT).format(kind=kind, records=_many(count, "record")))
     return sentences
 
 
-def why_empty(tally: Tally, sources: list[Source], config: TextConfig) -> str:
+def why_empty(stats: DatasetStats, sources: list[Source], config: TextConfig) -> str:
     name = sources[0].name + (f" and {_many(len(sources) - 1, 'other file')}" if len(sources) > 1 else "")
-    reasons = _skips(tally, sources, config) or ["There are no records. Check the path and the content."]
+    reasons = _skips(stats, sources, config) or ["There are no records. Check the path and the content."]
     return " ".join([f"No example is left from {name}.", *reasons])
 
 
-def _skips(tally: Tally, sources: list[Source], config: TextConfig) -> list[str]:
+def _skips(stats: DatasetStats, sources: list[Source], config: TextConfig) -> list[str]:
     sentences = [
         f"Skipped {_many(count, 'example')}: {reason.format(limit=config.max_length)}."
         for name, reason in _SKIPS.items()
-        if (count := tally.skipped[name])
+        if (count := stats.skipped[name])
     ]
-    if tally.broken:
-        first = " ".join(f"{sources[source].place(line)}: {problem}" for source, line, problem in tally.broken)
-        sentences.append(f"Skipped {_many(tally.skipped['broken'], 'broken record')}, starting with {first}")
+    if stats.broken:
+        first = " ".join(f"{sources[source].place(line)}: {problem}" for source, line, problem in stats.broken)
+        sentences.append(f"Skipped {_many(stats.skipped['broken'], 'broken record')}, starting with {first}")
     return sentences
 
 

@@ -13,7 +13,7 @@ from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
-from harness.data.text.encode import Batch, Encoder
+from harness.data.text.encode import Encoder, RecordChunk
 from harness.data.text.store import Shard
 from harness.errors import UserError
 
@@ -27,7 +27,9 @@ def worker_count(source_bytes: int) -> int:
     return max(1, min(cores, source_bytes // _BYTES_PER_WORKER))
 
 
-def encode_all(encoder: Encoder, batches: Iterable[Batch], workers: int) -> Generator[tuple[Shard, int], None, None]:
+def encode_all(
+    encoder: Encoder, batches: Iterable[RecordChunk], workers: int
+) -> Generator[tuple[Shard, int], None, None]:
     """Each batch's shard, with the bytes that had been read by the batch's end."""
     if workers == 1:
         yield from ((encoder(batch), batch.bytes_read) for batch in batches)
@@ -65,5 +67,5 @@ def _exit_with_parent() -> None:
         os._exit(1)
 
 
-def _encode(batch: Batch) -> tuple[Shard, int]:
+def _encode(batch: RecordChunk) -> tuple[Shard, int]:
     return _encoder(batch), batch.bytes_read

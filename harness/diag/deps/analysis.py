@@ -3,15 +3,13 @@
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from harness.diag.files import rank_folders
 from harness.errors import UserError
-from harness.files import read_document
+from harness.io.files import read_json_file
+from harness.io.run_folder import DiagDir, RankDir
 
 FORMAT_VERSION = 1
-DOCUMENT = "deps.json"
 
 Pair = tuple[int, int]  # (pred, succ). Tasks are numbered as they ran, so pred < succ and there is no cycle.
 
@@ -38,16 +36,16 @@ class Graph:
         return sum(self.tasks[task]["dur_ns"] for task in tasks) / 1e6
 
 
-def load(folder: Path) -> Graph:
-    document = read_document(folder / DOCUMENT, FORMAT_VERSION)
+def load(folder: RankDir) -> Graph:
+    document = read_json_file(folder.deps, FORMAT_VERSION)
     kinds: dict[Pair, set[str]] = {}
     for edge in document["edges"]:
         if not 0 <= edge["pred"] < edge["succ"] < len(document["tasks"]):
-            raise UserError(f"{folder / DOCUMENT} has an edge that no step could make, {edge}. Record it again.")
+            raise UserError(f"{folder.deps} has an edge that no step could make, {edge}. Record it again.")
         kinds.setdefault((edge["pred"], edge["succ"]), set()).add(edge["kind"])
     durations = [task["dur_ns"] for task in document["tasks"]]
     reduced = reduce_edges(len(durations), kinds)
-    groups = document["collectives_by_ranks"] or _recorded_by_peers(folder.parent, document["step"])
+    groups = document["collectives_by_ranks"] or _recorded_by_peers(DiagDir(folder.path.parent), document["step"])
     return Graph(document, kinds, reduced, critical_path(durations, reduced), agreement(groups, document["world_size"]))
 
 
@@ -117,10 +115,10 @@ def agreement(groups: list[dict[str, Any]], ranks: int) -> Agreement:
     )
 
 
-def _recorded_by_peers(diag: Path, step: int) -> list[dict[str, Any]]:
+def _recorded_by_peers(diag: DiagDir, step: int) -> list[dict[str, Any]]:
     """For a step that ended before the ranks could compare notes."""
     calls: dict[int, list[str] | None] = {}
-    for rank, folder in rank_folders(diag).items():
-        if (folder / DOCUMENT).exists() and (peer := read_document(folder / DOCUMENT, FORMAT_VERSION))["step"] == step:
+    for rank, folder in diag.ranks().items():
+        if folder.deps.exists() and (peer := read_json_file(folder.deps, FORMAT_VERSION))["step"] == step:
             calls[rank] = [collective["call"] for collective in peer["collectives"]]
     return group_ranks(calls)

@@ -11,8 +11,8 @@ from typing import Any
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from harness.diag.operators import Call, Recorder, tensors_in
-from harness.diag.whereabouts import Whereabouts
+from harness.diag.operators import OperatorCall, OperatorRecorder, tensors_in
+from harness.diag.scope_tracker import ScopeTracker
 
 _COLLECTIVE_LIBRARIES = ("c10d", "_c10d_functional")
 _NOT_COLLECTIVES = ("wait_tensor", "_wrap_tensor_autograd", "check_for_nan")
@@ -31,11 +31,11 @@ class _Buffer:
     readers: list[int] = field(default_factory=list)  # since that write
 
 
-class GraphBuilder(Recorder):
+class GraphBuilder(OperatorRecorder):
     """Ids count first appearances, so the graphs of two runs can be diffed."""
 
-    def __init__(self, whereabouts: Whereabouts) -> None:
-        self._whereabouts = whereabouts
+    def __init__(self, tracker: ScopeTracker) -> None:
+        self._tracker = tracker
         self.tasks: list[dict[str, Any]] = []
         self.tensors: list[dict[str, Any]] = []
         self.edges: list[dict[str, Any]] = []
@@ -46,7 +46,7 @@ class GraphBuilder(Recorder):
         for plain in tensors_in(tensor):
             self._buffer(plain).name = name
 
-    def after(self, call: Call) -> None:
+    def after(self, call: OperatorCall) -> None:
         uses = list(_arguments(call))
         given = {_identity(tensor) for _, _, tensor in uses}
         results = list(tensors_in(call.result))
@@ -56,7 +56,7 @@ class GraphBuilder(Recorder):
         if not collective and (is_view or not uses or _only_reshapes(call.operator)):
             return
 
-        task, place = len(self.tasks), self._whereabouts.now()
+        task, place = len(self.tasks), self._tracker.now()
         for index, direction, tensor in uses:
             self._depend(task, index, direction, tensor)
         self.tasks.append(
@@ -111,7 +111,7 @@ class GraphBuilder(Recorder):
         return self._buffers[key]
 
 
-def _arguments(call: Call) -> Iterator[tuple[int | None, str, Tensor]]:
+def _arguments(call: OperatorCall) -> Iterator[tuple[int | None, str, Tensor]]:
     schema = getattr(call.operator, "_schema", None)
     if schema is None:  # a higher-order operator, such as flex attention
         yield from ((index, "in", tensor) for index, value in enumerate(call.args) for tensor in tensors_in(value))
@@ -127,7 +127,7 @@ def _arguments(call: Call) -> Iterator[tuple[int | None, str, Tensor]]:
         yield from ((index, direction, tensor) for tensor in tensors_in(value))
 
 
-def _updates_statistics(call: Call, argument: str) -> bool:
+def _updates_statistics(call: OperatorCall, argument: str) -> bool:
     given = dict(zip((each.name for each in call.operator._schema.arguments), call.args, strict=False))
     return argument in ("running_mean", "running_var") and bool(given.get("training"))
 

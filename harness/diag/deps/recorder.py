@@ -3,27 +3,28 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from harness.diag.deps.analysis import DOCUMENT, FORMAT_VERSION, group_ranks
+from harness.diag.deps.analysis import FORMAT_VERSION, group_ranks
 from harness.diag.deps.graph import GraphBuilder
-from harness.diag.diagnostic import Post, StepTracer
-from harness.diag.operators import tapping
-from harness.diag.whereabouts import Whereabouts
-from harness.engine.findings import Findings
-from harness.engine.observer import StepRecord
-from harness.files import write_whole
+from harness.diag.diagnostic import DiagnosticContext, StepTracer
+from harness.diag.operators import recording_operators
+from harness.diag.scope_tracker import ScopeTracker
+from harness.engine.observer import Findings, StepRecord
+from harness.io.files import write_atomic
+from harness.io.run_folder import RankDir
 
 
 class DepGen(StepTracer):
     name, key = "dep-gen", "diag.dep_gen.step"
 
-    def __init__(self, post: Post, step: int, root: nn.Module, publish: Callable[[Path], Findings]) -> None:
+    def __init__(
+        self, context: DiagnosticContext, step: int, root: nn.Module, publish: Callable[[RankDir], Findings]
+    ) -> None:
         """`publish` makes the views from the file in a rank's folder."""
-        super().__init__(post, [step])
+        super().__init__(context, [step])
         self._root, self._publish = root, publish
         self._trainable: dict[str, nn.Parameter] | None = None  # while the step is traced
         self._ungraded: list[str] | None = None
@@ -31,17 +32,17 @@ class DepGen(StepTracer):
 
     @contextmanager
     def tracing(self, step: int) -> Iterator[None]:
-        graph = GraphBuilder(whereabouts := Whereabouts(self, self._root))
+        graph = GraphBuilder(tracker := ScopeTracker(self, self._root))
         for name, tensor in (*self._root.named_parameters(), *self._root.named_buffers()):
             graph.label(tensor, name)
         self._trainable = {name: each for name, each in self._root.named_parameters() if each.requires_grad}
-        with whereabouts.following(), tapping(self, graph):
+        with tracker.following(), recording_operators(self, graph):
             yield
         self._trainable = None
         self._unsaved = {
             "version": FORMAT_VERSION,
-            "rank": self.post.world.rank,
-            "world_size": self.post.world.size,
+            "rank": self.context.world.rank,
+            "world_size": self.context.world.size,
             "step": step,
             "complete": False,
             "parameters_without_gradient": self._ungraded,
@@ -73,9 +74,9 @@ class DepGen(StepTracer):
             self._save()
 
     def why_nothing(self) -> str | None:
-        return None if (self.post.folder / DOCUMENT).exists() else self.missed()
+        return None if self.context.folder.deps.exists() else self.missed()
 
     def _save(self, **facts: Any) -> Findings:
         document, self._unsaved = {**(self._unsaved or {}), **facts}, None
-        write_whole(self.post.folder / DOCUMENT, json.dumps(document, separators=(",", ":")))
-        return self._publish(self.post.folder)
+        write_atomic(self.context.folder.deps, json.dumps(document, separators=(",", ":")))
+        return self._publish(self.context.folder)

@@ -6,46 +6,49 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness.diag.files import flattened, read_settings
+from harness.config.record import flattened
 from harness.diag.phases.read import read_log
 from harness.diag.phases.summary import Options, Summary, summarise
-from harness.files import read_document
+from harness.io.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
-class Trial:
-    """One run or log. A log outside a run's folder has neither facts nor settings."""
+class TimedRun:
+    """One run or log. A log outside a run's folder has neither metadata nor settings."""
 
     summary: Summary
-    facts: dict[str, Any]  # run.json
+    metadata: dict[str, Any]  # run.json
     settings: dict[str, Any]  # by dotted key
 
     @classmethod
-    def load(cls, path: Path, options: Options) -> "Trial":
+    def load(cls, path: Path, options: Options) -> "TimedRun":
         summary = summarise(read_log(path), options)
         path = summary.log.path.resolve()
-        places = [path, *(folder.parent for folder in (path, *path.parents[:2]) if folder.name == "diag")]
-        run = next((place for place in places if (place / "run.json").is_file()), None)
-        if run is None:
+        places = [
+            path,
+            *(folder.parent for folder in (path, *path.parents[:2]) if folder == RunFolder(folder.parent).diag.path),
+        ]
+        folder = next((folder for folder in map(RunFolder, places) if folder.is_run), None)
+        if folder is None:
             return cls(summary, {}, {})
-        return cls(summary, read_document(run / "run.json"), flattened(read_settings(run)))
+        return cls(summary, folder.read_metadata(), flattened(folder.read_settings()))
 
 
-Arm = Sequence[Trial]
+Arm = Sequence[TimedRun]
 
 # What must be the same. None is unknown, as for a bare log.
-_CONDITIONS: dict[str, Callable[[Trial], Any]] = {
-    "world size": lambda trial: trial.facts.get("world_size", trial.summary.facts["ranks"]),
-    "set of ranks": lambda trial: ", ".join(trial.summary.series),
-    "device": lambda trial: _distinct(machine["device_name"] for machine in trial.facts.get("hardware", [])),
-    "torch version": lambda trial: trial.facts.get("versions", {}).get("torch"),
-    "phase set": lambda trial: _distinct(name for own in trial.summary.series.values() for name in own.phases),
+_CONDITIONS: dict[str, Callable[[TimedRun], Any]] = {
+    "world size": lambda run: run.metadata.get("world_size", run.summary.facts["ranks"]),
+    "set of ranks": lambda run: ", ".join(run.summary.series),
+    "device": lambda run: _distinct(machine["device_name"] for machine in run.metadata.get("hardware", [])),
+    "torch version": lambda run: run.metadata.get("versions", {}).get("torch"),
+    "phase set": lambda run: _distinct(name for own in run.summary.series.values() for name in own.phases),
 }
 
 
-def objections(trials: Sequence[Trial]) -> Iterator[tuple[str, str]]:
+def objections(runs: Sequence[TimedRun]) -> Iterator[tuple[str, str]]:
     """Each reason to refuse a verdict, with its evidence."""
-    logs = [trial.summary.log for trial in trials]
+    logs = [run.summary.log for run in runs]
     for log in logs:
         if lacks := [name for name, found in (("stamp", log.stamps), ("autoload record", log.autoload)) if not found]:
             yield " and ".join(f"no {name}" for name in lacks), str(log.path)
@@ -53,18 +56,18 @@ def objections(trials: Sequence[Trial]) -> Iterator[tuple[str, str]]:
     if len(states) > 1:
         yield "autoload state differs", " against ".join(states.values())
     for name, read in _CONDITIONS.items():
-        if len(values := dict.fromkeys(str(value) for value in map(read, trials) if value is not None)) > 1:
+        if len(values := dict.fromkeys(str(value) for value in map(read, runs) if value is not None)) > 1:
             yield f"{name} differs", " against ".join(values)
 
 
 def differences(a: Arm, b: Arm) -> dict[str, dict[str, Any]]:
     """Config keys and the commit, or for bare logs the stamp. An arm whose runs differ shows a list."""
-    recorded = all(trial.facts for trial in (*a, *b))
+    recorded = all(run.metadata for run in (*a, *b))
 
-    def described(trial: Trial) -> dict[str, Any]:
+    def described(run: TimedRun) -> dict[str, Any]:
         if recorded:
-            return {**trial.settings, "commit": trial.facts.get("commit")}
-        return {"stamp": trial.summary.facts["stamp"]}
+            return {**run.settings, "commit": run.metadata.get("commit")}
+        return {"stamp": run.summary.facts["stamp"]}
 
     arms = {"a": [*map(described, a)], "b": [*map(described, b)]}
     result = {}
@@ -78,9 +81,9 @@ def differences(a: Arm, b: Arm) -> dict[str, dict[str, Any]]:
 
 
 def ran_one_after_the_other(a: Arm, b: Arm) -> bool:
-    if min(len(a), len(b)) < 2 or not all("started" in trial.facts for trial in (*a, *b)):
+    if min(len(a), len(b)) < 2 or not all("started" in run.metadata for run in (*a, *b)):
         return False
-    order = sorted((trial.facts["started"], name) for name, arm in (("a", a), ("b", b)) for trial in arm)
+    order = sorted((run.metadata["started"], name) for name, arm in (("a", a), ("b", b)) for run in arm)
     return len(list(itertools.groupby(name for _, name in order))) == 2
 
 

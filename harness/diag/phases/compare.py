@@ -27,8 +27,8 @@ def compare(
     objections = list(arms.objections([*a, *b]))
     per_rank = {}
     for rank in a[0].summary.series:
-        if all(rank in trial.summary.series and trial.summary.series[rank].totals for trial in (*a, *b)):
-            before, after = ([trial.summary.series[rank] for trial in arm] for arm in (a, b))
+        if all(rank in run.summary.series and run.summary.series[rank].totals for run in (*a, *b)):
+            before, after = ([run.summary.series[rank] for run in arm] for arm in (a, b))
             per_rank[rank] = _rank(before, after, margin)
             if control and (drift := _drift(before, after, control, margin)):
                 objections.append(("the control phase moved", f"{control} is {drift} on rank {rank}"))
@@ -45,8 +45,8 @@ def compare(
         "comparable": not objections,
         "reason": objections[0][0] if objections else None,
         "objections": [f"{reason}: {evidence}" for reason, evidence in objections],
-        "a": [str(trial.summary.log.path) for trial in a],
-        "b": [str(trial.summary.log.path) for trial in b],
+        "a": [str(run.summary.log.path) for run in a],
+        "b": [str(run.summary.log.path) for run in b],
         "margin": margin,
         **{key: worst.get(key) for key in ("median_delta_ms", "interval_ms", "min_of_sums_delta_ms")},
         "pooled": POOLED in per_rank,
@@ -115,5 +115,5 @@ def _notes(a: Arm, b: Arm, per_rank: dict[str, Any]) -> Iterator[str]:
         yield "These lines name no rank, so ranks are pooled, and the median may describe none of them."
     if any(result["fewest_steps"] < _FEWEST_STEPS for result in per_rank.values()):
         yield f"A run has fewer than {_FEWEST_STEPS} warm steps, which is too few to detect anything."
-    for trial in (*a, *b):
-        yield from (f"{trial.summary.log.path}: {warning}" for warning in trial.summary.facts["warnings"])
+    for run in (*a, *b):
+        yield from (f"{run.summary.log.path}: {warning}" for warning in run.summary.facts["warnings"])

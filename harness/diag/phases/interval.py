@@ -14,7 +14,7 @@ _MOST_STEPS = 5000  # beyond this, consecutive steps are first merged into their
 _STUDENT_95 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)  # by degrees of freedom
 
 
-class Change(NamedTuple):
+class MedianChange(NamedTuple):
     before: float
     after: float
     low: float
@@ -25,7 +25,7 @@ class Change(NamedTuple):
         return self.after - self.before
 
 
-def change_in_median(before: Runs, after: Runs) -> Change:
+def change_in_median(before: Runs, after: Runs) -> MedianChange:
     """An arm's value is the mean of its runs' medians.
 
     A moving-block bootstrap covers the noise within runs. With two runs or more in each arm, the interval is also
@@ -40,7 +40,7 @@ def change_in_median(before: Runs, after: Runs) -> Change:
         freedom = min(len(first) + len(second) - 2, len(_STUDENT_95))
         delta, reach = second.mean() - first.mean(), _STUDENT_95[freedom - 1] * error
         low, high = min(low, delta - reach), max(high, delta + reach)
-    return Change(float(first.mean()), float(second.mean()), float(low), float(high))
+    return MedianChange(float(first.mean()), float(second.mean()), float(low), float(high))
 
 
 def _resampled_medians(run: Sequence[float], rng: np.random.Generator) -> NDArray[np.float64]:

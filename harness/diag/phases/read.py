@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from harness.diag.files import rank_folders
 from harness.errors import UserError
-from harness.files import read_lines
+from harness.io.files import read_lines
+from harness.io.run_folder import DiagDir, RankDir, RunFolder, SweepFolder
 
 FORMAT_VERSION = 1
 
@@ -51,7 +51,7 @@ def read_log(path: Path) -> Log:
     """`path` is a log, a run's folder, or one rank's folder in it."""
     log = Log(path := path.expanduser())
     for file in _files(path):
-        _Reader(log).read(file, read_lines(file))
+        _LogParser(log).read(file, read_lines(file))
     if not log.keyed and not log.unkeyed:
         raise UserError(
             f"{path} holds no line like `step phase=NAME start_ns=N dur_ns=N` or `bind phase=NAME ...`. "
@@ -61,23 +61,23 @@ def read_log(path: Path) -> Log:
 
 
 def parse_lines(path: Path, lines: Iterable[str]) -> Log:
-    _Reader(log := Log(path)).read(path, lines)
+    _LogParser(log := Log(path)).read(path, lines)
     return log
 
 
 def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    folders = [path, *rank_folders(path).values(), *rank_folders(path / "diag").values()]
-    files = [folder / "phases.log" for folder in folders if (folder / "phases.log").is_file()]
+    ranks = [RankDir(path), *DiagDir(path).ranks().values(), *RunFolder(path).diag.ranks().values()]
+    files = [rank.phases for rank in ranks if rank.phases.is_file()]
     if not files:
-        jobs = sorted(path.glob("*/diag/rank0/phases.log"))
-        cure = f"Did you mean {jobs[0].parents[2]}?" if jobs else "Name a run that had diag.phases.enabled=true."
+        jobs = [job for job in SweepFolder(path).jobs() if job.diag.rank(0).phases.is_file()]
+        cure = f"Did you mean {jobs[0].path}?" if jobs else "Name a run that had diag.phases.enabled=true."
         raise UserError(f"{path} holds no diag/rank<N>/phases.log. {cure}")
     return files
 
 
-class _Reader:
+class _LogParser:
     def __init__(self, log: Log) -> None:
         self._log = log
         self._launch: set[tuple[int, int]] = set()  # the groups since the last stamp
@@ -96,7 +96,7 @@ class _Reader:
                     self._log.unreadable.append(f"{file}:{number}")
 
     def _stamp(self, file: Path, text: str, version: str | None) -> None:
-        if version not in (None, str(FORMAT_VERSION)) and file.name == "phases.log":
+        if version not in (None, str(FORMAT_VERSION)) and file == RankDir(file.parent).phases:
             raise UserError(f"{file} has format version {version}. Use the Lockstep that wrote it.")
         if text not in self._log.stamps:
             self._log.stamps.append(text)

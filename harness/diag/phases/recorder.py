@@ -3,7 +3,7 @@
 from collections import Counter, deque
 
 from harness.diag.clock import StepClock, StepTiming
-from harness.diag.diagnostic import Diagnostic, Post
+from harness.diag.diagnostic import Diagnostic, DiagnosticContext
 from harness.engine.observer import StepRecord
 
 FORMAT_VERSION = 1
@@ -13,8 +13,8 @@ _STEPS_PER_MEAN = 10
 class PhaseLog(Diagnostic):
     name = "The phase log"
 
-    def __init__(self, post: Post, clock: StepClock, stamp: str, autoload_line: str) -> None:
-        super().__init__(post)
+    def __init__(self, context: DiagnosticContext, clock: StepClock, stamp: str, autoload_line: str) -> None:
+        super().__init__(context)
         self._clock = clock
         self._header = [f"[stamp] {stamp} version={FORMAT_VERSION}", autoload_line]
         self._pending: deque[tuple[int, StepTiming]] = deque()
@@ -22,8 +22,8 @@ class PhaseLog(Diagnostic):
         self._counted = 0
 
     def start(self) -> None:
-        self.post.folder.mkdir(parents=True, exist_ok=True)
-        self._file = self.resources.enter_context((self.post.folder / "phases.log").open("a", encoding="utf-8"))
+        self.context.folder.path.mkdir(parents=True, exist_ok=True)
+        self._file = self.resources.enter_context(self.context.folder.phases.open("a", encoding="utf-8"))
         self._file.writelines(f"{' '.join(line.splitlines())}\n" for line in self._header)
         self._file.flush()
 
@@ -44,10 +44,10 @@ class PhaseLog(Diagnostic):
     def _write(self, *, wait: bool) -> None:
         while self._pending and (wait or self._pending[0][1].ready):
             step, timing = self._pending.popleft()
-            if step not in self.post.traced and step > self.post.done + 1:
+            if step not in self.context.traced and step > self.context.done + 1:
                 self._spent.update(timing.durations)
                 self._counted += 1
-            keys = f"rank={self.post.world.rank} step={step}{' traced=1' if step in self.post.traced else ''}"
+            keys = f"rank={self.context.world.rank} step={step}{' traced=1' if step in self.context.traced else ''}"
             self._file.writelines(
                 f"step phase={phase} start_ns={timing.start_ns(phase)} dur_ns={spent} {keys}\n"
                 for phase, spent in timing.durations.items()

@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import UserError
-from harness.files import read_document
-from harness.jsonl import read_records
+from harness.io.files import read_json_file, read_jsonl
+from harness.io.run_folder import RankDir
 
 FORMAT_VERSION = 1
-RECORDS, BREADCRUMB = "scope_stats.jsonl", "last_scope.json"
 
 
 @dataclass
@@ -46,7 +45,7 @@ class Scope:
 
 
 @dataclass
-class Sample:
+class StepSample:
     step: int
     root: Scope
     base: int  # live when the step began: weights, optimiser state, frozen models
@@ -68,7 +67,7 @@ class Sample:
 @dataclass(frozen=True)
 class Stats:
     header: dict[str, Any]
-    samples: list[Sample]
+    samples: list[StepSample]
     death: str | None  # in words
 
     @property
@@ -76,17 +75,17 @@ class Stats:
         return bool(self.header["death"] and self.header["death"]["out_of_memory"])
 
 
-def load(folder: Path) -> Stats:
-    header, *records = list(read_records(folder / RECORDS, FORMAT_VERSION)) or [{}]
+def load(folder: RankDir) -> Stats:
+    header, *records = list(read_jsonl(folder.scope_stats, FORMAT_VERSION)) or [{}]
     if "capacity" not in header:
-        raise UserError(f"{folder / RECORDS} lacks its header line. Restore it from a copy.")
+        raise UserError(f"{folder.scope_stats} lacks its header line. Restore it from a copy.")
     by_step: dict[int, list[dict[str, Any]]] = {}
     for record in records:
         if (record["phase"], record["depth"]) == ("begin", 0):
             by_step[record["step"]] = []  # a resume may sample a step again
         by_step[record["step"]].append(record)
     samples = [_sample(by_step[step]) for step in sorted(by_step)]
-    return Stats(header, samples, _death(header, samples, folder / BREADCRUMB))
+    return Stats(header, samples, _death(header, samples, folder.last_scope))
 
 
 def size(count: float) -> str:
@@ -94,11 +93,13 @@ def size(count: float) -> str:
     return f"{count / scale:.{2 if unit == 'GB' else 0 if unit == 'B' else 1}f} {unit}"
 
 
-def _sample(records: list[dict[str, Any]]) -> Sample:
+def _sample(records: list[dict[str, Any]]) -> StepSample:
     # Live from the start, but seen only later.
     found = next((record["found"] for record in reversed(records) if "found" in record), 0)
     previous = first = records[0]
-    sample = Sample(first["step"], Scope((first["name"],), first["site"], "scope"), first["live"] + found, [], [], [])
+    sample = StepSample(
+        first["step"], Scope((first["name"],), first["site"], "scope"), first["live"] + found, [], [], []
+    )
     opened: list[tuple[Scope, dict[str, Any]]] = []
 
     def close(end: dict[str, Any], peak: int) -> None:
@@ -135,14 +136,14 @@ def _child(parent: Scope, begin: dict[str, Any]) -> Scope:
     return parent.children.setdefault(name, Scope((*parent.path, name), begin["site"], begin["kind"]))
 
 
-def _death(header: dict[str, Any], samples: list[Sample], breadcrumb: Path) -> str | None:
+def _death(header: dict[str, Any], samples: list[StepSample], breadcrumb: Path) -> str | None:
     rank = header["rank"]
     if death := header["death"]:
         how = "ran out of memory" if death["out_of_memory"] else f"ended with {death['error']}"
         return f"Rank {rank} {how} at step {death['step']}, in {' > '.join(death['scope'])}."
     if not breadcrumb.exists() or not breadcrumb.stat().st_size:
         return None
-    crumb = read_document(breadcrumb, FORMAT_VERSION)
+    crumb = read_json_file(breadcrumb, FORMAT_VERSION)
     scope = next((each.left_open for each in samples if each.step == crumb["step"]), None) or crumb["scope"]
     return (
         f"Rank {rank} was last seen at step {crumb['step']}, in {' > '.join(scope) or 'no scope'}. "

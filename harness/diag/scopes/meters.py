@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, UntypedStorage
 
-from harness.diag.operators import Call, tensors_in
+from harness.diag.operators import OperatorCall, tensors_in
 
 _ADOPTS_NEW_DATA = "aten.lift_fresh.default"  # torch.tensor() allocates first, and shows us the result as an input
 
@@ -29,7 +29,7 @@ class Meter(Protocol):
 
     def measuring(self) -> AbstractContextManager[Any]: ...
 
-    def count(self, call: Call) -> None: ...
+    def count(self, call: OperatorCall) -> None: ...
 
     def read(self) -> Reading: ...
 
@@ -51,7 +51,7 @@ class AllocatorMeter:
         torch.accelerator.reset_peak_memory_stats(self._device)
         return nullcontext()
 
-    def count(self, call: Call) -> None:
+    def count(self, call: OperatorCall) -> None:
         """The allocator has."""
 
     def read(self) -> Reading:
@@ -94,7 +94,7 @@ class StorageMeter:
             del UntypedStorage.resize_  # its base class has the original
             self._held.clear()
 
-    def count(self, call: Call) -> None:
+    def count(self, call: OperatorCall) -> None:
         self._settle()
         if str(call.operator) != _ADOPTS_NEW_DATA:
             for storage in self._storages([call.args, list(call.kwargs.values())]):

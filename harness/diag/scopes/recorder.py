@@ -1,42 +1,47 @@
-"""scope-stats: time and memory by scope and module in the sampled steps, as `scope_stats.jsonl`."""
+"""scope-stats: records time and memory by scope and module in the sampled steps."""
 
 import json
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from typing import Any, TextIO
 
 from torch import nn
 
-from harness.diag.diagnostic import Post, StepTracer
-from harness.diag.operators import tapping
-from harness.diag.postmortem import Postmortem
-from harness.diag.scopes.analysis import BREADCRUMB, FORMAT_VERSION, RECORDS
-from harness.diag.scopes.meters import meter_for
-from harness.diag.scopes.sampler import Sampler
-from harness.diag.whereabouts import Whereabouts
-from harness.engine.findings import Findings
-from harness.engine.observer import StepRecord
-from harness.files import write_whole
+from harness.diag.diagnostic import DiagnosticContext, StepTracer
+from harness.diag.failure_locator import FailureLocator
+from harness.diag.operators import OperatorCall, OperatorRecorder, recording_operators
+from harness.diag.scope_tracker import Frame, ScopePath, ScopeTracker
+from harness.diag.scopes.analysis import FORMAT_VERSION
+from harness.diag.scopes.meters import Meter, meter_for
+from harness.engine.observer import Findings, StepRecord
+from harness.io.files import write_atomic
+from harness.io.run_folder import RankDir
 
 
 class ScopeStats(StepTracer):
     name, key = "scope-stats", "diag.scope_stats.steps"
 
     def __init__(
-        self, post: Post, steps: list[int], root: nn.Module, postmortem: Postmortem, publish: Callable[[Path], Findings]
+        self,
+        context: DiagnosticContext,
+        steps: list[int],
+        root: nn.Module,
+        locator: FailureLocator,
+        publish: Callable[[RankDir], Findings],
     ) -> None:
         """`publish` makes the page from the files in a rank's folder."""
-        super().__init__(post, steps)
-        self._root, self._postmortem, self._publish = root, postmortem, publish
-        self._path = post.folder / RECORDS
+        super().__init__(context, steps)
+        self._root, self._locator, self._publish = root, locator, publish
+        self._path = context.folder.scope_stats
         self._scopes: list[str] = []
         self._crumb_bytes = 0
 
     def start(self) -> None:
-        self.post.folder.mkdir(parents=True, exist_ok=True)
+        self.context.folder.path.mkdir(parents=True, exist_ok=True)
         self._write_header()
-        self._crumb = self.resources.enter_context((self.post.folder / BREADCRUMB).open("wb"))
+        self._crumb = self.resources.enter_context(self.context.folder.last_scope.open("wb"))
         super().start()
 
     def enter(self, name: str) -> None:
@@ -51,27 +56,27 @@ class ScopeStats(StepTracer):
 
     @contextmanager
     def tracing(self, step: int) -> Iterator[None]:
-        meter = meter_for(self.post.world.device)
+        meter = meter_for(self.context.world.device)
         with self._path.open("a", encoding="utf-8", buffering=1) as file, meter.measuring():
-            whereabouts = Whereabouts(self, self._root)
-            sampler = Sampler(step, meter, whereabouts, self._postmortem, file)
-            whereabouts.moved = sampler.move
-            sampler.move(whereabouts.now())
-            with whereabouts.following(), tapping(self, sampler):
+            tracker = ScopeTracker(self, self._root)
+            sampler = Sampler(step, meter, tracker, self._locator, file)
+            tracker.moved = sampler.move
+            sampler.move(tracker.now())
+            with tracker.following(), recording_operators(self, sampler):
                 yield
             sampler.move(())
 
     def observe(self, record: StepRecord) -> None:
         if record.step in self.steps:
-            findings = self._publish(self.post.folder)
+            findings = self._publish(self.context.folder)
             if record.step != max(self.steps):
                 findings.notes.clear()
             record.include(findings, "")
 
     def finish(self, error: BaseException | None) -> None:
-        (self.post.folder / BREADCRUMB).unlink(missing_ok=True)
+        self.context.folder.last_scope.unlink(missing_ok=True)
         self._write_header(fatal=error is not None)
-        self._publish(self.post.folder)
+        self._publish(self.context.folder)
 
     def why_nothing(self) -> str | None:
         return None if self._path.read_bytes().count(b"\n") > 1 else self.missed()
@@ -80,12 +85,58 @@ class ScopeStats(StepTracer):
         """The records of earlier launches stay, less a line that a kill cut short."""
         lines = self._path.read_text(encoding="utf-8").splitlines(keepends=True) if self._path.exists() else []
         records = [line for line in lines[1:] if line.endswith("\n")]
-        meter, world = meter_for(self.post.world.device), self.post.world
+        meter, world = meter_for(self.context.world.device), self.context.world
         header = {"version": FORMAT_VERSION, "rank": world.rank, "device": str(world.device), "source": meter.source}
-        header |= {"capacity": meter.capacity, "fatal": fatal, "death": self._postmortem.death if fatal else None}
-        write_whole(self._path, "".join([json.dumps(header), "\n", *records]))
+        header |= {"capacity": meter.capacity, "fatal": fatal, "death": self._locator.death if fatal else None}
+        write_atomic(self._path, "".join([json.dumps(header), "\n", *records]))
 
     def _leave_crumb(self) -> None:
         """The kernel kills a process that exhausts the host's memory, and no handler runs. This note outlives it."""
-        crumb = json.dumps({"version": FORMAT_VERSION, "step": self._postmortem.begun, "scope": self._scopes}).encode()
+        crumb = json.dumps({"version": FORMAT_VERSION, "step": self._locator.begun, "scope": self._scopes}).encode()
         self._crumb_bytes = os.pwrite(self._crumb.fileno(), crumb.ljust(self._crumb_bytes), 0)
+
+
+class Sampler(OperatorRecorder):
+    def __init__(self, step: int, meter: Meter, tracker: ScopeTracker, locator: FailureLocator, file: TextIO) -> None:
+        self._step, self._meter, self._tracker = step, meter, tracker
+        self._locator, self._file = locator, file
+        self._open: ScopePath = ()
+        self._peaks: list[int] = []  # of the open scopes
+        self._operators = 0
+        self._origin_ns = time.perf_counter_ns()
+
+    def before(self) -> None:
+        self.move(self._tracker.now())  # a backward pass changes module without telling anyone
+
+    def after(self, call: OperatorCall) -> None:
+        began = time.perf_counter_ns()
+        self._meter.count(call)
+        self._operators += 1
+        self._leave_out_time_since(began)
+
+    def failing(self, error: Exception) -> None:
+        self._locator.pinpoint(error, [frame.name for frame in self._open])
+
+    def move(self, place: ScopePath) -> None:
+        if place == self._open:
+            return
+        began = time.perf_counter_ns()
+        allocated, live, peak = self._meter.read()
+        self._peaks = [max(each, peak) for each in self._peaks]  # reading resets the meter's one peak
+        counters = {"t_ns": began - self._origin_ns, "ops": self._operators, "allocated": allocated, "live": live}
+        counters["high"] = peak  # since the previous move
+        while self._open != place[: len(self._open)]:
+            self._open, frame = self._open[:-1], self._open[-1]
+            self._write("end", frame, **counters, peak=self._peaks.pop(), found=self._meter.found)
+        for frame in place[len(self._open) :]:
+            self._write("begin", frame, **counters, site=frame.site, kind="module" if frame.is_module else "scope")
+            self._open = (*self._open, frame)
+            self._peaks.append(live)
+        self._leave_out_time_since(began)
+
+    def _leave_out_time_since(self, began_ns: int) -> None:
+        self._origin_ns += time.perf_counter_ns() - began_ns
+
+    def _write(self, phase: str, frame: Frame, **facts: Any) -> None:
+        record = {"phase": phase, "step": self._step, "depth": len(self._open), "name": frame.name, **facts}
+        self._file.write(json.dumps(record) + "\n")

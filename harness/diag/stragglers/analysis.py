@@ -50,7 +50,7 @@ class Suspect:
     share: float  # of a typical step
 
 
-def steps_to_convict(steps: int, ranks: int) -> int | None:
+def steps_for_significance(steps: int, ranks: int) -> int | None:
     """In how many steps a rank must trail for chance to be ruled out. None: the window is too short to tell."""
     needed, tail = None, 0.0
     for count in range(steps, -1, -1):
@@ -65,7 +65,7 @@ def steps_to_convict(steps: int, ranks: int) -> int | None:
 def find_suspects(window: Window, threshold: float) -> list[Suspect]:
     """`threshold` is the share of a typical step by which a rank must persistently trail."""
     ranks, steps = window.compute.shape
-    needed = steps_to_convict(steps, ranks)
+    needed = steps_for_significance(steps, ranks)
     if ranks == 1 or needed is None:
         return []
     typical_step = float(np.median(window.slowest_busy))

@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from harness.diag.clock import COMPUTE, StepClock, StepTiming
-from harness.diag.diagnostic import Diagnostic, Post
+from harness.diag.config import StragglerConfig
+from harness.diag.diagnostic import Diagnostic, DiagnosticContext
 from harness.diag.stragglers import timings
-from harness.diag.stragglers.config import StragglerConfig
 from harness.diag.stragglers.report import TIMES, alert, section_rows, verdict
-from harness.engine.findings import Table
-from harness.engine.observer import StepRecord
+from harness.engine.observer import StepRecord, TableRows
 
 _MOST_RANKS_WITH_CURVES = 32
 _LONGEST_HISTORY = 1000
@@ -31,29 +30,29 @@ class StragglerMonitor(Diagnostic):
 
     def __init__(
         self,
-        post: Post,
+        context: DiagnosticContext,
         config: StragglerConfig,
         clock: StepClock,
         hosts: Sequence[str],
         computing: Sequence[str] = COMPUTE,
     ) -> None:
-        super().__init__(post)
+        super().__init__(context)
         self.latest: dict[str, Any] | None = None  # on rank 0
         self._config, self._clock, self._computing = config, clock, computing
-        self._launch = timings.opening(post.done, hosts, config)
+        self._launch = timings.opening(context.done, hosts, config)
         self._detector = timings.detector_for(self._launch)
         self._window: list[tuple[StepTiming, float]] = []
         self._alerted: set[tuple[int, str]] = set()
-        self._history: Table = []
+        self._history: TableRows = []
 
     def start(self) -> None:
-        if self.post.world.is_main:
-            self._timings = self._open(self.post.diag / timings.TIMINGS)
-            self._reports = self._open(self.post.diag / timings.REPORTS)
+        if self.context.world.is_main:
+            self._timings = self._open(self.context.diag.timings)
+            self._reports = self._open(self.context.diag.stragglers)
             self._timings.write(timings.as_line(self._launch))
 
     def observe(self, record: StepRecord) -> None:
-        if record.step > self.post.done + self._config.warmup and record.step not in self.post.traced:
+        if record.step > self.context.done + self._config.warmup and record.step not in self.context.traced:
             self._window.append((self._clock.last, record.work))
 
     def exchanges_after(self, step: int) -> bool:
@@ -69,7 +68,7 @@ class StragglerMonitor(Diagnostic):
         return _Part([self._row(timing) for timing, _ in window], [work for _, work in window], medians)
 
     def receive(self, record: StepRecord, parts: list[Any]) -> None:
-        if not self.post.world.is_main:
+        if not self.context.world.is_main:
             return
         if None in parts:
             raise RuntimeError(f"rank {parts.index(None)} sent no timings")
@@ -90,14 +89,14 @@ class StragglerMonitor(Diagnostic):
     def why_nothing(self) -> str | None:
         if self.step < self._config.interval:
             return f"the run's {self.step} steps are fewer than diag.straggler.interval={self._config.interval}."
-        if self.latest and not self.latest["ranks"] and not self.post.done:
+        if self.latest and not self.latest["ranks"] and not self.context.done:
             return f"no step was timed after diag.straggler.warmup={self._config.warmup}. Lower it, or train longer."
         return None
 
     def _open(self, path: Path) -> TextIO:
         path.parent.mkdir(parents=True, exist_ok=True)
         file = self.resources.enter_context(path.open("a+", encoding="utf-8", buffering=1))
-        if self.post.done and not (written := path.read_bytes()).endswith(b"\n"):
+        if self.context.done and not (written := path.read_bytes()).endswith(b"\n"):
             file.truncate(written.rfind(b"\n") + 1)  # the line that a kill cut short
         return file
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from harness.diag.stragglers.analysis import Suspect, Window, find_suspects, steps_to_convict
-from harness.diag.stragglers.config import ScoreThresholds
+from harness.diag.config import ScoreThresholds
+from harness.diag.stragglers.analysis import Suspect, Window, find_suspects, steps_for_significance
 from harness.diag.stragglers.scores import Medians, Scorer, section_behind
 
 TIMES = ("data", "compute", "gc", "wait", "other")
@@ -45,7 +45,7 @@ class Detector:
         self._unjudged.append(rows)
         window = Window(*np.concatenate(self._unjudged, axis=1).transpose(2, 0, 1))
         ranks, steps = window.compute.shape
-        judged = steps_to_convict(steps, ranks) is not None
+        judged = steps_for_significance(steps, ranks) is not None
         suspects = find_suspects(window, self._threshold)
         confirmed = [suspect for suspect in suspects if (suspect.rank, suspect.cause) in self._previous]
         if judged:

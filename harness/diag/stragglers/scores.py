@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.diag.stragglers.config import ScoreThresholds
+from harness.diag.config import ScoreThresholds
 
 Medians = Mapping[str, Sequence[float | None]]  # section -> seconds per rank; None where a rank never ran it
 _Times = NDArray[np.float64]

@@ -11,14 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from harness.diag.stragglers.config import ScoreThresholds, StragglerConfig
+from harness.diag.config import ScoreThresholds, StragglerConfig
 from harness.diag.stragglers.report import TIMES, Detector
 from harness.errors import UserError
-from harness.files import write_whole
-from harness.jsonl import read_records
+from harness.io.files import read_jsonl, write_atomic
+from harness.io.run_folder import DiagDir
 
 FORMAT_VERSION = 1
-TIMINGS, REPORTS = "timings.jsonl", "stragglers.jsonl"
 
 
 def opening(start: int, hosts: Sequence[str], config: StragglerConfig) -> dict[str, Any]:
@@ -45,7 +44,7 @@ def as_line(record: dict[str, Any]) -> str:
 def replay(path: Path) -> list[dict[str, Any]]:
     reports: list[dict[str, Any]] = []
     detector = None
-    for record in read_records(path, FORMAT_VERSION):
+    for record in read_jsonl(path, FORMAT_VERSION):
         if "start" in record:  # a resume takes the later steps again
             detector = detector_for(record)
             reports = [report for report in reports if report["step"] <= record["start"]]
@@ -56,7 +55,7 @@ def replay(path: Path) -> list[dict[str, Any]]:
     return reports
 
 
-def rebuild_reports(diag: Path) -> Path:
+def rebuild_reports(diag: DiagDir) -> Path:
     """A file that is right already is left alone, as a running job may have it open."""
-    path, text = diag / REPORTS, "".join(map(as_line, replay(diag / TIMINGS)))
-    return path if path.is_file() and path.read_bytes() == text.encode() else write_whole(path, text)
+    path, text = diag.stragglers, "".join(map(as_line, replay(diag.timings)))
+    return path if path.is_file() and path.read_bytes() == text.encode() else write_atomic(path, text)

@@ -1,4 +1,4 @@
-"""The one anchor sampler. A method may change which positions are eligible, and nothing else."""
+"""Samples the anchors at which blocks start, and chooses a draft vocabulary, from the data's targets."""
 
 from collections.abc import Callable
 
@@ -11,6 +11,7 @@ from harness.engine.loss import Step
 from harness.errors import UserError
 
 Eligibility = Callable[[NDArray[np.bool_]], NDArray[np.bool_]]  # a document's loss mask -> its possible anchors
+_MOST_EXAMPLES = 200_000  # evenly spaced; more would hardly change the choice
 
 
 def adjacent_targets(targets: NDArray[np.bool_]) -> NDArray[np.bool_]:
@@ -34,3 +35,12 @@ def require_anchors(dataset: Dataset[TextExample], eligible: Eligibility, source
             f"{source} has no anchor: no training example has two target tokens in a row, so a draft has nothing "
             "to learn. `harness data` shows the targets; longer answers or a larger data.max_length give more."
         )
+
+
+def most_frequent_targets(dataset: Dataset[TextExample], vocab_size: int, count: int) -> NDArray[np.int64]:
+    """In increasing order. Ties, tokens never seen among them, go to the lower id: BPE's earlier merge."""
+    seen = np.zeros(vocab_size, np.int64)
+    for position in range(0, len(dataset), -(-len(dataset) // _MOST_EXAMPLES)):
+        (document,) = dataset[position].documents
+        np.add.at(seen, document.ids[document.targets], 1)
+    return np.sort(np.argsort(-seen, kind="stable")[:count])

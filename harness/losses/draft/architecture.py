@@ -1,15 +1,9 @@
 """The shape of a draft, and how it follows from its target's."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from harness.errors import UserError
-
-if TYPE_CHECKING:
-    from harness.losses.draft.config import DraftConfig
-    from harness.models.source import ModelSource
 
 
 @dataclass(frozen=True)
@@ -58,38 +52,6 @@ class Architecture:
     @property
     def proposals(self) -> int:
         return self.block_size - 1 + self.shift
-
-
-def describe_draft(settings: DraftConfig, source: ModelSource) -> Architecture:
-    """Widths are the target's. One without RoPE, GQA or a gated MLP, such as GPT-2, gets usual values."""
-    from harness.models.language_model import head_size
-
-    target = source.config
-    if (settings.draft_vocab_size or 0) >= target.vocab_size:
-        raise UserError(
-            f"loss.draft_vocab_size={settings.draft_vocab_size} is not below the target's {target.vocab_size} tokens. "
-            "Lower it, or set it to null for the whole vocabulary."
-        )
-    rope = getattr(target, "rope_parameters", None) or {}
-    return Architecture(
-        vocab_size=target.vocab_size,
-        hidden_size=target.hidden_size,
-        intermediate_size=getattr(target, "intermediate_size", None) or 4 * target.hidden_size,
-        num_layers=settings.num_layers,
-        num_heads=target.num_attention_heads,
-        num_kv_heads=getattr(target, "num_key_value_heads", None) or target.num_attention_heads,
-        head_dim=head_size(target),
-        rms_norm_eps=getattr(target, "rms_norm_eps", 1e-6),
-        rope_theta=float(rope.get("rope_theta", 10_000)),
-        max_positions=getattr(target, "max_position_embeddings", 32_768),
-        num_target_layers=target.num_hidden_layers,
-        target_layer_ids=choose_taps(settings.target_layer_ids, settings.num_layers, target.num_hidden_layers),
-        mask_token_id=choose_mask_token(settings.mask_token_id, source.tokenizer, target.vocab_size),
-        block_size=settings.block_size,
-        shift=settings.shift,
-        head=settings.head(),
-        draft_vocab_size=settings.draft_vocab_size,
-    )
 
 
 def choose_taps(requested: list[int] | None, draft_layers: int, target_layers: int) -> tuple[int, ...]:

@@ -1,20 +1,35 @@
-"""Settings of the block-parallel draft methods."""
+"""Config classes of the block-parallel draft methods."""
 
 from __future__ import annotations
 
+import shlex
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+from annotated_types import Interval
+
+from harness.config.fields import Count, NonNegative, Positive, PositiveInt, UnitInterval
+from harness.config.targets import register
 from harness.errors import UserError
-from harness.losses.config import LossConfig, Quality, Sizes, Workshop
-from harness.losses.draft.architecture import Architecture, GruHeadSpec, HeadSpec, MarkovHeadSpec, describe_draft
-from harness.schema import Count, NonNegative, Positive, PositiveInt, Range, Share
+from harness.losses.config import BuildContext, LossConfig, Panel, Quality, Sizes
+from harness.losses.draft.architecture import (
+    Architecture,
+    GruHeadSpec,
+    HeadSpec,
+    MarkovHeadSpec,
+    choose_mask_token,
+    choose_taps,
+)
+from harness.losses.draft.layouts import LAYOUTS
 
 if TYPE_CHECKING:
     from harness.data.config import DataConfig
     from harness.data.examples import Splits
-    from harness.engine.loss import AnyLoss
-    from harness.losses.draft.loss import DraftLoss
+    from harness.losses.draft.decoding.evaluation import DecodeEvaluation
+    from harness.losses.draft.loss import DraftLoss, Objective
+    from harness.losses.draft.model import DraftModel
+    from harness.losses.draft.target import Target
     from harness.models.source import ModelSource
 
 
@@ -32,10 +47,20 @@ class DraftConfig(LossConfig):
     chunk_size: PositiveInt | None
     warm_start: str | None
     decode_prompts: Count
-    decode_tokens: Annotated[int, Range(at_least=2)]
+    decode_tokens: Annotated[int, Interval(ge=2)]
 
     quality = Quality("eval/accepted_length", higher_is_better=True)
     demo_keys = ("train.steps", "loader.batch_size", "loss.num_layers", "loss.num_anchors")
+    may_change_on_resume = ("chunk_size", "attention", "feature_cache", "decode_prompts", "decode_tokens")
+    path_keys = ("warm_start",)
+    export_layouts = LAYOUTS
+    dashboard_title = "drafts"
+    panels = (
+        Panel("Accepted length, by real decoding", "eval/accepted_length"),
+        Panel("Accepted length, as training estimates it", "eval/tau_greedy"),
+        Panel("Accuracy by position in the block", r"eval/accuracy_position_\d+", "lines"),
+        Panel("Acceptance by position", "eval/acceptance", "table"),
+    )
 
     def __post_init__(self) -> None:
         ids = self.target_layer_ids
@@ -61,20 +86,20 @@ class DraftConfig(LossConfig):
     def head(self) -> HeadSpec:
         return None
 
+    def objective(self) -> Objective:
+        raise NotImplementedError
+
     def architecture(self, source: ModelSource) -> Architecture:
         from harness.losses.draft.warm_start import warm_architecture
 
-        shape = describe_draft(self, source)
+        shape = self._new_architecture(source)
         return shape if self.warm_start is None else warm_architecture(self.warm_start, shape, source)
 
-    def method(self) -> type[DraftLoss[Any]]:
-        raise NotImplementedError
-
     def sizes(self, source: ModelSource) -> Sizes:
-        from harness.losses.draft.files import hollow_draft
-        from harness.models.hollow import count_parameters, hollow_causal_lm
+        from harness.losses.draft.files import meta_draft
+        from harness.models.meta_init import count_parameters, meta_causal_lm
 
-        draft, target = hollow_draft(self.architecture(source)), hollow_causal_lm(source)
+        draft, target = meta_draft(self.architecture(source)), meta_causal_lm(source)
         return Sizes(trained=count_parameters(draft), frozen=count_parameters(target))
 
     def load_data(self, data: DataConfig, source: ModelSource) -> Splits[Any]:
@@ -82,7 +107,7 @@ class DraftConfig(LossConfig):
 
         self.architecture(source)  # refuses a bad layer, mask id or warm start before the data is tokenised
         splits = super().load_data(data, source)
-        require_anchors(splits.train, self.method().eligible, data.path or "The built-in data")
+        require_anchors(splits.train, self.objective().eligible, data.path or "The built-in data")
         return splits
 
     def idle_keys(self) -> dict[str, str]:
@@ -95,12 +120,81 @@ class DraftConfig(LossConfig):
             {"Serve it": f"harness export {run}{layout}"} if servable else {}
         )
 
-    def build(self, workshop: Workshop) -> AnyLoss:
-        from harness.losses.draft.build import build_draft_loss
+    def build(self, context: BuildContext) -> DraftLoss:
+        from harness.generation.cache import check_cacheable
+        from harness.losses.draft.decoding.evaluation import DecodeEvaluation
+        from harness.losses.draft.target import Target
+        from harness.losses.draft.warm_start import initial_draft
+        from harness.models.language_model import LanguageModel
 
-        return build_draft_loss(self, workshop)
+        source, device = context.source, context.world.device
+        if self.attention == "flex" and device.type != "cuda":
+            raise UserError(f"loss.attention=flex cannot train on {device.type}. Use loss.attention=sdpa.")
+        if self.decode_prompts:
+            check_cacheable(source.config, source.name, "Set loss.decode_prompts=0 to skip decoding.")
+        draft = initial_draft(self.architecture(source), self.warm_start, context.splits.train)
+        model = LanguageModel.load(source, context.dtype, device, packs=context.packs)
+        target = Target(model, draft.architecture.target_layer_ids, teaches=self.objective().needs_teacher)
+        if self.feature_cache and context.trains:
+            target.use_cache(context)
+        final_decode = DecodeEvaluation.on_held_out(context, model, self.decode_prompts, self.decode_tokens)
+        return self.loss_for(draft.to(device), target, final_decode)
+
+    def loss_for(self, draft: DraftModel, target: Target, final_decode: DecodeEvaluation | None = None) -> DraftLoss:
+        from harness.losses.draft.loss import DraftLoss
+
+        return DraftLoss(
+            draft,
+            target,
+            self.objective(),
+            num_anchors=self.num_anchors,
+            gamma=self.gamma,
+            attention=self.attention,
+            chunk_size=self.chunk_size,
+            head_lr_scale=self.head_lr_scale,
+            final_decode=final_decode,
+        )
+
+    def convert_export(self, saved: Path, layout: str, source: ModelSource, output: Path) -> str:
+        from harness.losses.draft.export import export_draft
+
+        command = shlex.join(export_draft(saved, layout, source, self.num_anchors, output))
+        use = "Evaluate it from DeepSpec's repository" if layout == "deepspec" else "Serve it"
+        return f"Wrote {output}. {use} with:\n\n  {command}"
+
+    def _new_architecture(self, source: ModelSource) -> Architecture:
+        """Widths are the target's. One without RoPE, GQA or a gated MLP, such as GPT-2, gets usual values."""
+        from harness.models.language_model import head_size
+
+        target = source.config
+        if (self.draft_vocab_size or 0) >= target.vocab_size:
+            raise UserError(
+                f"loss.draft_vocab_size={self.draft_vocab_size} is not below the target's {target.vocab_size} tokens. "
+                "Lower it, or set it to null for the whole vocabulary."
+            )
+        rope = getattr(target, "rope_parameters", None) or {}
+        return Architecture(
+            vocab_size=target.vocab_size,
+            hidden_size=target.hidden_size,
+            intermediate_size=getattr(target, "intermediate_size", None) or 4 * target.hidden_size,
+            num_layers=self.num_layers,
+            num_heads=target.num_attention_heads,
+            num_kv_heads=getattr(target, "num_key_value_heads", None) or target.num_attention_heads,
+            head_dim=head_size(target),
+            rms_norm_eps=getattr(target, "rms_norm_eps", 1e-6),
+            rope_theta=float(rope.get("rope_theta", 10_000)),
+            max_positions=getattr(target, "max_position_embeddings", 32_768),
+            num_target_layers=target.num_hidden_layers,
+            target_layer_ids=choose_taps(self.target_layer_ids, self.num_layers, target.num_hidden_layers),
+            mask_token_id=choose_mask_token(self.mask_token_id, source.tokenizer, target.vocab_size),
+            block_size=self.block_size,
+            shift=self.shift,
+            head=self.head(),
+            draft_vocab_size=self.draft_vocab_size,
+        )
 
 
+@register("dspark")
 @dataclass(frozen=True)
 class DSparkConfig(DraftConfig):
     loss_decay_gamma: NonNegative | None
@@ -123,12 +217,13 @@ class DSparkConfig(DraftConfig):
     def head(self) -> HeadSpec:
         return MarkovHeadSpec(self.markov_head_type, self.markov_rank, self.confidence_head_with_markov)
 
-    def method(self) -> type[DraftLoss[Any]]:
-        from harness.losses.draft.dspark import DSparkLoss
+    def objective(self) -> Objective:
+        from harness.losses.draft.objectives import DSparkObjective
 
-        return DSparkLoss
+        return DSparkObjective(self.ce_weight, self.l1_weight, self.confidence_weight)
 
 
+@register("domino")
 @dataclass(frozen=True)
 class DominoConfig(DraftConfig):
     shift_label: bool
@@ -136,8 +231,8 @@ class DominoConfig(DraftConfig):
     gru_hidden_dim: PositiveInt
     emb_dim: PositiveInt
     pure_draft_prefix_len: Count
-    lambda_base: Share
-    lambda_base_decay: Share
+    lambda_base: UnitInterval
+    lambda_base_decay: UnitInterval
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -159,28 +254,34 @@ class DominoConfig(DraftConfig):
         fade = {} if self.lambda_base else {"loss.lambda_base_decay": "loss.lambda_base is 0. Raise it"}
         return super().idle_keys() | fade
 
-    def method(self) -> type[DraftLoss[Any]]:
-        from harness.losses.draft.domino import DominoLoss
+    def convert_export(self, saved: Path, layout: str, source: ModelSource, output: Path) -> str:
+        caveat = "SGLang may not apply Domino's head. Compare its accepted length with that of `harness decode`."
+        return f"{super().convert_export(saved, layout, source, output)}\n\n{caveat}"
 
-        return DominoLoss
+    def objective(self) -> Objective:
+        from harness.losses.draft.objectives import DominoObjective
+
+        return DominoObjective(self.lambda_base, self.lambda_base_decay)
 
 
+@register("dflash")
 @dataclass(frozen=True)
 class DFlashConfig(DraftConfig):
     loss_decay_gamma: NonNegative | None
 
-    def method(self) -> type[DraftLoss[Any]]:
-        from harness.losses.draft.dflash import DFlashLoss
+    def objective(self) -> Objective:
+        from harness.losses.draft.objectives import DFlashObjective
 
-        return DFlashLoss
+        return DFlashObjective()
 
 
+@register("dpace")
 @dataclass(frozen=True)
 class DPaceConfig(DraftConfig):
-    dpace_alpha: Share
+    dpace_alpha: UnitInterval
     dpace_weighting: Literal["full", "cumulative", "continuation"]
 
-    def method(self) -> type[DraftLoss[Any]]:
-        from harness.losses.draft.dflash import DPaceLoss
+    def objective(self) -> Objective:
+        from harness.losses.draft.objectives import DPaceObjective
 
-        return DPaceLoss
+        return DPaceObjective(self.dpace_alpha, self.dpace_weighting)

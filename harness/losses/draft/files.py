@@ -38,7 +38,7 @@ def read_architecture(folder: Path) -> Architecture:
     path = folder / "config.json"
     try:
         shape = read_config(json.loads(path.read_text(encoding="utf-8")))
-        expected = {name: list(weight.shape) for name, weight in hollow_draft(shape).state_dict().items()}
+        expected = {name: list(weight.shape) for name, weight in meta_draft(shape).state_dict().items()}
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}. Name the folder of a draft or a run.") from error
     except KeyError as error:
@@ -66,7 +66,7 @@ def load_draft(folder: Path) -> DraftModel:
 
 def draft_from(architecture: Architecture, weights: Mapping[str, Tensor]) -> DraftModel:
     """It shares the memory of weights that are in float32."""
-    draft = hollow_draft(architecture)
+    draft = meta_draft(architecture)
     draft.load_state_dict(weights, assign=True)
     return draft.float()
 
@@ -85,7 +85,7 @@ def check_target(shape: Architecture, source: ModelSource, subject: str) -> None
             )
 
 
-def hollow_draft(architecture: Architecture) -> DraftModel:
+def meta_draft(architecture: Architecture) -> DraftModel:
     with torch.device("meta"):
         return DraftModel(architecture)
 

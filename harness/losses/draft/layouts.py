@@ -7,6 +7,8 @@ from harness.losses.draft.architecture import Architecture, GruHeadSpec, HeadSpe
 
 Json = dict[str, Any]
 
+LAYOUTS = ("sglang", "deepspec", "speculators")
+
 _BACKBONE_KEYS = {
     "vocab_size": "vocab_size",
     "hidden_size": "hidden_size",

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Generic, TypeVar
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -12,21 +12,18 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from harness.data.batch import TextBatch
-from harness.engine.findings import Findings
 from harness.engine.loss import Loss, Output, ParameterGroup, Prepared, Step
+from harness.engine.observer import Findings
 from harness.losses.draft.anchors import adjacent_targets, sample_anchors
 from harness.losses.draft.attention import attention_for
 from harness.losses.draft.blocks import Blocks, build_blocks
-from harness.losses.draft.config import DraftConfig
-from harness.losses.draft.decoding.decoder import Decoder
-from harness.losses.draft.decoding.trial import Trial
+from harness.losses.draft.decoding.decoder import SpeculativeDecoder
+from harness.losses.draft.decoding.evaluation import DecodeEvaluation
 from harness.losses.draft.files import draft_from, save_draft
 from harness.losses.draft.metrics import slot_mean
 from harness.losses.draft.model import DraftModel
 from harness.losses.draft.target import Features, Target
 from harness.losses.draft.vocabulary import VocabularyHead
-
-Settings = TypeVar("Settings", bound=DraftConfig)
 
 
 @dataclass(frozen=True)
@@ -37,30 +34,44 @@ class DraftInputs:
     step: Step
 
 
-class DraftLoss(Loss[TextBatch, DraftInputs], Generic[Settings]):
+class Objective:
+    """What differs between draft methods in training."""
+
     terms: ClassVar[tuple[str, ...]] = ("tokens",)
     stop_at_hole: ClassVar[bool] = False  # whether a non-target ends the supervision of its block
-    needs_teacher: ClassVar[bool] = False  # whether `objective` reads the target's last hidden state
+    needs_teacher: ClassVar[bool] = False  # whether it reads the target's last hidden state
     eligible = staticmethod(adjacent_targets)
-
-    def __init__(self, settings: Settings, draft: DraftModel, target: Target, trial: Trial | None = None) -> None:
-        super().__init__()
-        self.settings = settings
-        self.draft = draft
-        self.target = target
-        self.trial = trial
-        self.head = VocabularyHead(target.output_weight, draft.tokens, settings.chunk_size)
-        self._layer_weights = sum(parameter.numel() for parameter in draft.layers.parameters())
-
-    def objective(self, hidden: Tensor, inputs: DraftInputs, features: Features) -> Output:
-        """`hidden` is [blocks, block size, hidden]."""
-        raise NotImplementedError
 
     def denominator(self, batch: TextBatch, blocks: Blocks) -> float:
         return float(blocks.slots.weights.sum(dtype=torch.float64))
 
+    def __call__(self, loss: "DraftLoss", hidden: Tensor, inputs: DraftInputs, features: Features) -> Output:
+        """`hidden` is [blocks, block size, hidden]."""
+        raise NotImplementedError
+
+
+class DraftLoss(Loss[TextBatch, DraftInputs]):
+    def __init__(
+        self,
+        draft: DraftModel,
+        target: Target,
+        objective: Objective,
+        *,
+        num_anchors: int,
+        gamma: float | None,
+        attention: str,
+        chunk_size: int | None,
+        head_lr_scale: float,
+        final_decode: DecodeEvaluation | None,
+    ) -> None:
+        super().__init__()
+        self.draft, self.target, self.objective, self.final_decode = draft, target, objective, final_decode
+        self.num_anchors, self.gamma, self.attention, self.head_lr_scale = num_anchors, gamma, attention, head_lr_scale
+        self.head = VocabularyHead(target.output_weight, draft.tokens, chunk_size)
+        self._layer_weights = sum(parameter.numel() for parameter in draft.layers.parameters())
+
     def prepare_batch(self, batch: TextBatch, step: Step) -> Prepared[DraftInputs]:
-        anchors = sample_anchors(batch, step, self.settings.num_anchors, self.eligible)
+        anchors = sample_anchors(batch, step, self.num_anchors, self.objective.eligible)
         return self.prepare_anchored(batch, anchors, step)
 
     def prepare_anchored(
@@ -72,13 +83,13 @@ class DraftLoss(Loss[TextBatch, DraftInputs], Generic[Settings]):
             anchors,
             block_size=shape.block_size,
             shift=shape.shift,
-            stop_at_hole=self.stop_at_hole,
-            gamma=self.settings.gamma,
+            stop_at_hole=self.objective.stop_at_hole,
+            gamma=self.gamma,
         )
         draft_flops = self._draft_flops(blocks, sum(map(len, anchors)))
         return Prepared(
             DraftInputs(batch, blocks, [] if batch.is_filler else batch.index.tolist(), step),
-            denominators=dict.fromkeys(self.terms, self.denominator(batch, blocks)),
+            denominators=dict.fromkeys(self.objective.terms, self.objective.denominator(batch, blocks)),
             is_empty=len(blocks.slots.places) == 0,
             flops=draft_flops + self.target.forward_flops(batch),
             work=draft_flops + self.target.forward_flops(batch, with_padding=True),
@@ -86,14 +97,14 @@ class DraftLoss(Loss[TextBatch, DraftInputs], Generic[Settings]):
 
     def forward(self, inputs: DraftInputs) -> Output:
         features = self.target.features(inputs.batch, inputs.indices, training=inputs.step.training)
-        terms, metrics = self.objective(self.slot_states(inputs, features.taps), inputs, features)
+        terms, metrics = self.objective(self, self.slot_states(inputs, features.taps), inputs, features)
         if self.head.tokens is not None:
             metrics = {**metrics, "vocab_coverage": slot_mean(self.head.draft_ids(inputs.blocks.slots.labels) >= 0)}
         return Output(terms, metrics)
 
     def slot_states(self, inputs: DraftInputs, taps: Tensor) -> Tensor:
         ids, positions = inputs.batch.input_ids.flatten(), inputs.batch.position_ids.flatten()
-        anchors, attend = inputs.blocks.anchors, attention_for(self.settings.attention, inputs.blocks, positions)
+        anchors, attend = inputs.blocks.anchors, attention_for(self.attention, inputs.blocks, positions)
         return self.draft(taps, positions, ids[anchors], positions[anchors], self.target.embedding_weight, attend)
 
     def parameter_groups(self) -> list[ParameterGroup]:
@@ -101,7 +112,7 @@ class DraftLoss(Loss[TextBatch, DraftInputs], Generic[Settings]):
         matrices, vectors = super().parameter_groups()
 
         def faster(_: Step) -> float:
-            return self.settings.head_lr_scale
+            return self.head_lr_scale
 
         return [
             ParameterGroup([weight for weight in matrices.parameters if weight in backbone]),
@@ -118,20 +129,18 @@ class DraftLoss(Loss[TextBatch, DraftInputs], Generic[Settings]):
             layer.get_submodule("mlp").compile(dynamic=True)
 
     def conclude(self, weights: Mapping[str, Tensor], step: Step, evaluation: Mapping[str, float]) -> Findings:
-        if self.trial is None:
+        if self.final_decode is None:
             return Findings()
-        whole_draft = draft_from(self.draft.architecture, _of_draft(weights))  # our own may be sharded
-        return self.trial.run(Decoder(whole_draft, self.target.model), evaluation)
+        full_draft = draft_from(self.draft.architecture, _of_draft(weights))  # our own may be sharded
+        return self.final_decode.run(SpeculativeDecoder(full_draft, self.target.model), evaluation)
 
     def export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
-        save_draft(
-            folder, self.draft.architecture, _of_draft(weights), self.settings.num_anchors, self.target.model.name
-        )
+        save_draft(folder, self.draft.architecture, _of_draft(weights), self.num_anchors, self.target.model.name)
 
     def _draft_flops(self, blocks: Blocks, anchors: int) -> float:
         """The draft's layers, forward and backward, and the products with the frozen output matrix."""
         layers = 6 * self._layer_weights * anchors * self.draft.architecture.block_size
-        teacher = 2 * len(blocks.slots.sources) * self.target.output_weight.numel() * self.needs_teacher
+        teacher = 2 * len(blocks.slots.sources) * self.target.output_weight.numel() * self.objective.needs_teacher
         return layers + teacher + 4 * len(blocks.slots.places) * self.head.weight.numel()
 
 

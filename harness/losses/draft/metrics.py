@@ -1,11 +1,11 @@
-"""Training-time estimates of a draft's quality. They use the true previous tokens, so decoding does worse."""
+"""Training-time estimates of a draft's quality. They use the true previous tokens, so real decoding does worse."""
 
 import torch
 from torch import Tensor
 
 from harness.engine.loss import Ratio
 from harness.losses.draft.blocks import Blocks
-from harness.losses.softmax import Scores
+from harness.losses.softmax import RowScores
 
 
 def slot_mean(values: Tensor) -> Ratio:
@@ -20,19 +20,19 @@ def position_means(values: Tensor, blocks: Blocks) -> Ratio:
     return Ratio(blocks.spread(values).sum(dim=0), blocks.supervised.sum(dim=0))
 
 
-def accepted_length(acceptance: Tensor, blocks: Blocks) -> Ratio:
+def estimated_length(acceptance: Tensor, blocks: Blocks) -> Ratio:
     """Per block: the target's own token, plus each supervised slot's chance that it and all before it pass."""
     chances = torch.where(blocks.supervised, blocks.spread(acceptance), 1.0)
     live_blocks = blocks.supervised.any(dim=1).sum()
     return Ratio(live_blocks + (chances.cumprod(dim=1) * blocks.supervised).sum(), live_blocks)
 
 
-def token_metrics(scores: Scores, blocks: Blocks) -> dict[str, Ratio]:
+def token_metrics(scores: RowScores, blocks: Blocks) -> dict[str, Ratio]:
     correct = scores.guess == blocks.slots.labels
     return {
-        "ce": weighted_mean(scores.ce, blocks),
-        "ce_position": position_means(scores.ce, blocks),
+        "ce": weighted_mean(scores.loss, blocks),
+        "ce_position": position_means(scores.loss, blocks),
         "accuracy": slot_mean(correct),
         "accuracy_position": position_means(correct, blocks),
-        "tau_greedy": accepted_length(correct, blocks),
+        "tau_greedy": estimated_length(correct, blocks),
     }

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from harness.data.batch import TextBatch
 from harness.errors import UserError
-from harness.losses.config import Workshop
+from harness.losses.config import BuildContext
 from harness.losses.draft.feature_cache import FORMAT_VERSION, FeatureFile, reserve
 from harness.models.language_model import LanguageModel
 from harness.trace import scope
@@ -59,18 +59,18 @@ class Target:
         share = 1.0 if self._teaches else (self._layer_ids[-1] + 1) / self.model.config.num_hidden_layers
         return 0.0 if self._caches else share * self.model.forward_flops(batch, with_padding=with_padding)
 
-    def use_cache(self, workshop: Workshop) -> None:
-        identity = [workshop.source.revision, workshop.splits.fingerprint, self._layer_ids, self._teaches]
-        key = hashlib.sha256(json.dumps([*identity, str(workshop.dtype)]).encode()).hexdigest()[:32]
-        folder = workshop.cache_root / f"features-v{FORMAT_VERSION}" / key
+    def use_cache(self, context: BuildContext) -> None:
+        identity = [context.source.revision, context.splits.fingerprint, self._layer_ids, self._teaches]
+        key = hashlib.sha256(json.dumps([*identity, str(context.dtype)]).encode()).hexdigest()[:32]
+        folder = context.cache_root / f"features-v{FORMAT_VERSION}" / key
         width = (len(self._tapped) + self._teaches) * self.output_weight.shape[1]
         train, held_out = (
-            FeatureFile(folder / f"{name}.bin", dataset, width, workshop.dtype)
-            for name, dataset in (("train", workshop.splits.train), ("eval", workshop.splits.eval))
+            FeatureFile(folder / f"{name}.bin", dataset, width, context.dtype)
+            for name, dataset in (("train", context.splits.train), ("eval", context.splits.eval))
         )
-        if workshop.world.is_main:
+        if context.world.is_main:
             log.info("Feature cache: %.2f GB in %s", (train.size + held_out.size) / 1e9, folder, extra={"show": True})
-        workshop.world.meet("loading the target")
+        context.world.barrier("loading the target")
         reserve(folder, [train, held_out])
         self._caches = {True: train, False: held_out}
 

@@ -1,6 +1,6 @@
 """The vocabulary-sized part of the draft losses, with the gradient formed in the forward pass.
 
-With logits z = W h + B f, the draft's law q = softmax(z) and the teacher's p:
+With logits z = W h + B f, the draft's distribution q = softmax(z) and the teacher's p:
 
     CE = -log q[label]      dCE/dz = q - onehot(label)
     L1 = sum |q - p|        dL1/dz = q (s - <s, q>),  s = sign(q - p)
@@ -17,15 +17,15 @@ from torch import Tensor
 from harness.losses.chunks import (
     Buffers,
     add_product,
-    by_hand,
     chunk_rows,
     chunks,
+    manual_autograd,
     product_dtype,
     tiles,
     with_gradients,
 )
 from harness.losses.draft.blocks import Slots
-from harness.losses.softmax import Scores, argmax, softmax_
+from harness.losses.softmax import RowScores, argmax, softmax_
 
 
 class Correction(NamedTuple):
@@ -34,12 +34,6 @@ class Correction(NamedTuple):
     features: Tensor  # f: [slots, rank], or [sources, rank] if `per_source`
     weight: Tensor  # B: [draft vocabulary, rank]
     per_source: bool = False
-
-
-class TeacherScores(NamedTuple):
-    l1: Tensor
-    guess: Tensor
-    top_prob: Tensor
 
 
 class VocabularyHead:
@@ -61,26 +55,26 @@ class VocabularyHead:
         """-1 outside the draft's vocabulary."""
         return self._draft_ids[target_ids]
 
-    def slot_ce(self, hidden: Tensor, slots: Slots) -> tuple[Tensor, Scores]:
+    def slot_ce(self, hidden: Tensor, slots: Slots) -> tuple[Tensor, RowScores]:
         """Each slot's CE, to be weighted freely afterwards. `hidden` is [slots, hidden], here and below."""
-        work = _Pass(self, hidden, slots)
+        work = _ChunkedLogits(self, hidden, slots)
         scores, unweighted = work.new_scores(), torch.ones_like(slots.weights)
-        with by_hand(hidden):
+        with manual_autograd(hidden):
             for rows in work.chunks:
                 logits = work.base_logits(rows)
                 for tile in tiles(logits):
                     work.cross_entropy(logits[tile], _within(rows, tile), scores, unweighted)
                 work.push_hidden(rows, logits)
-        return work.attach(scores.ce), scores
+        return work.attach(scores.loss), scores
 
     def mixed_ce(
         self, hidden: Tensor, correction: Correction, slots: Slots, base_share: float
-    ) -> tuple[Tensor, Scores, Scores]:
+    ) -> tuple[Tensor, RowScores, RowScores]:
         """The weighted sum of (1 - base_share) CE(W h + B f) + base_share CE(W h), and the scores of each."""
-        work = _Pass(self, hidden, slots, correction)
+        work = _ChunkedLogits(self, hidden, slots, correction)
         final, base = work.new_scores(), work.new_scores()
         final_weights, base_weights = (1 - base_share) * slots.weights, base_share * slots.weights
-        with by_hand(hidden):
+        with manual_autograd(hidden):
             for rows in work.chunks:
                 logits, corrected = work.base_logits(rows), work.correction(rows)
                 for tile in tiles(logits):
@@ -89,28 +83,31 @@ class VocabularyHead:
                     logits[tile] += corrected[tile]
                 work.push_hidden(rows, logits)
                 work.push_correction(rows, corrected)
-        return work.attach((final_weights * final.ce + base_weights * base.ce).sum()), final, base
+        return work.attach((final_weights * final.loss + base_weights * base.loss).sum()), final, base
 
     def distil(
         self, hidden: Tensor, correction: Correction, teacher: Tensor, slots: Slots, ce_weight: float, l1_weight: float
-    ) -> tuple[Tensor, Scores, TeacherScores]:
-        """The weighted sum of CE and L1. `teacher` is the target's last hidden state, [sources, hidden]."""
-        work = _Pass(self, hidden, slots, correction, widest=self.target_weight)
-        scores, taught = work.new_scores(), TeacherScores(*work.new_scores())
+    ) -> tuple[Tensor, RowScores, RowScores]:
+        """The weighted sum of CE and L1, the draft's scores, and the teacher's, whose `loss` is the L1 distance.
+
+        `teacher` is the target's last hidden state, [sources, hidden].
+        """
+        work = _ChunkedLogits(self, hidden, slots, correction, widest=self.target_weight)
+        scores, teacher_scores = work.new_scores(), work.new_scores()
         ce_weights, l1_weights = ce_weight * slots.weights * work.covered, l1_weight * slots.weights
-        with by_hand(hidden):
+        with manual_autograd(hidden):
             for rows in work.chunks:
                 sources, source_of = slots.sources_of(rows)
-                laws = work.teacher_laws(teacher[sources], source_of, rows, taught)
+                probs = work.teacher_probs(teacher[sources], source_of, rows, teacher_scores)
                 logits = work.base_logits(rows)
                 feature_rows = sources if correction.per_source else rows
                 added = work.correction(feature_rows)
                 for tile in tiles(logits):
                     place, z = _within(rows, tile), logits[tile].float()
                     z += work.rows_of(added, source_of[tile], "added") if correction.per_source else added[tile]
-                    q, p = work.softmax(z, place, scores), work.rows_of(laws, source_of[tile], "law")
+                    q, p = work.softmax(z, place, scores), work.rows_of(probs, source_of[tile], "teacher_rows")
                     difference = torch.sub(q, p, out=p)
-                    taught.l1[place] += torch.abs(difference, out=work.buffers.like("distance", q)).sum(dim=1)
+                    teacher_scores.loss[place] += torch.abs(difference, out=work.buffers.like("distance", q)).sum(dim=1)
                     if work.wants_gradient:
                         ce_scale, l1_scale = ce_weights[place, None], l1_weights[place, None]
                         signed = difference.sign_().mul_(q)
@@ -121,10 +118,10 @@ class VocabularyHead:
                     work.push_hidden(rows, logits)
                     pooled = added.zero_().index_add_(0, source_of, logits) if correction.per_source else logits
                     work.push_correction(feature_rows, pooled)
-        return work.attach((ce_weights * scores.ce + l1_weights * taught.l1).sum()), scores, taught
+        return work.attach((ce_weights * scores.loss + l1_weights * teacher_scores.loss).sum()), scores, teacher_scores
 
 
-class _Pass:
+class _ChunkedLogits:
     """One call's operands in the dtype of the products, its reused buffers, and its gradients so far."""
 
     def __init__(
@@ -149,8 +146,8 @@ class _Pass:
         )
         self._gradients = [torch.zeros_like(part, dtype=torch.float32) for part in self._inputs if self.wants_gradient]
 
-    def new_scores(self) -> Scores:
-        return Scores.zeros(len(self._hidden), self._hidden.device)
+    def new_scores(self) -> RowScores:
+        return RowScores.zeros(len(self._hidden), self._hidden.device)
 
     def base_logits(self, rows: slice) -> Tensor:
         return self.buffers.product("base", self._hidden[rows], self._weight)
@@ -162,25 +159,25 @@ class _Pass:
     def rows_of(self, table: Tensor, rows: Tensor, name: str) -> Tensor:
         return torch.index_select(table, 0, rows, out=self.buffers.like(name, table[0].expand(len(rows), -1)))
 
-    def teacher_laws(self, teacher: Tensor, source_of: Tensor, rows: slice, scores: TeacherScores) -> Tensor:
+    def teacher_probs(self, teacher: Tensor, source_of: Tensor, rows: slice, scores: RowScores) -> Tensor:
         """[sources, draft vocabulary] in float32: once per position, however many slots share it."""
         weight = self._head.target_weight.to(self._weight.dtype)
-        laws = self.buffers.product("teacher", teacher.to(weight.dtype), weight).float()
-        guesses = argmax(torch.softmax(laws, dim=1, out=laws))
-        scores.guess[rows], scores.top_prob[rows] = guesses[source_of, 0], laws.gather(1, guesses)[source_of, 0]
+        probs = self.buffers.product("teacher", teacher.to(weight.dtype), weight).float()
+        guesses = argmax(torch.softmax(probs, dim=1, out=probs))
+        scores.guess[rows], scores.top_prob[rows] = guesses[source_of, 0], probs.gather(1, guesses)[source_of, 0]
         if self._head.tokens is None:
-            return laws
-        inside = laws.index_select(1, self._head.tokens)
-        scores.l1[rows] = (1 - inside.sum(dim=1))[source_of]  # where q is 0, |q - p| is p
+            return probs
+        inside = probs.index_select(1, self._head.tokens)
+        scores.loss[rows] = (1 - inside.sum(dim=1))[source_of]  # where q is 0, |q - p| is p
         return inside
 
-    def softmax(self, z: Tensor, place: slice, scores: Scores) -> Tensor:
+    def softmax(self, z: Tensor, place: slice, scores: RowScores) -> Tensor:
         """In place."""
         (ce, guess, top_prob), tokens = softmax_(z, self.labels[place]), self._head.tokens
-        scores.put(place, Scores(ce * self.covered[place], guess if tokens is None else tokens[guess], top_prob))
+        scores.put(place, RowScores(ce * self.covered[place], guess if tokens is None else tokens[guess], top_prob))
         return z
 
-    def cross_entropy(self, logits: Tensor, place: slice, scores: Scores, weights: Tensor) -> None:
+    def cross_entropy(self, logits: Tensor, place: slice, scores: RowScores, weights: Tensor) -> None:
         """Scores a tile, and overwrites it with the gradient of its weighted CE."""
         q = self.softmax(logits.float(), place, scores)
         if self.wants_gradient:

@@ -1,4 +1,4 @@
-"""Starting from a trained draft, ours or a peer's."""
+"""A draft's initial weights: new ones, or those of a trained draft in any layout."""
 
 import json
 import shlex
@@ -6,17 +6,32 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from harness.data.examples import Dataset, TextExample
 from harness.errors import UserError
+from harness.io.run_folder import RunFolder
+from harness.losses.draft.anchors import most_frequent_targets
 from harness.losses.draft.architecture import Architecture, GruHeadSpec, MarkovHeadSpec
-from harness.losses.draft.files import check_target, read_architecture
+from harness.losses.draft.files import check_target, read_architecture, read_weights
+from harness.losses.draft.model import DraftModel
 from harness.models.source import ModelSource
+
+
+def initial_draft(shape: Architecture, warm_start: str | None, train: Dataset[TextExample]) -> DraftModel:
+    draft = DraftModel(shape)
+    if warm_start is not None:
+        draft.load_state_dict(read_weights(draft_folder(warm_start)))  # with its vocabulary
+    elif shape.draft_vocab_size is not None:
+        draft.choose_tokens(torch.from_numpy(most_frequent_targets(train, shape.vocab_size, shape.draft_vocab_size)))
+    return draft
 
 
 def draft_folder(path: str) -> Path:
     folder = Path(path).expanduser()
     if not folder.is_dir():
         raise UserError(f"loss.warm_start={path} is not a folder. Name a run, or a draft that you have downloaded.")
-    return folder / "export" if (folder / "run.json").is_file() else folder
+    return run.export if (run := RunFolder(folder)).is_run else folder
 
 
 def warm_architecture(path: str, configured: Architecture, source: ModelSource) -> Architecture:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from harness.engine.findings import Table
+from harness.engine.observer import TableRows
 from harness.engine.optim import cosine
 from harness.losses.chunks import chunks
-from harness.losses.ibot.config import ProbeConfig
+from harness.losses.ibot.hyperparameters import ProbeConfig
 from harness.trace import progress
 
 PROBE_BLOCKS = 4
@@ -34,8 +34,8 @@ def knn_hits(bank: Labelled, queries: Labelled, classes: int, neighbours: Sequen
         similarity, nearest = (asked[rows] @ known.T).topk(min(max(neighbours), len(known)))
         weights, labels = (similarity / temperature).softmax(1), bank.labels[nearest]
         for place, k in enumerate(neighbours):
-            votes = known.new_zeros(len(weights), classes).scatter_add_(1, labels[:, :k], weights[:, :k])
-            hits[place] += (votes.argmax(1) == queries.labels[rows]).sum()
+            requests = known.new_zeros(len(weights), classes).scatter_add_(1, labels[:, :k], weights[:, :k])
+            hits[place] += (requests.argmax(1) == queries.labels[rows]).sum()
     return hits
 
 
@@ -46,7 +46,7 @@ def linear_probe(
     classes: int,
     config: ProbeConfig,
     rng: np.random.Generator,
-) -> tuple[float, Table]:
+) -> tuple[float, TableRows]:
     """The accuracy on the queries of the probe that does best on a part of the bank, and a row for every probe.
 
     Features are [images, blocks + 1, width]: the CLS tokens of the last blocks, then the mean patch token.
@@ -55,7 +55,7 @@ def linear_probe(
     order = rng.permutation(len(bank.labels))
     choosing, teaching = np.split(order, [max(1, round(_CHOOSING_SHARE * len(order)))])
     blocks, device = bank.features.shape[1] - 1, bank.features.device
-    lessons = Labelled(torch.cat([bank.features, *views]), bank.labels.repeat(1 + len(views)))
+    train = Labelled(torch.cat([bank.features, *views]), bank.labels.repeat(1 + len(views)))
     shape = (config.steps, config.batch_size)
     batches = torch.from_numpy(rng.choice(teaching, shape) + len(order) * rng.integers(1 + len(views), size=shape))
     rates = torch.tensor(_RATES, device=device) * config.batch_size / 256
@@ -64,8 +64,8 @@ def linear_probe(
     for used in sorted({1, blocks}):
         for with_patches in (False, True):
             columns = slice(blocks - used, blocks + with_patches)
-            probes = _Probes(lessons.features[:, columns], classes, rates)
-            probes.fit(Labelled(lessons.features[:, columns], lessons.labels), batches.to(device))
+            probes = _Probes(train.features[:, columns], classes, rates)
+            probes.fit(Labelled(train.features[:, columns], train.labels), batches.to(device))
             chosen_on = probes.accuracy(Labelled(bank.features[choosing, columns], bank.labels[choosing]))
             scores += probes.accuracy(Labelled(queries.features[:, columns], queries.labels))
             rows += [
@@ -83,11 +83,11 @@ class _Probes:
         self._weights = like.new_zeros(like[0].numel() + 1, len(rates) * classes)
         self._rates, self._classes = rates.repeat_interleave(classes), classes
 
-    def fit(self, lessons: Labelled, batches: Tensor) -> None:
+    def fit(self, train: Labelled, batches: Tensor) -> None:
         velocity = torch.zeros_like(self._weights)
         for step, batch in enumerate(batches):
-            inputs = self._inputs(lessons.features[batch])
-            errors = self._logits(inputs).softmax(2) - functional.one_hot(lessons.labels[batch], self._classes)[:, None]
+            inputs = self._inputs(train.features[batch])
+            errors = self._logits(inputs).softmax(2) - functional.one_hot(train.labels[batch], self._classes)[:, None]
             velocity.addmm_(inputs.T, errors.flatten(1), beta=_MOMENTUM, alpha=1 / len(batch))
             self._weights.addcmul_(velocity, self._rates, value=-cosine(1, 0, step / len(batches)))
             if step % 100 == 0 or step + 1 == len(batches):

@@ -11,20 +11,20 @@ from harness.data.images.dataset import ImageDataset, ImageSplits
 from harness.data.images.multicrop import MultiCropCollator
 from harness.data.loader_config import LoaderConfig
 from harness.data.randomness import StepDraws, keyed_rng
-from harness.data.text.split import sample
-from harness.engine.findings import Findings
+from harness.data.split import sample
+from harness.distributed.world import World
+from harness.engine.config import in_steps
 from harness.engine.loss import Step
-from harness.engine.optim_config import in_steps
+from harness.engine.observer import Findings
 from harness.losses.chunks import chunks
 from harness.losses.ibot.classifiers import PROBE_BLOCKS, Labelled, knn_hits, linear_probe
-from harness.losses.ibot.config import IbotConfig
+from harness.losses.ibot.hyperparameters import IbotHyperparameters
 from harness.losses.ibot.monitors import collapse_warnings, effective_rank, target_monitors
 from harness.losses.ibot.network import Network
 from harness.losses.ibot.pictures import crop_sheet, pca_sheet
 from harness.losses.ibot.schedules import teacher_temperature
-from harness.losses.ibot.targets import Balancer
+from harness.losses.ibot.targets import TargetNormalizer
 from harness.trace import progress
-from harness.world import World
 
 _PICTURED_IMAGES = 8
 _MONITORED_PATCHES = 4  # of each image
@@ -33,12 +33,14 @@ _GRACE = 0.1  # of the run: a new network looks collapsed
 
 @dataclass(frozen=True)
 class Evaluation:
-    config: IbotConfig
+    config: IbotHyperparameters
     splits: ImageSplits
     collator: MultiCropCollator
     loader: LoaderConfig
 
-    def run(self, teacher: Network, cls_balancer: Balancer, patch_balancer: Balancer, step: Step) -> Findings:
+    def run(
+        self, teacher: Network, cls_balancer: TargetNormalizer, patch_balancer: TargetNormalizer, step: Step
+    ) -> Findings:
         findings = self._monitor(teacher, {"cls": cls_balancer, "patch": patch_balancer}, step)
         if self.splits.queries:
             findings.include(self._classify(teacher, step), "")
@@ -46,7 +48,7 @@ class Evaluation:
             findings.include(self._picture(teacher, step), "")
         return findings
 
-    def _monitor(self, teacher: Network, balancers: dict[str, Balancer], step: Step) -> Findings:
+    def _monitor(self, teacher: Network, balancers: dict[str, TargetNormalizer], step: Step) -> Findings:
         """On a fixed sample of training images, which every rank then holds whole."""
         patches = self.collator.geometry.grid**2
         picked = np.sort(keyed_rng(0, "monitored patches").permutation(patches)[:_MONITORED_PATCHES]).tolist()
@@ -59,10 +61,10 @@ class Evaluation:
         tokens = self._features(images, describe, step.world, self.collator)[0].features
         if not len(tokens):
             return Findings()
-        answer = teacher.score(torch.cat([tokens[:, 0], tokens[:, 1:].flatten(0, 1)]), len(tokens))
-        numbers = {"effective_rank": effective_rank(answer.cls_tokens)}
+        output = teacher.score(torch.cat([tokens[:, 0], tokens[:, 1:].flatten(0, 1)]), len(tokens))
+        numbers = {"effective_rank": effective_rank(output.cls_tokens)}
         temperature, alone = teacher_temperature(self.config.teacher, step), World(device=step.world.device)
-        for kind, scores in (("cls", answer.cls), ("patch", answer.patches)):
+        for kind, scores in (("cls", output.cls), ("patch", output.patches)):
             targets = balancers[kind]([scores.features], scores.prototypes, temperature, alone)[0]
             numbers |= {f"{kind}_{name}": value for name, value in target_monitors(scores, targets).items()}
         judged = step.number > in_steps(_GRACE, step.total)
@@ -81,7 +83,7 @@ class Evaluation:
         queries, _ = self._features(self.splits.queries, describe, world, self.collator)
         if len(bank.labels) < 2 or not len(queries.labels):
             return Findings(notes=["Too few labelled images could be read for k-NN."])
-        own = slice(world.rank, None, world.size)
+        own = slice(world.dp_rank, None, world.dp_size)
         voters, asked = (
             Labelled(bank.features[:, -2], bank.labels),
             Labelled(queries.features[own, -2], queries.labels[own]),
@@ -110,8 +112,8 @@ class Evaluation:
         blank = torch.zeros(1, geometry.channels, geometry.global_side, geometry.global_side, device=world.device)
         features = blank.new_zeros(len(images), *describe(blank).shape[1:])
         read = torch.zeros(len(images), dtype=torch.int32)
-        own = torch.arange(len(images))[world.rank :: world.size]
-        per_pass = self.loader.micro_batch_size or -(-(self.loader.batch_size or 1) // world.size)
+        own = torch.arange(len(images))[world.dp_rank :: world.dp_size]
+        per_pass = self.loader.micro_batch_size or -(-(self.loader.batch_size or 1) // world.dp_size)
         for rows in chunks(len(own), 2 * per_pass):  # as many crops as the teacher reads at once in training
             readable, crops = collator.plain_views([images[position] for position in own[rows].tolist()])
             if len(crops):

@@ -10,79 +10,83 @@ import torch
 from torch import Tensor, nn
 
 from harness.data.images.multicrop import CropBatch
-from harness.engine.device import move
-from harness.engine.findings import Findings
+from harness.distributed.device import move
+from harness.distributed.tensors import full_tensor, local_part
 from harness.engine.loss import Loss, Output, ParameterGroup, Prepared, Ratio, Step
-from harness.engine.weights import local_part, whole
+from harness.engine.observer import Findings
 from harness.losses.ibot import schedules, terms
-from harness.losses.ibot.census import Census
-from harness.losses.ibot.config import IbotConfig
 from harness.losses.ibot.evaluation import Evaluation
+from harness.losses.ibot.global_batch import GlobalBatchInfo
+from harness.losses.ibot.hyperparameters import IbotHyperparameters
 from harness.losses.ibot.network import Network, Views
-from harness.losses.ibot.targets import Targets, balancer
+from harness.losses.ibot.targets import TeacherTargets, make_normalizer
 from harness.models.vision import save_vit
 from harness.trace import scope
 
 
 @dataclass(frozen=True)
-class Lesson:
+class IbotInputs:
     """One micro-batch, as the student meets it."""
 
     views: Views
-    cls_targets: Targets
-    patch_targets: Targets
+    cls_targets: TeacherTargets
+    patch_targets: TeacherTargets
     patch_weights: Tensor
     denominators: dict[str, float]
-    census: Census
+    global_batch: GlobalBatchInfo
     places: Tensor  # of its images in the census
     koleo: terms.Koleo | None  # known beforehand only when accumulating
 
 
-class IbotLoss(Loss[CropBatch, Lesson]):
-    def __init__(self, config: IbotConfig, student: Network, evaluation: Evaluation) -> None:
+class IbotLoss(Loss[CropBatch, IbotInputs]):
+    def __init__(self, config: IbotHyperparameters, student: Network, evaluation: Evaluation) -> None:
         super().__init__()
         self.config, self._evaluation = config, evaluation
         self.student, self.teacher = student, copy.deepcopy(student).requires_grad_(False)
-        self.cls_balancer, self.patch_balancer = balancer(config), balancer(config)
-        self._hollow = [_without_weights(self.teacher)]  # in a list, to stay out of the module tree
+        self.cls_balancer, self.patch_balancer = make_normalizer(config), make_normalizer(config)
+        self._meta_teacher = [_without_weights(self.teacher)]  # in a list, to stay out of the module tree
         self._patch = student.backbone.config.patch_size
         for block in student.backbone.blocks:
             block.checkpointed = config.activation_checkpointing
 
-    def prepare(self, batches: Sequence[CropBatch], step: Step) -> list[Prepared[Lesson]]:
+    def prepare(self, batches: Sequence[CropBatch], step: Step) -> list[Prepared[IbotInputs]]:
         self.cls_balancer.before_step()
         self.patch_balancer.before_step()
-        census = Census.take(batches, step.world)
+        global_batch = GlobalBatchInfo.take(batches, step.world)
         seen = [Views.of(batch, self._patch, masked=False, local=False, patches=True) for batch in batches]
         kept = [self._kept_branches(batch, step) for batch in batches]
         with scope("teacher"):
-            cls_targets, patch_targets = self._targets(seen, census, step)
-        koleo = self._koleo_ahead(batches, kept, census) if census.accumulates and self._has_koleo(census) else None
+            cls_targets, patch_targets = self._targets(seen, global_batch, step)
+        koleo = (
+            self._koleo_ahead(batches, kept, global_batch)
+            if global_batch.accumulates and self._has_koleo(global_batch)
+            else None
+        )
 
         prepared = []
         for number, batch in enumerate(batches):
-            images, places = len(batch.shown), census.places(batch)
+            images, places = len(batch.shown), global_batch.places(batch)
             views = Views.of(batch, self._patch, masked=True, local=True, patches=True, kept=kept[number])
             denominators: dict[str, float] = {
                 "dino": images * (2 + 2 * len(batch.local_crops)),
                 "ibot": 2 * images,
-                "koleo": images * self._has_koleo(census),
+                "koleo": images * self._has_koleo(global_batch),
             }
             weights = terms.patch_weights(batch.masks.flatten(0, 1))
             own_koleo = koleo.of(places) if koleo else None
             targets = cls_targets[number], patch_targets[number]
-            lesson = Lesson(views, *targets, weights, denominators, census, places, own_koleo)
-            flops = 3 * self._hollow[0].forward_flops(views) + self._hollow[0].forward_flops(seen[number])
-            prepared.append(Prepared(lesson, denominators, flops=flops if images else 0.0))
+            inputs = IbotInputs(views, *targets, weights, denominators, global_batch, places, own_koleo)
+            flops = 3 * self._meta_teacher[0].forward_flops(views) + self._meta_teacher[0].forward_flops(seen[number])
+            prepared.append(Prepared(inputs, denominators, flops=flops if images else 0.0))
         return prepared
 
-    def forward(self, inputs: Lesson) -> Output:
+    def forward(self, inputs: IbotInputs) -> Output:
         config, denominators, images = self.config, inputs.denominators, len(inputs.places)
         temperature, chunk_size = config.student_temperature, config.chunk_size
-        answer, cls_targets = self.student(inputs.views), inputs.cls_targets[:]
-        dino = terms.dino(answer.cls, cls_targets, temperature, chunk_size)
-        ibot = terms.ibot(answer.patches, inputs.patch_targets, inputs.patch_weights, temperature, chunk_size)
-        koleo = self._koleo(answer.cls_tokens[: 2 * images].unflatten(0, (2, images)), inputs)
+        output, cls_targets = self.student(inputs.views), inputs.cls_targets[:]
+        dino = terms.dino(output.cls, cls_targets, temperature, chunk_size)
+        ibot = terms.ibot(output.patches, inputs.patch_targets, inputs.patch_weights, temperature, chunk_size)
+        koleo = self._koleo(output.cls_tokens[: 2 * images].unflatten(0, (2, images)), inputs)
         return Output(
             terms={
                 "dino": config.dino_weight * dino.total,
@@ -98,40 +102,46 @@ class IbotLoss(Loss[CropBatch, Lesson]):
             },
         )
 
-    def _targets(self, seen: list[Views], census: Census, step: Step) -> tuple[Sequence[Targets], Sequence[Targets]]:
+    def _targets(
+        self, seen: list[Views], global_batch: GlobalBatchInfo, step: Step
+    ) -> tuple[Sequence[TeacherTargets], Sequence[TeacherTargets]]:
         """Of the teacher's pass only the bottleneck features are kept."""
         cls, patches = [], []
         for views in seen:
-            answer = self.teacher(move(views, step.world.device))
-            cls.append(answer.cls.features)
-            patches.append(answer.patches.features)
+            output = self.teacher(move(views, step.world.device))
+            cls.append(output.cls.features)
+            patches.append(output.patches.features)
         temperature, world = schedules.teacher_temperature(self.config.teacher, step), step.world
         cls_targets, patch_targets = (
-            [Targets.none(scores.prototypes)] * len(seen) for scores in (answer.cls, answer.patches)
+            [TeacherTargets.none(scores.prototypes)] * len(seen) for scores in (output.cls, output.patches)
         )
-        if len(census.images):
-            cls_targets = self.cls_balancer(cls, answer.cls.prototypes, temperature, world)
-        if census.has_masks:
-            patch_targets = self.patch_balancer(patches, answer.patches.prototypes, temperature, world)
+        if len(global_batch.images):
+            cls_targets = self.cls_balancer(cls, output.cls.prototypes, temperature, world)
+        if global_batch.has_masks:
+            patch_targets = self.patch_balancer(patches, output.patches.prototypes, temperature, world)
         return cls_targets, patch_targets
 
-    def _has_koleo(self, census: Census) -> bool:
-        return self.config.koleo_weight > 0 and len(census.images) > 1
+    def _has_koleo(self, global_batch: GlobalBatchInfo) -> bool:
+        return self.config.koleo_weight > 0 and len(global_batch.images) > 1
 
-    def _koleo_ahead(self, batches: Sequence[CropBatch], kept: list[Tensor | None], census: Census) -> terms.Koleo:
+    def _koleo_ahead(
+        self, batches: Sequence[CropBatch], kept: list[Tensor | None], global_batch: GlobalBatchInfo
+    ) -> terms.Koleo:
         """An image's neighbour may come in a later micro-batch, so the student first reads all global crops."""
         tokens = []
         for batch, branches in zip(batches, kept, strict=True):
             views = Views.of(batch, self._patch, masked=True, local=False, patches=False, kept=branches)
-            tokens.append(self.student(move(views, census.world.device)).cls_tokens.unflatten(0, (2, len(batch.shown))))
-        places = torch.cat([census.places(batch) for batch in batches])
-        return terms.Koleo.at(census.pool(torch.cat(tokens, dim=1), places))
+            tokens.append(
+                self.student(move(views, global_batch.world.device)).cls_tokens.unflatten(0, (2, len(batch.shown)))
+            )
+        places = torch.cat([global_batch.places(batch) for batch in batches])
+        return terms.Koleo.at(global_batch.pool(torch.cat(tokens, dim=1), places))
 
-    def _koleo(self, tokens: Tensor, lesson: Lesson) -> Tensor:
-        if not self._has_koleo(lesson.census):
+    def _koleo(self, tokens: Tensor, inputs: IbotInputs) -> Tensor:
+        if not self._has_koleo(inputs.global_batch):
             return tokens.new_zeros((), dtype=torch.float32)
         # Unless some rank accumulates, all run this forward pass exactly once, and so may meet in it.
-        koleo = lesson.koleo or terms.Koleo.at(lesson.census.pool(tokens, lesson.places)).of(lesson.places)
+        koleo = inputs.koleo or terms.Koleo.at(inputs.global_batch.pool(tokens, inputs.places)).of(inputs.places)
         return koleo.tied_to(tokens.float())
 
     def _kept_branches(self, batch: CropBatch, step: Step) -> Tensor | None:
@@ -152,8 +162,10 @@ class IbotLoss(Loss[CropBatch, Lesson]):
 
     def evaluate(self, step: Step) -> Findings:
         """On a whole copy of the teacher, so that ranks may read different numbers of images even under FSDP."""
-        teacher = copy.deepcopy(self._hollow[0])
-        teacher.load_state_dict({name: whole(part) for name, part in self.teacher.state_dict().items()}, assign=True)
+        teacher = copy.deepcopy(self._meta_teacher[0])
+        teacher.load_state_dict(
+            {name: full_tensor(part) for name, part in self.teacher.state_dict().items()}, assign=True
+        )
         return self._evaluation.run(teacher, self.cls_balancer, self.patch_balancer, step)
 
     def export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
@@ -176,5 +188,5 @@ class IbotLoss(Loss[CropBatch, Lesson]):
 
 
 def _without_weights(network: Network) -> Network:
-    hollow = {id(weight): nn.Parameter(weight.to("meta"), requires_grad=False) for weight in network.parameters()}
-    return copy.deepcopy(network, hollow)
+    on_meta = {id(weight): nn.Parameter(weight.to("meta"), requires_grad=False) for weight in network.parameters()}
+    return copy.deepcopy(network, on_meta)

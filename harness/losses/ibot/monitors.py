@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from harness.losses.chunks import chunks
-from harness.losses.ibot.targets import Targets
-from harness.losses.ibot.terms import Scores
+from harness.losses.ibot.targets import TeacherTargets
+from harness.losses.ibot.terms import FactoredLogits
 
 _ROWS = 128
 _NEARLY_NONE = 0.02  # of the largest entropy, ln(prototypes)
@@ -17,7 +17,7 @@ _LOWEST_RANK = 2.0
 _FEWEST_IMAGES = 16  # below this a low rank, or one prototype, may be the data's
 
 
-def target_monitors(scores: Scores, targets: Targets) -> dict[str, float]:
+def target_monitors(scores: FactoredLogits, targets: TeacherTargets) -> dict[str, float]:
     """In nats. `information` is what a target says about its image: 0 if all targets are alike."""
     count, entropy = len(scores.features), scores.features.new_zeros(())
     mean, largest = scores.features.new_zeros(len(scores.prototypes)), torch.zeros_like(entropy)

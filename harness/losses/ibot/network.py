@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from harness.data.images.multicrop import CropBatch
-from harness.losses.ibot.config import HeadConfig
-from harness.losses.ibot.terms import Scores
+from harness.losses.ibot.hyperparameters import HeadConfig
+from harness.losses.ibot.terms import FactoredLogits
 from harness.models.backbone import Backbone
 
 
@@ -42,10 +42,10 @@ class Views:
         )
 
 
-class Answer(NamedTuple):
+class NetworkOutput(NamedTuple):
     cls_tokens: Tensor  # [crops, width], before the head
-    cls: Scores
-    patches: Scores
+    cls: FactoredLogits
+    patches: FactoredLogits
 
 
 class Head(nn.Module):
@@ -65,11 +65,11 @@ class Head(nn.Module):
         self.direction = nn.Parameter(torch.empty(prototypes, bottleneck).uniform_(-bound, bound))
         self.gain = nn.Parameter(torch.ones(prototypes, 1))
 
-    def forward(self, tokens: Tensor) -> Scores:
+    def forward(self, tokens: Tensor) -> FactoredLogits:
         """In float32, whatever autocast does to the MLP."""
         features = self.fc3(functional.gelu(self.fc2(functional.gelu(self.fc1(tokens)))))
         prototypes = self.direction * (self.gain / torch.linalg.vector_norm(self.direction, dim=1, keepdim=True))
-        return Scores(functional.normalize(features.float(), dim=1, eps=1e-12), prototypes)
+        return FactoredLogits(functional.normalize(features.float(), dim=1, eps=1e-12), prototypes)
 
     def forward_flops(self, rows: int) -> float:
         return (
@@ -91,16 +91,18 @@ class Network(nn.Module):
     def heads(self) -> list[Head]:
         return [self.cls_head] if self.patch_head is None else [self.cls_head, self.patch_head]
 
-    def forward(self, views: Views) -> Answer:
+    def forward(self, views: Views) -> NetworkOutput:
         return self.score(self.backbone(views.crops, views.wanted, views.masks, views.kept), views.cls_rows)
 
-    def score(self, tokens: Tensor, cls_rows: int) -> Answer:
+    def score(self, tokens: Tensor, cls_rows: int) -> NetworkOutput:
         """`tokens` holds CLS tokens, then patches."""
         cls, patches = slice(cls_rows), slice(cls_rows, None)
         if self.patch_head is not None:
-            return Answer(tokens[cls], self.cls_head(tokens[cls]), self.patch_head(tokens[patches]))
+            return NetworkOutput(tokens[cls], self.cls_head(tokens[cls]), self.patch_head(tokens[patches]))
         features, prototypes = self.cls_head(tokens)
-        return Answer(tokens[cls], Scores(features[cls], prototypes), Scores(features[patches], prototypes))
+        return NetworkOutput(
+            tokens[cls], FactoredLogits(features[cls], prototypes), FactoredLogits(features[patches], prototypes)
+        )
 
     def forward_flops(self, views: Views) -> float:
         patch = self.backbone.config.patch_size

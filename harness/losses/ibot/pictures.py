@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from harness.data.images.crop_config import Geometry
+from harness.data.images.crop_config import CropGeometry
 from harness.data.images.multicrop import CropBatch
 
 _LEAST_SIDE = 96  # smaller crops are enlarged
@@ -14,7 +14,7 @@ _GAP = 4
 _TINT = (1.0, 0.2, 0.6)
 
 
-def crop_sheet(batch: CropBatch, geometry: Geometry) -> NDArray[np.uint8]:
+def crop_sheet(batch: CropBatch, geometry: CropGeometry) -> NDArray[np.uint8]:
     """A row for each image: each global crop, plain and with its masked patches tinted, then the local crops."""
     tint, columns = torch.tensor(_TINT)[:, None, None], []
     for crops, masks in zip(batch.global_crops, batch.masks, strict=True):
@@ -26,7 +26,7 @@ def crop_sheet(batch: CropBatch, geometry: Geometry) -> NDArray[np.uint8]:
     return _sheet(columns + [_colours(crops, geometry) for crops in batch.local_crops], geometry)
 
 
-def pca_sheet(crops: Tensor, patches: Tensor, geometry: Geometry) -> NDArray[np.uint8]:
+def pca_sheet(crops: Tensor, patches: Tensor, geometry: CropGeometry) -> NDArray[np.uint8]:
     """A column for each image, over its patch tokens' first three principal components as red, green and blue."""
     tokens = patches.flatten(0, 1).cpu().nan_to_num()
     tokens = tokens - tokens.mean(0)
@@ -39,7 +39,7 @@ def pca_sheet(crops: Tensor, patches: Tensor, geometry: Geometry) -> NDArray[np.
     return _sheet(list(pairs), geometry)
 
 
-def _colours(crops: Tensor, geometry: Geometry) -> Tensor:
+def _colours(crops: Tensor, geometry: CropGeometry) -> Tensor:
     mean, std = (torch.tensor(values)[:, None, None] for values in (geometry.mean, geometry.std))
     return (crops * std + mean).expand(-1, 3, -1, -1)
 
@@ -48,7 +48,7 @@ def _enlarged(pictures: Tensor, factor: int) -> Tensor:
     return pictures.repeat_interleave(factor, dim=2).repeat_interleave(factor, dim=3)
 
 
-def _sheet(columns: list[Tensor], geometry: Geometry) -> NDArray[np.uint8]:
+def _sheet(columns: list[Tensor], geometry: CropGeometry) -> NDArray[np.uint8]:
     """Each column is [rows, 3, side, side], from 0 to 1."""
     zoomed = [_enlarged(column, -(-_LEAST_SIDE // geometry.global_side)) for column in columns]
     height = max(column.shape[2] for column in zoomed) + _GAP

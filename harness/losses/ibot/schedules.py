@@ -6,10 +6,10 @@ from functools import partial
 
 from torch import nn
 
+from harness.engine.config import in_steps
 from harness.engine.loss import ParameterGroup, Step
 from harness.engine.optim import cosine
-from harness.engine.optim_config import in_steps
-from harness.losses.ibot.config import IbotConfig, TeacherConfig
+from harness.losses.ibot.hyperparameters import IbotHyperparameters, TeacherConfig
 from harness.losses.ibot.network import Network
 
 
@@ -23,7 +23,7 @@ def teacher_temperature(config: TeacherConfig, step: Step) -> float:
     return config.temperature + done * (config.final_temperature - config.temperature)
 
 
-def parameter_groups(student: Network, config: IbotConfig) -> list[ParameterGroup]:
+def parameter_groups(student: Network, config: IbotHyperparameters) -> list[ParameterGroup]:
     """Biases, norms and LayerScale do not decay. A frozen weight has a rate of 0, so its moments still warm up."""
     members: dict[tuple[float, float, bool], list[nn.Parameter]] = defaultdict(list)
     for name, parameter in student.named_parameters():
@@ -39,7 +39,7 @@ def parameter_groups(student: Network, config: IbotConfig) -> list[ParameterGrou
     ]
 
 
-def _layer_factor(name: str, depth: int, config: IbotConfig) -> float:
+def _layer_factor(name: str, depth: int, config: IbotHyperparameters) -> float:
     if block := re.search(r"\.layer\.(\d+)\.", name):
         return config.layer_decay ** (depth - int(block[1]))
     if ".embeddings." in name:

@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from harness.losses.chunks import by_hand, tiles
+from harness.losses.chunks import manual_autograd, tiles
 
 
 class Ranks(Protocol):
@@ -51,7 +51,7 @@ def sinkhorn(
     if not 0 < temperature < math.inf or iterations < 1:
         raise ValueError(f"temperature must be above 0 and iterations at least 1, not {temperature} and {iterations}.")
     ranks = _Group(group) if group is None or isinstance(group, dist.ProcessGroup) else group
-    with by_hand(logits):
+    with manual_autograd(logits):
         matrix = logits.detach().to(torch.promote_types(logits.dtype, torch.float32), copy=not overwrite)
         zeros = matrix.new_zeros(matrix.shape[1])
         columns = column_scales(lambda: [matrix], zeros, temperature, iterations, ranks, kept=True)

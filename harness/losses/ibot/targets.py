@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from harness.losses.chunks import Buffers, by_hand, chunk_rows, chunks
-from harness.losses.ibot.config import IbotConfig
+from harness.distributed.world import World
+from harness.losses.chunks import Buffers, chunk_rows, chunks, manual_autograd
+from harness.losses.ibot.hyperparameters import IbotHyperparameters
 from harness.losses.ibot.sinkhorn import column_scales
-from harness.world import World
 
 _FEWEST_ROWS = 128
 
@@ -20,7 +20,7 @@ def rows_at_once(chunk_size: int | None, prototypes: Tensor, rows: int) -> int:
 
 
 @dataclass(frozen=True)
-class Targets:
+class TeacherTargets:
     """softmax((logits - shift) / temperature), formed for the rows that are asked for."""
 
     features: Tensor  # [rows, bottleneck]
@@ -29,21 +29,21 @@ class Targets:
     temperature: float
 
     @classmethod
-    def none(cls, prototypes: Tensor) -> "Targets":
+    def none(cls, prototypes: Tensor) -> "TeacherTargets":
         return cls(prototypes[:0], prototypes, prototypes[:, 0], temperature=1.0)
 
     def __getitem__(self, rows: slice) -> Tensor:
-        with by_hand(self.features):
+        with manual_autograd(self.features):
             logits = (self.features[rows] @ self.prototypes.T).sub_(self.shift).div_(self.temperature)
             return torch.softmax(logits, dim=1, out=logits)
 
 
-class Balancer(nn.Module):
+class TargetNormalizer(nn.Module):
     """Keeps one kind of row, CLS or patches, from collapsing onto a few prototypes."""
 
     def forward(
         self, features: Sequence[Tensor], prototypes: Tensor, temperature: float, world: World
-    ) -> list[Targets]:
+    ) -> list[TeacherTargets]:
         """The targets of each micro-batch. Some rank must have a row."""
         raise NotImplementedError
 
@@ -54,14 +54,14 @@ class Balancer(nn.Module):
         """The step has been trained on."""
 
 
-class Sinkhorn(Balancer):
+class Sinkhorn(TargetNormalizer):
     def __init__(self, iterations: int, chunk_size: int | None) -> None:
         super().__init__()
         self._iterations, self._chunk_size = iterations, chunk_size
 
     def forward(
         self, features: Sequence[Tensor], prototypes: Tensor, temperature: float, world: World
-    ) -> list[Targets]:
+    ) -> list[TeacherTargets]:
         """One micro-batch keeps its logits over the iterations. Several form theirs anew, a chunk at a time."""
         most = rows_at_once(self._chunk_size, prototypes, max(map(len, features)))
         buffers, like, kept = Buffers(most), prototypes.new_zeros(len(prototypes)), len(features) == 1
@@ -70,14 +70,14 @@ class Sinkhorn(Balancer):
             for part in features:
                 yield from (buffers.product("logits", part[rows], prototypes) for rows in chunks(len(part), most))
 
-        with by_hand(prototypes):
+        with manual_autograd(prototypes):
             whole = [features[0] @ prototypes.T] if kept else []
             peak, scale = column_scales(lambda: whole or anew(), like, temperature, self._iterations, world, kept=kept)
             shift = peak - temperature * scale.log()
-        return [Targets(part, prototypes, shift, temperature) for part in features]
+        return [TeacherTargets(part, prototypes, shift, temperature) for part in features]
 
 
-class Centering(Balancer):
+class Centering(TargetNormalizer):
     centre: Tensor
 
     def __init__(self, prototypes: int, momentum: float) -> None:
@@ -88,13 +88,13 @@ class Centering(Balancer):
 
     def forward(
         self, features: Sequence[Tensor], prototypes: Tensor, temperature: float, world: World
-    ) -> list[Targets]:
+    ) -> list[TeacherTargets]:
         if self.training:
-            with by_hand(prototypes):
+            with manual_autograd(prototypes):
                 rows = torch.cat(list(features))
                 pooled = world.sum(torch.cat([rows.sum(0), rows.new_full((1,), len(rows))]))
                 self._step_mean = prototypes @ (pooled[:-1] / pooled[-1])  # logits are linear in the features
-        return [Targets(part, prototypes, self.centre, temperature) for part in features]
+        return [TeacherTargets(part, prototypes, self.centre, temperature) for part in features]
 
     def before_step(self) -> None:
         self._step_mean = None
@@ -104,7 +104,7 @@ class Centering(Balancer):
             self.centre.lerp_(self._step_mean, 1 - self._momentum)
 
 
-def balancer(config: IbotConfig) -> Balancer:
+def make_normalizer(config: IbotHyperparameters) -> TargetNormalizer:
     if config.targets == "sinkhorn":
         return Sinkhorn(config.sinkhorn_iterations, config.chunk_size)
     return Centering(config.head.prototypes, config.centre_momentum)

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from harness.losses.chunks import Buffers, by_hand, chunks, tiles, with_gradients
-from harness.losses.ibot.targets import Targets, rows_at_once
+from harness.losses.chunks import Buffers, chunks, manual_autograd, tiles, with_gradients
+from harness.losses.ibot.targets import TeacherTargets, rows_at_once
 
 _KOLEO_EPSILON = 1e-8
 _NEIGHBOUR_ROWS = 1024
 
 
-class Scores(NamedTuple):
+class FactoredLogits(NamedTuple):
     """Logits, as their factors: features @ prototypes.T"""
 
     features: Tensor  # [rows, bottleneck]
@@ -27,7 +27,7 @@ class Dino(NamedTuple):
     of_local: Tensor
 
 
-def dino(student: Scores, targets: Tensor, temperature: float, chunk_size: int | None = None) -> Dino:
+def dino(student: FactoredLogits, targets: Tensor, temperature: float, chunk_size: int | None = None) -> Dino:
     """Each crop predicts the targets of the other global crops of its image. Rows run crop by crop, global first."""
     images, device = len(targets) // 2, targets.device
     first, second = targets[:images], targets[images:]
@@ -40,7 +40,7 @@ def dino(student: Scores, targets: Tensor, temperature: float, chunk_size: int |
 
 
 def ibot(
-    student: Scores, targets: Targets, weights: Tensor, temperature: float, chunk_size: int | None = None
+    student: FactoredLogits, targets: TeacherTargets, weights: Tensor, temperature: float, chunk_size: int | None = None
 ) -> Tensor:
     """Over masked patches. To be divided by 2 x images."""
     return _cross_entropy(student, targets.__getitem__, weights, temperature, chunk_size)[0]
@@ -53,12 +53,16 @@ def patch_weights(masks: Tensor) -> Tensor:
 
 
 def _cross_entropy(
-    student: Scores, targets_of: Callable[[slice], Tensor], weights: Tensor, temperature: float, chunk_size: int | None
+    student: FactoredLogits,
+    targets_of: Callable[[slice], Tensor],
+    weights: Tensor,
+    temperature: float,
+    chunk_size: int | None,
 ) -> tuple[Tensor, Tensor]:
     """The weighted sum over rows, and each row's part of it. The gradient is formed while a chunk is at hand."""
     features, prototypes = student
     learning = torch.is_grad_enabled()
-    with by_hand(features):
+    with manual_autograd(features):
         most = rows_at_once(chunk_size, prototypes, len(features))
         buffers, cooled, losses = Buffers(most), features / temperature, torch.empty_like(weights)
         gradients = [torch.empty_like(features), torch.zeros_like(prototypes)] if learning else []
@@ -85,7 +89,7 @@ class Koleo(NamedTuple):
     @classmethod
     def at(cls, tokens: Tensor) -> "Koleo":
         """`tokens`, [crops, images, width], must hold all of the step's images, and at least two."""
-        with by_hand(tokens), torch.enable_grad():
+        with manual_autograd(tokens), torch.enable_grad():
             tokens = tokens.detach().float().requires_grad_()
             unit = functional.normalize(tokens, dim=2, eps=_KOLEO_EPSILON)
             nearest = torch.stack([crop.index_select(0, neighbours(crop.detach())) for crop in unit])

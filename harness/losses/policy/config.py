@@ -1,4 +1,4 @@
-"""Settings of SFT and DPO."""
+"""Config classes of SFT and DPO."""
 
 from __future__ import annotations
 
@@ -6,12 +6,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Literal
 
+from annotated_types import Interval
+
+from harness.config.fields import NonNegative, Positive, PositiveInt
+from harness.config.targets import register
 from harness.errors import UserError
-from harness.losses.config import LossConfig, Quality, Sizes, Workshop
-from harness.schema import NonNegative, Positive, PositiveInt, Range
+from harness.losses.config import BuildContext, LossConfig, Panel, Quality, Sizes
 
 if TYPE_CHECKING:
     from harness.engine.loss import AnyLoss
+    from harness.losses.policy.dpo import DpoObjective
     from harness.models.source import ModelSource
 
 
@@ -21,39 +25,47 @@ class PolicyConfig(LossConfig):
     chunk_size: PositiveInt | None
 
     demo_keys = ("train.steps", "loader.batch_size", "optim.lr")
+    may_change_on_resume = ("chunk_size", "activation_checkpointing")
 
     def sizes(self, source: ModelSource) -> Sizes:
-        from harness.models.hollow import count_parameters, hollow_causal_lm
+        from harness.models.meta_init import count_parameters, meta_causal_lm
 
-        return Sizes(trained=count_parameters(hollow_causal_lm(source)))
-
-    def next_commands(self, run: str) -> dict[str, str]:
-        return (
-            {"Go on with DPO": f"harness train loss=dpo model.name={run}/export data.path=PAIRS"}
-            if not self.reads_pairs
-            else {}
-        )
+        return Sizes(trained=count_parameters(meta_causal_lm(source)))
 
 
+@register("sft")
 @dataclass(frozen=True)
 class SftConfig(PolicyConfig):
-    def build(self, workshop: Workshop) -> AnyLoss:
-        from harness.losses.policy.policy import Policy
+    dashboard_title = "SFT"
+    panels = (Panel("Token accuracy", "eval/accuracy"),)
+
+    def next_commands(self, run: str) -> dict[str, str]:
+        return {"Go on with DPO": f"harness train loss=dpo model.name={run}/export data.path=PAIRS"}
+
+    def build(self, context: BuildContext) -> AnyLoss:
+        from harness.losses.policy.base import PolicyModel
         from harness.losses.policy.sft import SftLoss
 
-        return SftLoss(self, Policy.load(workshop))
+        return SftLoss(PolicyModel.load(context, self.activation_checkpointing), self.chunk_size)
 
 
+@register("dpo")
 @dataclass(frozen=True)
 class DpoConfig(PolicyConfig):
     variant: Literal["dpo", "dpo_norm", "simpo", "wpo", "hinge", "ipo"]
     beta: Positive | None
-    label_smoothing: Annotated[float, Range(at_least=0, below=0.5)]
+    label_smoothing: Annotated[float, Interval(ge=0, lt=0.5)]
     gamma_beta_ratio: NonNegative | None
     sft_weight: NonNegative
 
     quality = Quality("eval/reward_accuracy", higher_is_better=True)
     reads_pairs = True
+    dashboard_title = "DPO"
+    panels = (
+        Panel("Reward accuracy", "eval/reward_accuracy"),
+        Panel("Reward margin", "eval/reward_margin"),
+        Panel("Rewards", r"eval/reward_(chosen|rejected)", "lines"),
+    )
 
     def __post_init__(self) -> None:
         if self.label_smoothing and self.variant in ("hinge", "ipo"):
@@ -61,24 +73,18 @@ class DpoConfig(PolicyConfig):
         if self.gamma_beta_ratio is not None and self.variant != "simpo":
             raise UserError("loss.gamma_beta_ratio is SimPO's margin. Set loss.variant=simpo, or drop it.")
 
-    @property
-    def per_token(self) -> bool:
-        """Whether rewards are means over an answer's tokens, and not sums."""
-        return self.variant in ("dpo_norm", "simpo", "ipo")
+    def objective(self) -> DpoObjective:
+        from harness.losses.policy.dpo import DpoObjective
 
-    @property
-    def strength(self) -> float:
-        return self.beta or {"dpo_norm": 5.0, "simpo": 2.0}.get(self.variant, 0.1)
+        beta = self.beta or {"dpo_norm": 5.0, "simpo": 2.0}.get(self.variant, 0.1)
+        margin = (0.3 if self.gamma_beta_ratio is None else self.gamma_beta_ratio) if self.variant == "simpo" else 0.0
+        return DpoObjective(self.variant, beta, self.label_smoothing, margin, self.sft_weight)
 
-    @property
-    def margin(self) -> float:
-        return (0.3 if self.gamma_beta_ratio is None else self.gamma_beta_ratio) if self.variant == "simpo" else 0.0
-
-    def build(self, workshop: Workshop) -> AnyLoss:
+    def build(self, context: BuildContext) -> AnyLoss:
+        from harness.losses.policy.base import PolicyModel
         from harness.losses.policy.dpo import DpoLoss
-        from harness.losses.policy.policy import Policy
         from harness.losses.policy.reference import Reference
 
-        policy = Policy.load(workshop)
-        score = partial(Reference.load_or_score, policy, workshop, self.chunk_size)
-        return DpoLoss(self, policy, None if self.variant == "simpo" else score)
+        policy = PolicyModel.load(context, self.activation_checkpointing)
+        score = partial(Reference.load_or_score, policy, context, self.chunk_size)
+        return DpoLoss(policy, self.chunk_size, self.objective(), None if self.variant == "simpo" else score)

@@ -9,21 +9,83 @@ from torch.nn.functional import logsigmoid
 
 from harness.data.batch import TextBatch
 from harness.engine.loss import Output, Prepared, Ratio, Step
-from harness.losses.policy.config import DpoConfig
+from harness.losses.policy.base import PolicyLoss, PolicyModel, TargetTokens
 from harness.losses.policy.head import TokenScores, token_scores
-from harness.losses.policy.policy import Policy, PolicyLoss, Targets
 from harness.losses.policy.reference import Reference
 
 
 @dataclass(frozen=True)
 class Pairs:
-    targets: Targets
+    targets: TargetTokens
     reference: Tensor  # [pairs, 2]: summed log-probabilities; 0 where the variant has no reference
 
 
-class DpoLoss(PolicyLoss[DpoConfig, Pairs]):
-    def __init__(self, settings: DpoConfig, policy: Policy, score_reference: Callable[[], Reference] | None) -> None:
-        super().__init__(settings, policy)
+@dataclass(frozen=True)
+class DpoObjective:
+    variant: str
+    beta: float
+    label_smoothing: float
+    margin: float  # SimPO's
+    sft_weight: float
+
+    @property
+    def per_token(self) -> bool:
+        """Whether rewards are means over an answer's tokens, and not sums."""
+        return self.variant in ("dpo_norm", "simpo", "ipo")
+
+    def denominators(self, targets: TargetTokens) -> dict[str, float]:
+        chosen = targets.counts[0::2]
+        return {"preference": len(chosen)} | ({"sft": int(chosen.sum())} if self.sft_weight else {})
+
+    def __call__(self, scores: TokenScores, pairs: Pairs) -> Output:
+        counts = pairs.targets.counts.view(-1, 2)
+        log_probs = pairs.targets.per_document(scores.log_prob).view(-1, 2)
+        lengths = counts.clamp(min=1)
+        gains = (log_probs - pairs.reference) / (lengths if self.per_token else 1)
+        losses = self._pair_losses(gains[:, 0] - gains[:, 1])
+        if self.variant == "wpo":
+            alignment = pairs.targets.per_document(scores.log_prob.detach() - scores.collision.log()).view(-1, 2)
+            losses = losses * (alignment / lengths).sum(dim=1).exp()
+
+        terms = {"preference": losses.sum()}
+        if self.sft_weight:
+            terms["sft"] = -self.sft_weight * log_probs[:, 0].sum()
+        chosen, rejected = (self.beta * gains).unbind(dim=1)
+        per_pair = {
+            "preference": losses,
+            "reward_chosen": chosen,
+            "reward_rejected": rejected,
+            "reward_margin": chosen - rejected,
+            "reward_accuracy": chosen > rejected,
+            "logp_chosen": log_probs[:, 0],
+            "logp_rejected": log_probs[:, 1],
+        }
+        metrics = {name: Ratio(values.sum(), len(values)) for name, values in per_pair.items()}
+        for side, name in enumerate(("token_logp_chosen", "token_logp_rejected")):
+            metrics[name] = Ratio(log_probs[:, side].sum(), counts[:, side].sum())
+        return Output(terms, metrics)
+
+    def _pair_losses(self, lead: Tensor) -> Tensor:
+        """`lead` is how much more the chosen answer has gained on the reference than the rejected one."""
+        beta, smoothing = self.beta, self.label_smoothing
+        if self.variant == "hinge":
+            return (1 - beta * lead).relu()
+        if self.variant == "ipo":
+            return (lead - 1 / (2 * beta)).square()
+        logit = beta * (lead - self.margin)
+        return -(1 - smoothing) * logsigmoid(logit) - smoothing * logsigmoid(-logit)
+
+
+class DpoLoss(PolicyLoss[Pairs]):
+    def __init__(
+        self,
+        policy: PolicyModel,
+        chunk_size: int | None,
+        objective: DpoObjective,
+        score_reference: Callable[[], Reference] | None,
+    ) -> None:
+        super().__init__(policy, chunk_size)
+        self.objective = objective
         self._score_reference = score_reference
         self.reference: Reference | None = None
 
@@ -34,56 +96,11 @@ class DpoLoss(PolicyLoss[DpoConfig, Pairs]):
                 self.reference = self._score_reference()
 
     def prepare_batch(self, batch: TextBatch, step: Step) -> Prepared[Pairs]:
-        targets, reference = Targets.of(batch), torch.zeros(len(batch.index), 2)
+        targets, reference = TargetTokens.of(batch), torch.zeros(len(batch.index), 2)
         if self.reference is not None and not batch.is_filler:
             reference = self.reference.lookup(batch.index, training=step.training)
-        return self.costed(Pairs(targets, reference), targets, denominators(self.settings, targets))
+        return self.with_flops(Pairs(targets, reference), targets, self.objective.denominators(targets))
 
     def forward(self, inputs: Pairs) -> Output:
-        scores = token_scores(*self.policy.head_inputs(inputs.targets), self.settings.chunk_size)
-        return objective(self.settings, scores, inputs)
-
-
-def denominators(settings: DpoConfig, targets: Targets) -> dict[str, float]:
-    chosen = targets.counts[0::2]
-    return {"preference": len(chosen)} | ({"sft": int(chosen.sum())} if settings.sft_weight else {})
-
-
-def objective(settings: DpoConfig, scores: TokenScores, pairs: Pairs) -> Output:
-    counts = pairs.targets.counts.view(-1, 2)
-    log_probs = pairs.targets.per_document(scores.log_prob).view(-1, 2)
-    lengths = counts.clamp(min=1)
-    gains = (log_probs - pairs.reference) / (lengths if settings.per_token else 1)
-    losses = _pair_losses(settings, gains[:, 0] - gains[:, 1])
-    if settings.variant == "wpo":
-        alignment = pairs.targets.per_document(scores.log_prob.detach() - scores.collision.log()).view(-1, 2)
-        losses = losses * (alignment / lengths).sum(dim=1).exp()
-
-    terms = {"preference": losses.sum()}
-    if settings.sft_weight:
-        terms["sft"] = -settings.sft_weight * log_probs[:, 0].sum()
-    chosen, rejected = (settings.strength * gains).unbind(dim=1)
-    per_pair = {
-        "preference": losses,
-        "reward_chosen": chosen,
-        "reward_rejected": rejected,
-        "reward_margin": chosen - rejected,
-        "reward_accuracy": chosen > rejected,
-        "logp_chosen": log_probs[:, 0],
-        "logp_rejected": log_probs[:, 1],
-    }
-    metrics = {name: Ratio(values.sum(), len(values)) for name, values in per_pair.items()}
-    for side, name in enumerate(("token_logp_chosen", "token_logp_rejected")):
-        metrics[name] = Ratio(log_probs[:, side].sum(), counts[:, side].sum())
-    return Output(terms, metrics)
-
-
-def _pair_losses(settings: DpoConfig, lead: Tensor) -> Tensor:
-    """`lead` is how much more the chosen answer has gained on the reference than the rejected one."""
-    beta, smoothing = settings.strength, settings.label_smoothing
-    if settings.variant == "hinge":
-        return (1 - beta * lead).relu()
-    if settings.variant == "ipo":
-        return (lead - 1 / (2 * beta)).square()
-    logit = beta * (lead - settings.margin)
-    return -(1 - smoothing) * logsigmoid(logit) - smoothing * logsigmoid(-logit)
+        scores = token_scores(*self.policy.head_inputs(inputs.targets), self.chunk_size)
+        return self.objective(scores, inputs)

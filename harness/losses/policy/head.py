@@ -12,9 +12,9 @@ from torch import Tensor
 from harness.losses.chunks import (
     Buffers,
     add_product,
-    by_hand,
     chunk_rows,
     chunks,
+    manual_autograd,
     product_dtype,
     tiles,
     with_gradients,
@@ -34,8 +34,8 @@ def summed_cross_entropy(
     hidden: Tensor, weight: Tensor, labels: Tensor, chunk_size: int | None
 ) -> tuple[Tensor, TokenScores]:
     """All positions weigh the same, so the gradient is formed in the forward pass, with no recomputation."""
-    work, wants_gradient = _Pass(hidden, weight, labels, chunk_size), torch.is_grad_enabled()
-    with by_hand(hidden):
+    work, wants_gradient = _ChunkedLogProbs(hidden, weight, labels, chunk_size), torch.is_grad_enabled()
+    with manual_autograd(hidden):
         upstream = torch.full_like(work.scores.log_prob, -1)
         for rows in work.chunks:
             work.score(rows)
@@ -53,8 +53,8 @@ def token_scores(hidden: Tensor, weight: Tensor, labels: Tensor, chunk_size: int
 class _TokenScores(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, chunk_size: int | None) -> tuple[Tensor, ...]:
-        ctx.work = work = _Pass(hidden, weight, labels, chunk_size)
-        with by_hand(hidden):
+        ctx.work = work = _ChunkedLogProbs(hidden, weight, labels, chunk_size)
+        with manual_autograd(hidden):
             for rows in work.chunks:
                 work.score(rows)
         log_prob, correct, collision = (part.clone() for part in work.scores)
@@ -63,8 +63,8 @@ class _TokenScores(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        work: _Pass = ctx.__dict__.pop("work")
-        with by_hand(upstream):
+        work: _ChunkedLogProbs = ctx.__dict__.pop("work")
+        with manual_autograd(upstream):
             for rows in reversed(work.chunks):
                 if rows != work.chunks[-1]:
                     work.score(rows)
@@ -72,7 +72,7 @@ class _TokenScores(torch.autograd.Function):
         return *work.gradients(), None, None
 
 
-class _Pass:
+class _ChunkedLogProbs:
     def __init__(self, hidden: Tensor, weight: Tensor, labels: Tensor, chunk_size: int | None) -> None:
         most_rows, dtype = chunk_rows(chunk_size, weight), product_dtype(hidden)
         self.chunks = list(chunks(len(hidden), most_rows))

@@ -20,12 +20,12 @@ from torch import Tensor
 from harness.data.collators import PackedCollator, SingleCollator
 from harness.data.examples import Dataset, TextExample
 from harness.data.plan import deal
-from harness.engine.device import autocast, move
+from harness.distributed.device import autocast, move
 from harness.errors import UserError
-from harness.files import write_whole
-from harness.losses.config import Workshop
+from harness.io.files import write_atomic
+from harness.losses.config import BuildContext
+from harness.losses.policy.base import PolicyModel, TargetTokens
 from harness.losses.policy.head import token_scores
-from harness.losses.policy.policy import Policy, Targets
 from harness.trace import progress
 
 FORMAT_VERSION = 1
@@ -46,15 +46,15 @@ class Reference:
     held_out: _Split
 
     @classmethod
-    def load_or_score(cls, policy: Policy, workshop: Workshop, chunk_size: int | None) -> "Reference":
+    def load_or_score(cls, policy: PolicyModel, context: BuildContext, chunk_size: int | None) -> "Reference":
         """Every rank must call it, before the first update."""
-        splits = workshop.splits
+        splits = context.splits
         planned = np.zeros(len(splits.train), np.bool_)
-        for step in workshop.training.plan.steps(workshop.steps):
+        for step in context.training.plan.steps(context.steps):
             if step.epoch > 0:
                 break
             planned[step.positions] = True
-        scorer = _Scorer(policy, workshop, chunk_size)
+        scorer = _Scorer(policy, context, chunk_size)
         train = scorer.sums("train", splits.train, planned)
         held_out = scorer.sums("held-out", splits.eval, np.ones(len(splits.eval), np.bool_))
         return cls(_Split(splits.train, train), _Split(splits.eval, held_out))
@@ -66,15 +66,17 @@ class Reference:
 
 @dataclass(frozen=True)
 class _Scorer:
-    policy: Policy
-    workshop: Workshop
+    policy: PolicyModel
+    context: BuildContext
     chunk_size: int | None
 
     def sums(self, name: str, dataset: Dataset[TextExample], needed: NDArray[np.bool_]) -> Sums:
-        world = self.workshop.world
-        path = self._path(name) if world.is_main else None  # one reader, so that all ranks agree on what is missing
+        world = self.context.world
+        path = (
+            self._path(name) if world.dp_rank == 0 else None
+        )  # one reader, so that all ranks agree on what is missing
         sums = _read(path, len(dataset)) if path else np.zeros((len(dataset), 2), np.float32)
-        world.meet("loading the model")
+        world.barrier("loading the model")
         world.sum(torch.from_numpy(sums))
         missing = np.flatnonzero(needed & np.isnan(sums[:, 0]))
         if world.is_main:
@@ -82,15 +84,15 @@ class _Scorer:
         if not len(missing):
             return sums
 
-        hands, scored = deal(missing, dataset.lengths, world.size), torch.zeros(len(dataset), 2)
-        mine = hands[world.rank]
+        hands, scored = deal(missing, dataset.lengths, world.dp_size), torch.zeros(len(dataset), 2)
+        mine = hands[world.dp_rank]
         for done, position in enumerate(mine, start=1):
             scored[position] = self._score(dataset[position])
             progress(f"Scoring {name} pairs with the reference", done, len(mine))
-        if self.workshop.shards:  # every pass gathers weights, so all ranks must run equally many
+        if self.context.shards:  # every pass gathers weights, so all ranks must run equally many
             for _ in range(max(map(len, hands)) - len(mine)):
                 self._score(dataset.filler())
-        world.meet("scoring the reference")
+        world.barrier("scoring the reference")
         sums[missing] = world.sum(scored).numpy()[missing]
         if len(broken := missing[~np.isfinite(sums[missing]).all(axis=1)]):
             raise UserError(
@@ -103,20 +105,20 @@ class _Scorer:
 
     @torch.no_grad()
     def _score(self, pair: TextExample) -> Tensor:
-        device, dtype = self.workshop.world.device, self.workshop.dtype
-        collator = PackedCollator(max_tokens=1, fixed_length=False) if self.workshop.packs else SingleCollator()
-        targets = move(Targets.of(collator([pair])), device)
+        device, dtype = self.context.world.device, self.context.dtype
+        collator = PackedCollator(max_tokens=1, fixed_length=False) if self.context.packs else SingleCollator()
+        targets = move(TargetTokens.of(collator([pair])), device)
         with autocast(device, dtype):
             scores = token_scores(*self.policy.head_inputs(targets), self.chunk_size)
         return targets.per_document(scores.log_prob).cpu()
 
     def _path(self, name: str) -> Path:
         """The revision identifies the weights, and the fingerprint the token ids and labels."""
-        workshop = self.workshop
-        rounding = (workshop.dtype, workshop.world.device.type, workshop.packs)
-        identity = (workshop.source.revision, workshop.splits.fingerprint, *rounding)
+        context = self.context
+        rounding = (context.dtype, context.world.device.type, context.packs)
+        identity = (context.source.revision, context.splits.fingerprint, *rounding)
         key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
-        return workshop.cache_root / f"reference-v{FORMAT_VERSION}" / f"{key}-{name}.npz"
+        return context.cache_root / f"reference-v{FORMAT_VERSION}" / f"{key}-{name}.npz"
 
 
 def _read(path: Path, examples: int) -> Sums:
@@ -137,4 +139,4 @@ def _merge_into(path: Path, sums: Sums) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):
         np.savez(archive := io.BytesIO(), sums=np.where(np.isnan(sums), _read(path, len(sums)), sums))
-        write_whole(path, archive.getvalue())
+        write_atomic(path, archive.getvalue())

@@ -2,16 +2,15 @@
 
 from harness.data.batch import TextBatch
 from harness.engine.loss import Output, Prepared, Ratio, Step
-from harness.losses.policy.config import SftConfig
+from harness.losses.policy.base import PolicyLoss, TargetTokens
 from harness.losses.policy.head import summed_cross_entropy
-from harness.losses.policy.policy import PolicyLoss, Targets
 
 
-class SftLoss(PolicyLoss[SftConfig, Targets]):
-    def prepare_batch(self, batch: TextBatch, step: Step) -> Prepared[Targets]:
-        targets = Targets.of(batch)
-        return self.costed(targets, targets, {"tokens": len(targets.labels)})
+class SftLoss(PolicyLoss[TargetTokens]):
+    def prepare_batch(self, batch: TextBatch, step: Step) -> Prepared[TargetTokens]:
+        targets = TargetTokens.of(batch)
+        return self.with_flops(targets, targets, {"tokens": len(targets.labels)})
 
-    def forward(self, inputs: Targets) -> Output:
-        total, scores = summed_cross_entropy(*self.policy.head_inputs(inputs), self.settings.chunk_size)
+    def forward(self, inputs: TargetTokens) -> Output:
+        total, scores = summed_cross_entropy(*self.policy.head_inputs(inputs), self.chunk_size)
         return Output({"tokens": total}, {"accuracy": Ratio(scores.correct.sum(), len(inputs.labels))})

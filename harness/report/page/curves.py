@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from harness.report.page.charts import Chart, Curve, line_chart
-from harness.report.page.evidence import Metrics
+from harness.report.page.run_data import Metrics
 
 _BY_POSITION = re.compile(r"(.+)_(\d+)")  # a vector metric, such as ce_position_3
 _SHOWN_ELSEWHERE = ("train/empty_steps", "train/skipped_steps", "eval/examples")

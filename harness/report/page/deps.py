@@ -1,20 +1,20 @@
 """`deps.txt` and `deps.html`, from `deps.json`."""
 
-from pathlib import Path
 from typing import Any
 
 from harness.diag.deps import analysis, text
-from harness.engine.findings import Findings
-from harness.files import write_whole
+from harness.engine.observer import Findings
+from harness.io.files import write_atomic
+from harness.io.run_folder import RankDir
 from harness.report.page.render import write_page
 
 
-def publish_graph(folder: Path) -> Findings:
+def publish_graph(folder: RankDir) -> Findings:
     graph = analysis.load(folder)
     document, tasks = graph.document, graph.tasks
-    write_whole(folder / "deps.txt", text.as_text(graph))
+    write_atomic(folder.deps_text, text.as_text(graph))
     page = write_page(
-        folder / "deps.html",
+        folder.deps_page,
         "deps.html",
         graph=graph,
         gradients=text.gradient_words(graph),

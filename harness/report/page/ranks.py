@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from harness.diag.files import rank_folders
 from harness.diag.phases.read import Group, parse_lines
-from harness.jsonl import read_records
+from harness.io.files import read_jsonl
+from harness.io.run_folder import DiagDir
 from harness.report.page.charts import Values
 
 _TAIL_BYTES = 200_000  # about 300 steps of a phase log, which may be of any length
@@ -52,7 +52,7 @@ class HeatMap:
 
 def read_stragglers(path: Path) -> Stragglers:
     found = Stragglers()
-    for report in read_records(path):
+    for report in read_jsonl(path):
         found.judged += report["judged"]
         found.suspected += bool(report["suspects"])
         found.communication_bound += report["judged"] and report["communication_bound"]
@@ -66,11 +66,11 @@ def read_stragglers(path: Path) -> Stragglers:
     return found
 
 
-def recent_steps(diag: Path) -> dict[int, list[Group]]:
+def recent_steps(diag: DiagDir) -> dict[int, list[Group]]:
     """The warm steps at the end of each rank's phase log."""
     steps = {}
-    for rank, folder in rank_folders(diag).items():
-        if (path := folder / "phases.log").is_file():
+    for rank, folder in diag.ranks().items():
+        if (path := folder.phases).is_file():
             with path.open("rb") as file:
                 file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
                 groups = parse_lines(path, io.TextIOWrapper(file, "utf-8", errors="replace")).keyed.values()

@@ -8,14 +8,14 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from harness.diag.scopes.analysis import size
-from harness.files import write_whole
+from harness.io.files import write_atomic
 
 FORMAT_VERSION = 1
 _SUFFIXES = ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k"))
 
 
 def write_page(path: Path, template: str, **values: Any) -> Path:
-    return write_whole(path, _environment().get_template(template).render(version=FORMAT_VERSION, **values))
+    return write_atomic(path, _environment().get_template(template).render(version=FORMAT_VERSION, **values))
 
 
 def number(value: Any) -> str:

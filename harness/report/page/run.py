@@ -2,56 +2,60 @@
 
 import base64
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from harness.config.record import flattened
 from harness.diag import autoload
-from harness.diag.files import flattened, rank_folders
 from harness.diag.stragglers.report import section_rows
-from harness.files import read_document
+from harness.io.files import read_json_file
+from harness.io.run_folder import DiagDir, RunFolder
 from harness.report.page import curves, ranks
-from harness.report.page.evidence import Evidence, as_setting
 from harness.report.page.render import duration, number, write_page
+from harness.report.page.run_data import RunData, as_setting
 from harness.report.page.verdicts import TONES, verdicts
 
 _MOST_ROWS = 200
-_RANK_FILES = ("deps.html", "deps.txt", "scope_stats.html", "phases.log", "profile_step*.json")
 
 
-def write_run_report(folder: Path) -> Path:
-    return write_from(Evidence(folder))
+def write_run_report(folder: RunFolder) -> Path:
+    return write_from(RunData(folder))
 
 
-def write_from(run: Evidence) -> Path:
+def write_from(run: RunData) -> Path:
     folder = run.folder
-    read, record, diag = run.problems.read, folder / "run.json", folder / "diag"
-    stragglers = read(diag / "stragglers.jsonl", ranks.read_stragglers, ranks.Stragglers())
-    quality = read(record, lambda _: run.facts.get("quality", {}).get("metric"), None)
+    read, record, diag = run.problems.read, folder.run_json, folder.diag
+    stragglers = read(diag.stragglers, lambda: ranks.read_stragglers(diag.stragglers), ranks.Stragglers())
+    quality = read(record, lambda: run.metadata.get("quality", {}).get("metric"), None)
     sections = {
-        "tiles": read(record, lambda _: list(_tiles(run, quality)), []),
+        "tiles": read(record, lambda: list(_tiles(run, quality)), []),
         "leading": curves.leading(run.metrics, quality),
         "training": curves.section(run.metrics, "train/"),
         "evaluation": curves.section(run.metrics, "eval/"),
         "evaluation_rows": curves.evaluation_rows(run.metrics),
         "speed": curves.section(run.metrics, "time/", "throughput/", "memory/", "data/padding_share", "data/rank_"),
-        "tables": read(folder / "media", lambda _: dict(_tables(run)), {}),
-        "pictures": read(folder / "media", lambda _: dict(_pictures(run)), {}),
-        "ranks": read(diag, lambda _: _ranks(diag, stragglers), {}),
-        "data": read(record, lambda _: _data(run), {}),
+        "tables": read(folder.media, lambda: dict(_tables(run)), {}),
+        "pictures": read(folder.media, lambda: dict(_pictures(run)), {}),
+        "ranks": read(diag.path, lambda: _ranks(diag, stragglers), {}),
+        "data": read(record, lambda: _data(run), {}),
         "links": _links(folder),
-        "provenance": read(record, lambda _: _provenance(run.facts), {}),
+        "provenance": read(record, lambda: _provenance(run.metadata), {}),
         "settings": {key: as_setting(value) for key, value in run.settings.items()},
     }
     name = f"{run.settings.get('loss.name', 'A run')} on {run.settings.get('model.name', 'an unknown model')}"
-    heading = {"name": name, "folder": folder.resolve().name, "tone": TONES.get(str(run.facts.get("status")), "warn")}
+    heading = {
+        "name": name,
+        "folder": folder.path.resolve().name,
+        "tone": TONES.get(str(run.metadata.get("status")), "warn"),
+    }
     found = verdicts(run, stragglers)  # last, as it names what could not be read
-    return write_page(folder / "report.html", "run.html", facts=run.facts, verdicts=found, **heading, **sections)
+    return write_page(folder.report, "run.html", metadata=run.metadata, verdicts=found, **heading, **sections)
 
 
-def _tiles(run: Evidence, quality: str | None) -> Iterator[tuple[str, str, str]]:
+def _tiles(run: RunData, quality: str | None) -> Iterator[tuple[str, str, str]]:
     for name in dict.fromkeys([quality or "eval/loss", "eval/loss", "train/loss"]):
         if name in run.metrics:
             steps, values = run.metrics[name]
@@ -62,24 +66,24 @@ def _tiles(run: Evidence, quality: str | None) -> Iterator[tuple[str, str, str]]
     for name in [name for name in curves.rates() if name in run.metrics][:1]:
         mfu = run.median("throughput/mfu")
         yield name.partition("/")[2].replace("_", " "), number(run.median(name)), f"MFU {mfu:.0%}" if mfu else "median"
-    if machines := run.facts.get("hardware"):
-        layout = [run.facts["backend"], run.settings.get("parallel.kind"), run.facts["precision"]]
+    if machines := run.metadata.get("hardware"):
+        layout = [run.metadata["backend"], run.settings.get("parallel.kind"), run.metadata["precision"]]
         yield "ranks", number(len(machines)), ", ".join(filter(None, layout))
 
 
-def _tables(run: Evidence) -> Iterator[tuple[str, list[dict[str, Any]]]]:
+def _tables(run: RunData) -> Iterator[tuple[str, list[dict[str, Any]]]]:
     for name, (step, path) in run.latest_media("json").items():
-        if name.startswith("eval-") and (rows := read_document(path)["rows"]):
+        if name.startswith("eval-") and (rows := read_json_file(path)["rows"]):
             cut = f", the first {_MOST_ROWS} of {len(rows):,} rows" if len(rows) > _MOST_ROWS else ""
             yield f"{name.removeprefix('eval-')}, at step {step:,}{cut}", [dict(row) for row in rows[:_MOST_ROWS]]
 
 
-def _pictures(run: Evidence) -> Iterator[tuple[str, str]]:
+def _pictures(run: RunData) -> Iterator[tuple[str, str]]:
     for name, (step, path) in run.latest_media("png").items():
         yield f"{name.removeprefix('eval-')}, at step {step:,}", base64.b64encode(path.read_bytes()).decode()
 
 
-def _ranks(diag: Path, stragglers: ranks.Stragglers) -> dict[str, Any]:
+def _ranks(diag: DiagDir, stragglers: ranks.Stragglers) -> dict[str, Any]:
     recent = ranks.recent_steps(diag)
     by_step = ranks.busy_by_step(recent)
     # Single steps show more than windows do, where the logs' tails reach back as far as the first window.
@@ -96,46 +100,48 @@ def _ranks(diag: Path, stragglers: ranks.Stragglers) -> dict[str, Any]:
     }
 
 
-def _data(run: Evidence) -> dict[str, dict[str, Any]]:
+def _data(run: RunData) -> dict[str, dict[str, Any]]:
     counted = ("examples", "tokens", "targets", "padding")
     trained: dict[str, Any] = {name: run.total(f"data/{name}") for name in counted if f"data/{name}" in run.metrics}
     if (epoch := run.last("data/epoch")) is not None:
         trained["epochs begun"] = epoch + 1
     trained |= {f"{kind} steps": run.last(f"train/{kind}_steps") for kind in ("empty", "skipped") if trained}
     source = {
-        key: value for key, value in flattened(run.facts.get("data", {})).items() if key != "warnings" and value != {}
+        key: value
+        for key, value in flattened(run.metadata.get("data", {})).items()
+        if key != "warnings" and value != {}
     }
     source = {key: value if isinstance(value, int | float) else as_setting(value) for key, value in source.items()}
-    return {title: facts for title, facts in (("As read", source), ("Trained on", trained)) if facts}
+    return {title: metadata for title, metadata in (("As read", source), ("Trained on", trained)) if metadata}
 
 
-def _links(folder: Path) -> dict[str, dict[str, str]]:
-    def linked(files: Iterator[Path]) -> dict[str, str]:
-        return {file.name: quote(file.relative_to(folder).as_posix()) for file in files if file.is_file()}
+def _links(folder: RunFolder) -> dict[str, dict[str, str]]:
+    def linked(files: Iterable[Path]) -> dict[str, str]:
+        return {file.name: quote(file.relative_to(folder.path).as_posix()) for file in files if file.is_file()}
 
-    links = {"run": linked(file for place in (folder, folder / "diag") for file in sorted(place.glob("[!.]*.*")))}
-    links["run"].pop("report.html", None)
-    for rank, own in rank_folders(folder / "diag").items():
-        files = [file for pattern in _RANK_FILES for file in sorted(own.glob(pattern))]
-        links[f"rank {rank}"] = linked(iter([*files, folder / "logs" / f"rank{rank}.log"]))
+    top = [file for place in (folder.path, folder.diag.path) for file in sorted(place.glob("[!.]*.*"))]
+    links = {"run": linked(file for file in top if file != folder.report)}
+    for rank, own in folder.diag.ranks().items():
+        files = [own.deps_page, own.deps_text, own.scope_stats_page, own.phases, *own.profiles(), folder.log(rank)]
+        links[f"rank {rank}"] = linked(files)
     return links
 
 
-def _provenance(facts: dict[str, Any]) -> dict[str, Any]:
-    machines = facts.get("hardware", [])
+def _provenance(metadata: dict[str, Any]) -> dict[str, Any]:
+    machines = metadata.get("hardware", [])
     found = {
-        "command": shlex.join(facts.get("command", [])),
-        "working directory": facts.get("working_directory"),
-        "commit": f"{facts.get('commit') or 'unknown'}{', with ' + facts['diff'] if facts.get('diff') else ''}",
-        "model": " at ".join(str(value) for value in facts.get("model", {}).values()),
-        "started": facts.get("started"),
-        "ended": facts.get("ended"),
+        "command": shlex.join(metadata.get("command", [])),
+        "working directory": metadata.get("working_directory"),
+        "commit": ", with ".join(filter(None, [metadata.get("commit") or "unknown", metadata.get("diff")])),
+        "model": " at ".join(str(value) for value in metadata.get("model", {}).values()),
+        "started": metadata.get("started"),
+        "ended": metadata.get("ended"),
         "hosts": ", ".join(dict.fromkeys(machine["host"] for machine in machines)),
         "devices": ", ".join(dict.fromkeys(machine["device_name"] for machine in machines)),
-        "autoload": "; ".join(dict.fromkeys(map(autoload.as_line, facts.get("autoload", [])))),
-        "versions": ", ".join(f"{name} {version}" for name, version in facts.get("versions", {}).items()),
+        "autoload": "; ".join(dict.fromkeys(map(autoload.as_line, metadata.get("autoload", [])))),
+        "versions": ", ".join(f"{name} {version}" for name, version in metadata.get("versions", {}).items()),
     }
-    if facts.get("started") and facts.get("ended"):
-        span = datetime.fromisoformat(facts["ended"]) - datetime.fromisoformat(facts["started"])
-        found["ended"] = f"{facts['ended']}, {duration(span.total_seconds())} later"
+    if metadata.get("started") and metadata.get("ended"):
+        span = datetime.fromisoformat(metadata["ended"]) - datetime.fromisoformat(metadata["started"])
+        found["ended"] = f"{metadata['ended']}, {duration(span.total_seconds())} later"
     return {name: value for name, value in found.items() if value}

@@ -1,12 +1,12 @@
 """`scope_stats.html`, from `scope_stats.jsonl`."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from harness.diag.scopes.analysis import Sample, load, size
-from harness.engine.findings import Findings
+from harness.diag.scopes.analysis import StepSample, load, size
+from harness.engine.observer import Findings
+from harness.io.run_folder import RankDir
 from harness.report.page.charts import Curve, line_chart
 from harness.report.page.render import write_page
 
@@ -14,13 +14,13 @@ _SCOPES_SHOWN = 10
 _MOST_POINTS = 4000
 
 
-def publish_scopes(folder: Path) -> Findings:
+def publish_scopes(folder: RankDir) -> Findings:
     stats = load(folder)
     if not stats.samples and not stats.death:
         return Findings()
     samples = sorted(stats.samples, key=lambda sample: (-sample.root.peak, -sample.step))
     views = [_view(sample) for sample in samples]
-    page = write_page(folder / "scope_stats.html", "scopes.html", stats=stats, views=views)
+    page = write_page(folder.scope_stats_page, "scopes.html", stats=stats, views=views)
     findings = Findings(pages={"diag/scope_stats": page})
     if samples:
         findings.notes.append(f"scope-stats: {peak_words(samples[0])} See {page}.")
@@ -32,13 +32,13 @@ def publish_scopes(folder: Path) -> Findings:
     return findings
 
 
-def peak_words(sample: Sample) -> str:
+def peak_words(sample: StepSample) -> str:
     path = sample.summit.path
     where = path[-1] if len(path) < 3 else f"{path[-1]} ({path[1]})"
     return f"{where} set the peak of {size(sample.root.peak)} at step {sample.step}."
 
 
-def _view(sample: Sample) -> dict[str, Any]:
+def _view(sample: StepSample) -> dict[str, Any]:
     ns, live = np.array(sample.timeline, dtype=np.float64).T
     curves = {"live": Curve(ns / 1e6, live)}
     chart = line_chart(

@@ -5,35 +5,34 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from harness.diag.files import flattened, read_settings
+from harness.config.record import flattened
 from harness.errors import UserError
-from harness.files import read_document
+from harness.io.files import read_json_file
+from harness.io.run_folder import SweepFolder
 from harness.report.page.charts import Axis, Chart, line_chart
-from harness.report.page.evidence import Problems, as_setting, read_metrics
 from harness.report.page.render import number, write_page
+from harness.report.page.run_data import Problems, as_setting, read_curves
 from harness.report.page.verdicts import TONES, Verdict
 
 _MOST_CURVES = 8
 
 
-def write_sweep_report(folder: Path) -> Path:
-    sweep, problems = read_document(folder / "sweep.json"), Problems()
+def write_sweep_report(folder: SweepFolder) -> Path:
+    sweep, problems = read_json_file(folder.summary), Problems()
     try:
         jobs = {int(job["job"]): _job(folder, job, problems) for job in sweep["jobs"]}
         rankings = [_ranking(folder, ranking, jobs, problems) for ranking in sweep["rankings"] if ranking["rows"]]
         found = list(_verdicts(jobs, rankings))
     except (LookupError, TypeError, ValueError) as error:
-        raise UserError(
-            f"{folder / 'sweep.json'} is not as Lockstep wrote it ({error!r}). Run the sweep again."
-        ) from None
+        raise UserError(f"{folder.summary} is not as Lockstep wrote it ({error!r}). Run the sweep again.") from None
     found += [Verdict("warn", "Part of this page is missing.", problem) for problem in problems.found]
     settings = [job["settings"] for job in jobs.values() if job["settings"]]
     keys = dict.fromkeys(key for each in settings for key in each)
     varied = [key for key in keys if any(each.get(key) != settings[0].get(key) for each in settings)]
     return write_page(
-        folder / "report.html",
+        folder.report,
         "sweep.html",
-        name=folder.resolve().name,
+        name=folder.path.resolve().name,
         verdicts=found,
         jobs=jobs,
         rankings=rankings,
@@ -42,21 +41,20 @@ def write_sweep_report(folder: Path) -> Path:
     )
 
 
-def _job(sweep: Path, job: dict[str, Any], problems: Problems) -> dict[str, Any]:
-    folder = sweep / str(int(job["job"]))
-    settings = flattened(problems.read(folder, read_settings, {}))
-    record = folder / "run.json"
-    facts: dict[str, Any] = problems.read(record, read_document, {}) if record.exists() else {}
+def _job(sweep: SweepFolder, job: dict[str, Any], problems: Problems) -> dict[str, Any]:
+    folder = sweep.job(int(job["job"]))
+    settings = flattened(problems.read(folder.config, folder.read_settings, {}))
+    metadata: dict[str, Any] = problems.read(folder.run_json, folder.read_metadata, {}) if folder.is_run else {}
     return {
         **{key: job[key] for key in ("name", "status", "metric", "value")},
         "tone": TONES.get(job["status"], "warn"),
-        "error": job.get("error") or facts.get("error") or "",
-        "has_page": (folder / "report.html").is_file(),
+        "error": job.get("error") or metadata.get("error") or "",
+        "has_page": folder.report.is_file(),
         "settings": {key: as_setting(value) for key, value in settings.items()},
     }
 
 
-def _ranking(folder: Path, ranking: dict[str, Any], jobs: dict[int, Any], problems: Problems) -> dict[str, Any]:
+def _ranking(folder: SweepFolder, ranking: dict[str, Any], jobs: dict[int, Any], problems: Problems) -> dict[str, Any]:
     """Each row with its mean, spread and seeds placed on one scale, in percent."""
     values = [[jobs[job]["value"] for job in row["jobs"] if jobs[job]["value"] is not None] for row in ranking["rows"]]
     ends = [[row["mean"] + sign * (row["spread"] or 0) for sign in (-1, 1)] for row in ranking["rows"]]
@@ -71,11 +69,11 @@ def _ranking(folder: Path, ranking: dict[str, Any], jobs: dict[int, Any], proble
     return {**ranking, "title": title, "rows": rows, "charts": list(_charts(folder, ranking, problems))}
 
 
-def _charts(folder: Path, ranking: dict[str, Any], problems: Problems) -> Iterator[Chart]:
+def _charts(folder: SweepFolder, ranking: dict[str, Any], problems: Problems) -> Iterator[Chart]:
     """The first job of each of the best settings."""
     names = dict.fromkeys([ranking["metric"], "eval/loss", "train/loss"])
     metrics = {
-        f"{row['name']} (job {job})": read_metrics(folder / str(int(job)) / "metrics.jsonl", problems, set(names))
+        f"{row['name']} (job {job})": read_curves(folder.job(int(job)), problems, set(names))
         for row in ranking["rows"][:_MOST_CURVES]
         for job in row["jobs"][:1]
     }

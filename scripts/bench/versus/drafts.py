@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from harness.data.collators import SingleCollator
 from harness.data.examples import Document, TextExample
+from harness.distributed.world import World
 from harness.engine.loss import Step
 from harness.losses.draft.export import export_draft
 from harness.losses.draft.files import load_draft, save_draft
@@ -25,9 +26,8 @@ from harness.losses.draft.model import DraftModel
 from harness.losses.draft.target import Features, Target
 from harness.models.language_model import LanguageModel
 from harness.models.source import ModelSource
-from harness.run.compose import load_config
 from harness.run.config import Config
-from harness.world import World
+from harness.run.spec import load_config
 from versus.contest import Contest, Side
 from versus.products import products_of
 from versus.stopwatch import Stopwatch
@@ -100,7 +100,7 @@ def _run(build: Callable[[Path, dict[str, Tensor]], tuple[nn.Module, Pass]], wat
 
 def _ours(work: Work, folder: Path, inputs: dict[str, Tensor]) -> tuple[nn.Module, Pass]:
     draft, settings = load_draft(folder / "draft"), work.config.loss
-    loss = settings.method()(settings, draft, Target(work.target(), draft.architecture.target_layer_ids, teaches=True))
+    loss = settings.loss_for(draft, Target(work.target(), draft.architecture.target_layer_ids, teaches=True))
     batch, step = _batch(inputs["ids"]), Step(1, 100, 0, 0, training=True, world=World())
 
     def run() -> dict[str, Tensor]:

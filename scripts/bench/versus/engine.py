@@ -6,21 +6,21 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
-from multiprocessing.connection import Connection
+from multiprocessing.connection import ServerOptions
 from pathlib import Path
 from typing import ClassVar
 
 import torch
 
 from harness.api import Observer, StepRecord
+from harness.cli import train
+from harness.config.compose import as_override
+from harness.distributed.world import World
 from harness.engine.loss import Step
 from harness.engine.trainer import Trainer
-from harness.ranks import LocalRanks
-from harness.run import launch
-from harness.run.assemble import build_trainer, prepare_data
-from harness.run.compose import load_config
-from harness.run.overrides import as_override
-from harness.world import World
+from harness.run.build import build_trainer, prepare_data
+from harness.run.spec import load_config
+from harness.verify.local_ranks import LocalRanks
 from versus.contest import Contest, Side
 from versus.stopwatch import Stopwatch
 
@@ -94,7 +94,7 @@ def _launch(ranks: int, job: list[str], steps_a_lap: int, watch: Stopwatch, fold
 def _be_a_rank(overrides: list[str], watch: Stopwatch) -> None:
     os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
     Laps.watch, sys.argv = watch, ["harness/train.py", *overrides]
-    launch.main()
+    train.main()
 
 
 def _halves_apart(job: list[str], watch: Stopwatch, _: Path) -> None:
@@ -110,7 +110,7 @@ def _halves_apart(job: list[str], watch: Stopwatch, _: Path) -> None:
         watch.stop()
 
 
-def _other_half(job: list[str], laps: int, leader: Connection) -> None:
+def _other_half(job: list[str], laps: int, leader: ServerOptions) -> None:
     steps = _half_steps(job, laps, rank=1)
     for _ in range(laps):
         leader.recv()
@@ -120,7 +120,7 @@ def _other_half(job: list[str], laps: int, leader: Connection) -> None:
 def _half_steps(job: list[str], laps: int, rank: int) -> Iterator[None]:
     trainer = trainer_for(job)
     loader = dataclasses.replace(trainer.training.loader, rank=rank, ranks=2)
-    shares = loader.shares(trainer.training.plan.steps(laps))
+    shares = loader.iterate(trainer.training.plan.steps(laps))
     for number in range(1, laps + 1):
         trainer.train_step(number, shares)
         yield
@@ -129,7 +129,7 @@ def _half_steps(job: list[str], laps: int, rank: int) -> Iterator[None]:
 def _bare_loop(watch: Stopwatch, _: Path) -> None:
     """The same loss on the same batches, with nothing around it."""
     trainer = trainer_for(SHORT_STEPS)
-    loss, config, loader = trainer.parallel.loss, trainer.optimizer.config, trainer.training.loader
+    loss, config, loader = trainer.loss, trainer.optimizer.config, trainer.training.loader
     weights, planned = loss.trainable(), trainer.training.plan.steps(watch.laps * STEPS_A_LAP)
     adamw = torch.optim.AdamW(weights, config.lr, tuple(config.betas), config.eps, weight_decay=0, fused=True)
     step = Step(1, 1, 0, 0, training=True, world=World())

@@ -13,7 +13,7 @@ from torch.nn import functional
 from transformers import Dinov2Model
 
 from harness.data.images.multicrop import CropBatch
-from harness.data.loader import Share
+from harness.data.loader import RankBatches
 from harness.engine.trainer import Trainer
 from harness.losses.ibot.loss import IbotLoss
 from versus.contest import Contest, Side
@@ -37,16 +37,16 @@ def _ours(watch: Stopwatch, _: Path) -> None:
 
 def _plain(watch: Stopwatch, _: Path) -> None:
     trainer, shares = _trainer_and_shares(watch.laps)
-    plain, done = Plain(trainer.parallel.loss), 0
+    plain, done = Settings(trainer.loss), 0
     while watch.start():
         loss, norm = plain.step(*shares[done].batches)
         watch.stop(**({} if done else {"loss": loss, "gradient_norm": norm}))  # it has none of our schedules
         done += 1
 
 
-def _trainer_and_shares(steps: int) -> tuple[Trainer, list[Share]]:
+def _trainer_and_shares(steps: int) -> tuple[Trainer, list[RankBatches]]:
     trainer = trainer_for(SETTINGS)
-    return trainer, list(trainer.training.loader.shares(trainer.training.plan.steps(steps)))
+    return trainer, list(trainer.training.loader.iterate(trainer.training.plan.steps(steps)))
 
 
 class PlainNetwork(nn.Module):
@@ -60,7 +60,7 @@ class PlainNetwork(nn.Module):
         return (features @ prototypes.T).split([len(part) for part in tokens])
 
 
-class Plain:
+class Settings:
     def __init__(self, ours: IbotLoss) -> None:
         self.config, self.student, self.teacher = ours.config, PlainNetwork(ours.student), PlainNetwork(ours.teacher)
         self.optimizer = torch.optim.AdamW(self.student.parameters(), lr=1e-4, fused=True)

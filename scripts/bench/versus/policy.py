@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
+from harness.config.compose import as_override
 from harness.data.examples import TextExample
-from harness.run.assemble import prepare_data
-from harness.run.compose import load_config
-from harness.run.overrides import as_override
-from harness.world import World
+from harness.distributed.world import World
+from harness.run.build import prepare_data
+from harness.run.spec import load_config
 from versus.contest import Contest, Side
 from versus.engine import CONSTANT_RATE, ONLY_TRAINING, data_name, data_override, trainer_for
 from versus.stopwatch import Stopwatch
@@ -48,9 +48,9 @@ def _ours(job: list[str], watch: Stopwatch, folder: Path) -> None:
         shutil.rmtree(cache)
         began = time.perf_counter()
         with torch.no_grad():
-            trainer.parallel.loss.start()
+            trainer.loss.start()
         reference_seconds = time.perf_counter() - began
-    shares = trainer.training.loader.shares(trainer.training.plan.steps(watch.laps))
+    shares = trainer.training.loader.iterate(trainer.training.plan.steps(watch.laps))
     while watch.start():
         numbers = trainer.train_step(trainer.done + 1, shares)[0].numbers
         watch.stop(reference_seconds / watch.laps, loss=numbers["train/loss"], grad_norm=numbers["train/grad_norm"])
@@ -61,9 +61,9 @@ def _trl(job: list[str], changes: dict[str, Any], watch: Stopwatch, folder: Path
     import trl
 
     config = load_config(job)
-    workshop, optim, is_dpo = prepare_data(config, World()), config.optim, config.loss.reads_pairs
-    planned = workshop.training.plan.steps(watch.laps)
-    examples = [workshop.splits.train[position] for step in planned for position in step.positions]
+    context, optim, is_dpo = prepare_data(config, World()), config.optim, config.loss.reads_pairs
+    planned = context.training.plan.steps(watch.laps)
+    examples = [context.splits.train[position] for step in planned for position in step.positions]
     settings = {
         "output_dir": str(folder / "trl"),
         "use_cpu": True,

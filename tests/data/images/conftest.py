@@ -1,10 +1,10 @@
 import pytest
 from omegaconf import OmegaConf
 
+from harness.config.check import check
+from harness.config.compose import CONF
 from harness.data.images.config import ImageConfig
 from harness.data.images.load import load_image_data
-from harness.run.compose import CONF
-from harness.schema import parse
 
 DEFAULTS = OmegaConf.load(CONF / "data" / "images.yaml")
 
@@ -16,7 +16,7 @@ def configure(tmp_path_factory):
 
     def configure(path=None, **settings):
         ours = {"path": path and str(path), "cache_dir": cache, "eval_fraction": 0}
-        return parse(ImageConfig, OmegaConf.to_container(OmegaConf.merge(DEFAULTS, ours, settings)))
+        return check(ImageConfig, OmegaConf.to_container(OmegaConf.merge(DEFAULTS, ours, settings)))
 
     return configure
 

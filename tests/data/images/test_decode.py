@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from harness.data.images.decode import BrokenImage, Decoder
+from harness.data.images.decode import BrokenImage, ImageDecoder
 
 ORANGE, WHITE = (240, 120, 20), (255, 255, 255)
 
@@ -16,7 +16,7 @@ def decode(configure, tmp_path):
     def decode(image, name, channels=3, least_side=1000, save=None, **settings):
         path = tmp_path / name
         path.write_bytes(image) if isinstance(image, bytes) else image.save(path, **save or {})
-        return np.asarray(Decoder(configure(tmp_path, **settings), channels).from_file(str(path), least_side))
+        return np.asarray(ImageDecoder(configure(tmp_path, **settings), channels).from_file(str(path), least_side))
 
     return decode
 
@@ -109,4 +109,4 @@ def test_a_broken_file_is_named(decode, content, message):
 def test_a_pipe_is_not_waited_for(configure, tmp_path):
     os.mkfifo(tmp_path / "a.png")
     with pytest.raises(BrokenImage, match="not a regular file"):
-        Decoder(configure(), 3).from_file(str(tmp_path / "a.png"), 1)
+        ImageDecoder(configure(), 3).from_file(str(tmp_path / "a.png"), 1)

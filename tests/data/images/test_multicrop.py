@@ -7,6 +7,8 @@ import torch
 from omegaconf import OmegaConf
 from PIL import Image, ImageEnhance
 
+from harness.config.check import check
+from harness.config.compose import CONF
 from harness.data.images import augment
 from harness.data.images.crop_config import ModelInput, MultiCropConfig
 from harness.data.images.masks import block_mask, plan_masks
@@ -15,8 +17,6 @@ from harness.data.loader import Loader
 from harness.data.loader_config import LoaderConfig
 from harness.data.plan import PlannedStep
 from harness.errors import UserError
-from harness.run.compose import CONF
-from harness.schema import parse
 
 DEFAULTS = OmegaConf.load(CONF / "collator" / "multicrop.yaml")
 PLAIN = {"mirror": 0, "jitter": {"probability": 0}, "greyscale": 0, "blur": [0, 0, 0], "solarize": [0, 0, 0]}
@@ -25,7 +25,7 @@ COLOURS = np.random.default_rng(0).random((1, 3, 12, 12), np.float32)
 
 
 def settings(**changes):
-    return parse(MultiCropConfig, OmegaConf.to_container(OmegaConf.merge(DEFAULTS, changes)))
+    return check(MultiCropConfig, OmegaConf.to_container(OmegaConf.merge(DEFAULTS, changes)))
 
 
 def collator(side=32, **changes):
@@ -37,7 +37,7 @@ def crops_by_image(dataset, collator, ranks=1, micro=None, step=None, seed=0):
     config, found = LoaderConfig("examples", 7, None, micro, shuffle=True, prefetch=1), {}
     for rank in range(ranks):
         loader = Loader(dataset, collator, config, rank, ranks, seed=seed)
-        (share,) = loader.shares([step or PlannedStep(0, np.arange(7)[::-1], number=1)])
+        (share,) = loader.iterate([step or PlannedStep(0, np.arange(7)[::-1], number=1)])
         for batch in share.batches:
             for place, index in enumerate(batch.shown.tolist()):
                 parts = (batch.global_crops, batch.local_crops, batch.masks)

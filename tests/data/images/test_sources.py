@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from harness.cli import show_data
+from harness.cli import data as show_data
 from harness.data.images import folders, manifest
 from harness.errors import UserError
 
@@ -24,7 +24,7 @@ def save(root, *names):
 
 def listing(splits, part="train"):
     dataset = getattr(splits, part)
-    names = [Path(dataset.catalogue.name(index)).name for index in dataset.indices]
+    names = [Path(dataset.catalog.name(index)).name for index in dataset.indices]
     return dict(zip(names, [[*splits.classes, None][label] for label in dataset.labels], strict=True))
 
 
@@ -125,7 +125,7 @@ def test_the_held_out_split_never_divides_a_group_or_a_repeated_file(load, tmp_p
     assert 60 <= len(splits.eval) <= 75
     assert not train & held
     assert not {n % 17 for n in train if n < 150} & {n % 17 for n in held if n < 150}
-    monkeypatch.delattr(manifest, "_Reader")
+    monkeypatch.delattr(manifest, "_ManifestReader")
     assert load(tmp_path / "list.csv", **settings).fingerprint == splits.fingerprint
 
 

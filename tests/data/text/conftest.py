@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 from omegaconf import OmegaConf
 
+from harness.config.check import check
 from harness.data.config import TextConfig
 from harness.data.text.load import load_text_data
 from harness.models.tiny import tiny_tokenizer
-from harness.schema import parse
 
 DEFAULTS = OmegaConf.load(Path(__file__).parents[3] / "conf/data/text.yaml")
 
@@ -23,7 +23,7 @@ def configure(tmp_path):
 
     def configure(path=None, **settings):
         ours = {"path": path and str(path), "cache_dir": str(tmp_path / "cache"), "eval_fraction": 0}
-        return parse(TextConfig, OmegaConf.to_container(OmegaConf.merge(DEFAULTS, ours, settings)))
+        return check(TextConfig, OmegaConf.to_container(OmegaConf.merge(DEFAULTS, ours, settings)))
 
     return configure
 

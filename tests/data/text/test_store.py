@@ -10,10 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness import trace
-from harness.data.text import cache, digests
+from harness.data.split import held_out
+from harness.data.text import cache
 from harness.data.text.encode import Encoder
-from harness.data.text.split import held_out
 from harness.errors import UserError
+from harness.io import digests
 
 RECORDS = [{"text": f"record {number}"} for number in range(40)]
 EXPECTED = [f"«record {number}>»" for number in range(40)]

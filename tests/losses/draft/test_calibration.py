@@ -4,7 +4,7 @@ import pytest
 from harness.errors import UserError
 from harness.losses.draft.decoding import calibration
 from harness.losses.draft.decoding.benchmark import Benchmark
-from harness.losses.draft.decoding.decoder import Decoded, Policy, Round
+from harness.losses.draft.decoding.decoder import Decoded, DecodeOptions, Round
 
 
 def rounds_of_a_head(scales, count, seed):
@@ -19,7 +19,7 @@ def rounds_of_a_head(scales, count, seed):
 
 
 def answers(*rounds):
-    return Benchmark(Policy(8), [Decoded([], 1.0, each) for each in rounds], [])
+    return Benchmark(DecodeOptions(8), [Decoded([], 1.0, each) for each in rounds], [])
 
 
 def test_the_fit_undoes_each_depths_distortion_on_other_rounds():

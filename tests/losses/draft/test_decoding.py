@@ -10,14 +10,20 @@ from torch.testing import assert_close
 
 from harness.data.examples import TextExample
 from harness.errors import UserError
+from harness.generation.cache import KeyValueCache
+from harness.generation.sampling import accept_sampled, draw
 from harness.losses.draft.decoding import decoder as decoder_module
-from harness.losses.draft.decoding.acceptance import accepted_length, by_position
 from harness.losses.draft.decoding.benchmark import Benchmark
-from harness.losses.draft.decoding.cache import KeyValueCache
-from harness.losses.draft.decoding.decoder import Decoded, Decoder, Policy, Round
-from harness.losses.draft.decoding.proposer import Borrowed, Proposal, Proposer
-from harness.losses.draft.decoding.sampling import accept_sampled, draw
-from harness.losses.draft.decoding.trial import Trial, disagreement, held_out_prompts
+from harness.losses.draft.decoding.decoder import (
+    Decoded,
+    DecodeOptions,
+    Round,
+    SpeculativeDecoder,
+    accepted_length,
+    by_position,
+)
+from harness.losses.draft.decoding.evaluation import DecodeEvaluation, disagreement, held_out_prompts
+from harness.losses.draft.decoding.proposer import Proposal, Proposer, TargetWeights
 from harness.models.language_model import LanguageModel
 from tests.losses.draft.reference import Reference
 from tests.losses.draft.small import KINDS, random_draft
@@ -40,7 +46,7 @@ def rng(seed=0):
 
 
 def decoder_for(model, kind="dspark", **options):
-    return Decoder(random_draft(kind, model.config, **options), LanguageModel(model, "test"))
+    return SpeculativeDecoder(random_draft(kind, model.config, **options), LanguageModel(model, "test"))
 
 
 @torch.no_grad()
@@ -83,11 +89,11 @@ def test_greedy_output_is_the_targets_own(family, monkeypatch):
     model = family_model(family, **FAMILIES[family])
     expected, decoder = greedy_without_cache(model, 24), decoder_for(model)
     assert len(set(expected)) > 5
-    assert decoder.alone(PROMPT, Policy(24), rng()).tokens == expected
-    assert decoder.speculate(PROMPT, Policy(24), rng()).tokens == expected
+    assert decoder.alone(PROMPT, DecodeOptions(24), rng()).tokens == expected
+    assert decoder.speculate(PROMPT, DecodeOptions(24), rng()).tokens == expected
 
     propose_from(monkeypatch, expected, wrong={1, 3, 6, 10})
-    decoded = decoder.speculate(PROMPT, Policy(24), rng())
+    decoded = decoder.speculate(PROMPT, DecodeOptions(24), rng())
     assert decoded.tokens == expected
     assert [each.accepted for each in decoded.rounds] == [0, 1, 2, 3, 4, 4, 2]
 
@@ -98,14 +104,17 @@ def test_greedy_output_is_the_targets_own(family, monkeypatch):
 def test_proposals_come_from_the_law_that_was_trained(llama, kind, tokens):
     draft = random_draft(kind, llama.config, tokens=tokens)
     matrices = llama.get_input_embeddings().weight, llama.get_output_embeddings().weight
-    proposer, taps = Proposer(draft, Borrowed.by(draft, *matrices), 16), torch.randn(9, 2 * llama.config.hidden_size)
+    proposer, taps = (
+        Proposer(draft, TargetWeights.by(draft, *matrices), 16),
+        torch.randn(9, 2 * llama.config.hidden_size),
+    )
     depths = draft.architecture.proposals
     proposer.propose(taps[:6], 11, depths, 0.7, rng())
     proposal = proposer.propose(taps[6:], 12, depths, 0.7, rng())
 
     ids = [0] * 9 + [12, *proposal.tokens]
     slots = Reference(draft, *matrices).block(ids, np.ones(len(ids), bool), taps, None, 9)
-    assert_close(proposal.laws, torch.stack([(slot.logits / 0.7).softmax(-1) for slot in slots]), atol=1e-5, rtol=1e-3)
+    assert_close(proposal.probs, torch.stack([(slot.logits / 0.7).softmax(-1) for slot in slots]), atol=1e-5, rtol=1e-3)
     assert set(proposal.tokens) <= set(tokens or range(llama.config.vocab_size))
     if kind.startswith("dspark"):
         assert proposal.confidence_logits == pytest.approx([slot.confidence_logit.item() for slot in slots], abs=1e-4)
@@ -115,13 +124,13 @@ def test_proposals_come_from_the_law_that_was_trained(llama, kind, tokens):
 def test_bfloat16_decodes(kind):
     decoder = decoder_for(family_model("llama").bfloat16(), kind, tokens=[0, 2, 3, 7])
     for temperature in (0.0, 1.0):
-        assert len(decoder.speculate(PROMPT, Policy(6, temperature), rng()).tokens) == 6
+        assert len(decoder.speculate(PROMPT, DecodeOptions(6, temperature), rng()).tokens) == 6
 
 
 def test_a_stop_inside_an_accepted_run_ends_the_answer_and_the_count(llama, answer, monkeypatch):
     propose_from(monkeypatch, answer)
     assert answer[7] not in answer[:7]
-    decoded = decoder_for(llama).speculate(PROMPT, Policy(21, stop_tokens=frozenset({answer[7]})), rng())
+    decoded = decoder_for(llama).speculate(PROMPT, DecodeOptions(21, stop_tokens=frozenset({answer[7]})), rng())
     assert decoded.tokens == answer[:8]
     assert [(each.accepted, each.committed) for each in decoded.rounds] == [(4, 5), (2, 2)]
     assert accepted_length(decoded.rounds) == 3.5
@@ -130,7 +139,7 @@ def test_a_stop_inside_an_accepted_run_ends_the_answer_and_the_count(llama, answ
 @pytest.mark.parametrize("place", [0, 5])
 def test_the_targets_own_token_may_be_the_stop(llama, answer, monkeypatch, place):
     propose_from(monkeypatch, answer)
-    policy, decoder = Policy(21, stop_tokens=frozenset({answer[place]})), decoder_for(llama)
+    policy, decoder = DecodeOptions(21, stop_tokens=frozenset({answer[place]})), decoder_for(llama)
     assert decoder.speculate(PROMPT, policy, rng()).tokens == answer[: place + 1]
     assert decoder.alone(PROMPT, policy, rng()).tokens == answer[: place + 1]
 
@@ -138,12 +147,14 @@ def test_the_targets_own_token_may_be_the_stop(llama, answer, monkeypatch, place
 def test_a_refused_stop_ends_nothing(llama, answer, monkeypatch):
     propose_from(monkeypatch, answer, wrong={2})
     assert answer[2] + 1 not in answer
-    assert decoder_for(llama).speculate(PROMPT, Policy(21, 0, frozenset({answer[2] + 1})), rng()).tokens == answer
+    assert (
+        decoder_for(llama).speculate(PROMPT, DecodeOptions(21, 0, frozenset({answer[2] + 1})), rng()).tokens == answer
+    )
 
 
 def test_decoding_ends_at_the_targets_last_position():
     model = family_model("gpt2", max_position_embeddings=12)
-    assert decoder_for(model).speculate(PROMPT, Policy(50), rng()).tokens == greedy_without_cache(model, 6)
+    assert decoder_for(model).speculate(PROMPT, DecodeOptions(50), rng()).tokens == greedy_without_cache(model, 6)
 
 
 @pytest.mark.parametrize(
@@ -151,7 +162,9 @@ def test_decoding_ends_at_the_targets_last_position():
 )
 def test_the_threshold_cuts_before_the_first_doubt(llama, answer, monkeypatch, threshold, calibration, verified):
     propose_from(monkeypatch, answer, confidence=(3.0, 2.0, -1000.0, 3.0))
-    decoded = decoder_for(llama).speculate(PROMPT, Policy(21, threshold=threshold, calibration=calibration), rng())
+    decoded = decoder_for(llama).speculate(
+        PROMPT, DecodeOptions(21, threshold=threshold, calibration=calibration), rng()
+    )
     assert decoded.tokens == answer
     assert decoded.rounds[0].verified == verified
 
@@ -172,17 +185,17 @@ def sample_and_judge(kind="dspark", tokens=None, doubted=0.0):
     """
     model = family_model("llama", vocab_size=6, num_hidden_layers=2, initializer_range=0.1).eval()
     decoder, stream = decoder_for(model, kind, tokens=tokens, layers=1), rng()
-    policy = Policy(100, 0.8)
+    policy = DecodeOptions(100, 0.8)
     if doubted:
         logits = torch.tensor([each.confidence_logits for each in decoder.speculate(PROMPT, policy, stream).rounds])
         policy = replace(policy, threshold=float(logits.sigmoid().quantile(doubted)))
     answers = [decoder.speculate(PROMPT, policy, stream) for _ in range(8)]
     ids = torch.tensor([PROMPT + each.tokens for each in answers])
-    laws = (model(ids).logits[:, len(PROMPT) - 1 : -1] / 0.8).softmax(-1).flatten(0, 1)
+    probs = (model(ids).logits[:, len(PROMPT) - 1 : -1] / 0.8).softmax(-1).flatten(0, 1)
     drawn = ids[:, len(PROMPT) :].reshape(-1, 1)
-    own, statistics = laws.gather(1, drawn), []
-    for earlier in (torch.arange(6) < drawn, laws < own):  # two orders of the vocabulary, for two kinds of bias
-        points = (laws * earlier).sum(1).numpy() + own[:, 0].numpy() * stream.random(len(own))
+    own, statistics = probs.gather(1, drawn), []
+    for earlier in (torch.arange(6) < drawn, probs < own):  # two orders of the vocabulary, for two kinds of bias
+        points = (probs * earlier).sum(1).numpy() + own[:, 0].numpy() * stream.random(len(own))
         counts = np.histogram(points, bins=10, range=(0, 1))[0]
         statistics.append(((counts - counts.mean()) ** 2 / counts.mean()).sum())
     return max(statistics), [each for answer in answers for each in answer.rounds]
@@ -231,7 +244,7 @@ def test_survival_and_conditional_acceptance():
 
 def test_the_summary_compares_speeds_and_owns_up_to_a_mismatch():
     drafted, alone = Decoded([1, 2, 3], 1.0, [a_round(2, 1)]), Decoded([1, 2, 3], 3.0)
-    summary = Benchmark(Policy(3), [drafted] * 2, [alone, replace(alone, tokens=[1, 2, 4])]).summary()
+    summary = Benchmark(DecodeOptions(3), [drafted] * 2, [alone, replace(alone, tokens=[1, 2, 4])]).summary()
     assert (summary["speedup"], summary["matches_target"], summary["matching_prompts"]) == (3.0, False, 1)
 
 
@@ -242,7 +255,7 @@ def test_held_out_prompts_end_where_the_answer_starts():
 
 
 def test_a_flattering_estimate_raises_an_alert(llama):
-    trial, decoder = Trial([PROMPT], Policy(12)), decoder_for(llama)
+    trial, decoder = DecodeEvaluation([PROMPT], DecodeOptions(12)), decoder_for(llama)
     honest, flattering = (trial.run(decoder, {"tau_greedy": estimate}) for estimate in (1.2, 4.5))
     assert honest.numbers["accepted_length"] < 1.3
     assert honest.tables["acceptance"][0]["position"] == 1

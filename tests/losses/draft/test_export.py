@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from harness.errors import UserError
 from harness.losses.draft.export import export_draft
 from harness.losses.draft.files import load_draft
-from harness.losses.draft.serving import LAYOUTS
+from harness.losses.draft.layouts import LAYOUTS
 from tests.losses.draft.small import KINDS, local_source, random_draft, saved
 from tests.support.oracles import ORACLES
 

@@ -11,7 +11,7 @@ from filelock import FileLock
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from harness.losses.draft.decoding.proposer import Borrowed, Proposer
+from harness.losses.draft.decoding.proposer import Proposer, TargetWeights
 from harness.losses.draft.export import export_draft
 from tests.losses.draft.small import KINDS, local_source, random_draft, saved
 from tests.support.launch import ROOT, environment, run
@@ -52,9 +52,9 @@ def test_the_peers_give_our_logits(peers, tmp_path):
 
         shape, states = draft.architecture, model(torch.tensor([context]), output_hidden_states=True).hidden_states
         taps = torch.cat([states[layer + 1][0, :ANCHOR] for layer in shape.target_layer_ids], dim=-1)
-        proposer = Proposer(draft, Borrowed.by(draft, embedding, output), ANCHOR)
+        proposer = Proposer(draft, TargetWeights.by(draft, embedding, output), ANCHOR)
         proposal = proposer.propose(taps, context[-1], shape.proposals, 1.0, np.random.default_rng(0))
-        ours[case] = proposal.laws[:, tokens or slice(None)].log()
+        ours[case] = proposal.probs[:, tokens or slice(None)].log()
 
         ids = torch.tensor(context + proposal.tokens + [0] * shape.block_size)
         states = torch.cat(model(ids[None], output_hidden_states=True).hidden_states)

@@ -10,16 +10,15 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from harness.config.check import check
 from harness.data.collators import PackedCollator, PaddedCollator, SingleCollator
 from harness.data.examples import TextExample
+from harness.distributed.world import World
 from harness.errors import UserError
-from harness.losses.draft.anchors import adjacent_targets, sample_anchors
+from harness.losses.draft.anchors import adjacent_targets, most_frequent_targets, sample_anchors
 from harness.losses.draft.architecture import choose_mask_token, choose_taps
-from harness.losses.draft.frequent import most_frequent_targets
-from harness.run.assemble import prepare_data
+from harness.run.build import prepare_data
 from harness.run.config import Config
-from harness.schema import parse
-from harness.world import World
 from tests.losses.draft.reference import Reference, objective
 from tests.support.families import save_family
 from tests.support.launch import write_lines
@@ -31,10 +30,10 @@ PACK = PackedCollator(999, fixed_length=False)
 
 
 def build(*overrides):
-    config = parse(Config, settings_of(*overrides))
-    workshop = prepare_data(config, World())
+    config = check(Config, settings_of(*overrides))
+    context = prepare_data(config, World())
     torch.manual_seed(0)
-    loss = config.loss.build(workshop)
+    loss = config.loss.build(context)
     for parameter in loss.parameters():  # far from the start, where every head is next to silent
         parameter.data += 0.1 * torch.randn_like(parameter)
     return loss
@@ -68,7 +67,8 @@ def test_the_fast_path_equals_the_plain_one(overrides, monkeypatch):
         taps = torch.cat([states[layer + 1][0] for layer in loss.draft.architecture.target_layer_ids], dim=1)
         blocks += [reference.block(text.ids.tolist(), text.targets, taps, states[-1][0], a) for a in found.tolist()]
     base_share = 1 - 2 / 5 if "domino" in overrides else 0
-    plain = objective(loss.settings, blocks, examples=len(EXAMPLES), base_share=base_share)
+    settings = check(Config, settings_of(*overrides.split())).loss
+    plain = objective(settings, blocks, examples=len(EXAMPLES), base_share=base_share)
 
     assert_close(ours, plain, rtol=1e-5, atol=0)
     parameters = list(loss.parameters())
@@ -112,7 +112,7 @@ def test_flex_attention_gives_the_same_states(dspark, collator, monkeypatch):
     with torch.no_grad():
         taps = dspark.target.features(batch).taps
         grouped = states(dspark, batch, anchors, taps)
-        monkeypatch.setattr(dspark, "settings", dataclasses.replace(dspark.settings, attention="flex"))
+        monkeypatch.setattr(dspark, "attention", "flex")
         assert_close(states(dspark, batch, anchors, taps), grouped, rtol=1e-4, atol=1e-5)
 
 
@@ -159,20 +159,20 @@ def test_anchors_follow_the_example_and_the_epoch_and_cover_all_positions():
 
 
 def test_a_method_may_narrow_the_eligible_positions(dspark, monkeypatch):
-    monkeypatch.setattr(dspark, "eligible", lambda targets: np.arange(len(targets)) == 4)
+    monkeypatch.setattr(type(dspark.objective), "eligible", lambda self, targets: np.arange(len(targets)) == 4)
     assert dspark.prepare_batch(PACK(EXAMPLES[:2]), a_step()).inputs.blocks.anchors.tolist() == [4, 74]
 
 
 def test_data_without_any_anchor_is_refused_before_the_weights_load(tmp_path):
     data = write_lines(tmp_path / "a.jsonl", [{"input_ids": [5] * 8, "loss_mask": [0, 1] * 4}] * 3)
     with pytest.raises(UserError, match=r"a\.jsonl has no anchor"):
-        prepare_data(parse(Config, settings_of(data)), World())
+        prepare_data(check(Config, settings_of(data)), World())
 
 
 def test_dominos_base_loss_fades_and_is_absent_from_evaluation():
-    loss = build("loss=domino", "loss.lambda_base=0.8", "loss.lambda_base_decay=0.45")
-    assert [loss.base_share(a_step(number, total=10)) for number in (1, 2, 5, 10)] == pytest.approx([0.8, 0.6, 0, 0])
-    assert loss.base_share(a_step(1, training=False)) == 0
+    domino = build("loss=domino", "loss.lambda_base=0.8", "loss.lambda_base_decay=0.45").objective
+    assert [domino.base_share(a_step(number, total=10)) for number in (1, 2, 5, 10)] == pytest.approx([0.8, 0.6, 0, 0])
+    assert domino.base_share(a_step(1, training=False)) == 0
 
 
 @pytest.mark.parametrize(

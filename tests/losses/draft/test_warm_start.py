@@ -5,12 +5,12 @@ import pytest
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
+from harness.distributed.world import World
 from harness.errors import UserError
 from harness.losses.draft.export import export_draft
 from harness.models.source import ModelSource
-from harness.run.assemble import prepare_data
-from harness.run.compose import load_config
-from harness.world import World
+from harness.run.build import prepare_data
+from harness.run.spec import load_config
 from tests.losses.draft.small import local_source, random_draft, saved
 from tests.support.launch import write_lines
 

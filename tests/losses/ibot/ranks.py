@@ -10,17 +10,17 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from harness.config.check import check
 from harness.data.examples import FILLER_INDEX
 from harness.data.images.multicrop import CropBatch
+from harness.distributed.world import World
 from harness.engine.loss import Step
-from harness.engine.tally import StepCounts, Tally, step_loss
+from harness.engine.metrics import MetricAccumulator, StepCounts, step_loss
 from harness.losses.ibot.config import IbotConfig
 from harness.losses.ibot.loss import IbotLoss
 from harness.losses.ibot.network import Network
 from harness.losses.ibot.sinkhorn import sinkhorn
 from harness.losses.ibot.targets import Centering
-from harness.schema import parse
-from harness.world import World
 from tests.support.launch import run_ranks
 
 
@@ -89,7 +89,7 @@ def objective(world, oracle, settings, micro_batches):
             masks=masks.view(2, images, -1)[:, shown],
         )
 
-    config = parse(IbotConfig, settings)
+    config = check(IbotConfig, settings)
     table = torch.cat([tokens("student"), local_cls[:, None].expand(-1, 1 + side**2, -1)])
     loss = IbotLoss(config, Network(TokenTable(table), config.head), evaluation=None)
     loss.teacher.backbone.table.data = tokens("teacher")
@@ -97,7 +97,7 @@ def objective(world, oracle, settings, micro_batches):
         if "_head." in name:
             weight.data = oracle[_oracle_name(name)]
 
-    batches, tally = [batch(some) for some in micro_batches[world.rank]], Tally()
+    batches, tally = [batch(some) for some in micro_batches[world.rank]], MetricAccumulator()
     with torch.no_grad():
         prepared = loss.prepare(batches, Step(1, 1, 0, 0, True, world))
     tally.expect(counts := StepCounts.pool(batches, prepared, world))

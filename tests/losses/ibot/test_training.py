@@ -10,15 +10,15 @@ from PIL import Image
 from torch.testing import assert_close
 from transformers import AutoImageProcessor, AutoModel, Dinov2Config, Dinov2Model
 
+from harness.config.check import check
+from harness.distributed.world import World
 from harness.engine.loss import Step
 from harness.errors import UserError
 from harness.losses.ibot import classifiers, monitors
-from harness.losses.ibot.config import ProbeConfig
+from harness.losses.ibot.hyperparameters import ProbeConfig
 from harness.models.backbone import Backbone
-from harness.run.assemble import build_trainer, prepare_data
+from harness.run.build import build_trainer, prepare_data
 from harness.run.config import Config
-from harness.schema import parse
-from harness.world import World
 from tests.support.scenarios import settings_of
 
 SMALL = ["loss=ibot", "train.steps=10", "loader.batch_size=6", "collator.local_crops=1", "loss.monitor_images=32"]
@@ -26,12 +26,12 @@ SMALL += ["data.eval_max_examples=12", "data.bank_max_examples=40", "loss.probe.
 
 
 def trainer_of(*overrides):
-    config = parse(Config, settings_of(*SMALL, *overrides))
+    config = check(Config, settings_of(*SMALL, *overrides))
     return build_trainer(config, prepare_data(config, World()))
 
 
 def steps(trainer, first, last):
-    shares = trainer.training.loader.shares(trainer.training.plan.steps(last, after=first - 1))
+    shares = trainer.training.loader.iterate(trainer.training.plan.steps(last, after=first - 1))
     return [trainer.train_step(number, shares)[0].numbers for number in range(first, last + 1)]
 
 
@@ -61,7 +61,7 @@ def test_the_backbone_computes_what_transformers_does(swiglu):
 
 
 def test_rates_and_decay_by_layer():
-    loss = trainer_of("loss.layer_decay=0.5", "loss.freeze_last_layer=3", "loss.head.separate=true").parallel.loss
+    loss = trainer_of("loss.layer_decay=0.5", "loss.freeze_last_layer=3", "loss.head.separate=true").loss
     groups = {id(weight): group for group in loss.parameter_groups() for weight in group.parameters}
     assert groups.keys() == set(map(id, loss.trainable())) == set(map(id, loss.student.parameters()))
     wanted = {  # the rate in steps 3 and 4, and the decay
@@ -82,7 +82,7 @@ def test_rates_and_decay_by_layer():
 
 def test_heads_warm_up_on_a_frozen_backbone_and_the_teacher_follows():
     trainer = trainer_of("loss.freeze_backbone=2", "loss.teacher.momentum=0.5", "loss.teacher.final_momentum=0.5")
-    loss = trainer.parallel.loss
+    loss = trainer.loss
     start = copy.deepcopy(loss.state_dict())
     steps(trainer, 1, 2)
     warm = copy.deepcopy(loss.state_dict())
@@ -96,19 +96,19 @@ def test_heads_warm_up_on_a_frozen_backbone_and_the_teacher_follows():
 def test_the_state_dict_and_the_optimiser_are_all_that_a_resume_needs():
     first, second = (trainer_of("loss.targets=centering", "loss.stochastic_depth=0.2") for _ in range(2))
     steps(first, 1, 2)
-    second.parallel.loss.load_state_dict(first.parallel.loss.state_dict())
+    second.loss.load_state_dict(first.loss.state_dict())
     second.optimizer.adamw.load_state_dict(copy.deepcopy(first.optimizer.adamw.state_dict()))
     first.evaluate(2)  # must leave no trace
     assert steps(first, 3, 4)[-1]["train/loss"] == steps(second, 3, 4)[-1]["train/loss"]
-    assert first.parallel.loss.state_dict()["patch_balancer.centre"].any()
+    assert first.loss.state_dict()["patch_balancer.centre"].any()
 
 
 def test_accumulation_keeps_nothing_of_the_size_rows_by_prototypes():
     trainer = trainer_of("loader.micro_batch_size=2")
-    (share,) = trainer.training.loader.shares(trainer.training.plan.steps(1))
+    (share,) = trainer.training.loader.iterate(trainer.training.plan.steps(1))
     with torch.no_grad():
-        lessons = [ready.inputs for ready in trainer.parallel.loss.prepare(share.batches, a_step(1))]
-    targets = [each for lesson in lessons for each in (lesson.cls_targets, lesson.patch_targets)]
+        lessons = [ready.inputs for ready in trainer.loss.prepare(share.batches, a_step(1))]
+    targets = [each for inputs in lessons for each in (inputs.cls_targets, inputs.patch_targets)]
     assert {each.features.shape[1] for each in targets} == {64}
     assert len({each.prototypes.data_ptr() for each in targets}) == 1
 
@@ -142,7 +142,7 @@ def test_what_cannot_work_is_refused(overrides, message):
 )
 def test_text_and_images_do_not_mix(overrides, cure):
     with pytest.raises(UserError, match=cure):
-        prepare_data(parse(Config, settings_of(*overrides.split())), World())
+        prepare_data(check(Config, settings_of(*overrides.split())), World())
 
 
 def test_the_export_is_the_teacher_with_the_view_that_evaluation_uses(tmp_path):
@@ -153,7 +153,7 @@ def test_the_export_is_the_teacher_with_the_view_that_evaluation_uses(tmp_path):
     view = ["collator.eval_crop=0.8", "collator.mean=[0.3]"]
     trainer = trainer_of(f"data.path='{tmp_path}'", "data.eval_fraction=0", *view)
     steps(trainer, 1, 3)
-    loss, loader = trainer.parallel.loss, trainer.training.loader
+    loss, loader = trainer.loss, trainer.training.loader
     loss.export(loss.state_dict(), export := tmp_path / ".export")
 
     _, crops = loader.collator.plain_views([loader.dataset[0], loader.dataset[1]])
@@ -163,7 +163,7 @@ def test_the_export_is_the_teacher_with_the_view_that_evaluation_uses(tmp_path):
     assert_close(AutoModel.from_pretrained(export)(crops).pooler_output, cls)
 
     continued = trainer_of(f"model.name='{export}'")
-    assert_close(continued.parallel.loss.student.backbone.state_dict(), loss.teacher.backbone.state_dict())
+    assert_close(continued.loss.student.backbone.state_dict(), loss.teacher.backbone.state_dict())
     assert continued.training.loader.collator.geometry.mean == [0.3] * 3
 
 
@@ -175,7 +175,7 @@ def test_a_collapsed_teacher_is_reported_in_words():
         ["patch_pca"],
         ["patch_pca", "crops"],
     )
-    norm = trainer.parallel.loss.teacher.backbone.layernorm
+    norm = trainer.loss.teacher.backbone.layernorm
     norm.weight.data.zero_()
     norm.bias.data.fill_(1)
     collapsed = trainer.evaluate(5)

@@ -6,14 +6,14 @@ from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from harness.config.check import check
 from harness.data.collators import PackedCollator
+from harness.distributed.world import World
 from harness.errors import UserError
 from harness.losses.policy import reference
 from harness.losses.policy.head import summed_cross_entropy, token_scores
-from harness.run.assemble import build_trainer, prepare_data
+from harness.run.build import build_trainer, prepare_data
 from harness.run.config import Config
-from harness.schema import parse
-from harness.world import World
 from tests.support.families import family_model, save_family
 from tests.support.launch import write_lines
 from tests.support.scenarios import settings_of, train
@@ -23,7 +23,7 @@ EXAMPLES = random_examples([30, 11, 5])
 
 
 def trainer_of(*overrides):
-    config = parse(Config, settings_of(*overrides))
+    config = check(Config, settings_of(*overrides))
     return build_trainer(config, prepare_data(config, World()))
 
 
@@ -49,7 +49,7 @@ def test_both_heads_equal_autograd(rows, chunk_size, monkeypatch):
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_sft_equals_the_models_own_loss_without_dropout(tmp_path, family, checkpointing):
     model = save_family(tmp_path, family)
-    loss = trainer_of("loss=sft", model, f"loss.activation_checkpointing={checkpointing}").parallel.loss.train()
+    loss = trainer_of("loss=sft", model, f"loss.activation_checkpointing={checkpointing}").loss.train()
     batch, calls = PackedCollator(99, False)(EXAMPLES), []
     loss.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
     ours, _ = run_batch(loss, batch, loss.prepare_batch(batch, a_step()))
@@ -72,11 +72,11 @@ def test_the_export_loads_with_the_trained_weights(tmp_path, loss, family, tied)
     model = save_family(tmp_path / "base", family, tie_word_embeddings=tied)
     trainer = trainer_of(f"loss={loss}", model, "train.steps=2", "optim.lr=1e-2", "data.eval_fraction=0")
     trainer.fit([])
-    separate = {name: weight.clone() for name, weight in trainer.parallel.loss.state_dict().items()}  # as under FSDP
-    trainer.parallel.loss.export(separate, tmp_path)
+    separate = {name: weight.clone() for name, weight in trainer.loss.state_dict().items()}  # as under FSDP
+    trainer.loss.export(separate, tmp_path)
 
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
-    assert_close(loaded.state_dict(), trainer.parallel.loss.model.model.state_dict(), rtol=0, atol=0)
+    assert_close(loaded.state_dict(), trainer.loss.model.model.state_dict(), rtol=0, atol=0)
     assert not torch.equal(loaded.lm_head.weight, family_model(family, tie_word_embeddings=tied).lm_head.weight)
     assert (loaded.lm_head.weight is loaded.get_input_embeddings().weight) == tied
     assert AutoTokenizer.from_pretrained(tmp_path).chat_template

@@ -7,8 +7,14 @@ from typing import Any
 from harness.data.randomness import keyed_rng
 from harness.errors import UserError
 from harness.losses.draft.decoding import calibration
-from harness.losses.draft.decoding.acceptance import accepted_length, by_position
-from harness.losses.draft.decoding.decoder import Decoded, Decoder, Policy, Round
+from harness.losses.draft.decoding.decoder import (
+    Decoded,
+    DecodeOptions,
+    Round,
+    SpeculativeDecoder,
+    accepted_length,
+    by_position,
+)
 from harness.trace import progress
 
 _WARM_UP_TOKENS = 8
@@ -16,31 +22,33 @@ _WARM_UP_TOKENS = 8
 
 @dataclass(frozen=True)
 class Benchmark:
-    policy: Policy
+    options: DecodeOptions
     drafted: list[Decoded]
     alone: list[Decoded]
 
     @classmethod
-    def run(cls, decoder: Decoder, prompts: Sequence[list[int]], policy: Policy, seed: int) -> "Benchmark":
+    def run(
+        cls, decoder: SpeculativeDecoder, prompts: Sequence[list[int]], options: DecodeOptions, seed: int
+    ) -> "Benchmark":
         """The two loops take turns, so that a change in the machine's load falls on both."""
         drafted: list[Decoded] = []
         alone: list[Decoded] = []
         loops = (decoder.speculate, drafted), (decoder.alone, alone)
         for loop, _ in loops:
-            loop(prompts[0], replace(policy, max_new_tokens=_WARM_UP_TOKENS), keyed_rng(seed, "warm-up"))
+            loop(prompts[0], replace(options, max_new_tokens=_WARM_UP_TOKENS), keyed_rng(seed, "warm-up"))
         for number, prompt in enumerate(prompts):
             progress("Decoding", number, len(prompts))
             for loop, results in loops:
-                results.append(loop(prompt, policy, keyed_rng(seed, "decode", number)))
+                results.append(loop(prompt, options, keyed_rng(seed, "decode", number)))
         progress("Decoding", len(prompts), len(prompts))
         if not all(any(len(each.tokens) > 1 for each in results) for _, results in loops):
             raise UserError("The target ended every answer at its first token, so nothing was drafted. Try --prompt.")
-        return cls(policy, drafted, alone)
+        return cls(options, drafted, alone)
 
     def summary(self) -> dict[str, Any]:
         rounds, speed, target_speed = _rounds(self.drafted), _speed(self.drafted), _speed(self.alone)
         same = sum(ours.tokens == theirs.tokens for ours, theirs in zip(self.drafted, self.alone, strict=True))
-        greedy = not self.policy.temperature  # sampled answers share a law, not their tokens
+        greedy = not self.options.temperature  # sampled answers share a law, not their tokens
         return {
             "accepted_length": accepted_length(rounds),
             "speedup": speed / target_speed,

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.errors import UserError
-from harness.files import write_whole
+from harness.io.files import write_atomic
 from harness.losses.draft.decoding.decoder import Round
 
 FORMAT_VERSION = 1
@@ -51,7 +51,7 @@ def load(path: Path) -> dict[float, tuple[float, ...]]:
 def save(path: Path, temperature: float, scales: Sequence[float]) -> None:
     saved = {"version": FORMAT_VERSION, "scales": {**load(path), temperature: scales}}
     try:
-        write_whole(path, json.dumps(saved, indent=2).encode())
+        write_atomic(path, json.dumps(saved, indent=2).encode())
     except OSError as problem:
         raise UserError(f"{path} cannot be written: {problem.strerror}. Make the run's folder writable.") from problem
 

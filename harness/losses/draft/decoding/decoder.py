@@ -2,21 +2,25 @@
 
 import math
 import time
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from harness.losses.draft.decoding.proposer import Borrowed, Proposal, Proposer
-from harness.losses.draft.decoding.sampling import accept_greedy, accept_sampled, choose, law
-from harness.losses.draft.decoding.verifier import Verifier
+from harness.engine.observer import TableRows
+from harness.generation.cache import KeyValueCache
+from harness.generation.sampling import accept_greedy, accept_sampled, choose, softmax_at
+from harness.losses.draft.decoding.proposer import Proposal, Proposer, TargetWeights
 from harness.losses.draft.model import DraftModel
 from harness.models.language_model import LanguageModel
 
 
 @dataclass(frozen=True)
-class Policy:
+class DecodeOptions:
     max_new_tokens: int
     temperature: float = 0.0
     stop_tokens: frozenset[int] = frozenset()
@@ -42,7 +46,7 @@ class Decoded:
     rounds: list[Round] = field(default_factory=list)
 
 
-class Decoder:
+class SpeculativeDecoder:
     """Takes the draft over: it is moved to the target's device and precision."""
 
     def __init__(self, draft: DraftModel, target: LanguageModel) -> None:
@@ -54,27 +58,29 @@ class Decoder:
         for module in draft.modules():
             if isinstance(module, nn.Linear):  # autocast would convert these anew in every round
                 module.to(model.dtype)
-        self._borrowed = Borrowed.by(draft, model.get_input_embeddings().weight.detach(), target.output_weight.detach())
+        self._target = TargetWeights.by(
+            draft, model.get_input_embeddings().weight.detach(), target.output_weight.detach()
+        )
 
     @torch.inference_mode()
-    def speculate(self, prompt: list[int], policy: Policy, rng: np.random.Generator) -> Decoded:
-        end = self._end(prompt, policy)
-        verifier, proposer = Verifier(self._model, self._tapped, end), Proposer(self.draft, self._borrowed, end)
-        depths = policy.max_proposals or self.draft.architecture.proposals
+    def speculate(self, prompt: list[int], options: DecodeOptions, rng: np.random.Generator) -> Decoded:
+        end = self._end(prompt, options)
+        verifier, proposer = Verifier(self._model, self._tapped, end), Proposer(self.draft, self._target, end)
+        depths = options.max_proposals or self.draft.architecture.proposals
         logits, taps = verifier.read(prompt, 0, last=1)
-        ids, rounds = [*prompt, int(choose(logits[0], policy.temperature, rng.random()))], []
+        ids, rounds = [*prompt, int(choose(logits[0], options.temperature, rng.random()))], []
         features, started = torch.cat(taps, dim=-1), time.perf_counter()
-        while len(ids) < end and ids[-1] not in policy.stop_tokens:
+        while len(ids) < end and ids[-1] not in options.stop_tokens:
             anchor = len(ids) - 1  # both caches hold exactly the positions before it
-            proposal = proposer.propose(features, ids[-1], depths, policy.temperature, rng)
-            offered = _worth_verifying(proposal, policy)[: end - len(ids) - 1]
+            proposal = proposer.propose(features, ids[-1], depths, options.temperature, rng)
+            offered = _worth_verifying(proposal, options)[: end - len(ids) - 1]
             logits, taps = verifier.read([ids[-1], *offered], anchor, last=len(offered) + 1)
-            if proposal.laws is None:
+            if proposal.probs is None:
                 accepted, own = accept_greedy(offered, logits)
             else:
-                accepted, own = accept_sampled(offered, law(logits, policy.temperature), proposal.laws, rng)
+                accepted, own = accept_sampled(offered, softmax_at(logits, options.temperature), proposal.probs, rng)
             ids += offered[:accepted]
-            if ids[-1] not in policy.stop_tokens:
+            if ids[-1] not in options.stop_tokens:
                 ids.append(own)
             features = torch.cat(taps, dim=-1)[: accepted + 1]
             committed = len(ids) - 1 - anchor
@@ -82,30 +88,77 @@ class Decoder:
         return Decoded(ids[len(prompt) :], time.perf_counter() - started, rounds)
 
     @torch.inference_mode()
-    def alone(self, prompt: list[int], policy: Policy, rng: np.random.Generator) -> Decoded:
+    def alone(self, prompt: list[int], options: DecodeOptions, rng: np.random.Generator) -> Decoded:
         """The target by itself, with the same cache and sampler, and no taps."""
-        end = self._end(prompt, policy)
+        end = self._end(prompt, options)
         verifier = Verifier(self._model, [], end)
         logits, _ = verifier.read(prompt, 0, last=1)
-        ids = [*prompt, int(choose(logits[0], policy.temperature, rng.random()))]
+        ids = [*prompt, int(choose(logits[0], options.temperature, rng.random()))]
         started = time.perf_counter()
-        while len(ids) < end and ids[-1] not in policy.stop_tokens:
+        while len(ids) < end and ids[-1] not in options.stop_tokens:
             logits, _ = verifier.read(ids[-1:], len(ids) - 1, last=1)
-            ids.append(int(choose(logits[0], policy.temperature, rng.random())))
+            ids.append(int(choose(logits[0], options.temperature, rng.random())))
         return Decoded(ids[len(prompt) :], time.perf_counter() - started)
 
-    def _end(self, prompt: list[int], policy: Policy) -> int:
-        wanted = len(prompt) + policy.max_new_tokens
+    def _end(self, prompt: list[int], options: DecodeOptions) -> int:
+        wanted = len(prompt) + options.max_new_tokens
         return min(wanted, getattr(self._model.config, "max_position_embeddings", wanted))
 
 
-def _worth_verifying(proposal: Proposal, policy: Policy) -> list[int]:
+def _worth_verifying(proposal: Proposal, options: DecodeOptions) -> list[int]:
     """Whether a depth is verified must not depend on its own token or a later one, or sampling would be biased."""
     for depth, token in enumerate(proposal.tokens):
-        if policy.threshold:
-            scale = policy.calibration[depth] if depth < len(policy.calibration) else 1.0
-            if (1 + math.tanh(proposal.confidence_logits[depth] / scale / 2)) / 2 < policy.threshold:  # the sigmoid
+        if options.threshold:
+            scale = options.calibration[depth] if depth < len(options.calibration) else 1.0
+            if (1 + math.tanh(proposal.confidence_logits[depth] / scale / 2)) / 2 < options.threshold:  # the sigmoid
                 return proposal.tokens[:depth]
-        if token in policy.stop_tokens:
+        if token in options.stop_tokens:
             return proposal.tokens[: depth + 1]
     return proposal.tokens
+
+
+class Verifier:
+    def __init__(self, model: Any, tapped: Sequence[nn.Module], capacity: int) -> None:
+        self._model, self._tapped = model, tapped
+        self._cache = KeyValueCache(model.config.num_hidden_layers, capacity)
+
+    def read(self, ids: list[int], start: int, *, last: int) -> tuple[Tensor, list[Tensor]]:
+        """Forget all from position `start` on, and read `ids` there.
+
+        Returns the logits after each of the `last` tokens, and each tapped layer's output, [tokens, hidden].
+        """
+        taps: list[Tensor] = []
+
+        def keep(_layer: Any, _inputs: Any, output: Any) -> None:
+            taps.append((output[0] if isinstance(output, tuple) else output)[0])
+
+        self._cache.seek(start)
+        with ExitStack() as hooks:
+            for layer in self._tapped:
+                hooks.enter_context(layer.register_forward_hook(keep))
+            hidden = self._cache.run(self._model, torch.tensor([ids], device=self._model.device))
+        return self._model.get_output_embeddings()(hidden[0, -last:]), taps
+
+
+def accepted_length(rounds: Sequence[Round]) -> float:
+    """Tokens committed per round. An answer's first token comes from no round, and is not counted."""
+    return sum(each.committed for each in rounds) / len(rounds)
+
+
+def by_position(rounds: Sequence[Round]) -> TableRows:
+    """`survival` is among the rounds that offered a depth, `conditional` among those of them that got that far."""
+    rows = []
+    for depth in range(1, max(each.verified for each in rounds) + 1):
+        offered = [each for each in rounds if each.verified >= depth]
+        reached = sum(each.accepted >= depth - 1 for each in offered)
+        accepted = sum(each.accepted >= depth for each in offered)
+        rows.append(
+            {
+                "position": depth,
+                "proposed": len(offered),
+                "accepted": accepted,
+                "survival": accepted / len(offered),
+                "conditional": accepted / reached if reached else None,
+            }
+        )
+    return rows

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, scaled_dot_product_attention
 
-from harness.engine.device import autocast
+from harness.distributed.device import autocast
+from harness.generation.cache import Buffer
+from harness.generation.sampling import draw, most_likely, softmax_at
 from harness.losses.draft.architecture import GruHeadSpec, MarkovHeadSpec
 from harness.losses.draft.attention import KeysValues
-from harness.losses.draft.decoding.cache import Buffer
-from harness.losses.draft.decoding.sampling import draw, law, most_likely
 from harness.losses.draft.model import DraftModel
 
 
-class Borrowed(NamedTuple):
+class TargetWeights(NamedTuple):
     """What a draft takes from its target."""
 
     embedding: Tensor  # [vocabulary, hidden]
@@ -23,7 +23,7 @@ class Borrowed(NamedTuple):
     tokens: Tensor  # [draft vocabulary]: the target's id of each
 
     @classmethod
-    def by(cls, draft: DraftModel, embedding: Tensor, output: Tensor) -> "Borrowed":
+    def by(cls, draft: DraftModel, embedding: Tensor, output: Tensor) -> "TargetWeights":
         if (tokens := draft.tokens) is None:
             return cls(embedding, output, torch.arange(len(output), device=output.device))
         return cls(embedding, output[tokens], tokens)
@@ -31,39 +31,37 @@ class Borrowed(NamedTuple):
 
 class Proposal(NamedTuple):
     tokens: list[int]  # by depth, from 1
-    laws: Tensor | None  # [depths, vocabulary]: what each was drawn from; None if greedy
+    probs: Tensor | None  # [depths, vocabulary]: what each was drawn from; None if greedy
     confidence_logits: list[float]  # DSpark's; a depth's does not depend on the token drawn there
 
 
 class Proposer:
-    def __init__(self, draft: DraftModel, borrowed: Borrowed, capacity: int) -> None:
-        self._draft, self._borrowed, self._shape = draft, borrowed, draft.architecture
+    def __init__(self, draft: DraftModel, target: TargetWeights, capacity: int) -> None:
+        self._draft, self._target, self._shape = draft, target, draft.architecture
         self._caches = [Buffer(1, capacity + self._shape.block_size) for _ in draft.layers]
 
     def propose(self, taps: Tensor, anchor: int, depths: int, temperature: float, rng: np.random.Generator) -> Proposal:
         """`taps` are the target's features of the positions since the last call, up to but not of the anchor."""
-        device, dtype = taps.device, self._borrowed.output.dtype
+        device, dtype = taps.device, self._target.output.dtype
         with autocast(device, dtype):
             tokens = [torch.tensor(anchor, device=device)]
             hidden = self._block(taps, tokens[0])[1 - self._shape.shift :][:depths]
-            state, laws = None, []
-            for depth, logits in enumerate(linear(hidden, self._borrowed.output), start=1):
+            state, probs = None, []
+            for depth, logits in enumerate(linear(hidden, self._target.output), start=1):
                 feature, state = self._head_feature(depth, hidden[depth - 1], tokens[-1], state)
                 corrected = logits if feature is None else logits + linear(feature, self._draft.correction_weight)
                 if temperature:
-                    laws.append(law(corrected, temperature))
-                choice = draw(laws[-1], rng.random()) if temperature else most_likely(corrected)
-                tokens.append(self._borrowed.tokens.take(choice))
+                    probs.append(softmax_at(corrected, temperature))
+                choice = draw(probs[-1], rng.random()) if temperature else most_likely(corrected)
+                tokens.append(self._target.tokens.take(choice))
             chain = torch.stack(tokens)
             confidence = self._confidence(hidden, chain[:-1])
-        return Proposal(chain[1:].tolist(), self._over_all_tokens(torch.stack(laws)) if laws else None, confidence)
+        return Proposal(chain[1:].tolist(), self._over_all_tokens(torch.stack(probs)) if probs else None, confidence)
 
     def _block(self, taps: Tensor, anchor: Tensor) -> Tensor:
         seen = self._caches[0].length
         positions = torch.arange(seen, seen + len(taps) + 1, device=taps.device)
-        return self._draft(taps, positions[:-1], anchor[None], positions[-1:], self._borrowed.embedding, self._attend)[
-            0
-        ]
+        return self._draft(taps, positions[:-1], anchor[None], positions[-1:], self._target.embedding, self._attend)[0]
 
     def _attend(self, layer: int, queries: Tensor, context: KeysValues, own: KeysValues) -> Tensor:
         """All that is cached lies before the anchor, so nothing is masked."""
@@ -82,7 +80,7 @@ class Proposer:
             embedded = draft.markov_head.markov_w1(previous)
             return draft.markov_head.advance(hidden, embedded, torch.zeros_like(embedded) if state is None else state)
         if isinstance(head, GruHeadSpec):
-            output, state = draft.prefix_gru(self._borrowed.embedding[previous.view(1, 1)], state)
+            output, state = draft.prefix_gru(self._target.embedding[previous.view(1, 1)], state)
             return draft.gru_feature(hidden, output[0, 0]) if depth > head.pure_prefix else None, state
         return None, None
 
@@ -91,7 +89,7 @@ class Proposer:
             return []
         return self._draft.confidence_head(hidden, self._draft.markov_head.markov_w1(previous)).tolist()
 
-    def _over_all_tokens(self, laws: Tensor) -> Tensor:
+    def _over_all_tokens(self, probs: Tensor) -> Tensor:
         if self._shape.draft_vocab_size is None:
-            return laws
-        return laws.new_zeros(len(laws), self._shape.vocab_size).index_copy_(1, self._borrowed.tokens, laws)
+            return probs
+        return probs.new_zeros(len(probs), self._shape.vocab_size).index_copy_(1, self._target.tokens, probs)

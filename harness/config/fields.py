@@ -1,0 +1,13 @@
+"""Number types for config keys."""
+
+from typing import Annotated
+
+from annotated_types import Interval
+
+Count = Annotated[int, Interval(ge=0)]
+PositiveInt = Annotated[int, Interval(ge=1)]
+NonNegative = Annotated[float, Interval(ge=0)]
+Positive = Annotated[float, Interval(gt=0)]
+Fraction = Annotated[float, Interval(ge=0, lt=1)]
+UnitInterval = Annotated[float, Interval(ge=0, le=1)]
+PositiveFraction = Annotated[float, Interval(gt=0, le=1)]

@@ -1,0 +1,63 @@
+"""Recorded configs as plain containers: comparing two, and applying new overrides to an old one."""
+
+import copy
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from harness.config.targets import TARGET
+
+Settings = dict[str, Any]  # a resolved config, as config.yaml holds it
+
+_ABSENT = "absent"
+_MOST_LISTED = 6
+
+
+class ConfigChange(NamedTuple):
+    key: str
+    before: Any
+    after: Any
+
+    def __str__(self) -> str:
+        before, after = (value if isinstance(value, str) else json.dumps(value) for value in self[1:])
+        return f"{self.key} ({before} -> {after})"
+
+
+def diff_settings(
+    before: Mapping[str, Any], after: Mapping[str, Any], prefix: str = "", *, user_keys: bool = False
+) -> list[ConfigChange]:
+    """A built-in key that `before` lacks is no change: it was added later, with the old behaviour as its default."""
+    changes = []
+    user_keys |= prefix.endswith("template_args.") or "." in before.get(TARGET, "")
+    for name in {**before, **after} if user_keys else before:
+        old, new = before.get(name, _ABSENT), after.get(name, _ABSENT)
+        if isinstance(old, dict) and isinstance(new, dict):
+            changes += diff_settings(old, new, f"{prefix}{name}.", user_keys=user_keys)
+        elif old != new:
+            changes.append(ConfigChange(f"{prefix}{name}", old, new))
+    return changes
+
+
+def list_changes(changes: Iterable[ConfigChange]) -> str:
+    words = list(map(str, changes))
+    more = f" and {len(words) - _MOST_LISTED} more" if len(words) > _MOST_LISTED else ""
+    return ", ".join(words[:_MOST_LISTED]) + more
+
+
+def rebase(recorded: Any, base: Any, wanted: Any) -> Any:
+    """A three-way merge: `recorded`, with what differs between `base` and `wanted`, and with keys added since."""
+    if not all(isinstance(each, dict) for each in (recorded, base, wanted)):
+        return copy.deepcopy(recorded if base == wanted else wanted)
+    kept = {name: value for name, value in recorded.items() if name not in base and name not in wanted}
+    return kept | {
+        name: rebase(recorded[name], base[name], value) if name in recorded and name in base else copy.deepcopy(value)
+        for name, value in wanted.items()
+    }
+
+
+def flattened(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The leaves, by dotted key."""
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
+    return flat

@@ -1,0 +1,105 @@
+"""The images of one source, whatever its format, with their labels and groups."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from harness.data.images.decode import ImageDecoder
+
+NONE = -1  # for a label or a group
+
+
+@dataclass(frozen=True)
+class Tags:
+    """A label or a group for each image."""
+
+    numbers: NDArray[np.int64]  # [images]: a place in `names`, or NONE
+    names: NDArray[np.str_]  # sorted
+
+    @classmethod
+    def of(cls, texts: Sequence[str]) -> Self:
+        """An empty text is no tag."""
+        names = sorted(set(texts) - {""})
+        numbers = {name: number for number, name in enumerate(names)} | {"": NONE}
+        return cls(np.fromiter(map(numbers.__getitem__, texts), np.int64, len(texts)), np.array(names, np.str_))
+
+    @classmethod
+    def absent(cls, count: int) -> Self:
+        return cls(np.full(count, NONE), np.array([], np.str_))
+
+    def among(self, names: NDArray[np.str_]) -> NDArray[np.int64]:
+        """The numbers that these tags have in a longer sorted list."""
+        return np.append(np.searchsorted(names, self.names), NONE)[self.numbers]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageCatalog:
+    format: str
+    labels: Tags
+    groups: Tags
+    warnings: list[str] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.labels.numbers)
+
+    def read(self, index: int, decoder: ImageDecoder, least_side: int) -> Image.Image:
+        raise NotImplementedError
+
+    def name(self, index: int) -> str:
+        return f"image {index}"
+
+    def content(self) -> NDArray[np.uint8]:
+        raise NotImplementedError
+
+    def digest(self) -> str:
+        parts: list[NDArray[Any]] = [self.content(), self.labels.numbers, self.labels.names, self.groups.numbers]
+        return hashlib.sha256(
+            b"".join(hashlib.sha256(np.ascontiguousarray(part).data).digest() for part in parts)
+        ).hexdigest()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arrays(ImageCatalog):
+    pixels: NDArray[np.uint8]  # [images, height, width] or [images, height, width, channels]
+
+    def read(self, index: int, decoder: ImageDecoder, least_side: int) -> Image.Image:
+        return decoder.from_array(self.pixels[index])
+
+    def content(self) -> NDArray[np.uint8]:
+        return self.pixels
+
+
+@dataclass(frozen=True, kw_only=True)
+class Files(ImageCatalog):
+    root: Path
+    paths: NDArray[np.uint8]  # from `root`, each ended by a NUL: millions of strings would be slow to load
+
+    def read(self, index: int, decoder: ImageDecoder, least_side: int) -> Image.Image:
+        return decoder.from_file(self.name(index), least_side)
+
+    def name(self, index: int) -> str:
+        start = self._ends[index - 1] + 1 if index else 0
+        return str(self.root / os.fsdecode(self.paths[start : self._ends[index]].tobytes()))
+
+    def content(self) -> NDArray[np.uint8]:
+        return self.paths
+
+    @cached_property
+    def _ends(self) -> NDArray[np.int64]:
+        return np.flatnonzero(self.paths == 0)
+
+
+def packed(paths: Iterable[str]) -> NDArray[np.uint8]:
+    return np.frombuffer(os.fsencode("\0".join([*paths, ""])), np.uint8)
+
+
+def unpacked(paths: NDArray[np.uint8]) -> list[str]:
+    return os.fsdecode(paths.tobytes()).split("\0")[:-1]

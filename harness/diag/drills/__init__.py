@@ -1,1 +1,0 @@
-"""Faults on purpose, to see that a cluster's alarms and recovery work before they are needed."""

@@ -1,0 +1,64 @@
+"""Names the scope and module in which a run died. It costs nothing until then, so it watches every step."""
+
+import re
+import traceback
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from harness.diag.diagnostic import Diagnostic, DiagnosticContext
+from harness.diag.scope_tracker import ModuleNames
+from harness.engine.observer import StepRecord
+from harness.trace import Listener, listening
+
+_NOTE = "Raised in "
+_OUT_OF_MEMORY = re.compile(r"out of memory|can(no|')t allocate memory|not enough memory|bad_alloc", re.IGNORECASE)
+
+
+class FailureLocator(Diagnostic, Listener):
+    name = "The postmortem"
+
+    def __init__(self, context: DiagnosticContext, root: nn.Module) -> None:
+        super().__init__(context)
+        self.death: dict[str, Any] | None = None
+        self.begun = context.done  # the step that is running, or that ran last
+        self._root = root
+        self._open: list[str] = []
+
+    def start(self) -> None:
+        self.resources.enter_context(listening(self))
+
+    def observe(self, record: StepRecord) -> None:
+        self.death = None  # someone caught it
+
+    def enter(self, name: str) -> None:
+        self.begun += name == "step" and not self._open
+        self._open.append(name)
+
+    def exit(self, name: str) -> None:
+        self._open.pop()
+
+    def failing(self, error: BaseException) -> None:
+        self.attempt(lambda: self.pinpoint(error, self._open + self._modules_in(error)))
+
+    def pinpoint(self, error: BaseException, scope: list[str]) -> None:
+        """The first to tell of an error is the nearest to it."""
+        if any(note.startswith(_NOTE) for note in getattr(error, "__notes__", ())):
+            return
+        error.add_note(f"{_NOTE}{' > '.join(scope)}")
+        memory = isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)) is not None
+        self.death = {"step": self.begun, "scope": scope, "error": type(error).__name__, "out_of_memory": memory}
+
+    def finish(self, error: BaseException | None) -> None:
+        if error is not None and self.death and self.death["out_of_memory"]:
+            self.warn(
+                f"Rank {self.context.world.rank} ran out of memory at step {self.death['step']}, in "
+                f"{' > '.join(self.death['scope'])}. Lower loader.micro_batch_size, or try parallel=fsdp."
+            )
+
+    def _modules_in(self, error: BaseException) -> list[str]:
+        selves = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+        modules = [each for each in selves if isinstance(each, nn.Module)]
+        name_of = ModuleNames(self._root)
+        return list(dict.fromkeys(name_of(each) for each in modules if not isinstance(each, DistributedDataParallel)))

@@ -1,0 +1,143 @@
+"""Which scopes and modules the running code is in, through the backward pass too.
+
+Autograd numbers its nodes as the forward pass makes them, so a node's number tells where it was made. That needs
+no hook on any tensor, and leaves the graph as it is.
+"""
+
+import contextlib
+import inspect
+import sys
+import threading
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from harness import trace
+from harness.diag.diagnostic import Diagnostic
+
+_PLUMBING = (__file__, trace.__file__, contextlib.__file__)
+_OWN_DEPTH = 2  # step > forward: the scopes that a backward pass has counterparts of
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """One call of a scope or module."""
+
+    name: str
+    site: str  # file:line
+    is_module: bool = False
+    in_backward: bool = False
+
+
+ScopePath = tuple[Frame, ...]  # from the step inwards
+
+
+class ModuleNames:
+    """A module outside the root's tree, such as a frozen target, starts a tree of its own under its class's name."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self._names = WeakKeyDictionary({module: name or type(root).__name__ for name, module in root.named_modules()})
+        self._roots: list[str] = []
+
+    def __call__(self, module: nn.Module) -> str:
+        if module not in self._names:
+            self._roots.append(kind := type(module).__name__)
+            count = self._roots.count(kind) if any(True for _ in module.parameters()) else 1
+            for name, inner in module.named_modules(prefix=kind if count == 1 else f"{kind}#{count}"):
+                self._names.setdefault(inner, name)
+        return self._names[module]
+
+
+class ScopeTracker(trace.Listener):
+    def __init__(self, owner: Diagnostic, root: nn.Module) -> None:
+        self.moved: Callable[[ScopePath], None] = lambda _: None  # told of each new place
+        self._attempt, self._name_of = owner.attempt, ModuleNames(root)
+        self._thread = threading.get_ident()
+        self._open: ScopePath = (Frame("step", _caller()),)
+        self._first_nodes: list[int] = []  # the number of the first autograd node made after each move
+        self._origins: list[ScopePath] = []
+        self._origin: ScopePath = ()
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        with (
+            trace.listening(self),
+            register_module_forward_pre_hook(self._enter_module),
+            register_module_forward_hook(self._exit_module, always_call=True),
+        ):
+            yield
+
+    def now(self) -> ScopePath:
+        node = torch._C._current_autograd_node()
+        if node is None:
+            return self._open
+        inner = tuple(frame for frame in self._open if frame.in_backward)
+        if any(frame.is_module for frame in inner):  # a checkpointed module is running again
+            return self._open
+        if not hasattr(node, "variable"):  # a leaf's accumulator has no number, and stays with the node that fed it
+            move = bisect_right(self._first_nodes, node._sequence_nr())
+            self._origin = self._origins[move - 1] if move else ()
+        outer = self._open[: len(self._open) - len(inner)]
+        return (*outer, *(frame for frame in self._origin if frame not in outer), *inner)
+
+    def enter(self, name: str) -> None:
+        self._attempt(lambda: self._push(name, _caller(), is_module=False))
+
+    def exit(self, name: str) -> None:
+        self._attempt(self._move, self._open[:-1])
+
+    def _enter_module(self, module: nn.Module, _: Any) -> None:
+        if self._follows(module):
+            self._attempt(lambda: self._push(self._name_of(module), _definition(module), is_module=True))
+
+    def _exit_module(self, module: nn.Module, *_: Any) -> None:
+        if self._follows(module):
+            self.exit("")
+
+    def _follows(self, module: nn.Module) -> bool:
+        """The hooks are global, and the loader's thread may call modules too. Autograd has threads of its own."""
+        in_the_step = threading.get_ident() == self._thread or _in_backward()
+        return in_the_step and not isinstance(module, DistributedDataParallel)
+
+    def _push(self, name: str, site: str, *, is_module: bool) -> None:
+        self._move((*self._open, Frame(name, site, is_module, _in_backward())))
+
+    def _move(self, place: ScopePath) -> None:
+        self._open = place
+        if not _in_backward():
+            self._first_nodes.append(torch.autograd._get_sequence_nr())
+            self._origins.append(place[_OWN_DEPTH:])
+        self.moved(self.now())
+
+
+def _in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def _caller() -> str:
+    """Where the scope that is opening was written, or the function that it decorates."""
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_code.co_filename != trace.__file__:
+        frame = frame.f_back
+    while frame and frame.f_code.co_filename in _PLUMBING:
+        if code := getattr(frame.f_locals.get("func"), "__code__", None):
+            return _site(code.co_filename, code.co_firstlineno)
+        frame = frame.f_back
+    return _site(frame.f_code.co_filename, frame.f_lineno) if frame else ""
+
+
+def _definition(module: nn.Module) -> str:
+    code = getattr(inspect.unwrap(module.forward), "__code__", None)
+    return _site(code.co_filename, code.co_firstlineno) if code else ""
+
+
+def _site(file: str, line: int) -> str:
+    return f"{'/'.join(PurePath(file).parts[-2:])}:{line}"

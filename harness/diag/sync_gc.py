@@ -1,0 +1,29 @@
+"""Synchronised garbage collection: all ranks pause together, where otherwise each in turn holds up the rest."""
+
+import gc
+import time
+
+from harness.diag.diagnostic import Diagnostic, DiagnosticContext
+from harness.engine.observer import StepRecord
+
+
+class SyncedGc(Diagnostic):
+    name = "Synchronised garbage collection"
+
+    def __init__(self, context: DiagnosticContext, every: int) -> None:
+        super().__init__(context)
+        self._every = every
+
+    def start(self) -> None:
+        if gc.isenabled():
+            self.resources.callback(gc.enable)
+        self.resources.callback(gc.unfreeze)
+        gc.disable()
+        gc.collect()
+        gc.freeze()  # what set-up left alive need not be searched again
+
+    def observe(self, record: StepRecord) -> None:
+        if record.step % self._every == 0:
+            started = time.perf_counter()
+            gc.collect()
+            record.numbers["time/gc"] = time.perf_counter() - started

@@ -1,0 +1,101 @@
+"""FSDP2. A module that is built on the meta device is never materialised in full on any rank."""
+
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
+
+from harness.distributed.parallel import M, Parallel
+from harness.distributed.tensors import LazyWeights, full_tensor, local_part, local_rows
+from harness.distributed.world import DP, World
+from harness.trace import scope
+
+_M_MMAP_THRESHOLD, _MAPPED_FROM_BYTES = -3, 2**20
+
+
+class FsdpParallel(Parallel[M]):
+    is_sharded = True
+
+    def __init__(
+        self,
+        module: M,
+        world: World,
+        units: Sequence[nn.Module],  # submodules that are gathered one at a time
+        forward_methods: Sequence[str],  # besides `forward`, those that compute with parameters
+        initial_rows: Callable[[str, slice], Tensor],  # of a parameter that is on the meta device
+    ) -> None:
+        super().__init__(module, world)
+        assert world.mesh is not None
+        if world.device.type == "cpu":
+            _keep_weights_off_the_heap()
+        for unit in units:
+            fully_shard(unit, mesh=world.mesh[DP])
+        fully_shard(module, mesh=world.mesh[DP])
+        if any(parameter.is_meta for parameter in module.parameters()):
+            self._fill_shards(initial_rows)
+        for method in forward_methods:
+            register_fsdp_forward_method(module, method)
+        self._units = [each for each in module.modules() if isinstance(each, FSDPModule)]
+        if world.device.type == "cpu":  # elsewhere these run on side streams and block nothing
+            for sharded in self._units:
+                sharded.set_custom_all_gather(_TracedCollective("all_gather"))  # type: ignore[arg-type]
+                sharded.set_custom_reduce_scatter(_TracedCollective("reduce_scatter"))  # type: ignore[arg-type]
+
+    def micro_batches_to_run(self, own: int) -> int:
+        """Every pass gathers weights, so all ranks must run equally many."""
+        return int(self.world.max(torch.tensor(max(own, 1))))
+
+    def reshard(self) -> None:
+        for unit in self._units:
+            unit.reshard()
+
+    def with_full_state_dict(self, use: Callable[[Mapping[str, Tensor]], None], task: str) -> None:
+        """Rank 0 names one tensor at a time, and all ranks gather it. None ends the exchange."""
+        self.reshard()
+        shards = self.module.state_dict()
+
+        def ask(name: str | None) -> str | None:
+            self.world.barrier(task)
+            return self.world.broadcast(name)
+
+        if self.world.is_main:
+            use(LazyWeights(shards, lambda name: full_tensor(shards[str(ask(name))]).cpu()))
+            ask(None)
+        else:
+            while wanted := ask(None):
+                full_tensor(shards[wanted])
+
+    @torch.no_grad()
+    def _fill_shards(self, initial_rows: Callable[[str, slice], Tensor]) -> None:
+        buffers = dict(self.module.named_buffers())
+        self.module.to_empty(device=self.world.device)
+        for name, buffer in self.module.named_buffers():
+            buffer.copy_(buffers[name])
+        for name, parameter in self.module.named_parameters():
+            local_part(parameter).copy_(initial_rows(name, local_rows(parameter, self.world)))
+
+
+def _keep_weights_off_the_heap() -> None:
+    """Between activations, each layer's freed weights would leave a hole that glibc neither reuses nor gives back."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, _MAPPED_FROM_BYTES)
+
+
+class _TracedCollective:
+    """One of FSDP's collectives, traced as waiting so that it is not counted as compute."""
+
+    def __init__(self, kind: str) -> None:
+        # torch 2.13 renamed both.
+        older = {"all_gather": "all_gather_into_tensor", "reduce_scatter": "reduce_scatter_tensor"}[kind]
+        self._collective = getattr(dist, f"{kind}_single", None) or getattr(dist, older)
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **options: Any) -> Any:
+        with scope("wait"):
+            return self._collective(output_tensor, input_tensor, **options)

@@ -1,0 +1,166 @@
+"""This rank, its device, and the collectives that the harness uses. One process is a world of size 1."""
+
+import logging
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import cached_property
+from typing import Any, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from harness.trace import scope
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+DP = "dp"  # the mesh axis along which data is dealt
+SIDE_GROUP = "background"
+_FAILURE = "failure"
+_REMINDER_SECONDS = 60.0
+_UNUSED_TAG = 2**20
+
+
+class PeerFailedError(Exception):
+    """Another rank failed, and reports the cause itself."""
+
+
+@dataclass
+class World:
+    """`sum`, `max` and `gather` span the data-parallel axis, so a loss counts each example once on any mesh.
+
+    `gather_all`, `broadcast` and `barrier` span every rank. Time spent in any of them is traced as `wait`.
+    """
+
+    rank: int = 0
+    size: int = 1
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    host_group: dist.ProcessGroup | None = None  # gloo, over all ranks; None where the default group is gloo already
+    store: dist.Store = field(default_factory=dist.HashStore)  # private to this job
+    timeout: timedelta | None = None  # of a collective
+    mesh: DeviceMesh | None = None  # None means that all ranks are data-parallel
+    _dp_host_group: dist.ProcessGroup | None = None  # if the mesh has further axes
+    _barriers: int = 0
+    _side_groups: list[dist.ProcessGroup] = field(default_factory=list)
+
+    @classmethod
+    def on_mesh(cls, mesh: DeviceMesh, device: torch.device, store: dist.Store, timeout: timedelta) -> Self:
+        """Every rank must call it, since it creates process groups."""
+        world = cls(dist.get_rank(), mesh.size(), device, store=store, timeout=timeout, mesh=mesh)
+        if device.type != "cpu":
+            world.host_group = dist.new_group(backend="gloo", timeout=timeout)
+        if world.dp_size < world.size:
+            rows = mesh.mesh.movedim((mesh.mesh_dim_names or ()).index(DP), -1).flatten(0, -2).tolist()
+            world._dp_host_group, _ = dist.new_subgroups_by_enumeration(rows, timeout, backend="gloo")
+        return world
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @cached_property
+    def dp_group(self) -> dist.ProcessGroup | None:
+        return None if self.mesh is None else self.mesh.get_group(DP)
+
+    @property
+    def dp_rank(self) -> int:
+        """Which share of a step's examples this rank gets."""
+        return self.rank if self.dp_group is None else self.dp_group.rank()
+
+    @property
+    def dp_size(self) -> int:
+        return self.size if self.dp_group is None else self.dp_group.size()
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """In place. A CPU tensor travels over gloo and never waits for the device."""
+        return self._all_reduce(tensor, dist.ReduceOp.SUM)
+
+    def max(self, tensor: Tensor) -> Tensor:
+        return self._all_reduce(tensor, dist.ReduceOp.MAX)
+
+    def gather(self, value: T) -> list[T]:
+        """Each data-parallel rank's `value`, in order of `dp_rank`."""
+        return _all_gather_object(value, self.dp_size, self._dp_host_group or self.host_group)
+
+    def gather_all(self, value: T) -> list[T]:
+        """Each rank's `value`, in order of `rank`."""
+        return _all_gather_object(value, self.size, self.host_group)
+
+    def broadcast(self, value: T) -> T:
+        """Rank 0's `value`, once all ranks have called."""
+        return self.gather_all(value)[0]
+
+    def barrier(self, task: str) -> None:
+        """Wait for all ranks after work of unknown length, such as a download.
+
+        It has no timeout, so it names the late ranks once a minute, and it raises as soon as any rank fails.
+        """
+        self._barriers += 1
+        key = f"barrier/{self._barriers}"
+        self.store.set(f"{key}/{self.rank}", "")
+        arrived, pause, reminded = self.store.add(key, 1), 0.001, time.monotonic()
+        with scope("wait"):
+            while arrived < self.size:
+                if failure := self.first_failure():
+                    raise PeerFailedError(failure)
+                if time.monotonic() - reminded > _REMINDER_SECONDS:
+                    self._log_late_ranks(key, task)
+                    reminded = time.monotonic()
+                time.sleep(pause := min(2 * pause, 0.2))
+                arrived = self.store.add(key, 0)
+
+    def side_group(self) -> dist.ProcessGroup:
+        """A new group for the collectives of a background thread, which must not interleave with the loop's."""
+        group: Any = dist.new_group(backend="gloo", timeout=self.timeout, group_desc=SIDE_GROUP)
+        self._side_groups.append(group)
+        return group
+
+    def announce_failure(self, description: str) -> bool:
+        """Tell the other ranks that this one failed. True if it is the first, whose error is the cause."""
+        entry = f"rank {self.rank}: {description}"
+        return self.store.compare_set(_FAILURE, "", entry).decode() == entry
+
+    def first_failure(self) -> str | None:
+        return self.store.get(_FAILURE).decode() if self.store.check([_FAILURE]) else None
+
+    def close_connections(self) -> None:
+        """After a failure, unblock the peers that wait for this rank in a gloo collective.
+
+        Destroying a group does not close its connections while anything still refers to it. A receive that times
+        out does, so this waits for a message that nobody sends.
+        """
+        for group in {self.host_group, self._dp_host_group or self.host_group, *self._side_groups}:
+            if self.size > 1 and (size := dist.get_world_size(group)) > 1:
+                with suppress(RuntimeError):  # the timeout, or a connection that a peer closed first
+                    peer = (dist.get_rank(group) + 1) % size
+                    receive: Any = dist.irecv(torch.zeros(1), group=group, group_src=peer, tag=_UNUSED_TAG)
+                    receive.wait(timedelta(milliseconds=1))
+
+    # The names of version 0.1.
+    meet = barrier
+    hang_up = close_connections
+
+    def _all_reduce(self, tensor: Tensor, operation: Any) -> Tensor:
+        if self.dp_size > 1:
+            group = (self._dp_host_group or self.host_group) if tensor.is_cpu else self.dp_group
+            with scope("wait"):
+                dist.all_reduce(tensor, operation, group=group)
+        return tensor
+
+    def _log_late_ranks(self, key: str, task: str) -> None:
+        if any(self.store.check([f"{key}/{rank}"]) for rank in range(self.rank)):
+            return  # only the lowest waiting rank logs
+        late = [str(rank) for rank in range(self.size) if not self.store.check([f"{key}/{rank}"])]
+        log.warning("Still waiting for rank %s to finish %s.", ", ".join(late), task)
+
+
+def _all_gather_object(value: T, size: int, group: dist.ProcessGroup | None) -> list[T]:
+    values = [value] * size
+    if size > 1:
+        with scope("wait"):
+            dist.all_gather_object(values, value, group=group)
+    return values

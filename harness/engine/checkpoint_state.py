@@ -1,0 +1,112 @@
+"""A trainer's tensors in torch.distributed.checkpoint's format, which any layout can read.
+
+Keys are `weights/<name in the state_dict>` and `adamw/<parameter>/<moment>`. A tied weight is stored once.
+"""
+
+import pickle
+import warnings
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import Tensor, nn
+
+from harness.distributed.tensors import LazyWeights
+from harness.errors import UserError
+
+METADATA = ".metadata"
+_WEIGHTS = "weights/"
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+# One process saves a replicated model, and each rank loads by itself. torch remarks on both.
+warnings.filterwarnings("ignore", message="torch.distributed is disabled, unavailable or uninitialized")
+
+
+def tensors_of(loss: nn.Module, adamw: torch.optim.Optimizer) -> dict[str, Tensor]:
+    """Not copies."""
+    live = loss.state_dict(keep_vars=True)
+    state = {_WEIGHTS + name: live[name].detach() for name in dict.fromkeys(_stored_names(loss).values())}
+    for name, parameter in loss.named_parameters():
+        state |= {f"adamw/{name}/{key}": value for key, value in adamw.state.get(parameter, {}).items()}
+    return state
+
+
+def write(state: dict[str, Tensor], folder: Path, group: dist.ProcessGroup | None) -> None:
+    """Every rank of `group` writes its shards. Without one, this process writes all."""
+    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)  # or torch would use device 0 from this thread
+    try:
+        dcp.save(state, storage_writer=writer, process_group=group, no_dist=group is None)
+    except dcp.CheckpointException as failure:  # not an Exception
+        causes = [cause for cause, _ in failure.failures.values()]
+        raise OSError(str(causes[0].__context__ or causes[0])) from failure
+
+
+class CheckpointReader(dcp.FileSystemReader):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self._folder = folder
+
+    def read_metadata(self, *_: Any, **__: Any) -> dcp.Metadata:
+        return self._metadata
+
+    def restore(self, loss: nn.Module, adamw: torch.optim.Optimizer) -> None:
+        """In place, and without collectives: each rank reads the rows that it holds."""
+        stored = self._metadata.state_dict_metadata
+        for name, parameter in loss.named_parameters():
+            if f"adamw/{name}/step" in stored:  # absent if the parameter has had no gradient yet
+                step = torch.zeros((), device=parameter.device if adamw.defaults["fused"] else "cpu")
+                adamw.state[parameter] = {"step": step, **{key: torch.zeros_like(parameter) for key in _MOMENTS}}
+        state = tensors_of(loss, adamw)
+        for key in sorted(state.keys() | stored.keys()):
+            wanted, found = (state[key].shape if key in state else "absent"), getattr(stored.get(key), "size", "absent")
+            if wanted != found:
+                raise UserError(
+                    f"{key} is {found} in {self._folder}, but {wanted} in the loss as it is built now. "
+                    "Resume with the code that wrote it."
+                )
+        dcp.load(state, storage_reader=self, no_dist=True)
+
+    def weights(self, loss: nn.Module) -> LazyWeights:
+        """What was `loss.state_dict()`, read one tensor at a time."""
+        stored_names = _stored_names(loss)
+
+        def read(name: str) -> Tensor:
+            key = _WEIGHTS + stored_names[name]
+            stored: Any = self._metadata.state_dict_metadata[key]
+            one = {key: torch.empty(stored.size, dtype=stored.properties.dtype)}
+            dcp.load(one, storage_reader=self, no_dist=True)
+            return one[key]
+
+        return LazyWeights(stored_names, read)
+
+    @cached_property
+    def _metadata(self) -> dcp.Metadata:
+        with (self._folder / METADATA).open("rb") as file:
+            return _MetadataUnpickler(file).load()
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    """torch stores the index as a pickle. This one builds only the plain records that belong there."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch.distributed.checkpoint.metadata" and name.isidentifier():
+            found = super().find_class(module, name)
+            if isinstance(found, type) and found.__module__ == module:
+                return found
+        elif (module == "torch" and isinstance(vars(torch).get(name), torch.dtype)) or (module, name) in {
+            ("torch", "Size"),
+            ("torch.serialization", "_get_layout"),
+            ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+            ("pathlib", "PosixPath"),
+            ("pathlib._local", "PosixPath"),
+        }:
+            return super().find_class(module, name)
+        raise UserError(f"The checkpoint's {METADATA} names {module}.{name}, which Lockstep never writes. Use another.")
+
+
+def _stored_names(loss: nn.Module) -> dict[str, str]:
+    """Each name of the `state_dict`, and the first name of the same tensor."""
+    first: dict[int, str] = {}
+    return {name: first.setdefault(id(tensor), name) for name, tensor in loss.state_dict(keep_vars=True).items()}

@@ -1,0 +1,126 @@
+"""Sums over the micro-batches and ranks of a step: counts on the host, terms and metrics on the device."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness.data.batch import Batch
+from harness.distributed.world import World
+from harness.engine.control import NO_REQUESTS, Requests
+from harness.engine.loss import Output, Prepared
+from harness.errors import UserError
+
+_RESERVED_NAMES = {"loss", "lr", "grad_norm", "examples", "empty_steps", "skipped_steps"}  # under train/ or eval/
+
+
+@dataclass(frozen=True)
+class StepCounts:
+    """What is known of a step before its first forward pass. Fillers count for nothing."""
+
+    denominators: dict[str, float]
+    data: dict[str, float]  # examples, FLOPs and the batches' own counts
+    work: list[float]  # per rank
+    is_empty: bool  # no rank has anything to learn from
+
+    @classmethod
+    def pool(cls, batches: Sequence[Batch], prepared: Sequence[Prepared[Any]], world: World) -> "StepCounts":
+        denominators: Counter[str] = Counter()
+        data: Counter[str] = Counter()
+        work, useful = [0.0] * world.dp_size, 0
+        for batch, ready in zip(batches, prepared, strict=True):
+            real = not batch.is_filler
+            counts = {"examples": len(batch.index), "flops": ready.flops, **batch.counts()}
+            denominators.update({name: real * float(value) for name, value in ready.denominators.items()})
+            data.update({name: real * value for name, value in counts.items()})
+            work[world.dp_rank] += real * (len(batch.index) if ready.work is None else ready.work)
+            useful += real and not ready.is_empty and any(ready.denominators.values())
+
+        terms, names = sorted(denominators), sorted(data)
+        local = [useful, *(denominators[term] for term in terms), *(data[name] for name in names), *work]
+        pooled = iter(world.sum(torch.tensor(local, dtype=torch.float64)).tolist())
+        return cls(
+            is_empty=next(pooled) == 0,
+            denominators={term: next(pooled) for term in terms},
+            data={name: next(pooled) for name in names},
+            work=list(pooled),
+        )
+
+
+@dataclass(frozen=True)
+class StepMeans:
+    terms: dict[str, float]
+    metrics: dict[str, float]  # a metric whose denominator is 0 is left out
+    requests: Requests
+
+    def as_numbers(self) -> dict[str, float]:
+        return {"loss": sum(self.terms.values()), **self.metrics}
+
+
+class MetricAccumulator:
+    """Running sums in one flat vector, which crosses ranks in one collective and reaches the host once."""
+
+    def __init__(self) -> None:
+        self._denominators: Counter[str] = Counter()
+        self._layout: tuple[list[str], dict[str, torch.Size]] | None = None
+        self._sums = torch.zeros(())
+
+    @property
+    def has_weight(self) -> bool:
+        return any(self._denominators.values())
+
+    def expect(self, counts: StepCounts) -> None:
+        self._denominators.update(counts.denominators)
+
+    def add(self, output: Output, *, real: bool) -> None:
+        terms, metrics = sorted(output.terms), dict(sorted(output.metrics.items()))
+        layout = (terms, {name: ratio.numerator.shape for name, ratio in metrics.items()})
+        self._check(layout)
+        parts = [output.terms[term] for term in terms]
+        for numerator, denominator in metrics.values():
+            parts += [numerator, torch.zeros_like(numerator, dtype=torch.float32) + denominator]
+        flat = torch.cat([part.detach().float().flatten() for part in parts])
+        self._sums = self._sums + (flat if real else torch.zeros_like(flat))
+
+    def own_terms(self) -> dict[str, float]:
+        """This rank's numerators."""
+        return dict(zip(sorted(self._denominators), self._sums.tolist(), strict=False))
+
+    def means(self, world: World, requests: Requests = NO_REQUESTS) -> StepMeans:
+        assert self._layout is not None, "every rank runs at least one micro-batch"
+        flags = torch.tensor(requests, dtype=torch.float32).to(self._sums.device, non_blocking=True)
+        sums = iter(world.sum(torch.cat([self._sums, flags])).tolist())
+        terms, shapes = self._layout
+        term_means = {term: next(sums) / (self._denominators[term] or 1.0) for term in terms}
+        metrics = {}
+        for name, shape in shapes.items():
+            numerators, denominators = ([next(sums) for _ in range(shape.numel())] for _ in range(2))
+            names = [f"{name}_{place + 1}" for place in range(shape.numel())] if shape else [name]
+            for full_name, numerator, denominator in zip(names, numerators, denominators, strict=True):
+                if denominator:
+                    metrics[full_name] = numerator / denominator
+        return StepMeans(term_means, metrics, Requests(*map(bool, sums)))
+
+    def _check(self, layout: tuple[list[str], dict[str, torch.Size]]) -> None:
+        if layout[0] != sorted(self._denominators):
+            raise UserError(
+                f"The loss returned the terms {layout[0]} but prepared denominators for "
+                f"{sorted(self._denominators)}. Give each term one denominator of the same name."
+            )
+        if taken := sorted(_RESERVED_NAMES & layout[1].keys()):
+            raise UserError(f"The loss returned a metric named '{taken[0]}', which the engine logs itself. Rename it.")
+        if self._layout not in (None, layout):
+            raise UserError(
+                "The loss returned different metrics for two micro-batches. Always return the same names "
+                "and shapes, with a denominator of 0 where there is nothing to count."
+            )
+        self._layout = layout
+
+
+def step_loss(terms: Mapping[str, Tensor], counts: StepCounts, *, real: bool) -> Tensor:
+    """One micro-batch's part of the step's loss. A weight of 0 keeps the graph, which peers' collectives need."""
+    weights = {term: real / total if total else 0.0 for term, total in counts.denominators.items()}
+    return torch.stack([numerator * weights[term] for term, numerator in terms.items()]).sum()

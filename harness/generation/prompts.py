@@ -1,0 +1,123 @@
+"""Prompts from records of any format that training reads, with or without answers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+from typing import IO, Any
+
+from harness.data.config import Fields, TextConfig
+from harness.data.text.formats import FormatReader
+from harness.data.text.read import read_records
+from harness.data.text.records import BrokenRecord, Record
+from harness.data.text.samples import Chat, Completion, Message, Sample, Text
+from harness.data.text.sources import Source
+from harness.errors import UserError
+from harness.io.digests import value_digest
+
+_PROMPT_COLUMNS = ("prompt", "question", "instruction", "query", "problem", "input")
+_NO_FIELDS = Fields(**dict.fromkeys((field.name for field in fields(Fields)), None))
+
+
+@dataclass(frozen=True)
+class Prompt:
+    index: int  # among all prompts, in the order of the files
+    place: str  # its file and line
+    script: list[Message | None]  # None stands where the target is to answer
+    tools: list[dict[str, Any]] | None
+
+    @property
+    def opening(self) -> Chat:
+        """What precedes the first answer."""
+        return Chat([message for message in self.script[: self.script.index(None)] if message], self.tools)
+
+    @property
+    def digest(self) -> str:
+        return value_digest(repr((self.script, self.tools)))[:16]
+
+
+class PromptReader:
+    def __init__(self, sources: list[Source], config: TextConfig) -> None:
+        self._sources, self._config = sources, config
+        self._formats = FormatReader(config.fields, pairs=False)
+        self.broken = 0  # records skipped under data.skip_broken
+
+    def __iter__(self) -> Iterator[Prompt]:
+        index = self.broken = 0
+        for source in self._sources:
+            with source.open() as file:
+                for record in self._records(source, file):
+                    try:
+                        chat = self._chat(record.value)
+                        script = _script(chat.messages)
+                    except BrokenRecord as problem:
+                        if not self._config.skip_broken:
+                            raise UserError(f"{source.place(record.line)}: {problem}") from None
+                        self.broken += 1
+                        continue
+                    yield Prompt(index, source.place(record.line), script, chat.tools)
+                    index += 1
+
+    def _records(self, source: Source, file: IO[bytes]) -> Iterator[Record]:
+        config = self._for_table(source) if source.file_type == "csv" else self._config
+        for record in read_records(source, file, config):
+            if isinstance(record.value, Text):  # a piece of a text file, which has one prompt per line
+                lines = enumerate(record.value.text.split("\n"), start=record.line)
+                yield from (Record(number, line.strip(), len(line)) for number, line in lines if line.strip())
+            else:
+                yield record
+
+    def _for_table(self, source: Source) -> TextConfig:
+        """A header is found by the format that it names, and prompts alone are no format. A text column is one."""
+        named = self._config.fields.prompt
+        columns = [named] if named else _PROMPT_COLUMNS
+        for config in (replace(self._config, fields=replace(_NO_FIELDS, text=column)) for column in columns):
+            with source.open() as file:
+                try:
+                    next(read_records(source, file, config), None)
+                except UserError:
+                    continue  # if no column fits, the real reading reports why
+            return config
+        return self._config
+
+    def _chat(self, value: Any) -> Chat:
+        match self._sample(value):
+            case Chat() as chat:
+                return chat
+            case Completion(text, _, as_chat):
+                return as_chat or Chat([{"role": "user", "content": text}])
+            case Text(text):
+                return Chat([{"role": "user", "content": text}])
+        raise BrokenRecord("the record holds token ids, not a prompt. Give the text that they were made from.")
+
+    def _sample(self, value: Any) -> Sample:
+        if isinstance(value, BrokenRecord):
+            raise value
+        if isinstance(value, dict):
+            if "messages" in value:  # some files carry both
+                value = {key: item for key, item in value.items() if key != "input_ids"}
+            keys = [key for key, item in value.items() if item is not None]
+            answer = self._config.fields.completion or "completion"
+            if not self._formats.recognises(keys):
+                if self._formats.recognises([*keys, answer]):
+                    value = {**value, answer: ""}
+                elif not self._config.fields.named():
+                    raise BrokenRecord(
+                        f"the record has the fields {keys[:20]}, and none is known as a prompt. "
+                        "Name yours with data.fields.prompt or data.fields.messages."
+                    )
+        return self._formats.read(value)[1][0]
+
+
+def _script(messages: list[Message]) -> list[Message | None]:
+    """Every reply is for the target to write, except a greeting, and a tool call whose result is on record."""
+    script: list[Message | None] = []
+    asked = False
+    for place, message in enumerate(messages):
+        asked = asked or (message["role"] == "user" and bool(message["content"].strip()))
+        has_result = any(following["role"] == "tool" for following in messages[place + 1 : place + 2])
+        if message["role"] != "assistant":
+            script.append(message)
+        else:
+            script.append(None if asked and not has_result else {**message, "weight": 0})
+    if not asked:
+        raise BrokenRecord("the record has no user message to answer. Add one, or set data.skip_broken=true.")
+    return script if script[-1] is None else [*script, None]

@@ -1,0 +1,182 @@
+"""Generates replies through OpenAI-compatible servers, such as vLLM and SGLang."""
+
+import json
+import os
+import ssl
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import Any
+
+import httpx
+
+from harness.data.text.messages import read_messages
+from harness.data.text.records import BrokenRecord
+from harness.errors import UserError
+from harness.generation.conversation import Conversation, Reply
+
+KEY_VARIABLE = "OPENAI_API_KEY"
+_RETRYABLE_STATUSES = {408, 429, 500, 502, 503, 504}
+_FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 1.0, 30.0
+_OUR_KEYS = ("weight", "cut_off")
+
+_Counted = tuple[Reply, int]  # with its number of tokens
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    urls: Sequence[str]
+    model: str  # as the servers call it
+    concurrency: int  # requests at a time, over all servers
+    retries: int
+    timeout: float
+
+
+class _RetryableError(Exception):
+    """A failure that may not happen again."""
+
+
+def endpoint(url: str) -> str:
+    try:
+        parts = httpx.URL(url)
+        usable = parts.scheme in ("http", "https") and parts.host and parts.port != 0 and not parts.query
+    except httpx.InvalidURL:
+        usable = False
+    if not usable or "@" in url or not url.isascii():
+        raise UserError(f"--server must look like http://HOST:PORT/v1, with any key in ${KEY_VARIABLE}.")
+    path = parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
+    return str(parts.copy_with(path=f"{path}/chat/completions", fragment=None))
+
+
+class ServerGenerator:
+    def __init__(self, servers: ServerOptions, template_args: dict[str, Any], *, temperature: float, seed: int) -> None:
+        self._servers, self._seed = servers, seed
+        self._endpoints = [endpoint(url) for url in servers.urls]
+        self._options: dict[str, Any] = {"model": servers.model, "temperature": temperature, "top_p": 1.0}
+        if template_args:
+            self._options["chat_template_kwargs"] = template_args
+        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise UserError(f"${KEY_VARIABLE} holds characters that a key cannot have. Set it again.")
+        self._client = httpx.Client(
+            headers={"Content-Type": "application/json"}
+            | ({"Authorization": f"Bearer {self._key}"} if self._key else {}),
+            timeout=servers.timeout,
+            verify=ssl.create_default_context(),  # the system's certificates, which may include a private CA
+            follow_redirects=False,  # a redirect would take the key to a host that the user did not name
+            # No keep-alive: a server that closes an idle connection would cost the next request a retry.
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+        )
+        self._failed_last = dict.fromkeys(self._endpoints, False)
+        self._finished = threading.Event()
+
+    def answer(self, conversations: Iterable[Conversation], count: Callable[[int], None]) -> Iterator[Conversation]:
+        """Only the requests run in other threads."""
+        results: SimpleQueue[tuple[Conversation, _Counted | Exception]] = SimpleQueue()
+
+        def ask(conversation: Conversation) -> None:
+            try:
+                results.put((conversation, self._reply(conversation)))
+            except Exception as error:  # raised again below, in the main thread
+                results.put((conversation, error))
+
+        def start(conversation: Conversation | None) -> bool:
+            if conversation:  # a daemon, so that Ctrl-C does not wait for a slow server
+                threading.Thread(target=ask, args=[conversation], daemon=True).start()
+            return conversation is not None
+
+        waiting = iter(conversations)
+        in_flight = sum(start(next(waiting, None)) for _ in range(self._servers.concurrency))
+        try:
+            while in_flight:
+                conversation, result = results.get()
+                if isinstance(result, Exception):
+                    raise result
+                reply, tokens = result
+                count(tokens)
+                conversation.add(reply)
+                in_flight -= not start(conversation if conversation.room else next(waiting, None))
+                if not conversation.room:
+                    yield conversation
+        finally:
+            self._finished.set()
+
+    def _reply(self, conversation: Conversation) -> _Counted:
+        body, tries = self._body(conversation), self._servers.retries + 1
+        for attempt in range(tries):
+            # Retries visit every server; first tries avoid those whose last request failed.
+            healthy = [url for url in self._endpoints if not self._failed_last[url]]
+            choices = healthy if healthy and not attempt else self._endpoints
+            url = choices[(conversation.prompt.index + attempt) % len(choices)]
+            try:
+                reply = self._post(url, body, conversation.prompt.place)
+            except _RetryableError as error:
+                self._failed_last[url], problem = True, f"{url}: {error}"
+                wait = min(_FIRST_WAIT_SECONDS * 2 ** min(attempt, 16), _LONGEST_WAIT_SECONDS)
+                if attempt + 1 == tries or self._finished.wait(wait):
+                    break
+            else:
+                self._failed_last[url] = False
+                return reply
+        raise UserError(
+            f"No answer to {conversation.prompt.place} in {tries} tries; the last was {problem}. "
+            "Check the server, then repeat the command to resume."
+        )
+
+    def _body(self, conversation: Conversation) -> bytes:
+        body = {
+            **self._options,
+            "messages": [_for_the_api(message) for message in conversation.chat.messages],
+            "max_tokens": conversation.room,
+            "seed": int(conversation.rng(self._seed).integers(2**31)),
+            **({"tools": conversation.chat.tools} if conversation.chat.tools else {}),
+        }
+        return json.dumps(body, default=str).encode()
+
+    def _post(self, url: str, body: bytes, place: str) -> _Counted:
+        try:
+            response = self._client.post(url, content=body)
+        except httpx.RequestError as error:
+            raise _RetryableError(self._quoted(str(error) or type(error).__name__)) from None
+        if (status := response.status_code) in _RETRYABLE_STATUSES:
+            raise _RetryableError(f"status {status}")
+        if not response.is_success:
+            cures = dict.fromkeys((401, 403), f"Check ${KEY_VARIABLE}.") | {404: "Check --server and --server-model."}
+            cure = cures.get(status, "Check --server, and that data.max_length is within its limit.")
+            raise UserError(f"{url} refused {place} with status {status}: {self._quoted(response.text)}. {cure}")
+        try:
+            return _read_reply(response.json())
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise _RetryableError("the response is not a chat completion") from None
+
+    def _quoted(self, text: str) -> str:
+        """Servers may echo the key."""
+        return repr((text.replace(self._key, "KEY") if self._key else text)[:300])
+
+
+def _for_the_api(message: dict[str, Any]) -> dict[str, Any]:
+    """Templates take a call's arguments as an object, and the API takes them as JSON text."""
+    message = {key: value for key, value in message.items() if key not in _OUR_KEYS}
+    if calls := message.get("tool_calls"):
+        message["tool_calls"] = [
+            {"id": f"call{number:05}", **call}
+            | {"function": {**call["function"], "arguments": json.dumps(call["function"]["arguments"])}}
+            for number, call in enumerate(calls)
+        ]
+    return message
+
+
+def _read_reply(response: dict[str, Any]) -> _Counted:
+    choice = response["choices"][0]
+    if choice["finish_reason"] in ("abort", "error"):
+        raise _RetryableError("the server gave the request up")
+    sent = choice["message"]
+    kept = {"content": sent["content"], "tool_calls": sent.get("tool_calls")}
+    kept["reasoning_content"] = sent.get("reasoning_content") or sent.get("reasoning")
+    try:
+        (message,) = read_messages({"role": "assistant", **kept}, "message")
+    except BrokenRecord as problem:
+        raise _RetryableError(str(problem)) from None
+    tokens = int((response.get("usage") or {}).get("completion_tokens") or 0)
+    return Reply(message, cut_off=choice["finish_reason"] not in ("stop", "tool_calls")), tokens

@@ -1,0 +1,39 @@
+"""Content hashes. Those of large files are remembered, so that a second start does not read them again."""
+
+import hashlib
+import inspect
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from harness.io.files import open_file, write_atomic
+
+_WORTH_REMEMBERING = 1 << 24  # bytes
+_CLOCK_TICK = 2.0  # seconds; a file this fresh could change again and keep its time stamps
+
+
+def value_digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def file_digest(path: Path, cache_root: Path) -> str:
+    status = path.stat()
+    identity = [str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    memo = cache_root / "digests" / value_digest(identity)
+    if memo.is_file() and len(remembered := memo.read_bytes()) == hashlib.sha256().digest_size:
+        return remembered.hex()
+    settled = time.time() - status.st_ctime > _CLOCK_TICK
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").digest()
+    if settled and status.st_size >= _WORTH_REMEMBERING and os.access(cache_root, os.W_OK):
+        memo.parent.mkdir(exist_ok=True)
+        write_atomic(memo, digest)
+    return digest.hex()
+
+
+def source_digest(folder: Path) -> str:
+    """Of the readers in `folder` and of `open_file`. In a cache's key, it keeps old entries from hiding a change."""
+    paths = [*sorted(folder.glob("*.py")), Path(inspect.getfile(open_file))]
+    return value_digest([path.read_text("utf-8") for path in paths])

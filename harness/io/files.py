@@ -1,0 +1,139 @@
+"""Opening users' files, JSON and JSON Lines, and atomic writes. Imports no torch."""
+
+import io
+import json
+import lzma
+import math
+import os
+import shutil
+import uuid
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import xopen
+
+from harness.errors import UserError
+
+# What reading a damaged or truncated file may raise, compressed or not.
+READ_ERRORS = (OSError, EOFError, zlib.error, (xopen.isal_zlib or zlib).error, lzma.LZMAError, xopen.zstd.ZstdError)
+_WITH_BYTE_ORDER_MARK = ("utf-8-sig", "utf-16", "utf-32")
+
+
+def open_raw(path: Path) -> IO[bytes]:
+    """Without its name, which xopen would trust over its content: browsers unpack a download and keep the `.gz`."""
+    return os.fdopen(os.open(path, os.O_RDONLY), "rb")
+
+
+@contextmanager
+def open_file(source: Path | IO[bytes], *, text: bool = True, encoding: str | None = None) -> Iterator[Any]:
+    """Open a user's file, compressed or not. Pass `open_raw(path)` to follow the progress with its `tell()`.
+
+    Text is UTF-8, UTF-16 or UTF-32, unless `encoding` is given and the file has no byte-order mark. Bytes that do not
+    decode become lone surrogates, so that the caller can name their line.
+    """
+    file: Any
+    with open_raw(source) if isinstance(source, Path) else source as raw, xopen.xopen(raw, "rb", threads=0) as file:
+        if text:
+            detected = json.detect_encoding(file.peek(4)[:4])
+            encoding = encoding if encoding and detected not in _WITH_BYTE_ORDER_MARK else detected
+        yield io.TextIOWrapper(file, encoding, errors="surrogateescape") if text else file
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """For logs and our own files. Bytes that do not decode become U+FFFD."""
+    try:
+        with open_file(path) as file:
+            file.reconfigure(errors="replace")
+            yield from file
+    except READ_ERRORS as error:
+        reason = getattr(error, "strerror", None) or error
+        raise UserError(f"Cannot read {path}: {reason}. Check the path, and that the file is complete.") from error
+
+
+def read_json_file(path: Path, version: int = 1) -> dict[str, Any]:
+    try:
+        return check_version(json.loads("".join(read_lines(path))), version, str(path))
+    except ValueError as error:
+        raise UserError(f"{path} is not JSON ({error}). Restore it from a copy.") from None
+
+
+def write_atomic(path: Path, content: str | bytes) -> Path:
+    """Write and rename, so that a reader sees the old file or the new one."""
+    partial = _partial(path)
+    try:
+        partial.write_bytes(content if isinstance(content, bytes) else content.encode(errors="replace"))
+        return partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yields a temporary folder, renamed to `path` on success. It replaces nothing but an empty folder."""
+    partial = _partial(path)
+    try:
+        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise UserError(f"{path} already exists. Choose another --output, or move it away.")
+        partial.mkdir(parents=True)
+        yield partial
+        partial.rename(path)
+    except OSError as error:
+        raise UserError(f"{path} cannot be written: {error.strerror}. Choose another --output.") from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def check_version(record: Any, version: int, where: str) -> dict[str, Any]:
+    if not isinstance(record, dict):
+        raise UserError(f"{where} is not a JSON object. Restore it from a copy.")
+    if record.get("version", version) != version:
+        raise UserError(f"{where} has format version {record['version']}. Use the Lockstep that wrote it.")
+    return record
+
+
+def _partial(path: Path) -> Path:
+    return path.parent / f".{path.name}.{uuid.uuid4().hex}.partial"
+
+
+class JsonLines:
+    """Appends and flushes line by line, so that a killed run keeps its record. Each line has the format's version."""
+
+    def __init__(self, path: Path, version: int) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = path.open("a", encoding="utf-8")
+        self._version = version
+
+    def write(self, row: Mapping[str, Any]) -> None:
+        self._file.write(json.dumps(_strict({**row, "version": self._version})) + "\n")
+        self._file.flush()
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def read_jsonl(path: Path, version: int = 1) -> Iterator[dict[str, Any]]:
+    """The objects of a JSON Lines file, if it exists. A last line that a kill cut short is left out."""
+    if not path.exists():
+        return
+    for number, line in enumerate(read_lines(path), start=1):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line)
+        except ValueError:
+            if not line.endswith("\n"):
+                return
+            raise UserError(f"{path}, line {number}, is not JSON. Mend or delete that line.") from None
+        yield check_version(record, version, f"{path}, line {number},")
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN or infinity; they become null."""
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_strict(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,192 @@
+"""The layout of a run's folder and of a sweep's, and their readers. No other module spells these paths."""
+
+import io
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.config.record import Settings
+from harness.config.targets import with_short_names
+from harness.errors import UserError
+from harness.io.checkpoints import Checkpoint, CheckpointDir
+from harness.io.files import read_json_file, read_jsonl, read_lines
+
+FORMAT_VERSION = 1  # of run.json, config.yaml, metrics.jsonl and the tables in media/
+
+
+class RankDir:
+    """One rank's diagnostics."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.phases = path / "phases.log"
+        self.problems = path / "problems.jsonl"
+        self.deps = path / "deps.json"
+        self.deps_text = path / "deps.txt"
+        self.deps_page = path / "deps.html"
+        self.scope_stats = path / "scope_stats.jsonl"
+        self.scope_stats_page = path / "scope_stats.html"
+        self.last_scope = path / "last_scope.json"
+
+    def profile(self, step: int) -> Path:
+        return self.path / f"profile_step{step}.json"
+
+    def profiles(self) -> list[Path]:
+        return sorted(self.path.glob("profile_step*.json"))
+
+
+class DiagDir:
+    """A run's `diag/`, or the folder of a `StragglerWatch`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.stragglers = path / "stragglers.jsonl"
+        self.timings = path / "timings.jsonl"
+        self.indices = path / "indices.jsonl"
+        self.hang_report = path / "hang_report.json"
+
+    def drill_marker(self, kind: str | None) -> Path:
+        """It exists once a one-off fault has been injected."""
+        return self.path / f"drill-{kind}.done"
+
+    def rank(self, rank: int) -> RankDir:
+        return RankDir(self.path / f"rank{rank}")
+
+    def ranks(self) -> dict[int, RankDir]:
+        """Those that exist, in order."""
+        named = {folder.name.removeprefix("rank"): folder for folder in self.path.glob("rank*/")}
+        return {int(rank): RankDir(named[rank]) for rank in sorted(filter(str.isdecimal, named), key=int)}
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.run_json = path / "run.json"
+        self.config = path / "config.yaml"
+        self.metrics = path / "metrics.jsonl"
+        self.report = path / "report.html"
+        self.media = path / "media"
+        self.logs = path / "logs"
+        self.export = path / "export"
+        self.diag = DiagDir(path / "diag")
+        self.checkpoints = CheckpointDir(path / "checkpoints")
+
+    def log(self, rank: int) -> Path:
+        return self.logs / f"rank{rank}.log"
+
+    def media_file(self, name: str, step: int, suffix: str) -> Path:
+        return self.media / name.replace("/", "-") / f"step{step}.{suffix}"
+
+    def calibration(self, checkpoint: Checkpoint | None) -> Path:
+        return self.path / (f"calibration-step{checkpoint.step}.json" if checkpoint else "calibration.json")
+
+    @property
+    def is_run(self) -> bool:
+        return self.run_json.is_file()
+
+    @property
+    def has_results(self) -> bool:
+        return self.is_run and (self.metrics.exists() or self.checkpoints.path.exists())
+
+    def read_metadata(self) -> dict[str, Any]:
+        """`run.json`"""
+        return read_json_file(self.run_json, FORMAT_VERSION)
+
+    def read_settings(self) -> Settings:
+        """`config.yaml`, with today's names for built-in parts. Empty if the run never wrote one."""
+        from omegaconf import OmegaConf  # which a `StragglerWatch` does without
+        from omegaconf.errors import OmegaConfBaseException
+        from yaml import YAMLError
+
+        try:
+            text = "".join(read_lines(self.config)) if self.config.exists() else "{}"
+            settings = OmegaConf.to_container(OmegaConf.load(io.StringIO(text)))
+        except (YAMLError, OmegaConfBaseException, OSError) as error:
+            raise UserError(f"{self.config} is not a config in YAML ({error}). Restore it from a copy.") from None
+        if not isinstance(settings, dict):
+            raise UserError(f"{self.config} holds no config keys. Restore it from a copy.")
+        return with_short_names(settings)
+
+    def read_metrics(self) -> Iterator[dict[str, Any]]:
+        return read_jsonl(self.metrics, FORMAT_VERSION)
+
+    def last_metrics(self) -> dict[str, Any]:
+        return next(iter(deque(self.read_metrics(), maxlen=1)), {})
+
+    def media_files(self) -> list[tuple[int, Path]]:
+        """Every table and picture, with its step, in order of name."""
+        steps = {path: path.stem.removeprefix("step") for path in sorted(self.media.glob("*/step*.*"))}
+        return [(int(step), path) for path, step in steps.items() if step.isdecimal()]
+
+    def suggestion(self) -> str:
+        """The cure, for a path that turned out not to be a run."""
+        inner = max(self.path.glob("*/run.json"), default=None) or max(self.path.glob("*/*/run.json"), default=None)
+        return f"Did you mean {inner.parent}?" if inner else "Name the run folder that training printed."
+
+
+class SweepFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.summary = path / "sweep.json"
+        self.table = path / "sweep.csv"
+        self.report = path / "report.html"
+
+    def job(self, number: int) -> RunFolder:
+        return RunFolder(self.path / str(number))
+
+    def jobs(self) -> list[RunFolder]:
+        """Those that have started, in order."""
+        folders = sorted(self.path.glob("*/"), key=lambda folder: (len(folder.name), folder.name))
+        return [job for job in map(RunFolder, folders) if job.is_run]
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """A run's `run.json` and `config.yaml`, as they were when it was opened."""
+
+    folder: RunFolder
+    metadata: dict[str, Any]
+    settings: Settings
+    checkpoint: Checkpoint | None  # if the path that was opened names one
+
+    @classmethod
+    def open(cls, path: Path) -> "RunRecord":
+        """`path` is a run's folder, its `export/` or `checkpoints/`, or one of its checkpoints."""
+        folder, parent = RunFolder(path := path.expanduser()), RunFolder(path.parent)
+        if checkpoint := Checkpoint.at(path):
+            folder = RunFolder(path.absolute().parent.parent)
+        elif parent.is_run and path in (parent.export, parent.checkpoints.path):
+            folder = parent
+        if not folder.is_run:
+            raise UserError(f"{folder.path} is not a run: it has no run.json. {folder.suggestion()}")
+        metadata, settings = folder.read_metadata(), folder.read_settings()
+        if not (settings and {"version", "status"} <= metadata.keys()):
+            raise UserError(f"The run.json or config.yaml in {folder.path} is incomplete. Restore it, or train again.")
+        return cls(folder, metadata, settings, checkpoint)
+
+    @property
+    def path(self) -> Path:
+        return self.folder.path
+
+    @property
+    def status(self) -> str:
+        return self.metadata["status"]
+
+    @property
+    def revision(self) -> str:
+        """Of the model: a commit of the hub, `sha256:...` for a folder, or `builtin:...`."""
+        return self.metadata.get("model", {}).get("revision", "")
+
+    @property
+    def has_local_model(self) -> bool:
+        return self.revision.startswith("sha256:")
+
+    @property
+    def hub_commit(self) -> str | None:
+        return self.revision if self.revision and ":" not in self.revision else None
+
+    @property
+    def working_directory(self) -> Path:
+        return Path(self.metadata["working_directory"])

@@ -1,0 +1,153 @@
+"""Writes a run's folder: its lock, `run.json`, `config.yaml` and `export/`. Only rank 0 has a writer."""
+
+import errno
+import fcntl
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from omegaconf import OmegaConf
+
+from harness.config.record import Settings
+from harness.config.redact import redact
+from harness.errors import UserError
+from harness.io.files import write_atomic
+from harness.io.run_folder import FORMAT_VERSION, RunFolder
+
+_STEP_OF_LINE = re.compile(rb'^\{"step": (\d+)|^step phase=.* step=(\d+)$')  # in JSON Lines, or in a phase log
+
+
+class RunFolderWriter:
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.metadata: dict[str, Any] = {}  # run.json
+        self._deferred: dict[Path, str] | None = None
+        self._lock: BinaryIO | None = None
+
+    @property
+    def has_written(self) -> bool:
+        return bool(self.metadata) and self._deferred is None
+
+    def lock(self) -> None:
+        """Held until `unlock`, or until this process ends in any way. Child processes do not inherit it."""
+        path = self.folder.path
+        path.mkdir(parents=True, exist_ok=True)
+        self._lock = (path / ".lock").open("ab")
+        try:
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            self.unlock()
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise UserError(
+                    f"Another job is running in {path}. Stop it, or choose another hydra.run.dir."
+                ) from None
+            raise UserError(
+                f"{path} cannot be locked ({error.strerror}), so two jobs could overwrite each other. "
+                "Set hydra.run.dir to a file system with locks; on Lustre, mount it with `flock`."
+            ) from error
+
+    def unlock(self) -> None:
+        if self._lock:
+            self._lock.close()
+
+    def create(self, settings: Settings) -> None:
+        """Start a run. A folder is reused only if its run ended before it recorded any result."""
+        folder = self.folder
+        if folder.has_results:
+            raise UserError(
+                f"{folder.path} already holds a run. Continue it with resume=auto, or choose another hydra.run.dir."
+            )
+        ours = (folder.config, folder.metrics, folder.export, folder.diag.path, folder.checkpoints.path)
+        if not self._holds_a_failed_start() and any(path.exists() for path in ours):
+            raise self._occupied()
+        self.update(version=FORMAT_VERSION, status="running", started=timestamp())
+        self._write_settings(settings)
+
+    def reopen(self, metadata: dict[str, Any], settings: Settings) -> None:
+        """Continue a run. Writes are deferred until `commit_resume`, so a resume that is refused changes nothing."""
+        self._deferred = {}
+        self.metadata = {
+            name: value for name, value in metadata.items() if name not in ("ended", "error", "stopped_by")
+        }
+        self.update(status="running")
+        self._write_settings(settings)
+
+    def commit_resume(self, step: int, *, keep_export: bool) -> None:
+        """Make the deferred writes, and delete what was recorded after `step`, which will be trained again."""
+        folder, deferred, self._deferred = self.folder, self._deferred or {}, None
+        for path, text in deferred.items():
+            self._write(path, text)
+        last = step or -1  # from step 0, its evaluation is repeated too
+        phase_logs = (rank.phases for rank in folder.diag.ranks().values())
+        for path in filter(Path.exists, [folder.metrics, folder.diag.indices, folder.diag.stragglers, *phase_logs]):
+            _truncate_after(path, last)
+        for media_step, path in folder.media_files():
+            if media_step > last:
+                path.unlink()
+        if folder.export.exists() and not keep_export:
+            folder.export.rename(folder.path / f"export-before-resume{len(self.metadata['resumes'])}")
+
+    def update(self, **metadata: Any) -> None:
+        self.metadata |= redact(metadata)
+        self._write(self.folder.run_json, json.dumps(self.metadata, indent=2) + "\n")
+
+    def close(self, status: str, **metadata: Any) -> None:
+        self.update(status=status, ended=timestamp(), **metadata)
+
+    def write_diff(self, diff: str, attempt: int) -> str:
+        """Returns the file's name. The first attempt is 0."""
+        name = f"code-{attempt}.diff" if attempt else "code.diff"
+        self._write(self.folder.path / name, redact(diff))
+        return name
+
+    @contextmanager
+    def exporting(self) -> Iterator[Path]:
+        """Yields a temporary folder, which becomes `export/` once it is complete."""
+        partial = self.folder.path / ".export.partial"
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir()
+        try:
+            yield partial
+            partial.rename(self.folder.export)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def _write(self, path: Path, text: str) -> None:
+        if self._deferred is None:
+            write_atomic(path, text)
+        else:
+            self._deferred[path] = text
+
+    def _write_settings(self, settings: Settings) -> None:
+        self._write(self.folder.config, f"# version: {FORMAT_VERSION}\n{OmegaConf.to_yaml(redact(settings))}")
+
+    def _holds_a_failed_start(self) -> bool:
+        try:
+            return self.folder.is_run and self.folder.read_metadata()["status"] in ("running", "failed", "stopped")
+        except (UserError, KeyError):  # someone else's run.json
+            raise self._occupied() from None
+
+    def _occupied(self) -> UserError:
+        return UserError(
+            f"{self.folder.path} already holds a run's files. Choose another hydra.run.dir, or move them away."
+        )
+
+
+def timestamp() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def _truncate_after(path: Path, last_step: int) -> None:
+    with path.open("r+b") as file:
+        kept = 0
+        for line in file:
+            step = _STEP_OF_LINE.match(line)
+            if not line.endswith(b"\n") or b"\0" in line or (step and int(step[1] or step[2]) > last_step):
+                break  # a kill can leave half a line, and a power cut can leave zeros
+            kept += len(line)
+        file.truncate(kept)

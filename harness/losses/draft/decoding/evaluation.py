@@ -1,0 +1,75 @@
+"""The short decode that ends a run. Unlike the training metrics, it exposes a leaking mask or a shifted label."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+
+from harness.data.examples import Dataset, TextExample
+from harness.engine.observer import Findings
+from harness.generation.chat import stop_tokens
+from harness.losses.config import BuildContext
+from harness.losses.draft.decoding.decoder import DecodeOptions, SpeculativeDecoder, accepted_length, by_position
+from harness.models.language_model import LanguageModel
+
+_PLAIN_PROMPT_TOKENS = 32
+# Proposals accepted per round are far apart when they differ by both of these. Less is within a short decode's noise.
+_FAR_FACTOR, _FAR_TOKENS = 2.0, 0.5
+
+
+def held_out_prompts(dataset: Dataset[TextExample]) -> Iterator[list[int]]:
+    """What precedes each example's first answer; of plain text, its opening."""
+    for position in range(len(dataset)):
+        document = dataset[position].documents[0]
+        answer = int(document.targets.argmax())
+        length = answer if answer > 1 else min(_PLAIN_PROMPT_TOKENS, len(document.ids) // 2)
+        yield document.ids[:length].tolist()
+
+
+@dataclass(frozen=True)
+class DecodeEvaluation:
+    prompts: list[list[int]]
+    options: DecodeOptions
+
+    @classmethod
+    def on_held_out(cls, context: BuildContext, target: LanguageModel, count: int, new_tokens: int) -> Self | None:
+        """None if there is no prompt to decode."""
+        prompts = list(itertools.islice(held_out_prompts(context.splits.eval), count))
+        options = DecodeOptions(new_tokens, stop_tokens=stop_tokens(target.model, context.source.tokenizer))
+        return cls(prompts, options) if prompts else None
+
+    def run(self, decoder: SpeculativeDecoder, evaluation: Mapping[str, float]) -> Findings:
+        rng = np.random.default_rng(0)  # greedy, so of no consequence
+        with torch.compiler.set_stance("force_eager"):  # a compiled target would compile again for every length
+            rounds = [each for prompt in self.prompts for each in decoder.speculate(prompt, self.options, rng).rounds]
+        if not rounds:
+            return Findings(notes=["No accepted length: the target ended every held-out answer at its first token."])
+        measured, estimate = accepted_length(rounds), evaluation.get("tau_greedy")
+        note = f"Accepted length {measured:.2f} in {len(rounds)} rounds of greedy decoding"
+        return Findings(
+            numbers={"accepted_length": measured, "decode_rounds": len(rounds)},
+            tables={"acceptance": by_position(rounds)},
+            notes=[f"{note}." if estimate is None else f"{note}; the training estimate is {estimate:.2f}."],
+            alerts=[] if estimate is None else list(disagreement(measured, estimate, self.options.max_new_tokens)),
+        )
+
+
+def disagreement(measured: float, estimate: float, new_tokens: int) -> Iterator[str]:
+    def far_above(one: float, other: float) -> bool:
+        return one - other > _FAR_TOKENS and one - 1 > _FAR_FACTOR * (other - 1)
+
+    title = f"Real decoding accepts {measured:.2f} tokens per round, but training estimates {estimate:.2f}.\n"
+    if far_above(min(estimate, new_tokens - 1), measured):
+        yield (
+            f"{title}The draft predicts the data better than it predicts the target. Train on the target's own "
+            "answers (`harness regenerate`). If you did, confirm with `harness decode`, then suspect a leaking mask "
+            "or shifted labels in any code that you changed."
+        )
+    elif far_above(measured, estimate):
+        yield (
+            f"{title}The target's own answers are easier to draft than this data: they may repeat themselves, or "
+            "the data may be unlike them. Read some with `harness decode --show`; see also `harness regenerate`."
+        )

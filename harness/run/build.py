@@ -1,0 +1,137 @@
+"""Builds the parts of a run. The data comes first, so that a mistake shows before any weight is read."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from harness.data.examples import Dataset
+from harness.data.loader import Loader
+from harness.data.plan import Plan
+from harness.diag.clock import StepClock
+from harness.diag.config import DiagConfig
+from harness.diag.deps.recorder import DepGen
+from harness.diag.diagnostic import DiagnosticContext
+from harness.diag.failure_locator import FailureLocator
+from harness.diag.faults import FaultInjector
+from harness.diag.indices import IndexLog
+from harness.diag.phases.recorder import PhaseLog
+from harness.diag.profiler import Profiler
+from harness.diag.scopes.recorder import ScopeStats
+from harness.diag.stragglers.monitor import StragglerMonitor
+from harness.diag.sync_gc import SyncedGc
+from harness.diag.throughput import Throughput, bf16_peak_tflops
+from harness.distributed.device import DTYPES, precision
+from harness.distributed.parallel import DdpParallel, Parallel
+from harness.distributed.world import World
+from harness.engine.loss import AnyLoss
+from harness.engine.observer import Observer
+from harness.engine.optim import Optimizer
+from harness.engine.trainer import DataFeed, Trainer
+from harness.errors import UserError
+from harness.io.run_folder import DiagDir
+from harness.losses.config import BuildContext
+from harness.models.source import ModelSource
+from harness.report.page.deps import publish_graph
+from harness.report.page.scopes import publish_scopes
+from harness.run.config import Config
+from harness.run.footprint import check_memory
+
+
+def prepare_data(config: Config, world: World, *, trains: bool = True) -> BuildContext:
+    source = ModelSource(config.model)
+    collator = config.loss.build_collator(config.collator, source)
+    dtype = DTYPES[precision(config.train.precision, world.device)]
+    if trains:
+        check_memory(config, source, world, dtype)
+    splits = config.load_data(source)
+
+    def feed(dataset: Dataset[Any], *, shuffle: bool) -> DataFeed:
+        collator.check_longest(int(dataset.lengths.max(initial=0)))
+        plan = Plan(dataset.lengths, dataclasses.replace(config.loader, shuffle=shuffle), config.seed)
+        return DataFeed(plan, Loader(dataset, collator, config.loader, world.dp_rank, world.dp_size, seed=config.seed))
+
+    training, held_out = feed(splits.train, shuffle=config.loader.shuffle), feed(splits.eval, shuffle=False)
+    steps = config.train.steps if config.train.epochs is None else training.plan.steps_in(config.train.epochs)
+    config.check_length(steps)
+
+    world.barrier("reading the data")
+    fingerprints = world.gather_all(splits.fingerprint)
+    if odd := [rank for rank, fingerprint in enumerate(fingerprints) if fingerprint != fingerprints[0]]:
+        raise UserError(f"Ranks {odd} read other data than rank 0. Give every node the same data.path and tokeniser.")
+    shards = not trains or (config.parallel.kind == "fsdp" and world.dp_size > 1)  # an export reads no initial weights
+    cache = config.data.cache_root()
+    return BuildContext(source, splits, training, held_out, steps, dtype, cache, world, config.seed, shards, trains)
+
+
+def build_trainer(config: Config, context: BuildContext) -> Trainer:
+    world = context.world
+    torch.manual_seed(config.seed)  # every rank starts from the same weights
+    loss = config.loss.build(context).train()  # `from_pretrained` leaves a model in evaluation mode
+    world.barrier("loading the model")
+    if config.train.compile:
+        loss.compile_parts()
+    return Trainer(
+        parallelize(loss, config.parallel.kind, world),
+        Optimizer(loss, config.optim.at_batch_size(config.loader.batch_size), world.device),
+        context.training,
+        context.held_out,
+        steps=context.steps,
+        eval_every=config.eval.every,
+        seed=config.seed,
+        dtype=context.dtype,
+        skip_limit=config.train.skip_limit,
+    )
+
+
+def parallelize(loss: AnyLoss, kind: str, world: World) -> Parallel[AnyLoss]:
+    parallel: Parallel[AnyLoss]
+    if world.dp_size == 1:
+        parallel = Parallel(loss.to(world.device), world)
+    elif kind == "ddp":
+        parallel = DdpParallel(loss.to(world.device), world)
+    else:
+        from harness.distributed.fsdp import FsdpParallel  # takes seconds to import
+
+        parallel = FsdpParallel(loss, world, loss.shard_units(), ("start", "prepare"), loss.initial_rows)
+    with torch.no_grad():
+        loss.start()
+    parallel.reshard()
+    return parallel
+
+
+def build_diagnostics(
+    config: DiagConfig,
+    trainer: Trainer,
+    folder: DiagDir,
+    machines: list[dict[str, Any]],
+    stamp: str,
+    autoload_line: str,
+) -> Iterator[Observer]:
+    """In the order in which they must be entered. `stamp` is the command and the commit."""
+    world, loss = trainer.world, trainer.loss
+    context = DiagnosticContext(world, folder, trainer.done, config.traced_steps)
+    clock, locator = StepClock(world.device, sections=config.straggler.times_sections), FailureLocator(context, loss)
+    if config.phases.enabled or config.straggler.active:
+        yield clock
+    if config.phases.enabled:
+        yield PhaseLog(context, clock, stamp, autoload_line)
+    if config.straggler.active:
+        yield StragglerMonitor(context, config.straggler, clock, [machine["host"] for machine in machines])
+    if config.gc.every:
+        yield SyncedGc(context, config.gc.every)
+    if config.phases.enabled or config.scope_stats.enabled:
+        yield locator
+    if config.scope_stats.enabled:
+        yield ScopeStats(context, config.scope_stats.steps, loss, locator, publish_scopes)
+    if config.dep_gen.enabled:
+        yield DepGen(context, config.dep_gen.step, loss, publish_graph)
+    if config.profiler.enabled:
+        yield Profiler(context, config.profiler.steps)
+    if world.is_main:
+        if config.indices.enabled:
+            yield IndexLog(context)
+        known_peak = bf16_peak_tflops(machines[0]["device_name"]) if trainer.dtype == torch.bfloat16 else None
+        yield Throughput(world.size, config.peak_tflops or known_peak, context.traced)
+    yield FaultInjector(config.fault, trainer, folder)

@@ -1,0 +1,161 @@
+"""The model of a recorded run: its `export/`, or one made from a checkpoint in this process."""
+
+import dataclasses
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from harness.config.check import check
+from harness.config.record import Settings
+from harness.config.targets import BUILTIN_TARGETS, TARGET, builtin_targets
+from harness.data.config import TextConfig
+from harness.errors import UserError
+from harness.io.checkpoints import Checkpoint
+from harness.io.files import new_folder
+from harness.io.paths import absolute_path
+from harness.io.run_folder import RunRecord
+from harness.losses.config import LossConfig
+from harness.models.config import ModelConfig
+from harness.run import resume
+from harness.run.spec import load_recorded_job
+
+if TYPE_CHECKING:
+    from harness.models.source import ModelSource
+
+
+@dataclass(frozen=True)
+class RunInputs:
+    """The sections of a run's config that say what it read."""
+
+    model: ModelConfig
+    data: TextConfig
+
+
+def export_run(record: RunRecord, layout: str | None, output: Path | None, overrides: Sequence[str]) -> str:
+    """Returns what to tell the user."""
+    loss = builtin_loss(record)
+    layouts = loss.export_layouts if loss else ()
+    if layout and layout not in layouts:
+        name, cure = record.settings["loss"]["name"], f"Use {' or '.join(layouts)}" if layouts else "Drop --layout"
+        raise UserError(f"{record.path} trained loss={name}, which has no layout {layout}. {cure}.")
+    checkpoint = choose_checkpoint(record)
+    step = f"-step{checkpoint.step}" if checkpoint else ""
+    if loss and layouts:
+        layout, source = layout or layouts[0], model_source(record, run_inputs(record, overrides).model)
+        with exported(record, checkpoint, overrides) as saved:
+            return loss.convert_export(saved, layout, source, output or record.path / f"export-{layout}{step}")
+    if checkpoint is None and output is None:
+        return f"The model is ready in {record.folder.export}."
+    output = output or record.path / f"export{step}"
+    with new_folder(output.expanduser()) as folder:
+        if checkpoint:
+            _export_checkpoint(record, checkpoint, overrides, folder)
+        else:
+            shutil.copytree(record.folder.export, folder, dirs_exist_ok=True)
+    return f"Wrote {output}."
+
+
+def builtin_loss(record: RunRecord) -> LossConfig | None:
+    """None for a user's own loss, whose code may not be at hand."""
+    settings = record.settings["loss"]
+    return (
+        check(builtin_targets(LossConfig)[settings[TARGET]], settings) if settings[TARGET] in BUILTIN_TARGETS else None
+    )
+
+
+def run_inputs(record: RunRecord, overrides: Sequence[str] = (), *, other_files: str | None = None) -> RunInputs:
+    """With the model pinned to its revision, and with paths that hold in any working directory.
+
+    `other_files` replaces `data.path`, and the keys that described the run's own files are then reset.
+    """
+    settings = resume.with_absolute_paths(record.settings, resume.path_keys(record), record.working_directory)
+    model, data = settings["model"], settings["data"]
+    if record.hub_commit:
+        model["revision"] = record.hub_commit
+    if other_files is not None:
+        data |= {"path": other_files, "eval_path": None, "file_type": "auto", "encoding": None}
+        data["fields"] = dict.fromkeys(data["fields"])
+    inputs = check(RunInputs, _overridden({"model": model, "data": data}, overrides))
+    if inputs.model.revision == record.revision and Path(inputs.model.name).expanduser().is_dir():
+        local_copy = dataclasses.replace(inputs.model, revision=None)  # of the hub's model
+        inputs = dataclasses.replace(inputs, model=local_copy)
+    inputs.model.check_paths()
+    return inputs
+
+
+def model_source(record: RunRecord, model: ModelConfig) -> "ModelSource":
+    """Refuses the run's own model folder if its files have changed. Any other folder is the user's choice."""
+    from harness.models.source import ModelSource
+
+    source, recorded = ModelSource(model), absolute_path(record.settings["model"]["name"], record.working_directory)
+    if record.has_local_model and source.name == recorded and source.revision != record.revision:
+        raise UserError(
+            f"The model in {source.name} has changed since {record.path} was trained on it. "
+            "Name the original with model.name=FOLDER."
+        )
+    return source
+
+
+def choose_checkpoint(record: RunRecord) -> Checkpoint | None:
+    """The one that the user named; else None if the run has its export; else the newest intact one."""
+    if record.checkpoint:
+        if damage := record.checkpoint.damage():
+            raise UserError(f"{record.checkpoint.path} is damaged: {damage}. Name another checkpoint.")
+        return record.checkpoint
+    if record.folder.export.is_dir():
+        return None
+    for checkpoint in record.folder.checkpoints.checkpoints():
+        if damage := checkpoint.damage():
+            print(f"Warning: {checkpoint.path} is damaged: {damage}.", file=sys.stderr)
+        else:
+            print(f"The run has not finished, so its checkpoint of step {checkpoint.step} is used.", file=sys.stderr)
+            return checkpoint
+    raise UserError(
+        f"{record.path} has no trained model in export/ and no intact checkpoint; its status is {record.status}. "
+        "Wait for its first save, or use a finished run."
+    )
+
+
+@contextmanager
+def exported(record: RunRecord, checkpoint: Checkpoint | None, overrides: Sequence[str]) -> Iterator[Path]:
+    """Yields `export/`, or a temporary folder like it for a checkpoint."""
+    if checkpoint is None:
+        yield record.folder.export
+        return
+    with tempfile.TemporaryDirectory(prefix="lockstep-") as folder:
+        _export_checkpoint(record, checkpoint, overrides, Path(folder))
+        yield Path(folder)
+
+
+def _export_checkpoint(record: RunRecord, checkpoint: Checkpoint, overrides: Sequence[str], folder: Path) -> None:
+    """The loss is built as for training, so the run's model and data must be available."""
+    from harness.distributed.world import World
+    from harness.engine.checkpoint_state import CheckpointReader
+    from harness.run.build import prepare_data
+
+    config = load_recorded_job(record, [*overrides, "diag.fault.kind=null", "train.device=cpu"]).config
+    loss = config.loss.build(prepare_data(config, World(), trains=False))
+    try:
+        loss.export(CheckpointReader(checkpoint.path).weights(loss), folder)
+    except FileNotFoundError:
+        raise UserError(f"The run deleted {checkpoint.path} meanwhile. Try again, or raise checkpoint.keep.") from None
+
+
+def _overridden(settings: Settings, overrides: Sequence[str]) -> Any:
+    for override in overrides:
+        if "=" not in override or not override.lstrip("+").startswith(("model.", "data.")):
+            raise UserError(f"'{override}' does not apply to a finished run. Only model.KEY=... and data.KEY=... do.")
+    try:
+        changes = OmegaConf.from_dotlist([override.lstrip("+") for override in overrides])
+        return OmegaConf.to_container(OmegaConf.merge(settings, changes))
+    except (OmegaConfBaseException, YAMLError) as error:
+        raise UserError(f"Cannot read the overrides {' '.join(overrides)}: {error}") from error

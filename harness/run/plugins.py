@@ -1,0 +1,126 @@
+"""The config classes that wrap a user's own loss, collator, data source and observer."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import json
+import uuid
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING, Any
+
+import yaml
+
+from harness.config.compose import CONF
+from harness.config.targets import Plugin
+from harness.data.config import TextConfig
+from harness.data.loader_config import CollatorConfig
+from harness.errors import UserError
+from harness.losses.config import BuildContext, LossConfig, Quality
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from harness.data.batch import Collator
+    from harness.data.examples import Splits
+    from harness.distributed.world import World
+    from harness.engine.loss import AnyLoss
+    from harness.engine.observer import Observer
+    from harness.models.source import ModelSource
+
+_FROM_TARGET = ("quality", "reads_pairs", "may_change_on_resume", "path_keys")
+_ONLY_FOR_RECORDS = ("eval_path", "eval_fraction", "eval_max_examples", "overlong", "skip_broken", "use_template")
+
+
+@dataclass(frozen=True)
+class PluginLoss(Plugin, LossConfig):
+    """The target may set any of the class attributes in `_FROM_TARGET`, as a `LossConfig` would."""
+
+    provides = ("workshop",)  # the name of `context` in version 0.1
+
+    def __post_init__(self) -> None:
+        declared = {name: getattr(self.call.target, name, getattr(self, name)) for name in _FROM_TARGET}
+        vars(self).update(declared, quality=Quality(*declared["quality"]))
+
+    @classmethod
+    def provided(cls, target: Callable[..., Any], config_keys: Mapping[str, Any]) -> list[str]:
+        """A parameter `context` that has a default or a value in the config is an ordinary key."""
+        context = inspect.signature(target).parameters.get("context")
+        is_ours = context is not None and context.default is context.empty and "context" not in config_keys
+        return super().provided(target, config_keys) + ["context"] * is_ours
+
+    def build(self, context: BuildContext) -> AnyLoss:
+        from harness.engine.loss import Loss
+
+        return self.instantiate(Loss, context=context, workshop=context)
+
+
+@dataclass(frozen=True)
+class PluginCollator(Plugin, CollatorConfig):
+    def build(self) -> Collator[Any]:
+        from harness.data.batch import Collator
+
+        return self.instantiate(Collator)
+
+
+@dataclass(frozen=True)
+class PluginData(Plugin, TextConfig):
+    """The target gives records, which are then read like a JSON Lines file; or finished `Splits`, of any kind."""
+
+    provides = ("source",)
+
+    @classmethod
+    def defaults(cls) -> dict[str, Any]:
+        return yaml.safe_load((CONF / "data" / "text.yaml").read_text(encoding="utf-8"))
+
+    def __post_init__(self) -> None:
+        if self.path is not None and "path" not in self.call.arguments:
+            raise UserError(f"{self.call.key} takes no `path`, so data.path would be ignored. Drop one of them.")
+
+    def check_paths(self) -> None:
+        """Only the target knows what `path` means."""
+
+    def load(self, loss: LossConfig, source: ModelSource) -> Splits[Any]:
+        from harness.data.examples import Splits
+
+        ours: dict[str, Any] = {field.name: getattr(self, field.name) for field in fields(TextConfig)}
+        if isinstance(result := self.invoke(source=source), Splits):
+            defaults = self.defaults()
+            changed = (
+                name for name in _ONLY_FOR_RECORDS if name not in self.call.arguments and ours[name] != defaults[name]
+            )
+            notes = {"warnings": [f"data.{name} has no effect: {self.call.key} makes the splits." for name in changed]}
+        else:
+            ours["path"] = str(self._write_records(result))
+            result, notes = loss.load_data(TextConfig(**ours), source), {}
+        return replace(result, summary={"source": self.call.target.__name__, **notes, **result.summary})
+
+    def _write_records(self, records: Iterable[Any]) -> Path:
+        """Named by its contents, so that the token cache recognises it."""
+        (folder := self.cache_root() / "records-v1").mkdir(parents=True, exist_ok=True)
+        partial, digest = folder / f".{uuid.uuid4().hex}.partial", hashlib.sha256()
+        try:
+            with partial.open("wb") as file:
+                for number, record in enumerate(records, start=1):
+                    digest.update(line := self._as_line(number, record))
+                    file.write(line)
+            return partial.replace(folder / f"{digest.hexdigest()[:32]}.jsonl")
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def _as_line(self, number: int, record: Any) -> bytes:
+        try:
+            return f"{json.dumps(record)}\n".encode()
+        except TypeError as error:
+            raise UserError(f"Record {number} of {self.call.key} must hold only JSON's types: {error}.") from error
+
+
+@dataclass(frozen=True)
+class PluginObserver(Plugin):
+    provides = ("world", "folder")
+
+    def build(self, world: World, folder: Path) -> Observer:
+        from harness.engine.observer import Observer
+
+        return self.instantiate(Observer, world=world, folder=folder)

@@ -1,0 +1,151 @@
+"""Reports a run on the console, to W&B and in `report.html`. It runs on rank 0."""
+
+import dataclasses
+import logging
+import shlex
+import sys
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any, Self
+
+from harness.config.compose import as_override
+from harness.config.record import list_changes
+from harness.config.redact import redact
+from harness.diag import autoload
+from harness.distributed.device import precision
+from harness.distributed.rendezvous import launch_stamp
+from harness.distributed.world import World
+from harness.engine.observer import Observer
+from harness.losses.config import BuildContext
+from harness.report.console import TrainingProgress, make_console, show_fields, showing_tasks, shown_path
+from harness.report.metrics_file import MetricsFile
+from harness.report.wandb_run import Identity, WandbRun, choose_mode
+from harness.run import warnings
+from harness.run.spec import JobSpec
+from harness.run.state import RunStateWriter
+
+log = logging.getLogger(__name__)
+
+
+class RunReporter:
+    """Enter it before the `RunStateWriter`, so that the summary prints after run.json is final."""
+
+    def __init__(self, spec: JobSpec, state: RunStateWriter, world: World) -> None:
+        self._spec, self._config, self._state, self._folder, self._world = spec, spec.config, state, state.folder, world
+        self._console = make_console()
+        self._task_bars = ExitStack()
+        self._wandb: WandbRun | None = None
+
+    def __enter__(self) -> Self:
+        self._wandb_mode = choose_mode(self._config.wandb)
+        self._task_bars.enter_context(showing_tasks(self._console))
+        return self
+
+    def print_header(self, context: BuildContext) -> None:
+        config, splits, world = self._config, context.splits, self._world
+        held_out = splits.summary.get("eval_examples", len(splits.eval))
+        counts = [f"{len(splits.train):,} to train on", f"{held_out:,} held out"]
+        counts += [f"{splits.summary[kind]:,} {kind}" for kind in ("truncated", "skipped") if splits.summary.get(kind)]
+        source = config.data.path or splits.summary.get("source", "built in")
+        dtype = precision(config.train.precision, world.device)
+        fields = {
+            "Ranks": f"{world.size} x {world.device.type}, {config.parallel.kind}, {dtype}",
+            "Data": f"{source} ({', '.join(counts)})",
+            "Folder": shown_path(self._folder.path),
+        }
+        self._console.print(f"Lockstep: {config.loss.name} on {config.model.name}", style="bold")
+        show_fields(self._console, redact(fields))
+        _warn(splits.summary.get("warnings", []))
+        if config.resume == "auto" and launch_stamp()["name"] in str(self._folder.path):
+            _warn(["resume=auto continues in hydra.run.dir, which by default is new for each launch. Set it too."])
+        _warn(warnings.idle_override_warnings(config, self._spec.overrides))
+        _warn(warnings.demo_size_warnings(config, self._spec.settings, self._spec.composer))
+
+    def observers(self, steps: int, done: int, autoload_records: list[dict[str, Any]]) -> list[Observer]:
+        """Those that report each step. They must follow the diagnostics, whose findings they show."""
+        self._state.writer.update(autoload=autoload_records)
+        for line in dict.fromkeys(map(autoload.as_line, autoload_records)):
+            self._console.print(line, style="dim")
+        _warn(warnings.autoload_warnings(self._spec.autoload, autoload_records))
+        if self._state.resumes:
+            start = f"Resuming after step {done}" if done else "Starting again, as no checkpoint had been saved"
+            changes = self._state.changes
+            self._console.print(f"{start}, with {list_changes(changes)}." if changes else f"{start}.")
+        self._progress = TrainingProgress(self._console, steps, self._config.loss.quality.metric)
+        self._wandb = self._wandb_run()
+        return [MetricsFile(self._folder), *filter(None, [self._wandb]), self._progress]
+
+    def abort(self, cause: str) -> None:
+        """Called on the watchdog's thread, while the training thread is stuck."""
+        self._state.record_failure(cause)
+        self._write_page()
+        if self._wandb:
+            self._wandb.finish(failed=True)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._task_bars.close()
+        if not self._state.writer.has_written:
+            if error is None:
+                self._console.print(f"The run in {shown_path(self._folder.path)} has finished already.")
+            return
+        page = self._write_page()
+        if error is None:
+            result = self._state.result
+            if result and result.status == "finished" and result.quality is None:
+                _warn(warnings.quality_warnings(self._config, self._folder.last_metrics()))
+            self._print_summary(page)
+        elif self._wandb is None and self._spec.sweep and (never_started := self._wandb_run()):
+            never_started.__enter__().finish(failed=True)  # or the dashboard would not show this job at all
+
+    def _write_page(self) -> dict[str, str]:
+        try:
+            from harness.report.page.run import write_run_report
+
+            return {"Report": shown_path(write_run_report(self._folder))}
+        except Exception as error:  # it must not hide how the run itself ended
+            log.warning("report.html could not be written (%s: %s).", type(error).__name__, error)
+            return {}
+
+    def _print_summary(self, page: dict[str, str]) -> None:
+        run, metadata = shown_path(self._folder.path), self._state.writer.metadata
+        fields = {"Run folder": run, **page}
+        if metadata["status"] == "finished":
+            headline = self._progress.summary()
+            fields |= {"Trained model": shown_path(self._folder.export)}
+            fields |= self._config.loss.next_commands(shlex.quote(run))
+        else:
+            headline = "The run was stopped by {stopped_by}. Step {steps} is saved.".format_map(metadata)
+            fields |= {"Continue": f"harness train {shlex.quote(as_override('resume', run))}"}
+        self._console.print(f"\n{headline}", style="bold")
+        show_fields(self._console, fields | (self._wandb.next_steps if self._wandb else {}))
+
+    def _wandb_run(self) -> WandbRun | None:
+        folder, metadata = self._folder, self._state.writer.metadata
+        if self._wandb_mode == "disabled" or "wandb_id" not in metadata:
+            return None
+        sweep, records = metadata["sweep"], metadata.get("autoload", [])
+        filterable = {key: each[key] for each in records[:1] for key in ("setting", "effective", "torch_npu_loaded")}
+        about_the_run = ("world_size", "backend", "precision", "commit", "versions", "model")
+        settings = {
+            **self._spec.settings,
+            "autoload": {"requested": self._config.autoload, **filterable, "records": records},
+            "run": {key: metadata[key] for key in about_the_run if key in metadata},
+        }
+        identity = Identity(
+            id=metadata["wandb_id"],
+            name=sweep["name"] if sweep else folder.path.name,
+            group=folder.path.resolve().parent.name if sweep else None,
+            job_type=self._config.loss.name,
+            config=redact(settings),
+        )
+        config = dataclasses.replace(self._config.wandb, tags=redact(self._config.wandb.tags))
+        options = {"resumes": self._state.resumes, "record_command": redact(sys.argv) == sys.argv}
+        run = WandbRun(config, self._wandb_mode, folder.path, identity, **options)
+        metric, higher_is_better = self._config.loss.quality
+        run.best[metric] = "max" if higher_is_better else "min"
+        return run
+
+
+def _warn(messages: Iterable[str]) -> None:
+    for message in messages:
+        log.warning("%s", message)

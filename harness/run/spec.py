@@ -1,0 +1,205 @@
+"""From a command line to checked jobs, in one pass and without torch: parse, compose, check."""
+
+import argparse
+import copy
+import math
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+from typing import NamedTuple
+
+from omegaconf import DictConfig
+
+from harness.config.check import check
+from harness.config.compose import Composer, UnknownOverrideError, override_key, override_value
+from harness.config.record import Settings, flattened, rebase
+from harness.config.redact import HIDDEN
+from harness.config.targets import TARGET, find_target
+from harness.diag import autoload
+from harness.diag.autoload import AutoloadRequest
+from harness.errors import UserError
+from harness.io.run_folder import RunRecord
+from harness.losses.config import LossConfig
+from harness.run import resume
+from harness.run.config import Config
+
+
+class SweepJob(NamedTuple):
+    number: int
+    name: str  # the overrides that differ between jobs
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    """All that one job is started with."""
+
+    config: Config
+    settings: Settings  # the same, as plain containers
+    overrides: list[str]
+    composer: Composer
+    autoload: AutoloadRequest
+    sweep: SweepJob | None = None
+
+    @classmethod
+    def checked(
+        cls,
+        settings: Settings,
+        overrides: Sequence[str],
+        composer: Composer,
+        asked: AutoloadRequest | None = None,
+    ) -> "JobSpec":
+        asked = asked or _request_autoload(settings)  # first, since a user's `_target_` may import torch
+        composer.extend_import_path()
+        config = check(Config, settings)
+        config.check_paths()
+        return cls(config, settings, list(overrides), composer, asked)
+
+
+class JobResult(NamedTuple):
+    status: str  # finished, stopped or failed
+    quality: float | None = None  # the loss's quality metric, at the end
+    signal: str | None = None  # a stop signal that reached any rank, and so ends a sweep
+
+    @property
+    def objective(self) -> float:
+        """What the job returns to Hydra, for adaptive sweepers and callbacks."""
+        return math.nan if self.quality is None else self.quality
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A training command, with every job checked."""
+
+    jobs: list[JobSpec]
+    hydra: DictConfig  # Hydra's own section
+    swept_keys: list[str] | None = None  # None for a single run
+    record: RunRecord | None = None  # the run that resume=RUN or repeat=RUN names
+
+
+def load_launch(arguments: argparse.Namespace) -> Launch:
+    """`arguments` come from Hydra's own parser."""
+    composer = Composer(arguments.config_name, arguments.config_path, arguments.config_dir)
+    overrides = arguments.overrides
+    if record := _named_run(overrides):
+        if arguments.multirun:
+            raise UserError("To continue a sweep, run its command again with its hydra.sweep.dir, and no resume.")
+        job = load_recorded_job(record, overrides, composer)
+        if job.config.repeat is None:
+            resume.check_settings(record, job.config, job.settings, strict=False)
+        else:
+            check_output_folder(overrides, sweep=False)
+        return Launch([job], job.composer.hydra_section(job.overrides), record=record)
+
+    with _suggesting_keys():
+        composed, hydra, swept_keys = composer.compose_launch(overrides, multirun=arguments.multirun)
+    check_output_folder(overrides, sweep=swept_keys is not None)
+    if len({repr(settings.get("autoload")) for _, settings in composed}) > 1:
+        raise UserError("autoload cannot be swept, since a launch imports torch once. Launch once per value.")
+    asked = _request_autoload(composed[0][1])
+    return Launch([JobSpec.checked(settings, own, composer, asked) for own, settings in composed], hydra, swept_keys)
+
+
+def load_job(overrides: Sequence[str], composer: Composer | None = None) -> JobSpec:
+    """For a command that takes the overrides of training, but starts no run."""
+    composer = composer or Composer()
+    with _suggesting_keys():
+        settings = composer.compose(overrides)
+    if settings.get("resume") not in (None, "auto") or settings.get("repeat"):
+        raise UserError("resume=RUN and repeat=RUN apply only to training. Give the run's own overrides instead.")
+    return JobSpec.checked(settings, overrides, composer)
+
+
+def load_config(overrides: Sequence[str], composer: Composer | None = None) -> Config:
+    return load_job(overrides, composer).config
+
+
+def load_recorded_job(record: RunRecord, overrides: Sequence[str], composer: Composer | None = None) -> JobSpec:
+    """A run's recorded config, with `overrides` on top."""
+    if "overrides" not in record.metadata:
+        raise UserError(f"The run in {record.path} ended before it recorded its command. Start it again.")
+    if composer is None or composer == Composer():
+        composer = Composer(**record.metadata["composer"])
+    of_the_attempt = (*resume.ATTEMPT_KEYS, "hydra")
+    old = [each for each in record.metadata["overrides"] if not override_key(each).startswith(of_the_attempt)]
+    merged = list({override_key(override): override for override in [*old, *overrides]}.values())
+    with _suggesting_keys():
+        base, wanted = composer.compose(old), composer.compose(merged)
+
+    def rebased(recorded: Settings) -> Settings:
+        settings = rebase(recorded, base, wanted)
+        for key in [*resume.ATTEMPT_KEYS, *map(override_key, overrides)]:
+            _copy_value(key, wanted, settings)  # also where it equals today's default
+        return settings
+
+    asked = _request_autoload(rebased(record.settings))  # before `_portable` imports the loss's `_target_`
+    settings = rebased(_portable(record, same_model=wanted["model"]["name"] == record.settings["model"]["name"]))
+    for key, value in flattened(settings).items():
+        if isinstance(value, str) and HIDDEN in value:
+            raise UserError(f"{key} looked like a secret, so {record.path} does not record it. Set it again.")
+    return JobSpec.checked(settings, merged, composer, asked)
+
+
+def check_output_folder(overrides: Sequence[str], *, sweep: bool) -> None:
+    """Hydra creates the folder itself, and would fail with a traceback."""
+    key = f"hydra.{'sweep' if sweep else 'run'}.dir"
+    folder = str(override_value(key, overrides) or "outputs")
+    fixed = Path(folder.partition("${")[0]).absolute()
+    existing = next(path for path in (fixed, *fixed.parents) if os.path.lexists(path))
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        raise UserError(f"The run cannot be written under {existing}, which is not a writable folder. Set {key}.")
+
+
+def _named_run(overrides: Sequence[str]) -> RunRecord | None:
+    resumed, repeated = override_value("resume", overrides), override_value("repeat", overrides)
+    resumes = resumed not in (None, "auto")
+    if not resumes and repeated is None:
+        return None
+    if resumes and repeated is not None:
+        raise UserError("resume=RUN continues a run, and repeat=RUN starts it anew. Drop one of them.")
+    record = RunRecord.open(Path(str(resumed if resumes else repeated)).absolute())
+    if record.checkpoint:
+        raise UserError(
+            f"A run continues from its newest intact checkpoint. Name its folder, {record.path}; to go back "
+            "further, first move the newer checkpoints away."
+        )
+    folder = override_value("hydra.run.dir", overrides)
+    if resumes and folder is not None and Path(str(folder)).resolve() != record.path.resolve():
+        raise UserError(f"resume={resumed} continues in its own folder. Drop hydra.run.dir={folder}.")
+    return record
+
+
+def _portable(record: RunRecord, *, same_model: bool) -> Settings:
+    """The recorded config, with the model pinned to its revision, and with paths that hold in this directory."""
+    settings = copy.deepcopy(record.settings)
+    if Path.cwd() != record.working_directory:
+        loss = find_target(LossConfig, settings["loss"][TARGET], f"loss.{TARGET}")
+        paths = resume.path_keys(record, getattr(loss, "path_keys", LossConfig.path_keys))
+        settings = resume.with_absolute_paths(settings, paths, record.working_directory)
+    if record.hub_commit:
+        settings["model"]["revision"] = record.hub_commit if same_model else None
+    return settings
+
+
+def _copy_value(key: str, source: Settings, target: Settings) -> None:
+    *sections, name = key.split(".")
+    with suppress(KeyError, TypeError):  # a config group, or one of Hydra's own keys
+        value = reduce(dict.__getitem__, sections, source)[name]
+        if not isinstance(value, dict):
+            reduce(dict.__getitem__, sections, target)[name] = value
+
+
+def _request_autoload(settings: Settings) -> AutoloadRequest:
+    switch = settings.get("autoload")
+    return autoload.request(switch if isinstance(switch, bool) else None)
+
+
+@contextmanager
+def _suggesting_keys() -> Iterator[None]:
+    try:
+        yield
+    except UnknownOverrideError as error:
+        check(Config, error.settings)  # raises with the nearest valid key, unless the key only lacks its `+`
+        raise

@@ -1,0 +1,134 @@
+"""Decides whether a job starts, continues or has finished, and keeps `run.json` up to date. It runs on rank 0."""
+
+import dataclasses
+import secrets
+import shutil
+import sys
+from pathlib import Path
+from typing import Any, Self
+
+from harness.config.record import ConfigChange
+from harness.distributed.device import precision
+from harness.distributed.rendezvous import BACKENDS, launch_stamp
+from harness.distributed.world import World
+from harness.engine.trainer import Trainer
+from harness.io.run_folder import RunFolder, RunRecord
+from harness.io.run_writer import RunFolderWriter, timestamp
+from harness.losses.config import BuildContext
+from harness.run import provenance, resume
+from harness.run.failure import JobEndedError
+from harness.run.spec import JobResult, JobSpec
+
+
+class RunStateWriter:
+    """Entering it locks the folder. The `record_` methods follow in order, and leaving it sets the final status."""
+
+    def __init__(self, spec: JobSpec, folder: RunFolder, world: World) -> None:
+        self._spec, self._config, self._world = spec, spec.config, world
+        self.folder, self.writer = folder, RunFolderWriter(folder)
+        self._earlier: RunRecord | None = None  # the run that this job continues
+        self.changes: list[ConfigChange] = []  # against that run
+        self.result: JobResult | None = None  # set on entering if the folder already holds this run, finished
+
+    @property
+    def resumes(self) -> bool:
+        return self._earlier is not None
+
+    def __enter__(self) -> Self:
+        self.writer.lock()
+        try:
+            self._open()
+        except BaseException:
+            self.writer.unlock()
+            raise
+        return self
+
+    def record_launch(self, machines: list[dict[str, Any]]) -> str | None:
+        """Record what it takes to repeat the run. Returns the commit."""
+        spec, writer = self._spec, self.writer
+        code, packages = provenance.code_state(), provenance.installed_packages()
+        attempt = len(self._earlier.metadata["resumes"]) + 1 if self._earlier else 0
+        diff = writer.write_diff(code.diff, attempt) if code.diff else None
+        if not self._earlier:
+            sweep = spec.sweep and {"job": spec.sweep.number, "name": spec.sweep.name}
+            writer.update(sweep=sweep, wandb_id=secrets.token_hex(6), resumes=[])
+        writer.update(
+            world_size=self._world.size,
+            backend=BACKENDS[self._world.device.type],
+            precision=precision(self._config.train.precision, self._world.device),
+            quality=self._config.loss.quality._asdict(),
+            launch=launch_stamp(),
+            command=sys.argv,
+            overrides=spec.overrides,
+            composer=dataclasses.asdict(spec.composer.absolute()),
+            working_directory=str(Path.cwd()),
+            commit=code.commit,
+            diff=diff,
+            versions=provenance.main_versions(packages),
+            hardware=machines,
+            packages=packages,
+        )
+        return code.commit
+
+    def record_inputs(self, context: BuildContext) -> None:
+        splits, source = context.splits, context.source
+        if self._earlier:
+            resume.check_inputs(self._earlier, self.changes, source.revision, splits.fingerprint)
+        self.writer.update(
+            data={"fingerprint": splits.fingerprint, **splits.summary},
+            model={"name": source.name, "revision": source.revision},
+        )
+
+    def record_resume(self, step: int, steps: int) -> None:
+        """Call it once nothing can refuse the resume any more, since it changes the folder."""
+        if self._earlier is None:
+            return
+        earlier, changed = self._earlier.metadata, list(map(str, self.changes))
+        before = {name: earlier.get(name) for name in ("status", "error", "world_size", "commit", "diff", "versions")}
+        entry = {"step": step, "world_size": self._world.size, "at": timestamp(), "changed": changed, "before": before}
+        self.writer.update(resumes=[*earlier["resumes"], entry])
+        self.writer.commit_resume(step, keep_export=step == steps)  # an attempt may have died after its export
+
+    def record_end(self, trainer: Trainer, signal: str | None) -> JobResult:
+        counters = trainer.counters
+        self.writer.update(steps=counters.step, empty_steps=counters.empty_steps, skipped_steps=counters.skipped_steps)
+        if trainer.done == trainer.steps:
+            self.result = JobResult("finished", self._quality(), signal)
+        else:
+            self.result = JobResult("stopped", None, signal)
+            self.writer.update(stopped_by=signal or "train.stop_after")
+        self.writer.close(self.result.status)  # now, since W&B's upload may last until torchrun kills the job
+        return self.result
+
+    def record_failure(self, cause: str, status: str = "failed") -> None:
+        if self.writer.has_written:
+            self.writer.close(status, error=cause)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        checkpoints = self.folder.checkpoints.path
+        just_finished = self.result is not None and self.result.status == "finished" and self.writer.has_written
+        try:
+            if error is not None:
+                self.record_failure(str(error), error.status if isinstance(error, JobEndedError) else "failed")
+            elif just_finished and not self._config.checkpoint.keep_finished and checkpoints.exists():
+                shutil.rmtree(checkpoints)
+        finally:
+            self.writer.unlock()
+
+    def _open(self) -> None:
+        spec = self._spec
+        earlier = RunRecord.open(self.folder.path) if self.folder.has_results else None
+        is_restart = earlier is not None and earlier.metadata.get("launch") == launch_stamp()  # by torchrun
+        if not (earlier and (spec.config.resume or spec.sweep or is_restart)):
+            self.writer.create(spec.settings)
+            return
+        finished = earlier.status == "finished"
+        self.changes = resume.check_settings(earlier, spec.config, spec.settings, strict=finished or bool(spec.sweep))
+        if finished:
+            self.result = JobResult("finished", self._quality())
+        else:
+            self._earlier = earlier
+            self.writer.reopen(earlier.metadata, spec.settings)
+
+    def _quality(self) -> float | None:
+        return self.folder.last_metrics().get(self._config.loss.quality.metric)

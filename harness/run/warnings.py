@@ -1,0 +1,92 @@
+"""Warnings about a run that will work, but probably not as its user hopes."""
+
+from collections.abc import Iterator
+from functools import reduce
+from typing import Any
+
+from harness.config.compose import Composer
+from harness.config.record import Settings
+from harness.diag import autoload
+from harness.errors import UserError, nearest
+from harness.models.config import NEW_VIT, TINY
+from harness.run.config import Config
+from harness.run.plugins import PluginLoss
+
+
+def demo_size_warnings(config: Config, settings: Settings, composer: Composer) -> Iterator[str]:
+    if config.model.name == TINY or not config.loss.demo_keys:
+        return
+    losses = composer.choices("loss")
+    demo = composer.compose([f"loss={config.loss.name}"]) if config.loss.name in losses else settings
+    deeper = config.model.name == NEW_VIT and _depth(settings) > _depth(demo)
+    if config.model.name == demo["model"]["name"] and not deeper:
+        return
+    unchanged = [
+        f"{key}={_at(settings, key)}"
+        for key in config.loss.demo_keys
+        if _at(settings, key) == _at(demo, key) and not (key == "train.steps" and config.train.epochs)
+    ]
+    if unchanged:
+        recipes = [name for name in composer.choices("experiment") if _trains(composer, name) == config.loss.name]
+        pointer = " or ".join(f"experiment={name}" for name in recipes) or "the recipes in conf/experiment"
+        yield (
+            f"{', '.join(unchanged)}: these defaults are sized for a demo on a CPU, and are too small to train "
+            f"{config.model.name} well. For real settings see {pointer}."
+        )
+
+
+def idle_override_warnings(config: Config, overrides: list[str]) -> Iterator[str]:
+    """A warning, not an error, because a sweep may switch a key off in some of its jobs only."""
+    data, diag = config.data, config.diag
+    switched_off = {
+        "train.steps": config.train.epochs and "train.epochs is set, and wins. Set train.epochs=null",
+        "diag.straggler.": not diag.straggler.active and "straggler reports are off. Set diag.straggler.enabled=true",
+        "diag.dep_gen.": not diag.dep_gen.enabled and "dep-gen is off. Set diag.dep_gen.enabled=true",
+        "diag.scope_stats.": not diag.scope_stats.enabled and "scope-stats is off. Set diag.scope_stats.enabled=true",
+        "diag.profiler.": not diag.profiler.enabled and "the profiler is off. Set diag.profiler.enabled=true",
+        "model.vit.": config.model.name != NEW_VIT and f"{config.model.name} has its own sizes. Drop one of them",
+        "optim.min_lr": config.optim.schedule == "constant" and "the rate is constant. Set optim.schedule=cosine",
+        **config.loss.idle_keys(),
+        "data.builtin": data.path and "data.path is set. Drop one of them",
+        "data.eval_fraction": data.eval_path and "data.eval_path is set. Drop one of them",
+    }
+    for key in (override.lstrip("+").partition("=")[0] for override in overrides):
+        for start, reason in switched_off.items():
+            if reason and key.startswith(start) and not key.endswith((".enabled", ".level")):
+                yield f"{key} has no effect: {reason}."
+
+
+def quality_warnings(config: Config, last_row: dict[str, Any]) -> Iterator[str]:
+    """A built-in loss lacks its metric only when asked to; a user's own may have misspelt it."""
+    metric, logged = config.loss.quality.metric, [name for name in last_row if name.startswith("eval/")]
+    if isinstance(config.loss, PluginLoss) and logged and metric not in last_row:
+        yield (
+            f"The loss's quality, {metric}, was not logged, so it can neither pick the best checkpoint nor rank a "
+            f"sweep. Did you mean {nearest(metric, logged)}?"
+        )
+
+
+def autoload_warnings(asked: autoload.AutoloadRequest, records: list[dict[str, Any]]) -> Iterator[str]:
+    if asked.too_late:
+        yield f"The autoload switch came too late: torch was imported already. Set {autoload.VARIABLE} in the shell."
+    if any(record["setting"] == "invalid" for record in records):
+        yield f"{autoload.VARIABLE} is neither 0 nor 1, which torch takes as 0: no device plug-in is loaded."
+    lines = [autoload.as_line(record) for record in records]
+    if odd := [rank for rank, line in enumerate(lines) if line != lines[0]]:
+        yield f"Ranks {odd} differ from rank 0 in their autoload state, which can skew timings. See run.json."
+
+
+def _depth(settings: Settings) -> int:
+    return settings["model"].get("vit", {}).get("depth", 0)
+
+
+def _trains(composer: Composer, experiment: str) -> str | None:
+    """The name of a recipe's loss."""
+    try:
+        return composer.compose([f"experiment={experiment}", "data.path=any"])["loss"]["name"]
+    except UserError:
+        return None  # a user's own recipe that needs more keys; naming it is only a hint
+
+
+def _at(settings: Settings, key: str) -> Any:
+    return reduce(lambda node, name: node[name], key.split("."), settings)

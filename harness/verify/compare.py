@@ -1,0 +1,206 @@
+"""A few steps on one layout. The reference records each step; the others repeat it from the same weights."""
+
+import copy
+import json
+import math
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from harness.config.check import check
+from harness.config.record import Settings
+from harness.data.loader import RankBatches
+from harness.data.plan import deal_unevenly
+from harness.distributed.tensors import full_tensor, local_part, local_rows
+from harness.distributed.world import World
+from harness.engine.metrics import MetricAccumulator
+from harness.errors import UserError
+from harness.run.build import build_trainer, prepare_data
+from harness.run.config import Config
+from harness.trace import scope
+
+RANKS = 3
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    shares: tuple[float, ...]  # of the step's cost, per rank; they move on by one rank each step
+    accumulates: bool = False  # one example per micro-batch
+    parallel: str = "ddp"
+
+    def shares_at(self, step: int) -> tuple[float, ...]:
+        turn = (step - 1) % len(self.shares)
+        return self.shares[turn:] + self.shares[:turn]
+
+
+REFERENCE = Layout("one process", (1,))
+
+
+ALONE = Layout("one process, accumulating", (1,), accumulates=True)
+
+
+SPREAD = (
+    Layout("three uneven ranks", (4, 1.5, 1.5)),
+    Layout("three ranks, one empty", (2, 1, 0)),
+    Layout("three ranks, one empty, accumulating, FSDP", (2, 1, 0), accumulates=True, parallel="fsdp"),
+)
+
+
+@dataclass(frozen=True)
+class VerifySpec:
+    """What all processes of a verification share, through its folder."""
+
+    settings: Settings
+    config_dir: str | None
+    steps: int
+    tolerance: float
+    timeout: float
+
+    def save(self, folder: Path) -> None:
+        (folder / "brief.json").write_text(json.dumps(asdict(self)), encoding="utf-8")
+
+    @classmethod
+    def load(cls, folder: Path) -> "VerifySpec":
+        return cls(**json.loads((folder / "brief.json").read_text(encoding="utf-8")))
+
+
+class Result(NamedTuple):
+    terms: dict[str, float]
+    gradients: dict[str, Tensor]
+    buffers: dict[str, Tensor]  # after the update
+    drew_unkeyed: bool  # from this process's own random streams
+
+
+class LayoutRun:
+    def __init__(self, spec: VerifySpec, layout: Layout, world: World, folder: Path) -> None:
+        settings = copy.deepcopy(spec.settings)
+        settings["parallel"]["kind"] = layout.parallel
+        settings["loader"] |= {"prefetch": 0, **({"micro_batch_size": 1} if layout.accumulates else {})}
+        config = check(Config, settings)
+        self._spec, self._world, self._folder = spec, world, folder
+        self._trainer = build_trainer(config, prepare_data(config, world))
+        feed = self._trainer.training
+        feed.loader.redeal = lambda step, _: deal_unevenly(
+            step.positions, feed.plan.lengths, layout.shares_at(step.number)
+        )
+        self._steps = min(spec.steps, self._trainer.steps)
+        self.step = 0
+        self.drew_unkeyed = False
+
+    def record(self) -> None:
+        for shares in self._each_step():
+            weights = _copies(self._trainer.loss.state_dict())
+            result = self._run(shares)
+            if not math.isfinite(sum(result.terms.values()) + _norm(result.gradients)):
+                raise UserError(
+                    f"Step {self.step} is not finite even in one process. Lower optim.lr, or mend the loss."
+                )
+            for name, tensors in (("weights", weights), ("gradients", result.gradients), ("buffers", result.buffers)):
+                save_file(tensors, self._file(name))
+            self._file("terms").write_text(json.dumps(result.terms), encoding="utf-8")
+
+    def compare(self) -> dict[str, Any]:
+        """The largest relative error, and the first thing that differs by more than the tolerance."""
+        worst = 0.0
+        for shares in self._each_step():
+            self._load(load_file(self._file("weights")))
+            result = self._run(shares)
+            errors = [each for rank in self._world.gather_all(list(self._errors(result))) for each in rank]
+            self.drew_unkeyed |= any(self._world.gather_all(result.drew_unkeyed))
+            for error, difference in errors:
+                if not error <= self._spec.tolerance:
+                    return {"step": self.step, "error": error if math.isfinite(error) else None, **difference}
+            worst = max(worst, *(error for error, _ in errors))
+        return {"error": worst}
+
+    def _each_step(self) -> Iterator[Iterator[RankBatches]]:
+        feed = self._trainer.training
+        with closing(feed.loader.iterate(feed.plan.steps(self._steps))) as shares:
+            for self.step in range(1, self._steps + 1):  # noqa: B020
+                yield shares
+
+    def _run(self, shares: Iterator[RankBatches]) -> Result:
+        trainer, metrics, streams = self._trainer, MetricAccumulator(), _random_streams()
+        with scope("step"):
+            share = next(shares)
+            step, loss = trainer.step_at(self.step, share), trainer.loss
+            trainer.accumulate(step, share, metrics)
+            terms = metrics.means(self._world).terms
+            gradients = _copies(
+                {
+                    name: torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                    for name, parameter in loss.named_parameters()
+                    if parameter.requires_grad
+                }
+            )
+            trainer.optimizer.clip()
+            trainer.update(step)
+            trainer.optimizer.zero_grad()
+        saved = loss.state_dict().keys()
+        buffers = _copies({name: buffer for name, buffer in loss.named_buffers() if name in saved})
+        return Result(terms, gradients, buffers, drew_unkeyed=streams != _random_streams())
+
+    def _errors(self, result: Result) -> Iterator[tuple[float, dict[str, Any]]]:
+        """Terms are measured against the whole loss, and gradients against the whole gradient."""
+        terms = json.loads(self._file("terms").read_text(encoding="utf-8"))
+        for name, expected in terms.items():
+            found = result.terms[name]
+            words = f"The term '{name}' is {found:.7g}, but {expected:.7g} in one process."
+            yield _relative(abs(found - expected), sum(map(abs, terms.values()))), _what("term", name, words)
+
+        gradients = load_file(self._file("gradients"))
+        gaps = {name: float((found - gradients[name]).double().norm()) for name, found in result.gradients.items()}
+        gap = math.hypot(*gaps.values())
+        first = next((name for name in gaps if not gaps[name] < gap / math.sqrt(len(gaps))), next(iter(gaps)))
+        share = _relative(gaps[first], float(gradients[first].double().norm()))
+        words = f"The gradient of {first} is off by {share:.2g} of its norm."
+        yield _relative(gap, _norm(gradients)), _what("parameter", first, words)
+
+        for name, expected in load_file(self._file("buffers")).items():
+            gap = float((result.buffers[name].double() - expected.double()).norm())
+            words = f"After the update, the buffer {name} differs on rank {self._world.rank}."
+            yield _relative(gap, float(expected.double().norm())), _what("buffer", name, words)
+
+    @torch.no_grad()
+    def _load(self, weights: Mapping[str, Tensor]) -> None:
+        for name, tensor in self._trainer.loss.state_dict().items():
+            part = local_part(tensor)
+            part.copy_(weights[name] if part is tensor else weights[name][local_rows(tensor, self._world)])
+
+    def _file(self, name: str) -> Path:
+        return self._folder / f"step{self.step}-{name}"
+
+
+def _copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: full_tensor(tensor.detach()).to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+
+
+def _norm(tensors: Mapping[str, Tensor]) -> float:
+    return math.hypot(*(float(tensor.double().norm()) for tensor in tensors.values()))
+
+
+def _relative(gap: float, scale: float) -> float:
+    return gap / scale if scale else (math.inf if gap else 0.0)
+
+
+def _what(kind: str, name: str, message: str) -> dict[str, Any]:
+    return {"kind": kind, "name": name, "message": message}
+
+
+def _random_streams() -> list[Any]:
+    devices = [torch.get_device_module().get_rng_state()] if torch.accelerator.is_available() else []
+    numpy_state: Any = np.random.get_state()
+    return [
+        [state.tolist() for state in (torch.get_rng_state(), *devices, numpy_state[1])],
+        numpy_state[2],
+        random.getstate(),
+    ]
