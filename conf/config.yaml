@@ -32,7 +32,7 @@ train:
   device: auto # or cpu, cuda, npu
   compile: false
   timeout: 1800 # seconds that a collective may wait for a peer
-  stop_after: null # save and stop after this step; the schedules stay those of the whole length
+  stop_after: null # save and stop after this step; the schedules still span the full run
   skip_limit: 10 # steps in a row with a non-finite loss or gradient that are skipped; one more ends the run
 
 checkpoint:

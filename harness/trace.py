@@ -1,4 +1,4 @@
-"""What the process is doing right now. Any code may say so here; diagnostics and the console listen."""
+"""`scope()` and `progress()`, which any code may call. Diagnostics and the console subscribe as a `Listener`."""
 
 from collections.abc import Iterator
 from contextlib import ContextDecorator, contextmanager
@@ -32,7 +32,7 @@ def listening(listener: Listener) -> Iterator[None]:
 
 
 class scope(ContextDecorator):
-    """Name a stretch of the training thread's time, as `with scope("name"):` or as the decorator `@scope("name")`.
+    """Name a section of the training thread's code, as `with scope("name"):` or as the decorator `@scope("name")`.
 
     Scopes nest. Background threads must not open them.
     """
@@ -43,15 +43,15 @@ class scope(ContextDecorator):
         self._name = name
 
     def __enter__(self) -> None:
-        self._told = tuple(_listeners)
-        for listener in self._told:
+        self._listeners = tuple(_listeners)
+        for listener in self._listeners:
             listener.enter(self._name)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None:
-            for listener in reversed(self._told):
+            for listener in reversed(self._listeners):
                 listener.failing(error)
-        for listener in reversed(self._told):
+        for listener in reversed(self._listeners):
             listener.exit(self._name)
 
     def _recreate_cm(self) -> Self:

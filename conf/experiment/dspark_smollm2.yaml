@@ -8,7 +8,7 @@ defaults:
 loss:
   block_size: 6
   markov_rank: 128
-  # L1 has next to no gradient until the two laws overlap, which takes most of so short a run.
+  # L1 has next to no gradient until the two distributions overlap, which takes most of so short a run.
   ce_weight: 1.0
   l1_weight: 0.5
   confidence_weight: 0.1

@@ -12,7 +12,7 @@ data:
   eval_loss_examples: 256
 collator:
   global_area: [0.6, 1.0]
-  local_crops: 0 # of four patches, they taught less than masking every global crop
+  local_crops: 0 # at four patches each, they help less than masking every global crop
   interpolation: bilinear
   mirror: 0
   blur: [0, 0, 0]

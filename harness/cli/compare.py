@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.cli import options as shared
-from harness.cli.phases import add_log_options, log_options, printable
+from harness.cli.phases import add_log_options, log_options
 
 _EXIT_CODES = {"slower": 1, "not comparable": 3}  # 2 is a mistake in the command
 
@@ -34,7 +34,7 @@ def main(arguments: list[str]) -> None:
     a, b = ([TimedRun.load(path, log_options(options)) for path in arm] for arm in paths)
     share = None if options.margin is None else options.margin / 100
     result = compare(a, b, margin=share, control=options.control, force=options.force)
-    print(json.dumps(result, default=str) if options.json else printable(_as_text(result)))
+    print(json.dumps(result, default=str) if options.json else shared.printable(_as_text(result)))
     if code := _EXIT_CODES.get(result["verdict"]):
         sys.exit(code)
 
@@ -49,7 +49,7 @@ def _as_text(result: dict[str, Any]) -> list[str]:
         lines += _rank(rank, own, result["pooled"])
     lines += ["", *(f"Note: {note}" for note in result["notes"])]
     lines += [f"{'Refused' if refused else 'Forced despite'}: {objection}" for objection in result["objections"]]
-    advice = "Mend that, or pass --force." if refused else f"The margin is {result['margin']:.1%} of A."
+    advice = "Fix that, or pass --force." if refused else f"The margin is {result['margin']:.1%} of A."
     return [*lines, f"Verdict: {result['verdict']}. {advice}"]
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import sys
 from collections import Counter
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
@@ -16,7 +15,7 @@ if TYPE_CHECKING:
 
 _SHOWN_CHARS = 600  # of each segment of the sample
 _SHOWN_CLASSES = 10
-_WHOLE_IMAGE = 2**16  # pixels a side, so that the sample is not decoded at a reduced size
+_FULL_SIZE = 2**16  # pixels a side, so that the sample is not decoded at a reduced size
 
 
 def main(arguments: list[str]) -> None:
@@ -62,8 +61,8 @@ def describe(splits: Splits[Any], tokenizer: Any, *, as_json: bool) -> None:
     for name, segments in sample.items():
         title = f"Example {example.index}" + (f", {name}" if pairs else "")
         lines += ["", f"{title} (targets are between [[ and ]])", "".join(map(_marked, segments))]
-    # Plain print, not rich: the text is the user's, and must be read neither as markup nor by the terminal.
-    print(_printable("\n".join(lines)))
+    # Not rich, which would read the user's text as markup.
+    print(shared.printable(lines))
 
 
 def describe_images(splits: Splits[Any], *, as_json: bool) -> None:
@@ -74,7 +73,7 @@ def describe_images(splits: Splits[Any], *, as_json: bool) -> None:
     summary, train = splits.summary, splits.train
     sizes = Counter(splits.classes[label] for label in train.labelled().labels.tolist())
     example, label = train[0], train.labels[0]
-    image = example.read(_WHOLE_IMAGE)
+    image = example.read(_FULL_SIZE)
     sample = {
         "index": example.index,
         "name": train.catalog.name(example.index),
@@ -99,7 +98,7 @@ def describe_images(splits: Splits[Any], *, as_json: bool) -> None:
         "Sample": ", ".join(f"{key} {value}" for key, value in sample.items()),
     }
     lines = [*rows.items(), *(("Warning", warning) for warning in summary["warnings"])]
-    print(_printable("\n".join(f"{label:<12}{value}" for label, value in lines)))
+    print(shared.printable(f"{label:<12}{value}" for label, value in lines))
 
 
 def _rows(summary: dict[str, Any]) -> dict[str, str]:
@@ -133,9 +132,3 @@ def _marked(segment: dict[str, Any]) -> str:
     if len(text) > _SHOWN_CHARS + 50:
         text = f"{text[:half]} (... {len(text) - _SHOWN_CHARS:,} more characters ...) {text[-half:]}"
     return f"[[{text}]]" if segment["target"] else text
-
-
-def _printable(text: str) -> str:
-    shown = "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
-    encoding = sys.stdout.encoding or "utf-8"
-    return shown.encode(encoding, "backslashreplace").decode(encoding)

@@ -13,7 +13,7 @@ from harness.cli import options as shared
 from harness.errors import UserError
 from harness.report.console import make_console, show_fields, showing_tasks
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey these
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # control characters, which a terminal would interpret
 
 
 def main(arguments: list[str]) -> None:
@@ -34,12 +34,12 @@ def main(arguments: list[str]) -> None:
         raise UserError(f"{options.run} trained loss={name}, not a draft. `harness export` says where its model is.")
     checkpoint, inputs = choose_checkpoint(record), run_inputs(record, options.overrides, other_files=options.prompts)
     # With --prompts, data.* describes that file and not the run's data.
-    of_the_run = [each for each in options.overrides if not options.prompts or each.lstrip("+").startswith("model.")]
+    run_overrides = [each for each in options.overrides if not options.prompts or each.lstrip("+").startswith("model.")]
 
     from harness.losses.draft.decoding.command import decode
 
     source, placement = model_source(record, inputs.model), shared.placement(options.device, options.precision)
-    with exported(record, checkpoint, of_the_run) as draft, showing_tasks(make_console(stderr=True)):
+    with exported(record, checkpoint, run_overrides) as draft, showing_tasks(make_console(stderr=True)):
         result = decode(record, draft, record.folder.calibration(checkpoint), source, inputs.data, placement, options)
     if options.json:
         print(json.dumps(result))

@@ -2,6 +2,8 @@
 
 import argparse
 import math
+import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -70,3 +72,10 @@ def placement(kind: str, asked: str | None) -> "tuple[torch.device, torch.dtype]
 
     device = torch.device(device_type(kind))
     return device, DTYPES[precision(asked, device)]
+
+
+def printable(lines: Iterable[str]) -> str:
+    """Joins lines of a user's text, and escapes what a terminal would interpret or could not encode."""
+    text = "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in "\n".join(lines))
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)

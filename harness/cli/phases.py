@@ -16,7 +16,7 @@ def main(arguments: list[str]) -> None:
     add_log_options(parser)
     options = parser.parse_args(arguments)
     facts = summarise(read_log(options.log), log_options(options)).facts
-    print(json.dumps(facts) if options.json else printable(_as_text(facts)))
+    print(json.dumps(facts) if options.json else shared.printable(_as_text(facts)))
 
 
 def add_log_options(parser: argparse.ArgumentParser) -> None:
@@ -29,11 +29,6 @@ def add_log_options(parser: argparse.ArgumentParser) -> None:
 
 def log_options(options: argparse.Namespace) -> Options:
     return Options(options.ranks, options.rounds, options.keep_cold)
-
-
-def printable(lines: list[str]) -> str:
-    """A log's text must not steer the terminal."""
-    return "\n".join("".join(char if char.isprintable() else ascii(char)[1:-1] for char in line) for line in lines)
 
 
 def _as_text(facts: dict[str, Any]) -> list[str]:
@@ -59,6 +54,8 @@ def _table(title: str, rows: dict[str, dict[str, float] | None]) -> list[str]:
     width = max(map(len, [title, *rows]))
     lines = ["", f"{title:<{width}}  {'min ms':>10} {'median ms':>10} {'max ms':>10} {'n':>7}"]
     for name, row in rows.items():
-        cells = f"{row['min']:10.3f} {row['median']:10.3f} {row['max']:10.3f} {row['n']:7}" if row else "no whole group"
+        cells = (
+            f"{row['min']:10.3f} {row['median']:10.3f} {row['max']:10.3f} {row['n']:7}" if row else "no complete group"
+        )
         lines.append(f"{name:<{width}}  {cells}")
     return lines

@@ -19,7 +19,7 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 
 
 def move(value: Any, device: torch.device) -> Any:
-    """A copy of `value` with its tensors on `device`. NumPy arrays stay, for what the host must still read."""
+    """A copy of `value` with its tensors on `device`. NumPy arrays stay on the host."""
     if device.type == "cpu" or isinstance(value, World):
         return value
     if isinstance(value, torch.Tensor):

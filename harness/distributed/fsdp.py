@@ -31,7 +31,7 @@ class FsdpParallel(Parallel[M]):
         super().__init__(module, world)
         assert world.mesh is not None
         if world.device.type == "cpu":
-            _keep_weights_off_the_heap()
+            _mmap_large_allocations()
         for unit in units:
             fully_shard(unit, mesh=world.mesh[DP])
         fully_shard(module, mesh=world.mesh[DP])
@@ -79,8 +79,8 @@ class FsdpParallel(Parallel[M]):
             local_part(parameter).copy_(initial_rows(name, local_rows(parameter, self.world)))
 
 
-def _keep_weights_off_the_heap() -> None:
-    """Between activations, each layer's freed weights would leave a hole that glibc neither reuses nor gives back."""
+def _mmap_large_allocations() -> None:
+    """Otherwise each layer's freed weights fragment glibc's heap, and the memory is neither reused nor released."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, _MAPPED_FROM_BYTES)
 

@@ -39,8 +39,8 @@ def device_type(choice: str) -> str:
 
 @contextmanager
 def join_world(device_choice: str, timeout_seconds: float, job: int = 0) -> Iterator[World]:
-    """A group kept across jobs could, after a rank fails, silently add one job's tensors to the next one's."""
-    device, size = _claim_device(device_choice), _size()
+    """Each job gets a new process group: after a failure, a reused one could mix up two jobs' collectives."""
+    device, size = _set_device(device_choice), _size()
     if size == 1:
         yield World(device=device)
         gc.collect()
@@ -68,7 +68,7 @@ def _launch_store() -> dist.Store:
     return dist.PrefixStore("lockstep", store)
 
 
-def _claim_device(choice: str) -> torch.device:
+def _set_device(choice: str) -> torch.device:
     kind = device_type(choice)
     if kind == "cpu":
         return torch.device("cpu")
@@ -84,7 +84,7 @@ def _claim_device(choice: str) -> torch.device:
 
 
 def _fresh_store(job: int, rank: int, size: int, timeout: timedelta) -> dist.Store:
-    """A prefix that no earlier job or restart has used, for the launcher's store still holds their addresses.
+    """A prefix that no earlier job or restart has used, since the launcher's store still holds their addresses.
 
     Each rank posts a nonce, and rank 0 answers under that nonce until the rank confirms. A stale nonce gets an
     answer that nobody reads. Restart counts would not do, as they differ between nodes.

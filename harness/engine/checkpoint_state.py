@@ -20,12 +20,12 @@ from harness.errors import UserError
 METADATA = ".metadata"
 _WEIGHTS = "weights/"
 _MOMENTS = ("exp_avg", "exp_avg_sq")
-# One process saves a replicated model, and each rank loads by itself. torch remarks on both.
+# One process saves a replicated model, and each rank loads by itself. torch warns about both.
 warnings.filterwarnings("ignore", message="torch.distributed is disabled, unavailable or uninitialized")
 
 
 def tensors_of(loss: nn.Module, adamw: torch.optim.Optimizer) -> dict[str, Tensor]:
-    """Not copies."""
+    """The live tensors, not copies."""
     live = loss.state_dict(keep_vars=True)
     state = {_WEIGHTS + name: live[name].detach() for name in dict.fromkeys(_stored_names(loss).values())}
     for name, parameter in loss.named_parameters():
@@ -88,7 +88,7 @@ class CheckpointReader(dcp.FileSystemReader):
 
 
 class _MetadataUnpickler(pickle.Unpickler):
-    """torch stores the index as a pickle. This one builds only the plain records that belong there."""
+    """torch stores the index as a pickle. This unpickler allows only the classes that the index uses."""
 
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch.distributed.checkpoint.metadata" and name.isidentifier():

@@ -26,7 +26,7 @@ from harness.trace import scope
 
 log = logging.getLogger(__name__)
 
-_LAST_SAVE_SECONDS = 15.0  # that a failed job waits for a save under way; torchrun allows 30 in all
+_LAST_SAVE_SECONDS = 15.0  # how long a failed job waits for a save in progress; torchrun kills it after 30
 
 
 class CheckpointManager(Control):
@@ -103,7 +103,7 @@ class _AsyncSaver:
         self._writer.start()
 
     def wait(self) -> None:
-        """Until the last save is on disk. If it failed, all ranks raise."""
+        """Wait until the last save is on disk. If it failed, all ranks raise."""
         if not self._pending:
             return
         self._pending = False

@@ -1,4 +1,4 @@
-"""What the loop asks between steps: whether to save, and whether to go on."""
+"""The hook through which checkpointing saves or stops the loop between steps."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""The contract that every loss keeps. A loss states sums; the engine alone divides and talks to other ranks."""
+"""The interface of a loss. A loss returns sums; the engine divides them by counts that are reduced over ranks."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -78,18 +78,18 @@ class Loss(nn.Module, Generic[B, Inputs]):
         """Called once on every rank, wrapped like `prepare`, while the weights are still the initial ones."""
 
     def initial_rows(self, name: str, rows: slice) -> Tensor:
-        """Under FSDP a loss may build all its parameters on the meta device. Each rank then asks for its rows."""
+        """The initial value of one rank's shard, for a loss that FSDP finds built on the meta device."""
         raise NotImplementedError
 
     def prepare(self, batches: Sequence[B], step: Step) -> Sequence[Prepared[Inputs]]:
-        """See all of this rank's micro-batches, fillers included, before any gradient is taken.
+        """Prepare all of this rank's micro-batches, fillers included, before the step's first forward pass.
 
         Every rank runs it for each step, held-out ones too, without autograd, so step-wide collectives belong here.
         """
         return [self.prepare_batch(batch, step) for batch in batches]
 
     def prepare_batch(self, batch: B, step: Step) -> Prepared[Inputs]:
-        """All that a loss needs in place of `prepare` when its micro-batches are independent."""
+        """Override this instead of `prepare` when micro-batches can be prepared independently."""
         raise NotImplementedError
 
     def forward(self, inputs: Inputs) -> Output:
@@ -97,28 +97,28 @@ class Loss(nn.Module, Generic[B, Inputs]):
         raise NotImplementedError
 
     def export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
-        """Write the trained model from the whole `state_dict`, fetched as it is read. Only rank 0 is asked."""
+        """Write the trained model from the full `state_dict`, which is gathered as it is read. Called on rank 0."""
         from safetensors.torch import save_file
 
         save_file({name: weight.contiguous().clone() for name, weight in weights.items()}, folder / "model.safetensors")
 
     def evaluate(self, step: Step) -> Findings:
-        """Whatever held-out terms and metrics cannot express. Every rank is asked; rank 0's answer is shown."""
+        """Results beyond the held-out terms and metrics. Called on every rank; rank 0's result is logged."""
         return Findings()
 
     def conclude(self, weights: Mapping[str, Tensor], step: Step, evaluation: Mapping[str, float]) -> Findings:
-        """Add to the last evaluation from the gathered `state_dict`, as by decoding. Only rank 0 is asked."""
+        """Add to the last evaluation from the full `state_dict`, for example by decoding. Called on rank 0."""
         return Findings()
 
     def after_update(self, step: Step) -> None:
-        """Called on every rank once the weights have changed: the place for a teacher's average."""
+        """Called on every rank after each optimiser step, for example to update an EMA teacher."""
 
     def shard_units(self) -> list[nn.Module]:
         """Submodules that FSDP gathers one at a time. Tied weights must not be split between them."""
         return []
 
     def compile_parts(self) -> None:
-        """Act on `train.compile`, in place."""
+        """Called if `train.compile` is set. Compile in place, so that the `state_dict` keeps its names."""
         self.compile()
 
     def parameter_groups(self) -> list[ParameterGroup]:

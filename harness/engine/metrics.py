@@ -19,7 +19,7 @@ _RESERVED_NAMES = {"loss", "lr", "grad_norm", "examples", "empty_steps", "skippe
 
 @dataclass(frozen=True)
 class StepCounts:
-    """What is known of a step before its first forward pass. Fillers count for nothing."""
+    """What is known of a step before its first forward pass. Fillers are not counted."""
 
     denominators: dict[str, float]
     data: dict[str, float]  # examples, FLOPs and the batches' own counts
@@ -27,7 +27,7 @@ class StepCounts:
     is_empty: bool  # no rank has anything to learn from
 
     @classmethod
-    def pool(cls, batches: Sequence[Batch], prepared: Sequence[Prepared[Any]], world: World) -> "StepCounts":
+    def reduce(cls, batches: Sequence[Batch], prepared: Sequence[Prepared[Any]], world: World) -> "StepCounts":
         denominators: Counter[str] = Counter()
         data: Counter[str] = Counter()
         work, useful = [0.0] * world.dp_size, 0
@@ -41,12 +41,12 @@ class StepCounts:
 
         terms, names = sorted(denominators), sorted(data)
         local = [useful, *(denominators[term] for term in terms), *(data[name] for name in names), *work]
-        pooled = iter(world.sum(torch.tensor(local, dtype=torch.float64)).tolist())
+        totals = iter(world.sum(torch.tensor(local, dtype=torch.float64)).tolist())
         return cls(
-            is_empty=next(pooled) == 0,
-            denominators={term: next(pooled) for term in terms},
-            data={name: next(pooled) for name in names},
-            work=list(pooled),
+            is_empty=next(totals) == 0,
+            denominators={term: next(totals) for term in terms},
+            data={name: next(totals) for name in names},
+            work=list(totals),
         )
 
 
@@ -61,7 +61,7 @@ class StepMeans:
 
 
 class MetricAccumulator:
-    """Running sums in one flat vector, which crosses ranks in one collective and reaches the host once."""
+    """Running sums in one flat vector, which takes one all-reduce and one copy to the host."""
 
     def __init__(self) -> None:
         self._denominators: Counter[str] = Counter()
@@ -98,7 +98,7 @@ class MetricAccumulator:
         metrics = {}
         for name, shape in shapes.items():
             numerators, denominators = ([next(sums) for _ in range(shape.numel())] for _ in range(2))
-            names = [f"{name}_{place + 1}" for place in range(shape.numel())] if shape else [name]
+            names = [f"{name}_{position + 1}" for position in range(shape.numel())] if shape else [name]
             for full_name, numerator, denominator in zip(names, numerators, denominators, strict=True):
                 if denominator:
                     metrics[full_name] = numerator / denominator

@@ -17,20 +17,20 @@ def trace_source(
     """`replay` runs the step again and leaves each rank its own gradient, which the first run summed over ranks."""
     world = parallel.world
     examples = [index for batch in share.batches for index in batch.index.tolist()]
-    broken = (f"loss term '{name}' is {value}" for name, value in own_terms.items() if not math.isfinite(value))
-    if found := _on_which_rank(world.gather_all((next(broken, None), examples))):
+    nonfinite = (f"loss term '{name}' is {value}" for name, value in own_terms.items() if not math.isfinite(value))
+    if found := _on_which_rank(world.gather_all((next(nonfinite, None), examples))):
         return found
-    mixed = _broken_gradient(parallel)
+    after_reduction = _nonfinite_gradient(parallel)
     if not parallel.is_sharded:  # FSDP reduces in every backward pass
         parallel.module.zero_grad()
         replay()
-        if found := _on_which_rank(world.gather_all((_broken_gradient(parallel), examples))):
+        if found := _on_which_rank(world.gather_all((_nonfinite_gradient(parallel), examples))):
             return found
-    what = next(filter(None, world.gather_all(mixed)), "gradient's norm overflows")
+    what = next(filter(None, world.gather_all(after_reduction)), "gradient's norm overflows")
     return f"The {what} once summed over ranks, with examples {_listed(share.indices)}"
 
 
-def _broken_gradient(parallel: Parallel[Any]) -> str | None:
+def _nonfinite_gradient(parallel: Parallel[Any]) -> str | None:
     for name, parameter in parallel.module.named_parameters():
         if parameter.grad is not None and not local_part(parameter.grad).isfinite().all():
             return f"gradient of {name} is not finite"

@@ -11,8 +11,8 @@ from harness.engine.config import OptimConfig, in_steps
 from harness.engine.loss import AnyLoss, Step
 
 
-def cosine(start: float, end: float, done: float) -> float:
-    return end + (start - end) * (1 + math.cos(math.pi * done)) / 2
+def cosine(start: float, end: float, progress: float) -> float:
+    return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
 
 
 def learning_rate(config: OptimConfig, step: int, total: int) -> float:
@@ -49,7 +49,7 @@ class Optimizer:
         )
 
     def clip(self) -> Tensor:
-        """Clip each group, and return the norm that all the gradients had together before."""
+        """Clip each group, and return the total gradient norm before clipping."""
         norms = [_gradient_norm(parameters) for parameters in self._clipping_groups]
         if self.config.clip is not None:
             for parameters, norm in zip(self._clipping_groups, norms, strict=True):

@@ -67,7 +67,7 @@ class Trainer:
             for number in range(self.done + 1, self.steps + 1):
                 record, requests = self.train_step(number, shares, control)
                 if number == self.steps:
-                    if export:  # first, so that an evaluation that fails does not cost the trained model
+                    if export:  # first, so that an evaluation that fails does not lose the trained model
                         self.parallel.with_full_state_dict(export, "exporting the model")
                     record.include(self.last_evaluation(), "eval/")
                 elif self.eval_every and number % self.eval_every == 0:
@@ -106,7 +106,7 @@ class Trainer:
     def accumulate(
         self, step: Step, share: RankBatches, metrics: MetricAccumulator, *, reduce: bool = True
     ) -> StepCounts:
-        """Run this rank's share of a step. With `reduce`, the whole step's gradient is then on every rank."""
+        """Forward and backward on this rank's micro-batches. With `reduce`, gradients are then summed over ranks."""
         parallel, world, precision = self.parallel, step.world, autocast(step.world.device, self.dtype)
         loader = (self.training if step.training else self.held_out).loader
         fillers = parallel.micro_batches_to_run(len(share.batches)) - len(share.batches)
@@ -114,11 +114,11 @@ class Trainer:
 
         with scope("prepare"), torch.no_grad(), precision:
             prepared = self.loss.prepare(batches, step)
-            counts = StepCounts.pool(batches, prepared, world)
+            counts = StepCounts.reduce(batches, prepared, world)
             metrics.expect(counts)
 
-        for place, (batch, ready) in enumerate(zip(batches, prepared, strict=True), start=1):
-            with parallel.micro_batch(last=reduce and place == len(batches)):
+        for position, (batch, ready) in enumerate(zip(batches, prepared, strict=True), start=1):
+            with parallel.micro_batch(last=reduce and position == len(batches)):
                 with scope("forward"), precision:
                     output = parallel.wrapped(move(ready.inputs, world.device))
                     metrics.add(output, real=not batch.is_filler)

@@ -1,4 +1,4 @@
-"""Content hashes. Those of large files are remembered, so that a second start does not read them again."""
+"""Content hashes. Those of large files are cached, so that a second start does not read them again."""
 
 import hashlib
 import inspect
@@ -10,7 +10,7 @@ from typing import Any
 
 from harness.io.files import open_file, write_atomic
 
-_WORTH_REMEMBERING = 1 << 24  # bytes
+_CACHED_FROM = 1 << 24  # bytes
 _CLOCK_TICK = 2.0  # seconds; a file this fresh could change again and keep its time stamps
 
 
@@ -22,18 +22,18 @@ def file_digest(path: Path, cache_root: Path) -> str:
     status = path.stat()
     identity = [str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
     memo = cache_root / "digests" / value_digest(identity)
-    if memo.is_file() and len(remembered := memo.read_bytes()) == hashlib.sha256().digest_size:
-        return remembered.hex()
+    if memo.is_file() and len(cached := memo.read_bytes()) == hashlib.sha256().digest_size:
+        return cached.hex()
     settled = time.time() - status.st_ctime > _CLOCK_TICK
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").digest()
-    if settled and status.st_size >= _WORTH_REMEMBERING and os.access(cache_root, os.W_OK):
+    if settled and status.st_size >= _CACHED_FROM and os.access(cache_root, os.W_OK):
         memo.parent.mkdir(exist_ok=True)
         write_atomic(memo, digest)
     return digest.hex()
 
 
 def source_digest(folder: Path) -> str:
-    """Of the readers in `folder` and of `open_file`. In a cache's key, it keeps old entries from hiding a change."""
+    """A hash of the code in `folder` and of `open_file`, so that a cache is rebuilt when its readers change."""
     paths = [*sorted(folder.glob("*.py")), Path(inspect.getfile(open_file))]
     return value_digest([path.read_text("utf-8") for path in paths])

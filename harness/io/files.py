@@ -126,7 +126,7 @@ def read_jsonl(path: Path, version: int = 1) -> Iterator[dict[str, Any]]:
         except ValueError:
             if not line.endswith("\n"):
                 return
-            raise UserError(f"{path}, line {number}, is not JSON. Mend or delete that line.") from None
+            raise UserError(f"{path}, line {number}, is not JSON. Fix or delete that line.") from None
         yield check_version(record, version, f"{path}, line {number},")
 
 

@@ -55,7 +55,7 @@ class DiagDir:
         return RankDir(self.path / f"rank{rank}")
 
     def ranks(self) -> dict[int, RankDir]:
-        """Those that exist, in order."""
+        """The ranks' folders that exist, in order."""
         named = {folder.name.removeprefix("rank"): folder for folder in self.path.glob("rank*/")}
         return {int(rank): RankDir(named[rank]) for rank in sorted(filter(str.isdecimal, named), key=int)}
 
@@ -96,7 +96,7 @@ class RunFolder:
 
     def read_settings(self) -> Settings:
         """`config.yaml`, with today's names for built-in parts. Empty if the run never wrote one."""
-        from omegaconf import OmegaConf  # which a `StragglerWatch` does without
+        from omegaconf import OmegaConf  # not at the top, since a `StragglerWatch` needs no config
         from omegaconf.errors import OmegaConfBaseException
         from yaml import YAMLError
 
@@ -137,7 +137,7 @@ class SweepFolder:
         return RunFolder(self.path / str(number))
 
     def jobs(self) -> list[RunFolder]:
-        """Those that have started, in order."""
+        """The jobs that have started, in order."""
         folders = sorted(self.path.glob("*/"), key=lambda folder: (len(folder.name), folder.name))
         return [job for job in map(RunFolder, folders) if job.is_run]
 

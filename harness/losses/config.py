@@ -112,7 +112,7 @@ class LossConfig:
         return splits
 
     def idle_keys(self) -> dict[str, str]:
-        """Keys of this loss that its other settings switch off, each with the reason and the cure."""
+        """Keys of this loss that its other settings leave without effect, each with the reason and the fix."""
         return {}
 
     def next_commands(self, run: str) -> dict[str, str]:

@@ -58,8 +58,10 @@ def prepare_data(config: Config, world: World, *, trains: bool = True) -> BuildC
 
     world.barrier("reading the data")
     fingerprints = world.gather_all(splits.fingerprint)
-    if odd := [rank for rank, fingerprint in enumerate(fingerprints) if fingerprint != fingerprints[0]]:
-        raise UserError(f"Ranks {odd} read other data than rank 0. Give every node the same data.path and tokeniser.")
+    if differing := [rank for rank, fingerprint in enumerate(fingerprints) if fingerprint != fingerprints[0]]:
+        raise UserError(
+            f"Ranks {differing} read other data than rank 0. Give every node the same data.path and tokeniser."
+        )
     shards = not trains or (config.parallel.kind == "fsdp" and world.dp_size > 1)  # an export reads no initial weights
     cache = config.data.cache_root()
     return BuildContext(source, splits, training, held_out, steps, dtype, cache, world, config.seed, shards, trains)

@@ -16,7 +16,7 @@ from yaml import YAMLError
 
 from harness.config.check import check
 from harness.config.record import Settings
-from harness.config.targets import BUILTIN_TARGETS, TARGET, builtin_targets
+from harness.config.targets import BUILTIN_TARGETS, TARGET
 from harness.data.config import TextConfig
 from harness.errors import UserError
 from harness.io.checkpoints import Checkpoint
@@ -67,9 +67,7 @@ def export_run(record: RunRecord, layout: str | None, output: Path | None, overr
 def builtin_loss(record: RunRecord) -> LossConfig | None:
     """None for a user's own loss, whose code may not be at hand."""
     settings = record.settings["loss"]
-    return (
-        check(builtin_targets(LossConfig)[settings[TARGET]], settings) if settings[TARGET] in BUILTIN_TARGETS else None
-    )
+    return check(LossConfig, settings) if settings[TARGET] in BUILTIN_TARGETS else None
 
 
 def run_inputs(record: RunRecord, overrides: Sequence[str] = (), *, other_files: str | None = None) -> RunInputs:

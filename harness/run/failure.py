@@ -20,7 +20,7 @@ from harness.errors import UserError
 
 STOPPED_BY = "stopped by "
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-_ECHO_SECONDS = 2.0  # one Ctrl-C may arrive twice: from the terminal, and from torchrun
+_DUPLICATE_SECONDS = 2.0  # one Ctrl-C may arrive twice: from the terminal, and from torchrun
 log = logging.getLogger(__name__)
 
 _BROKEN_COLLECTIVE = re.compile(r"Connection (closed|reset) by peer|Timed out waiting|Broken pipe|pair closure")
@@ -49,7 +49,9 @@ class StopSignals:
             signal.signal(number, handler)
 
     def _handle(self, number: int, _: FrameType | None) -> None:
-        is_repeat = number == signal.SIGINT and self.received and time.monotonic() - self._received_at > _ECHO_SECONDS
+        is_repeat = (
+            number == signal.SIGINT and self.received and time.monotonic() - self._received_at > _DUPLICATE_SECONDS
+        )
         if self.received is None or is_repeat:
             self.received, self._received_at = signal.Signals(number).name, time.monotonic()
         if is_repeat or not self.deferred:

@@ -52,13 +52,12 @@ def memory_per_rank(device: torch.device) -> int:
     machine = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     limit = Path("/sys/fs/cgroup/memory.max")
     container = limit.read_text().strip() if limit.exists() else "max"
-    return min(machine, int(container) if container.isdecimal() else machine) // int(
-        os.environ.get("LOCAL_WORLD_SIZE", "1")
-    )
+    total = min(machine, int(container)) if container.isdecimal() else machine
+    return total // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 def disk_need(configs: Sequence[Config], *, at_once: bool) -> tuple[int, int]:
-    """At most so many bytes, and the number of jobs whose size is unknown."""
+    """An upper bound in bytes, and the number of jobs whose size is unknown."""
     kept, temporary, unknown = 0, [0], 0
     for config in configs:
         if (sizes := _sizes(config)) is None:

@@ -62,7 +62,7 @@ class RunReporter:
         _warn(warnings.demo_size_warnings(config, self._spec.settings, self._spec.composer))
 
     def observers(self, steps: int, done: int, autoload_records: list[dict[str, Any]]) -> list[Observer]:
-        """Those that report each step. They must follow the diagnostics, whose findings they show."""
+        """The observers that report each step. They must follow the diagnostics, whose findings they show."""
         self._state.writer.update(autoload=autoload_records)
         for line in dict.fromkeys(map(autoload.as_line, autoload_records)):
             self._console.print(line, style="dim")
@@ -125,11 +125,11 @@ class RunReporter:
             return None
         sweep, records = metadata["sweep"], metadata.get("autoload", [])
         filterable = {key: each[key] for each in records[:1] for key in ("setting", "effective", "torch_npu_loaded")}
-        about_the_run = ("world_size", "backend", "precision", "commit", "versions", "model")
+        run_keys = ("world_size", "backend", "precision", "commit", "versions", "model")
         settings = {
             **self._spec.settings,
             "autoload": {"requested": self._config.autoload, **filterable, "records": records},
-            "run": {key: metadata[key] for key in about_the_run if key in metadata},
+            "run": {key: metadata[key] for key in run_keys if key in metadata},
         }
         identity = Identity(
             id=metadata["wandb_id"],

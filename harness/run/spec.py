@@ -122,8 +122,8 @@ def load_recorded_job(record: RunRecord, overrides: Sequence[str], composer: Com
         raise UserError(f"The run in {record.path} ended before it recorded its command. Start it again.")
     if composer is None or composer == Composer():
         composer = Composer(**record.metadata["composer"])
-    of_the_attempt = (*resume.ATTEMPT_KEYS, "hydra")
-    old = [each for each in record.metadata["overrides"] if not override_key(each).startswith(of_the_attempt)]
+    per_attempt = (*resume.ATTEMPT_KEYS, "hydra")
+    old = [each for each in record.metadata["overrides"] if not override_key(each).startswith(per_attempt)]
     merged = list({override_key(override): override for override in [*old, *overrides]}.values())
     with _suggesting_keys():
         base, wanted = composer.compose(old), composer.compose(merged)

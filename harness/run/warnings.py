@@ -1,11 +1,10 @@
-"""Warnings about a run that will work, but probably not as its user hopes."""
+"""Warnings about settings that are valid, but probably not what the user meant."""
 
 from collections.abc import Iterator
-from functools import reduce
 from typing import Any
 
 from harness.config.compose import Composer
-from harness.config.record import Settings
+from harness.config.record import Settings, flattened
 from harness.diag import autoload
 from harness.errors import UserError, nearest
 from harness.models.config import NEW_VIT, TINY
@@ -16,18 +15,18 @@ from harness.run.plugins import PluginLoss
 def demo_size_warnings(config: Config, settings: Settings, composer: Composer) -> Iterator[str]:
     if config.model.name == TINY or not config.loss.demo_keys:
         return
-    losses = composer.choices("loss")
-    demo = composer.compose([f"loss={config.loss.name}"]) if config.loss.name in losses else settings
-    deeper = config.model.name == NEW_VIT and _depth(settings) > _depth(demo)
-    if config.model.name == demo["model"]["name"] and not deeper:
+    values, has_config_file = flattened(settings), config.loss.name in composer.choices("loss")
+    demo = flattened(composer.compose([f"loss={config.loss.name}"])) if has_config_file else values
+    deeper = config.model.name == NEW_VIT and values["model.vit.depth"] > demo.get("model.vit.depth", 0)
+    if config.model.name == demo["model.name"] and not deeper:
         return
     unchanged = [
-        f"{key}={_at(settings, key)}"
+        f"{key}={values[key]}"
         for key in config.loss.demo_keys
-        if _at(settings, key) == _at(demo, key) and not (key == "train.steps" and config.train.epochs)
+        if values[key] == demo[key] and not (key == "train.steps" and config.train.epochs)
     ]
     if unchanged:
-        recipes = [name for name in composer.choices("experiment") if _trains(composer, name) == config.loss.name]
+        recipes = [name for name in composer.choices("experiment") if _loss_of(composer, name) == config.loss.name]
         pointer = " or ".join(f"experiment={name}" for name in recipes) or "the recipes in conf/experiment"
         yield (
             f"{', '.join(unchanged)}: these defaults are sized for a demo on a CPU, and are too small to train "
@@ -72,21 +71,12 @@ def autoload_warnings(asked: autoload.AutoloadRequest, records: list[dict[str, A
     if any(record["setting"] == "invalid" for record in records):
         yield f"{autoload.VARIABLE} is neither 0 nor 1, which torch takes as 0: no device plug-in is loaded."
     lines = [autoload.as_line(record) for record in records]
-    if odd := [rank for rank, line in enumerate(lines) if line != lines[0]]:
-        yield f"Ranks {odd} differ from rank 0 in their autoload state, which can skew timings. See run.json."
+    if differing := [rank for rank, line in enumerate(lines) if line != lines[0]]:
+        yield f"Ranks {differing} differ from rank 0 in their autoload state, which can skew timings. See run.json."
 
 
-def _depth(settings: Settings) -> int:
-    return settings["model"].get("vit", {}).get("depth", 0)
-
-
-def _trains(composer: Composer, experiment: str) -> str | None:
-    """The name of a recipe's loss."""
+def _loss_of(composer: Composer, experiment: str) -> str | None:
     try:
         return composer.compose([f"experiment={experiment}", "data.path=any"])["loss"]["name"]
     except UserError:
         return None  # a user's own recipe that needs more keys; naming it is only a hint
-
-
-def _at(settings: Settings, key: str) -> Any:
-    return reduce(lambda node, name: node[name], key.split("."), settings)

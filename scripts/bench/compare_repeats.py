@@ -11,7 +11,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from rig import Rig, two_ranks
+from two_ranks import TrainingBench, two_ranks
 
 from harness.diag.phases.arms import TimedRun
 from harness.diag.phases.compare import compare
@@ -22,9 +22,9 @@ SLOWDOWN = 0.25
 
 
 def record(world: World, folder: Path, steps: int, overrides: list[str]) -> TimedRun:
-    rig = Rig(world, overrides)
-    with rig.watching(folder) as observers:
-        rig.train(steps, observers)
+    bench = TrainingBench(world, overrides)
+    with bench.watching(folder) as observers:
+        bench.train(steps, observers)
     world.barrier("a repeat")
     return TimedRun.load(folder, Options())
 

@@ -2,8 +2,8 @@
 
 python scripts/bench/diag_overhead.py [--pairs N] [OVERRIDES]
 
-Each batch is trained on twice, watched and not, in alternating order, so that the machine's drift cancels. The
-watchdog's thread runs through both, so its processor time is added.
+Each batch is trained on twice, with diagnostics and without, in alternating order, so that drift cancels.
+The watchdog's thread runs through both, so its processor time is added.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
-from rig import Rig, two_ranks
+from two_ranks import TrainingBench, two_ranks
 
 from harness import trace
 from harness.data.loader import RankBatches
@@ -28,27 +28,27 @@ from harness.io.run_folder import RunFolder
 STEP_SECONDS = 0.1
 
 
-def sized_rig(world: World, overrides: list[str]) -> Rig:
+def sized_bench(world: World, overrides: list[str]) -> TrainingBench:
     examples = 32
     for _ in range(2):
-        records = Rig(world, [*overrides, f"loader.batch_size={examples}"]).train(8)
+        records = TrainingBench(world, [*overrides, f"loader.batch_size={examples}"]).train(8)
         seconds = world.gather(statistics.median(record.numbers["time/step"] for record in records))[0]
         examples = max(2, round(examples * STEP_SECONDS / seconds))
-    return Rig(world, [*overrides, f"loader.batch_size={examples}"])
+    return TrainingBench(world, [*overrides, f"loader.batch_size={examples}"])
 
 
-def timed_step(rig: Rig, number: int, share: RankBatches, observers: list[Observer]) -> float:
+def timed_step(bench: TrainingBench, number: int, share: RankBatches, observers: list[Observer]) -> float:
     with patch.object(trace, "_listeners", trace._listeners if observers else []):
         began = time.perf_counter()
-        record, _ = rig.trainer.train_step(number, iter([share]))
+        record, _ = bench.trainer.train_step(number, iter([share]))
         with trace.scope("observe"):
             for observer in observers:
                 observer.on_step(record)
         return time.perf_counter() - began
 
 
-def hollow_step_seconds(record: StepRecord, observers: list[Observer], steps: int = 1000) -> float:
-    """A step's scopes and observers around no work at all: less true to life, but far less noisy."""
+def empty_step_seconds(record: StepRecord, observers: list[Observer], steps: int = 1000) -> float:
+    """A step's scopes and observers around no work at all: less realistic, but far less noisy."""
     began = time.perf_counter()
     for number in range(record.step + 1, record.step + steps + 1):
         with trace.scope("step"):
@@ -71,25 +71,25 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()
     with two_ranks() as world, tempfile.TemporaryDirectory() as folder:
-        rig = sized_rig(world, options.overrides)
-        last = rig.train(5)[-1]
-        feed, done, older = rig.trainer.training, rig.trainer.done, set(threading.enumerate())
+        bench = sized_bench(world, options.overrides)
+        last = bench.train(5)[-1]
+        feed, done, older = bench.trainer.training, bench.trainer.done, set(threading.enumerate())
         with closing(feed.loader.iterate(feed.plan.steps(done + options.pairs, after=done))) as stream:
             shares = list(stream)
         bare, added = [], []
         with (
-            Watchdog(rig.config().diag.watchdog, world, RunFolder(Path(folder)), "bench"),
-            rig.watching(Path(folder)) as observers,
+            Watchdog(bench.config().diag.watchdog, world, RunFolder(Path(folder)), "bench"),
+            bench.watching(Path(folder)) as observers,
         ):
             threads = {thread for thread in set(threading.enumerate()) - older if "loader" not in thread.name}
             background = -thread_seconds(threads)
             for number, share in enumerate(shares, start=done + 1):
                 order = (True, False) if number % 2 else (False, True)
-                took = {watched: timed_step(rig, number, share, observers if watched else []) for watched in order}
+                took = {watched: timed_step(bench, number, share, observers if watched else []) for watched in order}
                 bare.append(took[False])
                 added.append(took[True] - took[False])
             background = (background + thread_seconds(threads)) / (2 * options.pairs)
-            hollow = hollow_step_seconds(replace(last, step=rig.trainer.done), observers)
+            hollow = empty_step_seconds(replace(last, step=bench.trainer.done), observers)
         if world.is_main:
             step, cost = statistics.mean(bare), statistics.mean(added) + background
             reach = 1.96 * statistics.stdev(added) / len(added) ** 0.5

@@ -29,7 +29,7 @@ def last_step(run: Path) -> int:
 
 
 def kill_once(run: Path, log: Path, rng: random.Random, not_before: int) -> str:
-    """Returns the moment that the kill met."""
+    """Returns the phase in which the kill landed."""
     overrides = [*JOB, f"parallel={rng.choice(['ddp', 'fsdp'])}", f"hydra.run.dir={run}"]
     aim, started = rng.choice(["start-up", "step", "step", "save", "save"]), time.time()
 
@@ -60,12 +60,12 @@ def kill_once(run: Path, log: Path, rng: random.Random, not_before: int) -> str:
     return met
 
 
-def problems(run: Path, calm: Path) -> list[str]:
+def problems(run: Path, baseline: Path) -> list[str]:
     record, epochs = json.loads((run / "run.json").read_text()), defaultdict(list)
     for row in read_jsonl(run / "diag" / "indices.jsonl"):
         epochs[row["epoch"]] += row["indices"]
-    everyone = sorted({index for row in read_jsonl(calm / "diag" / "indices.jsonl") for index in row["indices"]})
-    ours, theirs = (list(read_jsonl(folder / "metrics.jsonl")) for folder in (run, calm))
+    everyone = sorted({index for row in read_jsonl(baseline / "diag" / "indices.jsonl") for index in row["indices"]})
+    ours, theirs = (list(read_jsonl(folder / "metrics.jsonl")) for folder in (run, baseline))
     gaps = {name: abs(ours[-1][name] - theirs[-1][name]) for name in ("train/loss", "eval/loss")}
     print(
         f"{record['status']} after {len(record['resumes'])} resumes; {len(epochs)} epochs of {len(everyone)} examples"
@@ -87,13 +87,13 @@ def main() -> None:
     options = parser.parse_args()
     rng = random.Random(options.seed)
     with tempfile.TemporaryDirectory() as name:
-        calm, run, log = Path(name, "calm"), Path(name, "run"), Path(name, "output.log")
-        runs.train_to_the_end(1, [*JOB, f"hydra.run.dir={calm}"], log)
-        steps = sorted(rng.randrange(1, last_step(calm) - 30) for _ in range(options.kills))
+        baseline, run, log = Path(name, "baseline"), Path(name, "run"), Path(name, "output.log")
+        runs.train_to_the_end(1, [*JOB, f"hydra.run.dir={baseline}"], log)
+        steps = sorted(rng.randrange(1, last_step(baseline) - 30) for _ in range(options.kills))
         moments = Counter(kill_once(run, log, rng, step) for step in steps)
-        print(f"{options.kills} kills in {last_step(calm)} steps: {dict(moments)}")
+        print(f"{options.kills} kills in {last_step(baseline)} steps: {dict(moments)}")
         runs.train_to_the_end(2, [*JOB, f"hydra.run.dir={run}"], log)
-        sys.exit("; ".join(problems(run, calm)) or None)
+        sys.exit("; ".join(problems(run, baseline)) or None)
 
 
 if __name__ == "__main__":

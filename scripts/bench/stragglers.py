@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from rig import Rig, one_layer_model, two_ranks
+from two_ranks import TrainingBench, one_layer_model, two_ranks
 
 from harness.diag.stragglers.report import Detector
 from harness.engine.observer import Observer, StepRecord
@@ -67,15 +67,15 @@ class Nvrx(Listener, Observer):
         self._steps.clear()
 
 
-def windows(rig: Rig, count: int, *fault: str) -> list[dict[str, Any]]:
-    """Every rank gets rank 0's reports, with NVRx's accusations."""
-    interval = rig.config().diag.straggler.interval
+def windows(bench: TrainingBench, count: int, *fault: str) -> list[dict[str, Any]]:
+    """Every rank gets rank 0's reports, with the ranks that NVRx flags."""
+    interval = bench.config().diag.straggler.interval
     with tempfile.TemporaryDirectory() as folder:
         nvrx = Nvrx(interval)
-        with listening(nvrx), rig.watching(Path(folder), *(f"diag.fault.{word}" for word in fault)) as observers:
-            rig.train(count * interval, [*observers, nvrx])
+        with listening(nvrx), bench.watching(Path(folder), *(f"diag.fault.{word}" for word in fault)) as observers:
+            bench.train(count * interval, [*observers, nvrx])
         reports = zip(read_jsonl(Path(folder, "diag/stragglers.jsonl")), nvrx.accused, strict=False)
-        return rig.world.gather([{**report, "nvrx": accused} for report, accused in reports])[0]
+        return bench.world.gather([{**report, "nvrx": accused} for report, accused in reports])[0]
 
 
 def busy_ms(reports: list[dict[str, Any]], rank: int) -> float:
@@ -84,19 +84,19 @@ def busy_ms(reports: list[dict[str, Any]], rank: int) -> float:
     )
 
 
-def measure(rig: Rig, trials: int, healthy: int) -> None:
-    say = print if rig.world.is_main else lambda *_: None
-    calm = windows(rig, healthy + 1)[1:]
+def measure(bench: TrainingBench, trials: int, healthy: int) -> None:
+    say = print if bench.world.is_main else lambda *_: None
+    calm = windows(bench, healthy + 1)[1:]
     step_ms = statistics.median(sum(value for key, value in each["ranks"][0].items() if "_ms" in key) for each in calm)
-    probe = windows(rig, 1, "kind=work", "rank=0", f"size={PROBE}")
+    probe = windows(bench, 1, "kind=work", "rank=0", f"size={PROBE}")
     work = 1 + (PROBE - 1) * SHARE_OF_STEP * step_ms / max(busy_ms(probe, 0) - busy_ms(probe, 1), 1e-3)
 
-    say(f"\n{rig.config().parallel.kind}: a step takes {step_ms:.1f} ms; the work drill deals {work:.2f} shares.")
+    say(f"\n{bench.config().parallel.kind}: a step takes {step_ms:.1f} ms; the work drill deals {work:.2f} shares.")
     say("NVRx columns: only the right rank / an innocent rank accused.")
     say("| Fault | Measured excess | Ours right | NVRx, 2 sections | NVRx, 4 sections |\n|---|---|---|---|---|")
     for cause, rank in itertools.product(("device", "work", "data", "gc"), range(2)):
         size = work if cause == "work" else SHARE_OF_STEP * step_ms / 1000
-        reports = windows(rig, trials + 1, f"kind={cause}", f"rank={rank}", f"size={size:.6f}")[1:]
+        reports = windows(bench, trials + 1, f"kind={cause}", f"rank={rank}", f"size={size:.6f}")[1:]
         named = [[(each["rank"], each["cause"]) for each in report["stragglers"]] for report in reports]
         wrong = [str(each) for each in named if each != [(rank, cause)]]
         excess = (busy_ms(reports, rank) - busy_ms(reports, 1 - rank)) / step_ms
@@ -137,8 +137,8 @@ def main() -> None:
         if world.is_main:
             analyse_many_ranks()
         overrides = [one_layer_model(world), "loader.batch_size=8", *options.overrides]
-        measure(Rig(world, overrides), options.trials, options.healthy)
-        sharded = Rig(world, ["parallel=fsdp", *overrides])
+        measure(TrainingBench(world, overrides), options.trials, options.healthy)
+        sharded = TrainingBench(world, ["parallel=fsdp", *overrides])
         measure(sharded, max(1, options.trials // 10), max(1, options.healthy // 20))
 
 

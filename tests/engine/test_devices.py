@@ -47,10 +47,10 @@ def test_a_micro_batch_stays_on_its_device_and_never_waits_for_it(overrides, mon
         loss.head = type(loss.head)(model.output_weight, loss.draft.tokens, None)
 
     (batch,) = next(context.training.loader.iterate(context.training.plan.steps(1))).batches
-    ready, tally = loss.prepare_batch(batch, a_step()), MetricAccumulator()
-    tally.expect(counts := StepCounts.pool([batch], [ready], World()))
+    ready, metrics = loss.prepare_batch(batch, a_step()), MetricAccumulator()
+    metrics.expect(counts := StepCounts.reduce([batch], [ready], World()))
     output = loss(move(ready.inputs, META))
-    tally.add(output, real=True)
+    metrics.add(output, real=True)
     step_loss(output.terms, counts, real=True).backward()
     assert all(parameter.grad.is_meta for parameter in loss.trainable())
 

@@ -58,8 +58,8 @@ def runs(tmp_path_factory):
     sequences = write_lines(folder / "sequences.jsonl", [tokens(rng, rng.integers(8, 60)) for _ in range(15)])
     pairs = write_lines(folder / "pairs.jsonl", [pair(rng) for _ in range(15)])
     # In order, two to a step: one without anchors and one with; then two without; then two with.
-    masks = [np.arange(20) % 2 if barren else np.ones(12) for barren in (1, 0, 1, 1, 0, 0)]
-    barren = write_lines(folder / "barren.jsonl", [tokens(rng, len(mask), mask) for mask in masks])
+    masks = [np.arange(20) % 2 if empty else np.ones(12) for empty in (1, 0, 1, 1, 0, 0)]
+    empty = write_lines(folder / "empty.jsonl", [tokens(rng, len(mask), mask) for mask in masks])
     layouts = {name: settings_of(*overrides) for name, (_, overrides) in LAYOUTS.items()}
     by_ranks = {1: {}, 2: {}, 3: {}}
 
@@ -78,8 +78,8 @@ def runs(tmp_path_factory):
     for loss in FREE_LOSSES:
         add("free", loss, [BASE, *FREE_LAYOUTS, "3-packed-again"], "train.steps=20", "optim.lr=3e-4")
     for loss in DRAFTS:
-        in_order = [barren, "data.eval_fraction=0", "loader.shuffle=false", "loader.batch_size=2", "train.steps=3"]
-        add("barren", loss, [BASE, *EMPTY_LAYOUTS], *in_order, "optim.weight_decay=0.1")
+        in_order = [empty, "data.eval_fraction=0", "loader.shuffle=false", "loader.batch_size=2", "train.steps=3"]
+        add("empty", loss, [BASE, *EMPTY_LAYOUTS], *in_order, "optim.weight_decay=0.1")
     add(
         "budget",
         "sft",
@@ -156,7 +156,7 @@ def test_one_layout_repeats_bit_for_bit(runs, loss):
 @pytest.mark.parametrize("layout", EMPTY_LAYOUTS)
 @pytest.mark.parametrize("loss", DRAFTS)
 def test_a_rank_without_anchors_adds_nothing(runs, loss, layout):
-    base, other = runs[f"barren/{loss}/{BASE}"], runs[f"barren/{loss}/{layout}"]
+    base, other = runs[f"empty/{loss}/{BASE}"], runs[f"empty/{loss}/{layout}"]
     assert other.numbers[1]["train/loss"] == pytest.approx(base.numbers[1]["train/loss"], rel=1e-5)
     assert distance(other.gradients[0], base.gradients[0]) < 1e-5
 
@@ -164,7 +164,7 @@ def test_a_rank_without_anchors_adds_nothing(runs, loss, layout):
 @pytest.mark.parametrize("layout", EMPTY_LAYOUTS)
 @pytest.mark.parametrize("loss", DRAFTS)
 def test_a_step_without_anchors_changes_no_weight_and_is_counted(runs, loss, layout):
-    run = runs[f"barren/{loss}/{layout}"]
+    run = runs[f"empty/{loss}/{layout}"]
     assert [numbers["train/empty_steps"] for numbers in run.numbers[1:]] == [0, 1, 1]
     assert run.numbers[2]["train/loss"] == 0
     assert not run.gradients[1].any()

@@ -51,7 +51,7 @@ def loss_settings(name, **values):
 def run_batch(loss, batch, prepared):
     """One micro-batch as a whole step, through the engine's own sums. Returns (loss, metrics)."""
     world, tally = World(), MetricAccumulator()
-    counts = StepCounts.pool([batch], [prepared], world)
+    counts = StepCounts.reduce([batch], [prepared], world)
     tally.expect(counts)
     output = loss(prepared.inputs)
     tally.add(output, real=True)

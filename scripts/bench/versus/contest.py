@@ -1,4 +1,4 @@
-"""The judge: gives the sides their turns, and refuses to time sides whose results differ."""
+"""Runs the sides of a comparison in alternation, and refuses to time sides whose results differ."""
 
 import multiprocessing
 import os
@@ -45,23 +45,23 @@ class Contest:
 
 
 @dataclass
-class Standing:
+class SideResult:
     side: Side
     seconds: list[float]
     difference: float = 0.0  # the largest from ours, in any result of any lap
     peak_mib: float | None = None
 
 
-def hold(contest: Contest) -> list[Standing]:
+def hold(contest: Contest) -> list[SideResult]:
     _PROCESSES.set_forkserver_preload(["harness.run.job"])
     turns = [Turn.CHECK, *[Turn.TIME] * contest.rounds, *[Turn.WEIGH] * contest.weighs]
-    standings = [Standing(side, []) for side in contest.sides]
+    standings = [SideResult(side, []) for side in contest.sides]
     with tempfile.TemporaryDirectory() as name, ExitStack() as running:
         if contest.prepare:
             contest.prepare(Path(name))
         take_turn = [running.enter_context(_entered(side, contest, Path(name), len(turns))) for side in contest.sides]
         for number, turn in enumerate(turns):
-            order = range(len(standings))[:: -1 if number % 2 else 1]  # so that a drift favours no one
+            order = range(len(standings))[:: -1 if number % 2 else 1]  # so that the machine's drift cancels
             laps = {place: take_turn[place](turn) for place in order}
             for place, standing in enumerate(standings):
                 if standing.side.has_results:

@@ -1,4 +1,4 @@
-"""The floor under a pass: its matrix products, replayed with nothing between them. Attention is not among them."""
+"""A lower bound on the time of a pass: its matrix products, without attention, replayed back to back."""
 
 from collections.abc import Callable
 from functools import cache

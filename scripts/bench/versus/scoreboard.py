@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from versus.contest import Contest, Standing
+from versus.contest import Contest, SideResult
 
 Json = dict[str, Any]
 
@@ -32,7 +32,7 @@ def ratio(theirs: Sequence[float], ours: Sequence[float]) -> tuple[float, float]
     return value, float(residuals.std(ddof=1) / math.sqrt(len(ours)) / np.mean(ours))
 
 
-def score(contest: Contest, standings: Sequence[Standing]) -> Json:
+def score(contest: Contest, standings: Sequence[SideResult]) -> Json:
     ours, *others = standings
     sides = [{"name": ours.side.name, "seconds": ours.seconds, "peak_mib": ours.peak_mib}]
     for other in others:

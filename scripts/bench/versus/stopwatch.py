@@ -1,4 +1,4 @@
-"""A side's end of a contest. Each side lives in a process of its own, and works only when it is its turn."""
+"""The timer inside one side of a comparison. Each side is a process that works only during its turn."""
 
 import ctypes
 import gc
@@ -14,7 +14,7 @@ from torch import Tensor
 
 
 class Turn(Enum):
-    CHECK = auto()  # warms up, and hands over whole tensors to be compared
+    CHECK = auto()  # warms up, and hands over full tensors to be compared
     TIME = auto()
     WEIGH = auto()  # starts from a trimmed heap, which costs time
     END = auto()
@@ -28,7 +28,7 @@ class Lap:
 
 
 class Stopwatch:
-    """`while watch.start(): ...; watch.stop(loss=...)`. What follows `stop` is timed for no one."""
+    """`while watch.start(): ...; watch.stop(loss=...)`. What follows `stop` is not timed."""
 
     def __init__(self, judge: ServerOptions, laps: int) -> None:
         self.laps = laps
@@ -46,9 +46,9 @@ class Stopwatch:
         self._resident, self._began = _status_mib("VmRSS"), time.perf_counter()
         return self._turn is not Turn.END
 
-    def stop(self, surcharge: float = 0.0, /, **results: float | Tensor) -> None:
-        """`surcharge` is this lap's share, in seconds, of work that was done beforehand."""
-        seconds, peak = time.perf_counter() - self._began + surcharge, _status_mib("VmHWM") - self._resident
+    def stop(self, extra_seconds: float = 0.0, /, **results: float | Tensor) -> None:
+        """`extra_seconds` is this lap's share, in seconds, of work that was done beforehand."""
+        seconds, peak = time.perf_counter() - self._began + extra_seconds, _status_mib("VmHWM") - self._resident
         shown = {
             name: np.array(value.detach().numpy() if isinstance(value, Tensor) else value, np.float32)
             for name, value in results.items()

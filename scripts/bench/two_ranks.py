@@ -46,7 +46,7 @@ def two_ranks() -> Iterator[World]:
         yield world
 
 
-class Rig:
+class TrainingBench:
     def __init__(self, world: World, overrides: Sequence[str]) -> None:
         self.world, self._overrides = world, [*WORKLOAD, *overrides]
         config = self.config()
