@@ -5,9 +5,11 @@ import json
 import pytest
 
 from harness.cli.main import main
+from harness.config.check import check
 from harness.config.compose import Composer
 from harness.distributed.world import World
 from harness.errors import UserError
+from harness.losses.config import LossConfig
 from harness.run.build import build_trainer, prepare_data
 from harness.run.spec import load_config
 from harness.run.warnings import quality_warnings
@@ -76,3 +78,25 @@ def test_the_data_command_shows_own_records(capsys):
 def test_a_target_of_the_wrong_kind_is_named():
     with pytest.raises(UserError, match=r"collator\._target_ gave a generator. It must give a .*Collator"):
         train(COMPOSER.compose([*OWN[2:], "collator=single", "collator._target_=parts.sums", "+collator.count=1"]))
+
+
+def takes_context(context):
+    return context
+
+
+def has_a_default(workshop, context=8):
+    return workshop, context
+
+
+@pytest.mark.parametrize(
+    ("target", "keys", "expected"),
+    [
+        ("takes_context", {}, "ours"),
+        ("takes_context", {"context": 4}, 4),
+        ("has_a_default", {}, ("ours", 8)),
+        ("has_a_default", {"context": 4}, ("ours", 4)),
+    ],
+)
+def test_a_parameter_named_context_may_be_a_config_key(target, keys, expected):
+    config = check(LossConfig, {"_target_": f"{__name__}.{target}", "name": "own", **keys})
+    assert config.invoke(context="ours", workshop="ours") == expected
