@@ -1,4 +1,4 @@
-"""The contract between the loader, a collator and a loss."""
+"""The interface between the loader, a collator and a loss."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,14 +29,14 @@ class Batch:
 
 
 class Collator(Generic[E_contra]):
-    packs = False  # whether documents share a row, so that the model must keep them apart
+    packs = False  # whether documents share a row, so that the model must not attend across them
 
     def __call__(self, offered: Sequence[E_contra]) -> Batch:
-        """Batch at least one of `offered`, which come longest first. The loader offers the rest again."""
+        """Batch at least one of `offered`, which is sorted longest first. The loader offers the rest again."""
         raise NotImplementedError
 
     def for_step(self, draws: StepDraws) -> "Collator[E_contra]":
-        """The collator for one step's examples. One that augments them takes its randomness from `draws`."""
+        """The collator to use for one step. One that augments must take its randomness from `draws`."""
         return self
 
     def check_longest(self, length: int) -> None:
@@ -44,7 +44,7 @@ class Collator(Generic[E_contra]):
 
 
 class Span(NamedTuple):
-    """Where a document lies in a batch whose rows are laid end to end."""
+    """A document's range in the flattened batch."""
 
     start: int
     length: int
@@ -56,27 +56,27 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class TextBatch(Batch):
-    """Padding lies only at a row's end, so a causal model needs no padding mask."""
+    """Rows are right-padded, so a causal model needs no padding mask."""
 
     input_ids: Tensor  # [rows, width]
     loss_mask: Tensor  # [rows, width]; true where the token is itself a label
-    position_ids: Tensor  # [rows, width]; from 0 in each document
+    position_ids: Tensor  # [rows, width]; restarts at 0 in each document
     spans: tuple[Span, ...]  # the documents of the first example, then of the second, ...
     packed: bool  # one row that holds all the documents
     shared: SharedPrefixes | None = None  # within a packed row
 
     @property
     def repeats(self) -> int:
-        """How many tokens the model skips, because another document begins the same way."""
+        """The number of tokens that the model skips because they are in a shared prefix."""
         return len(self.shared.origin) - len(self.shared.distinct) if self.shared else 0
 
     def at_every_place(self, states: Tensor) -> Tensor:
-        """The states of the tokens that a model ran -> [rows x width, ...]"""
+        """Expand the model's states, which hold each shared prefix once, to [rows x width, ...]."""
         return states.index_select(0, self.shared.origin) if self.shared else states
 
     @property
     def segments(self) -> list[int]:
-        """The lengths of the stretches that attention sees, padding included. They add up to rows x width."""
+        """The length of each attention segment, padding included. They add up to rows x width."""
         rows, width = self.input_ids.shape
         if not self.packed:
             return [width] * rows

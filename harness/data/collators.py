@@ -1,4 +1,4 @@
-"""Three ways to lay text out in a batch. Every text loss gives the same result with each."""
+"""Three collators for text. Every text loss gives the same result with each."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -17,7 +17,7 @@ class SingleCollator(Collator[TextExample]):
     """One example per forward pass."""
 
     def __call__(self, offered: Sequence[TextExample]) -> TextBatch:
-        return _rows(offered[:1])
+        return _padded_batch(offered[:1])
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,12 @@ class PaddedCollator(Collator[TextExample]):
         rows = itertools.accumulate(len(example.documents) for example in offered)
         widths = itertools.accumulate((max(_lengths(example)) for example in offered), max)
         sizes = (count * width for count, width in zip(rows, widths, strict=True))
-        return _rows(offered[: _how_many_fit(sizes, self.max_tokens)])
+        return _padded_batch(offered[: _how_many_fit(sizes, self.max_tokens)])
 
 
 @dataclass(frozen=True)
 class PackedCollator(Collator[TextExample]):
-    """One row of at most `max_tokens`. Unless its length is fixed, it has no padding and shares common beginnings."""
+    """One row of at most `max_tokens`. Unless its length is fixed, it has no padding and shares common prefixes."""
 
     max_tokens: int
     fixed_length: bool
@@ -47,8 +47,8 @@ class PackedCollator(Collator[TextExample]):
         *starts, tokens = itertools.accumulate((len(document.ids) for document in _documents(taken)), initial=0)
         self.check_longest(tokens)
         if self.fixed_length:
-            return _lay_out(taken, starts, (1, self.max_tokens), packed=True)
-        batch = _lay_out(taken, starts, (1, tokens), packed=True)
+            return _build_batch(taken, starts, (1, self.max_tokens), packed=True)
+        batch = _build_batch(taken, starts, (1, tokens), packed=True)
         return replace(batch, shared=shared_prefixes([batch.input_ids[0, span.where].numpy() for span in batch.spans]))
 
     def check_longest(self, length: int) -> None:
@@ -68,20 +68,20 @@ def _documents(examples: Sequence[TextExample]) -> list[Document]:
 
 
 def _how_many_fit(running_sizes: Iterable[int], limit: int) -> int:
-    """At least one: an example over the limit gets a batch to itself."""
+    """At least one: an example over the limit gets its own batch."""
     return max(1, sum(1 for _ in itertools.takewhile(lambda size: size <= limit, running_sizes)))
 
 
-def _rows(examples: Sequence[TextExample]) -> TextBatch:
+def _padded_batch(examples: Sequence[TextExample]) -> TextBatch:
     documents = _documents(examples)
     width = max(len(document.ids) for document in documents)
-    return _lay_out(examples, range(0, len(documents) * width, width), (len(documents), width), packed=False)
+    return _build_batch(examples, range(0, len(documents) * width, width), (len(documents), width), packed=False)
 
 
-def _lay_out(
+def _build_batch(
     examples: Sequence[TextExample], starts: Iterable[int], shape: tuple[int, int], *, packed: bool
 ) -> TextBatch:
-    # Padding is told by its place, never by its id, so id 0 serves every tokeniser.
+    # Padding is identified by position, not by id, so id 0 works for every tokeniser.
     ids, mask = np.zeros(shape, np.int64), np.zeros(shape, np.bool_)
     positions = np.zeros(shape, np.int64) if packed else np.tile(np.arange(shape[1]), (shape[0], 1))
     spans = []

@@ -1,4 +1,4 @@
-"""Settings that all data shares, and those for text. Their defaults are in conf/data/."""
+"""Config classes for all data, and for text. Their defaults are in conf/data/."""
 
 import dataclasses
 import io
@@ -26,7 +26,7 @@ Kind = TypeVar("Kind", bound="DataConfig")
 
 @dataclass(frozen=True)
 class DataConfig:
-    """What `data._target_` names."""
+    """Base of the classes that `data._target_` can name."""
 
     path: str | None
     eval_path: str | None
@@ -36,7 +36,7 @@ class DataConfig:
     encoding: str | None
     cache_dir: str | None
 
-    choice: ClassVar[str]  # of the config group `data`
+    choice: ClassVar[str]  # its name in the config group `data`
 
     def __post_init__(self) -> None:
         if self.encoding is not None:

@@ -1,4 +1,4 @@
-"""What a data set hands to the loader."""
+"""The dataset interface that the loader reads, and text examples."""
 
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
@@ -12,14 +12,14 @@ FILLER_INDEX = -1
 class Example(Protocol):
     @property
     def index(self) -> int:
-        """The example's number in its source. It keys the example's randomness and cached values."""
+        """The example's number in its source. It is the key of the example's random streams and cached values."""
 
 
 E_co = TypeVar("E_co", bound=Example, covariant=True)
 
 
 class Dataset(Protocol[E_co]):
-    """One split. A position counts within the split, an index within the source."""
+    """One split. A position is an offset in the split; an index is an offset in the source."""
 
     @property
     def indices(self) -> NDArray[np.int64]:
@@ -34,15 +34,15 @@ class Dataset(Protocol[E_co]):
     def __getitem__(self, position: int) -> E_co: ...
 
     def filler(self) -> E_co:
-        """The cheapest valid example, with `FILLER_INDEX` and no targets, for a rank that has nothing to do."""
+        """The cheapest valid example, with `FILLER_INDEX` and no targets, for a rank that got no example."""
 
 
 @dataclass(frozen=True)
 class Splits(Generic[E_co]):
     train: Dataset[E_co]
     eval: Dataset[E_co]  # may be empty
-    fingerprint: str  # changes whenever an example or the split would
-    summary: dict[str, Any]  # what was read, cut and skipped, as plain JSON values
+    fingerprint: str  # changes whenever an example or the split changes
+    summary: dict[str, Any]  # what was read, truncated and skipped, as JSON values
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Turns planned steps into this rank's micro-batches, ahead of time, without losing an example."""
+"""Turns planned steps into this rank's micro-batches, prefetching in a background thread."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -33,8 +33,8 @@ class Loader:
     config: LoaderConfig
     dp_rank: int
     dp_size: int
-    redeal: Callable[[PlannedStep, list[list[int]]], list[list[int]]] | None = None  # makes ranks uneven on purpose
-    seed: int = 0  # of what the collator draws
+    redeal: Callable[[PlannedStep, list[list[int]]], list[list[int]]] | None = None  # overrides the assignment to ranks
+    seed: int = 0  # for the collator's randomness
 
     def iterate(self, steps: Iterable[PlannedStep]) -> Generator[RankBatches, None, None]:
         if self.config.prefetch == 0:
@@ -54,7 +54,7 @@ class Loader:
 
     @cached_property
     def filler(self) -> Batch:
-        """What a rank runs, at weight zero, when it has fewer micro-batches than it must run."""
+        """A dummy batch, run at weight zero by a rank that has fewer micro-batches than it must run."""
         return self.collate([self.dataset.filler()])[0]
 
     def collate(self, examples: list[Example], draws: StepDraws | None = None) -> list[Batch]:
@@ -69,11 +69,11 @@ class Loader:
         return batches
 
     def _load(self, step: PlannedStep) -> RankBatches:
-        dealt = deal(step.positions, self.dataset.lengths, self.dp_size)
-        mine = (self.redeal(step, dealt) if self.redeal else dealt)[self.dp_rank]
+        assigned = deal(step.positions, self.dataset.lengths, self.dp_size)
+        own = (self.redeal(step, assigned) if self.redeal else assigned)[self.dp_rank]
         indices = self.dataset.indices[step.positions].tolist()
         draws = StepDraws(self.seed, step.epoch, training=step.number > 0, indices=tuple(indices))
-        return RankBatches(step.epoch, indices, self.collate([self.dataset[position] for position in mine], draws))
+        return RankBatches(step.epoch, indices, self.collate([self.dataset[position] for position in own], draws))
 
     def _taken(self, batch: Batch, offered: list[Example]) -> set[int]:
         name, choices = type(self.collator).__name__, [example.index for example in offered]

@@ -1,4 +1,4 @@
-"""Settings of the loader and the collators."""
+"""Config classes of the loader and the text collators."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class LoaderConfig:
 
 @dataclass(frozen=True)
 class CollatorConfig:
-    """What `collator._target_` names."""
+    """Base of the classes that `collator._target_` can name."""
 
     def build(self) -> Collator[Any]:
         raise NotImplementedError

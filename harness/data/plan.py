@@ -14,8 +14,8 @@ from harness.errors import UserError
 
 Positions = NDArray[np.int64]
 
-_MOST_SWAPS = 64  # per step, so that dealing stays quick on thousands of ranks
-_EVEN_ENOUGH = 1.005  # the heaviest rank over the mean
+_MAX_SWAPS = 64  # per step, so that assignment stays fast on thousands of ranks
+_BALANCE_TOLERANCE = 1.005  # the largest load over the mean load
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class PlannedStep:
 
 @dataclass(frozen=True)
 class Plan:
-    """The steps of a run. It knows nothing of ranks, micro-batches or collators."""
+    """The examples of each step. They do not depend on ranks, micro-batches or the collator."""
 
     lengths: NDArray[np.int64]
     config: LoaderConfig
@@ -42,9 +42,9 @@ class Plan:
             )
 
     def epoch(self, epoch: int) -> Iterator[PlannedStep]:
-        """Every example once. The last step is simply smaller."""
+        """Every example once. The last step may be smaller."""
         order = self._order(epoch)
-        for start, end in itertools.pairwise(self._cuts(order)):
+        for start, end in itertools.pairwise(self._step_boundaries(order)):
             yield PlannedStep(epoch, order[start:end])
 
     def steps(self, count: int, *, after: int = 0) -> Iterator[PlannedStep]:
@@ -56,13 +56,13 @@ class Plan:
     def steps_in(self, epochs: int) -> int:
         if self.config.batch_size is not None:
             return epochs * -(-len(self.lengths) // self.config.batch_size)
-        return sum(sum(1 for _ in self._cuts(self._order(epoch))) - 1 for epoch in range(epochs))
+        return sum(sum(1 for _ in self._step_boundaries(self._order(epoch))) - 1 for epoch in range(epochs))
 
     def _order(self, epoch: int) -> Positions:
         count = len(self.lengths)
         return keyed_rng(self.seed, "order", epoch).permutation(count) if self.config.shuffle else np.arange(count)
 
-    def _cuts(self, order: Positions) -> Iterator[int]:
+    def _step_boundaries(self, order: Positions) -> Iterator[int]:
         """Where each step starts in `order`, then where the last one ends."""
         if self.config.batch_size is not None:
             yield from range(0, len(order), self.config.batch_size)
@@ -76,38 +76,38 @@ class Plan:
 
 
 def deal(positions: Positions, lengths: NDArray[np.int64], ranks: int) -> list[list[int]]:
-    """Each rank's share of a step, longest first. The longest example left always goes to the lightest rank."""
+    """Assign a step's examples to ranks, longest first, each to the least loaded rank. Then balance by swaps."""
     costs = lengths[positions]
     order = np.lexsort((positions, -costs))
     positions, costs = positions[order], costs[order]
-    shares: list[list[int]] = [[] for _ in range(ranks)]  # of places in that order
+    shares: list[list[int]] = [[] for _ in range(ranks)]  # of indices into the sorted arrays
     loads = [(0, rank) for rank in range(ranks)]
-    for place, cost in enumerate(costs.tolist()):
+    for item, cost in enumerate(costs.tolist()):
         load, rank = loads[0]
-        shares[rank].append(place)
+        shares[rank].append(item)
         heapq.heapreplace(loads, (load + cost, rank))
-    _even_out(shares, costs)
+    _balance(shares, costs)
     return [positions[sorted(share)].tolist() for share in shares]
 
 
 def deal_unevenly(positions: Positions, lengths: NDArray[np.int64], shares: Sequence[float]) -> list[list[int]]:
-    """For drills and checks: each rank's cost comes near its part of `shares`, and a share of 0 gets nothing."""
-    hands: list[list[int]] = [[] for _ in shares]
-    room = np.array(shares) * lengths[positions].sum() / sum(shares)
-    room[np.array(shares) == 0] = -np.inf
+    """For fault injection and `verify`: each rank's load is roughly proportional to its share. 0 gets nothing."""
+    assigned: list[list[int]] = [[] for _ in shares]
+    remaining = np.array(shares) * lengths[positions].sum() / sum(shares)
+    remaining[np.array(shares) == 0] = -np.inf
     for position in positions[np.lexsort((positions, -lengths[positions]))].tolist():
-        rank = int(room.argmax())
-        hands[rank].append(position)
-        room[rank] -= lengths[position]
-    return hands
+        rank = int(remaining.argmax())
+        assigned[rank].append(position)
+        remaining[rank] -= lengths[position]
+    return assigned
 
 
-def _even_out(shares: list[list[int]], costs: NDArray[np.int64]) -> None:
-    """Swap examples between the heaviest and the lightest rank while that helps: all wait for the heaviest."""
+def _balance(shares: list[list[int]], costs: NDArray[np.int64]) -> None:
+    """Swap examples between the most and the least loaded rank while that narrows the gap."""
     loads = np.array([costs[share].sum() for share in shares])
-    for _ in range(_MOST_SWAPS):
+    for _ in range(_MAX_SWAPS):
         heavy, light = int(loads.argmax()), int(loads.argmin())
-        if loads[heavy] <= _EVEN_ENOUGH * loads.mean() or not shares[light]:
+        if loads[heavy] <= _BALANCE_TOLERANCE * loads.mean() or not shares[light]:
             return
         gap = loads[heavy] - loads[light]
         moved = costs[shares[heavy], None] - costs[shares[light]]

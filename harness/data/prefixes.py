@@ -1,6 +1,6 @@
-"""Documents that begin alike, such as the two sides of a pair or chats under one system prompt.
+"""Shared prefixes of documents, such as the two sides of a pair or chats with the same system prompt.
 
-A causal model's state at a token depends only on the tokens up to it, so a common beginning needs to run only once.
+A causal model's state at a token depends only on the tokens up to it, so a shared prefix needs to run only once.
 """
 
 import itertools
@@ -12,25 +12,25 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-_LEAST_SAVING = 0.02  # of the row; below it, copying the states about costs more than it saves
+_MIN_SAVING = 0.02  # of the row; below this, gathering the states costs more than it saves
 
 
 class SharedPrefixes(NamedTuple):
-    distinct: Tensor  # [distinct]: the places in the row that the model runs
-    origin: Tensor  # [row]: for each place, the entry of `distinct` that has its state
+    distinct: Tensor  # [distinct]: the positions in the row that the model runs
+    origin: Tensor  # [row]: for each position, the entry of `distinct` that has its state
 
 
 def shared_prefixes(documents: Sequence[NDArray[np.int64]]) -> SharedPrefixes | None:
-    """Of documents laid end to end. None if too little is shared."""
+    """For documents concatenated in this order. None if too little is shared."""
     starts = np.cumsum([0, *map(len, documents)])
-    twin = np.arange(starts[-1])
-    # In sorted order, no earlier document shares more with one than the one just before it does.
+    first_copy = np.arange(starts[-1])
+    # In sorted order, a document's longest common prefix with any earlier one is with its predecessor.
     order = sorted(range(len(documents)), key=lambda number: documents[number].tobytes())
     for before, after in itertools.pairwise(order):
         common = _common_length(documents[before], documents[after])
-        twin[starts[after] : starts[after] + common] = twin[starts[before] : starts[before] + common]
-    distinct, origin = np.unique(twin, return_inverse=True)
-    if len(distinct) > (1 - _LEAST_SAVING) * len(twin):
+        first_copy[starts[after] : starts[after] + common] = first_copy[starts[before] : starts[before] + common]
+    distinct, origin = np.unique(first_copy, return_inverse=True)
+    if len(distinct) > (1 - _MIN_SAVING) * len(first_copy):
         return None
     return SharedPrefixes(torch.from_numpy(distinct), torch.from_numpy(origin))
 

@@ -1,4 +1,4 @@
-"""Random streams that belong to a piece of work, never to a rank."""
+"""Random streams keyed by example or step, never by rank."""
 
 import zlib
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ def keyed_rng(seed: int, purpose: str, *keys: int) -> np.random.Generator:
 
 @dataclass(frozen=True)
 class StepDraws:
-    """The randomness of one step, for a collator: the same on any rank, new each epoch, fixed in evaluation."""
+    """A collator's random streams for one step: the same on any rank, new each epoch, fixed in evaluation."""
 
     seed: int
     epoch: int

@@ -1,11 +1,11 @@
-"""Which examples are for evaluation. The choice ignores `seed`, so a sweep's jobs are scored alike."""
+"""Chooses the evaluation examples. The choice ignores `seed`, so all jobs of a sweep use the same ones."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 
 def held_out(opens_group: NDArray[np.bool_], fraction: float, cap: int | None) -> NDArray[np.bool_]:
-    """Marks whole groups: about `fraction` of the examples, at least one group, and never all of them."""
+    """A mask over whole groups: about `fraction` of the examples, at least one group, and never all of them."""
     starts = np.flatnonzero(opens_group)
     sizes = np.diff(starts, append=len(opens_group))
     chosen = np.zeros(len(starts), np.bool_)

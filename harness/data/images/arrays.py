@@ -1,4 +1,4 @@
-"""Images that are stored as one array: IDX, as MNIST's are, and NPZ."""
+"""Reads images stored as one array: IDX (MNIST's format) and NPZ."""
 
 import math
 import re
@@ -9,39 +9,39 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.data.images.catalog import Arrays, Tags
+from harness.data.images.catalog import ArrayCatalog, Categorical
 from harness.data.images.decode import ImageDecoder
 from harness.errors import UserError
 from harness.io.files import READ_ERRORS, open_file
 
-MOST_BYTES = 16 * 2**30  # every rank holds the whole array
+MAX_BYTES = 16 * 2**30  # every rank holds the whole array
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _NPZ_NAMES = {
     "image": ("images", "x", "imgs", "image", "data", "arr_0"),
     "label": ("labels", "y", "label", "targets", "target", "arr_1"),
     "group": ("groups", "group"),
 }
-_DAMAGE = (*READ_ERRORS, ValueError, MemoryError, zipfile.BadZipFile)
+_READ_FAILURES = (*READ_ERRORS, ValueError, MemoryError, zipfile.BadZipFile)
 _IMAGES_AT_ONCE = 256
 
 
-def read_idx(path: Path, decoder: ImageDecoder) -> Arrays:
-    """The labels are in the file beside it whose name has `labels` and `idx1` for `images` and `idx3`."""
-    beside = path.with_name(re.sub("idx[34]", "idx1", path.name.replace("images", "labels")))
-    images, labels = _idx_array(path), _idx_array(beside) if beside != path and beside.is_file() else None
-    return _arrays("idx", path, {"image": images, "label": labels}, decoder)
+def read_idx(path: Path, decoder: ImageDecoder) -> ArrayCatalog:
+    """The labels file has the same name, with `labels` for `images` and `idx1` for `idx3`."""
+    labels_path = path.with_name(re.sub("idx[34]", "idx1", path.name.replace("images", "labels")))
+    images, has_labels = _idx_array(path), labels_path != path and labels_path.is_file()
+    return _arrays("idx", path, {"image": images, "label": _idx_array(labels_path) if has_labels else None}, decoder)
 
 
-def read_npz(path: Path, decoder: ImageDecoder, *, for_eval: bool) -> Arrays:
-    """Of a file that holds several splits, such as x_train and x_test, this reads the one for its purpose."""
+def read_npz(path: Path, decoder: ImageDecoder, *, for_eval: bool) -> ArrayCatalog:
+    """If the file holds several splits, such as x_train and x_test, `for_eval` selects one."""
     try:
         if not zipfile.is_zipfile(path):
-            raise ValueError("it is no zip archive")
+            raise ValueError("it is not a zip archive")
         with np.load(path, allow_pickle=False) as file:
             names = _npz_names(path, file.files, decoder, ("val", "test") if for_eval else ("train",))
             _check_size(path, sum(file.zip.getinfo(f"{name}.npy").file_size for name in names.values()))
             found = {role: file[name] for role, name in names.items()}
-    except (*_DAMAGE, KeyError) as error:
+    except (*_READ_FAILURES, KeyError) as error:
         cause = "it holds Python objects, which are never loaded" if "allow_pickle" in str(error) else error
         raise UserError(f"{path} cannot be read ({cause}). Save plain arrays with numpy.savez.") from error
     return _arrays("npz", path, found, decoder)
@@ -74,19 +74,19 @@ def _idx_array(path: Path) -> NDArray[Any]:
             if len(content := file.read(size)) < size:
                 raise EOFError(f"it ends after {len(content):,} of {size:,} bytes")
             return np.frombuffer(content, dtype).reshape(shape)
-    except _DAMAGE as error:
+    except _READ_FAILURES as error:
         raise UserError(f"{path} cannot be read ({error}). Copy or download it again.") from error
 
 
 def _check_size(path: Path, size: int) -> None:
-    if size > MOST_BYTES:
-        raise UserError(f"{path} unpacks to more than the limit of {MOST_BYTES >> 30} GiB. Save its images as files.")
+    if size > MAX_BYTES:
+        raise UserError(f"{path} unpacks to more than the limit of {MAX_BYTES >> 30} GiB. Save its images as files.")
 
 
-def _arrays(kind: str, path: Path, found: dict[str, Any], decoder: ImageDecoder) -> Arrays:
+def _arrays(kind: str, path: Path, found: dict[str, Any], decoder: ImageDecoder) -> ArrayCatalog:
     pixels = _as_bytes(path, _channels_last(path, found["image"], decoder.config.max_pixels), decoder)
-    labels, groups = (_tags(path, role, found.get(role), len(pixels)) for role in ("label", "group"))
-    return Arrays(format=kind, pixels=pixels, labels=labels, groups=groups)
+    labels, groups = (_categorical(path, role, found.get(role), len(pixels)) for role in ("label", "group"))
+    return ArrayCatalog(format=kind, pixels=pixels, labels=labels, groups=groups)
 
 
 def _channels_last(path: Path, images: NDArray[Any], max_pixels: int) -> NDArray[Any]:
@@ -108,7 +108,7 @@ def _as_bytes(path: Path, images: NDArray[Any], decoder: ImageDecoder) -> NDArra
         return images * np.uint8(255)
     if images.dtype == np.uint8:
         return images
-    widened = images.dtype != np.uint16 and images.min() >= 0 and 1.01 < images.max() <= 255  # bytes, saved wider
+    widened = images.dtype != np.uint16 and images.min() >= 0 and 1.01 < images.max() <= 255  # uint8 values, cast
     if widened and decoder.config.window is None:
         return images.round().astype(np.uint8)
     try:
@@ -118,13 +118,12 @@ def _as_bytes(path: Path, images: NDArray[Any], decoder: ImageDecoder) -> NDArra
         raise UserError(f"{path} cannot be read as images: {error}.") from error
 
 
-def _tags(path: Path, role: str, values: NDArray[Any] | None, count: int) -> Tags:
+def _categorical(path: Path, role: str, values: NDArray[Any] | None, count: int) -> Categorical:
     if values is None:
-        return Tags.absent(count)
+        return Categorical.absent(count)
     if values.shape not in ((count,), (count, 1)):
         raise UserError(f"{path} has {count:,} images, but {role}s of shape {values.shape}. Give each image one.")
-    if values.dtype.kind in "iuf":  # NaN and -1 are the usual marks of an unlabelled image
-        return Tags.of([f"{value:.17g}" if value == value != -1 else "" for value in values.ravel().tolist()])
-    return Tags.of(
-        [value.decode(errors="replace") if isinstance(value, bytes) else str(value) for value in values.flat]
-    )
+    if values.dtype.kind in "iuf":  # NaN and -1 usually mean unlabelled
+        return Categorical.of([f"{value:.17g}" if value == value != -1 else "" for value in values.ravel().tolist()])
+    texts = [value.decode(errors="replace") if isinstance(value, bytes) else str(value) for value in values.flat]
+    return Categorical.of(texts)

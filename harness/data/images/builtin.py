@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from harness.data.images.catalog import Arrays, Tags
+from harness.data.images.catalog import ArrayCatalog, Categorical
 
 _COUNT, _SIDE = 3000, 32
 
 
-def patterns() -> Arrays:
-    """Colour says nothing of the class, so raw pixels tell the classes apart badly."""
+def patterns() -> ArrayCatalog:
+    """Colour is independent of the class, so k-NN on raw pixels does badly."""
     random = np.random.RandomState(0)  # unlike Generator's, its stream is the same in every release of numpy
     line = np.linspace(-0.5, 0.5, _SIDE)
     waves = 2 * np.pi * random.uniform(1.5, 3, (_COUNT, 1, 1))
@@ -24,9 +24,9 @@ def patterns() -> Arrays:
     }
     ink = np.empty((_COUNT, _SIDE, _SIDE, 1))
     for number, field in enumerate(fields.values()):
-        own = slice(number, None, len(fields))
-        ink[own, ..., 0] = (0.5 + 2 * field(x[own], y[own])).clip(0, 1)
+        rows = slice(number, None, len(fields))
+        ink[rows, ..., 0] = (0.5 + 2 * field(x[rows], y[rows])).clip(0, 1)
     dark, light = (random.uniform(low, low + 110, (_COUNT, 1, 1, 3)) for low in (0, 145))
-    labels = Tags(np.arange(_COUNT) % len(fields), np.array(list(fields)))
+    labels = Categorical(np.arange(_COUNT) % len(fields), np.array(list(fields)))
     pixels = (dark + ink * (light - dark)).round().astype(np.uint8)
-    return Arrays(format="builtin", pixels=pixels, labels=labels, groups=Tags.absent(_COUNT))
+    return ArrayCatalog(format="builtin", pixels=pixels, labels=labels, groups=Categorical.absent(_COUNT))

@@ -18,39 +18,39 @@ NONE = -1  # for a label or a group
 
 
 @dataclass(frozen=True)
-class Tags:
-    """A label or a group for each image."""
+class Categorical:
+    """A label or a group for each image, stored like a pandas Categorical."""
 
-    numbers: NDArray[np.int64]  # [images]: a place in `names`, or NONE
+    codes: NDArray[np.int64]  # [images]: an index into `names`, or NONE
     names: NDArray[np.str_]  # sorted
 
     @classmethod
     def of(cls, texts: Sequence[str]) -> Self:
-        """An empty text is no tag."""
+        """An empty string becomes NONE."""
         names = sorted(set(texts) - {""})
-        numbers = {name: number for number, name in enumerate(names)} | {"": NONE}
-        return cls(np.fromiter(map(numbers.__getitem__, texts), np.int64, len(texts)), np.array(names, np.str_))
+        codes = {name: number for number, name in enumerate(names)} | {"": NONE}
+        return cls(np.fromiter(map(codes.__getitem__, texts), np.int64, len(texts)), np.array(names, np.str_))
 
     @classmethod
     def absent(cls, count: int) -> Self:
         return cls(np.full(count, NONE), np.array([], np.str_))
 
-    def among(self, names: NDArray[np.str_]) -> NDArray[np.int64]:
-        """The numbers that these tags have in a longer sorted list."""
-        return np.append(np.searchsorted(names, self.names), NONE)[self.numbers]
+    def codes_in(self, names: NDArray[np.str_]) -> NDArray[np.int64]:
+        """The codes relative to `names`, a sorted superset of this object's names."""
+        return np.append(np.searchsorted(names, self.names), NONE)[self.codes]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ImageCatalog:
     format: str
-    labels: Tags
-    groups: Tags
+    labels: Categorical
+    groups: Categorical
     warnings: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:
-        return len(self.labels.numbers)
+        return len(self.labels.codes)
 
-    def read(self, index: int, decoder: ImageDecoder, least_side: int) -> Image.Image:
+    def read(self, index: int, decoder: ImageDecoder, min_side: int) -> Image.Image:
         raise NotImplementedError
 
     def name(self, index: int) -> str:
@@ -60,17 +60,16 @@ class ImageCatalog:
         raise NotImplementedError
 
     def digest(self) -> str:
-        parts: list[NDArray[Any]] = [self.content(), self.labels.numbers, self.labels.names, self.groups.numbers]
-        return hashlib.sha256(
-            b"".join(hashlib.sha256(np.ascontiguousarray(part).data).digest() for part in parts)
-        ).hexdigest()
+        parts: list[NDArray[Any]] = [self.content(), self.labels.codes, self.labels.names, self.groups.codes]
+        digests = (hashlib.sha256(np.ascontiguousarray(part).data).digest() for part in parts)
+        return hashlib.sha256(b"".join(digests)).hexdigest()
 
 
 @dataclass(frozen=True, kw_only=True)
-class Arrays(ImageCatalog):
+class ArrayCatalog(ImageCatalog):
     pixels: NDArray[np.uint8]  # [images, height, width] or [images, height, width, channels]
 
-    def read(self, index: int, decoder: ImageDecoder, least_side: int) -> Image.Image:
+    def read(self, index: int, decoder: ImageDecoder, min_side: int) -> Image.Image:
         return decoder.from_array(self.pixels[index])
 
     def content(self) -> NDArray[np.uint8]:
@@ -78,12 +77,12 @@ class Arrays(ImageCatalog):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Files(ImageCatalog):
+class FileCatalog(ImageCatalog):
     root: Path
-    paths: NDArray[np.uint8]  # from `root`, each ended by a NUL: millions of strings would be slow to load
+    paths: NDArray[np.uint8]  # relative to `root`, NUL-terminated: millions of strings would be slow to load
 
-    def read(self, index: int, decoder: ImageDecoder, least_side: int) -> Image.Image:
-        return decoder.from_file(self.name(index), least_side)
+    def read(self, index: int, decoder: ImageDecoder, min_side: int) -> Image.Image:
+        return decoder.from_file(self.name(index), min_side)
 
     def name(self, index: int) -> str:
         start = self._ends[index - 1] + 1 if index else 0
@@ -97,9 +96,9 @@ class Files(ImageCatalog):
         return np.flatnonzero(self.paths == 0)
 
 
-def packed(paths: Iterable[str]) -> NDArray[np.uint8]:
+def pack_strings(paths: Iterable[str]) -> NDArray[np.uint8]:
     return np.frombuffer(os.fsencode("\0".join([*paths, ""])), np.uint8)
 
 
-def unpacked(paths: NDArray[np.uint8]) -> list[str]:
+def unpack_strings(paths: NDArray[np.uint8]) -> list[str]:
     return os.fsdecode(paths.tobytes()).split("\0")[:-1]

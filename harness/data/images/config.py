@@ -1,4 +1,4 @@
-"""Settings for image data. Their defaults are in conf/data/images.yaml."""
+"""The config class for image data. Its defaults are in conf/data/images.yaml."""
 
 import glob
 import os
@@ -55,10 +55,10 @@ class ImageConfig(DataConfig):
             raise UserError(f"{key} is empty. Name a folder, glob, manifest or array file, or set {key}=null.")
         if path.startswith(HUB_PREFIX):
             raise UserError(f"{key}={path}: images are not read from the hub. Save them in a folder, and name that.")
-        place = expanded(path)
+        location = expanded(path)
         try:
-            if not place.exists() and not any(glob.iglob(str(place), recursive=True)):  # noqa: PTH207
-                raise UserError(f"{key}={path} matches no file. {suggestion(place)}")
+            if not location.exists() and not any(glob.iglob(str(location), recursive=True)):  # noqa: PTH207
+                raise UserError(f"{key}={path} matches no file. {suggestion(location)}")
         except OSError as error:
             raise UserError(f"{key}={path} cannot be read: {error.strerror}. Check the path.") from error
 

@@ -1,4 +1,4 @@
-"""Settings of `collator=multicrop`. Their defaults are in conf/collator/multicrop.yaml."""
+"""The config of `collator=multicrop`. Its defaults are in conf/collator/multicrop.yaml."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ if TYPE_CHECKING:
     from harness.data.batch import Collator
 
 
-_USUAL_SIDE, _USUAL_LOCAL_SHARE, _USUAL_EVAL_SHARE = 224, 3 / 7, 224 / 256
-_SMALL_SIDE = 64  # images this small are evaluated whole
+_DEFAULT_SIDE, _DEFAULT_LOCAL_SHARE, _DEFAULT_EVAL_SHARE = 224, 3 / 7, 224 / 256
+_SMALL_SIDE = 64  # images up to this size are evaluated without cropping
 _IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 
 
 class ModelInput(NamedTuple):
-    """What a model says about the images that it reads."""
+    """The input format of a vision model."""
 
     patch: int
     side: int
@@ -38,7 +38,7 @@ class CropGeometry(NamedTuple):
     channels: int
     global_side: int
     local_side: int
-    eval_short_side: int  # before the centre is cut out
+    eval_short_side: int  # the short side is resized to this before the centre crop
     mean: list[float]
     std: list[float]
 
@@ -100,19 +100,19 @@ class MultiCropConfig(CollatorConfig):
                 )
 
     def build(self) -> Collator[Any]:
-        raise UserError("collator=multicrop cuts up images. For text, use collator=packed, padded or single.")
+        raise UserError("collator=multicrop is for images. For text, use collator=packed, padded or single.")
 
     def geometry(self, model: ModelInput) -> CropGeometry:
         patch = model.patch
-        global_side = self.global_size or max(min(model.side, _USUAL_SIDE) // patch, 1) * patch
-        local_side = self.local_size or max(round(global_side * _USUAL_LOCAL_SHARE / patch), 1) * patch
+        global_side = self.global_size or max(min(model.side, _DEFAULT_SIDE) // patch, 1) * patch
+        local_side = self.local_size or max(round(global_side * _DEFAULT_LOCAL_SHARE / patch), 1) * patch
         for key, side in (("global_size", global_side), ("local_size", local_side)):
             if side % patch:
                 raise UserError(
-                    f"collator.{key}={side} is no multiple of the model's patch size, {patch}, so the crops' edges "
+                    f"collator.{key}={side} is not a multiple of the model's patch size, {patch}, so the crops' edges "
                     f"would be cut off. Did you mean collator.{key}={max(round(side / patch), 1) * patch}?"
                 )
-        share = self.eval_crop or (1.0 if global_side <= _SMALL_SIDE else _USUAL_EVAL_SHARE)
+        share = self.eval_crop or (1.0 if global_side <= _SMALL_SIDE else _DEFAULT_EVAL_SHARE)
         mean, std = (self._per_channel(key, model) for key in ("mean", "std"))
         return CropGeometry(patch, model.channels, global_side, local_side, round(global_side / share), mean, std)
 

@@ -1,4 +1,4 @@
-"""Images as the loader wants them. They are decoded later, by the collator's workers."""
+"""The image dataset. Its examples are decoded later, by the collator's workers."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ from harness.errors import UserError
 
 log = logging.getLogger(__name__)
 
-SKIP_CURE = "Mend or remove it, or set data.skip_broken=true to skip and count such images."
+SKIP_HINT = "Fix or remove it, or set data.skip_broken=true to skip and count such images."
 
 
 @dataclass(frozen=True)
@@ -24,31 +24,31 @@ class ImageExample:
     catalog: ImageCatalog
     decoder: ImageDecoder
 
-    def read(self, least_side: int) -> Image.Image | None:
-        """None for a filler, and for a broken image that the user asked to skip."""
+    def read(self, min_side: int) -> Image.Image | None:
+        """None for a filler, and for a broken image under `data.skip_broken`."""
         if self.index == FILLER_INDEX:
             return None
         try:
-            return self.catalog.read(self.index, self.decoder, least_side)
+            return self.catalog.read(self.index, self.decoder, min_side)
         except BrokenImage as problem:
             if not self.decoder.config.skip_broken:
-                raise UserError(f"{problem}. {SKIP_CURE}") from problem
+                raise UserError(f"{problem}. {SKIP_HINT}") from problem
             log.warning("Skipped an image: %s.", problem)
             return None
 
 
 @dataclass(frozen=True)
 class ImageDataset:
-    """Some of a catalogue's images."""
+    """A subset of a catalogue."""
 
     catalog: ImageCatalog
     decoder: ImageDecoder
     indices: NDArray[np.int64]
-    labels: NDArray[np.int64]  # at each position: a place in `ImageSplits.classes`, or NONE
+    labels: NDArray[np.int64]  # per position: an index into `ImageSplits.classes`, or NONE
 
     @property
     def lengths(self) -> NDArray[np.int64]:
-        return np.broadcast_to(np.int64(1), len(self))  # every image is cut into the same crops
+        return np.broadcast_to(np.int64(1), len(self))  # every image costs the same
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -70,6 +70,6 @@ class ImageDataset:
 class ImageSplits(Splits[ImageExample]):
     train: ImageDataset
     eval: ImageDataset
-    bank: ImageDataset  # labelled training images, which vote in k-NN and teach the linear probe
-    queries: ImageDataset  # labelled held-out images; this and the bank are both empty if either would be
+    bank: ImageDataset  # labelled training images: the k-NN database and the linear probe's training set
+    queries: ImageDataset  # labelled held-out images; if this or the bank would be empty, both are
     classes: list[str]

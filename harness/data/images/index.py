@@ -1,4 +1,4 @@
-"""Lists of files, and the findings of checking them, kept between runs."""
+"""An on-disk cache for file listings and the results of checking the files."""
 
 import io
 import zipfile

@@ -1,4 +1,4 @@
-"""Finds the images, and splits them. Every rank calls `load_image_data` for itself; no collective is used."""
+"""Finds the images and splits them. Every rank calls `load_image_data` independently, without collectives."""
 
 import hashlib
 from typing import NamedTuple
@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from harness.data.images.arrays import read_idx, read_npz
 from harness.data.images.builtin import patterns
-from harness.data.images.catalog import NONE, Files, ImageCatalog
+from harness.data.images.catalog import NONE, FileCatalog, ImageCatalog
 from harness.data.images.check import broken_files
 from harness.data.images.config import ImageConfig, expanded
-from harness.data.images.dataset import SKIP_CURE, ImageDataset, ImageSplits
+from harness.data.images.dataset import SKIP_HINT, ImageDataset, ImageSplits
 from harness.data.images.decode import SUFFIXES, ImageDecoder
 from harness.data.images.folders import read_folder, read_glob
 from harness.data.images.manifest import read_manifest
@@ -19,7 +19,7 @@ from harness.data.split import held_out, sample
 from harness.errors import UserError
 from harness.io.digests import value_digest
 
-_NAMED_PROBLEMS = 5
+_MAX_PROBLEMS_SHOWN = 5
 
 
 class _Source(NamedTuple):
@@ -29,7 +29,7 @@ class _Source(NamedTuple):
     warnings: list[str]
 
     def dataset(self, decoder: ImageDecoder, classes: NDArray[np.str_]) -> ImageDataset:
-        return ImageDataset(self.catalog, decoder, self.usable, self.catalog.labels.among(classes)[self.usable])
+        return ImageDataset(self.catalog, decoder, self.usable, self.catalog.labels.codes_in(classes)[self.usable])
 
 
 def load_image_data(config: ImageConfig, channels: int) -> ImageSplits:
@@ -40,34 +40,34 @@ def load_image_data(config: ImageConfig, channels: int) -> ImageSplits:
     classes = np.unique(np.concatenate([source.catalog.labels.names for source in sources]))
     warnings = [*sources[0].warnings, *(f"In data.eval_path: {text}" for each in sources[1:] for text in each.warnings)]
 
-    def at_most(cap: int | None, dataset: ImageDataset) -> ImageDataset:
+    def capped(cap: int | None, dataset: ImageDataset) -> ImageDataset:
         if cap is None or cap >= len(dataset):
             return dataset
         return dataset.part(np.arange(cap) if config.sample == "first" else sample(len(dataset), cap))
 
-    whole = sources[0].dataset(decoder, classes)
+    full = sources[0].dataset(decoder, classes)
     if config.eval_path:
-        train, evaluation = whole, at_most(config.eval_max_examples, sources[1].dataset(decoder, classes))
+        train, evaluation = full, capped(config.eval_max_examples, sources[1].dataset(decoder, classes))
     else:
-        held = _held_out(whole.catalog.groups.numbers[whole.indices], config)
-        train, evaluation = whole.part(~held), whole.part(held)
+        held = _held_out(full.catalog.groups.codes[full.indices], config)
+        train, evaluation = full.part(~held), full.part(held)
         if config.eval_fraction and not evaluation:
             warnings.append("There are too few images or groups to hold any out, so none is evaluated.")
-    train = at_most(config.max_examples, train)
+    train = capped(config.max_examples, train)
 
-    bank, queries = at_most(config.bank_max_examples, train.labelled()), evaluation.labelled()
+    bank, queries = capped(config.bank_max_examples, train.labelled()), evaluation.labelled()
     if len(np.unique(bank.labels)) < 2 or not queries:
-        bank, queries = at_most(0, bank), at_most(0, queries)
+        bank, queries = capped(0, bank), capped(0, queries)
         warnings.append("There is no k-NN or linear probe: they need two classes, and labelled images held out.")
-    elif strangers := np.isin(queries.labels, bank.labels, invert=True).sum():
-        warnings.append(f"{strangers:,} held-out image(s) are of a class that the k-NN bank lacks, and count as wrong.")
+    elif unseen := np.isin(queries.labels, bank.labels, invert=True).sum():
+        warnings.append(f"{unseen:,} held-out image(s) are of a class that the k-NN bank lacks, and count as wrong.")
 
     summary = {
-        "format": whole.catalog.format,
-        "examples": len(whole),
-        "labelled": len(whole.labelled()),
+        "format": full.catalog.format,
+        "examples": len(full),
+        "labelled": len(full.labelled()),
         "classes": len(classes),
-        "groups": len(np.setdiff1d(whole.catalog.groups.numbers, [NONE])),
+        "groups": len(np.setdiff1d(full.catalog.groups.codes, [NONE])),
         "skipped": sum(len(source.catalog) - len(source.usable) for source in sources),
         "checked": all(source.checked for source in sources),
         "train_examples": len(train),
@@ -78,7 +78,7 @@ def load_image_data(config: ImageConfig, channels: int) -> ImageSplits:
     chosen = [hashlib.sha256(part.indices.astype("<i8").data).hexdigest() for part in (train, evaluation)]
     contents = [source.catalog.digest() for source in sources]
     fingerprint = value_digest([contents, chosen, config.window, config.background])
-    scored = at_most(config.eval_loss_examples, evaluation)
+    scored = capped(config.eval_loss_examples, evaluation)
     return ImageSplits(train, scored, fingerprint, summary, bank, queries, classes.tolist())
 
 
@@ -91,39 +91,39 @@ def _open(key: str, path: str | None, decoder: ImageDecoder) -> _Source:
             + " ".join(catalog.warnings)
         )
     everything = np.arange(len(catalog))
-    if not isinstance(catalog, Files):
+    if not isinstance(catalog, FileCatalog):
         return _Source(catalog, everything, True, catalog.warnings)
     if config.check_up_to is not None and len(catalog) > config.check_up_to:
         return _Source(catalog, everything, False, catalog.warnings)
 
     broken = broken_files(catalog, decoder)
-    named = "; ".join(list(broken.values())[:_NAMED_PROBLEMS])
+    named = "; ".join(list(broken.values())[:_MAX_PROBLEMS_SHOWN])
     if len(broken) == len(catalog):
         raise UserError(f"None of the images of {key}={path} can be used: {named}.")
     if broken and not config.skip_broken:
-        raise UserError(f"{len(broken):,} image(s) of {key}={path} cannot be used: {named}. {SKIP_CURE}")
+        raise UserError(f"{len(broken):,} image(s) of {key}={path} cannot be used: {named}. {SKIP_HINT}")
     skipped = [f"Skipped {len(broken):,} broken image(s): {named}."] if broken else []
     return _Source(catalog, np.delete(everything, list(broken)), True, catalog.warnings + skipped)
 
 
 def _catalogue(key: str, path: str, decoder: ImageDecoder) -> ImageCatalog:
-    config, place = decoder.config, expanded(path)
-    name = place.name.lower().removesuffix(".gz")
-    if place.is_file() and name.endswith((".csv", ".tsv", ".txt")):
-        return read_manifest(place, config)
+    config, location = decoder.config, expanded(path)
+    name = location.name.lower().removesuffix(".gz")
+    if location.is_file() and name.endswith((".csv", ".tsv", ".txt")):
+        return read_manifest(location, config)
     if config.encoding and not config.eval_path:
         raise UserError(f"data.encoding applies to a manifest, which {path} is not. Drop it.")
-    if place.is_file() and name.endswith(".npz"):
-        return read_npz(place, decoder, for_eval=key == "data.eval_path")
+    if location.is_file() and name.endswith(".npz"):
+        return read_npz(location, decoder, for_eval=key == "data.eval_path")
     if key == "data.path" and (roles := [role for role, column in vars(config.fields).items() if column]):
         raise UserError(f"data.fields.{roles[0]} applies to a manifest or an NPZ file, which {path} is not. Drop it.")
-    if place.is_file():
-        return read_idx(place, decoder)
-    if place.is_dir():
-        return read_folder(place, config.cache_root())
-    if place.exists():
+    if location.is_file():
+        return read_idx(location, decoder)
+    if location.is_dir():
+        return read_folder(location, config.cache_root())
+    if location.exists():
         raise UserError(f"{key}={path} is not a regular file. Data is read more than once, so save it to disk.")
-    return read_glob(place)
+    return read_glob(location)
 
 
 def _held_out(groups: NDArray[np.int64], config: ImageConfig) -> NDArray[np.bool_]:

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.data.images.catalog import Files, Tags, packed
+from harness.data.images.catalog import Categorical, FileCatalog, pack_strings
 from harness.data.images.config import ImageConfig, expanded
 from harness.data.images.index import Index, cached
 from harness.data.text.read_tables import read_csv
-from harness.data.text.records import BrokenRecord, Record, naming_errors
+from harness.data.text.records import BrokenRecord, Record, as_user_errors
 from harness.errors import UserError
 from harness.io.digests import file_digest
 from harness.io.files import open_file, open_raw
@@ -28,24 +28,24 @@ _NO_HEADER = (
     "Start the table with a row of column names: path, and optionally label and group. "
     "Or name yours with data.fields.image, data.fields.label and data.fields.group."
 )
-_MISSING = re.compile(r"NA|(?i:#?n/a|nan|null)|#[A-Z/0]+[!?]")  # how R, pandas, SQL and Excel write no value
-_WHOLE_FLOAT = re.compile(r"(-?\d+)\.0+")  # what pandas makes of whole numbers in a column with gaps
-_LONGEST_TAG = 256
+_MISSING = re.compile(r"NA|(?i:#?n/a|nan|null)|#[A-Z/0]+[!?]")  # missing values in R, pandas, SQL and Excel
+_INTEGER_FLOAT = re.compile(r"(-?\d+)\.0+")  # pandas writes integers as floats in a column with missing values
+_MAX_CHARS = 256
 
 
-def read_manifest(path: Path, config: ImageConfig) -> Files:
+def read_manifest(path: Path, config: ImageConfig) -> FileCatalog:
     root = config.cache_root()
     try:
         key = ["manifest", file_digest(path, root), config.encoding, vars(config.fields)]
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}. Check the file.") from error
     index = cached(root, key, lambda: _ManifestReader(path, config).index())
-    return Files(
+    return FileCatalog(
         format="manifest",
         root=path.absolute().parent,
         paths=index["paths"],
-        labels=Tags(index["labels"], index["classes"]),
-        groups=Tags(index["groups"], np.array([], np.str_)),
+        labels=Categorical(index["labels"], index["classes"]),
+        groups=Categorical(index["groups"], np.array([], np.str_)),
         warnings=index["warnings"].tolist(),
     )
 
@@ -53,7 +53,7 @@ def read_manifest(path: Path, config: ImageConfig) -> Files:
 class _ManifestReader:
     def __init__(self, path: Path, config: ImageConfig) -> None:
         self._path, self._config = path, config
-        self._columns: dict[str, str] = {}  # from a role to its cell in the header
+        self._columns: dict[str, str] = {}  # from a key of data.fields to its column name
         self._header: list[str] = []
 
     def index(self) -> Index:
@@ -61,18 +61,18 @@ class _ManifestReader:
         for line, row, _ in self._records():
             for role, cell in zip(_COLUMNS, self._cells(line, row), strict=True):
                 cells[role].append(cell)
-        paths, labels = cells["image"], self._tags(cells["label"])
+        paths, labels = cells["image"], self._categorical(cells["label"])
         return {
-            "paths": packed(paths),
-            "labels": labels.numbers,
+            "paths": pack_strings(paths),
+            "labels": labels.codes,
             "classes": labels.names,
-            "groups": _tie_repeats(paths, self._tags(cells["group"]).numbers),
+            "groups": _group_duplicates(paths, self._categorical(cells["group"]).codes),
             "warnings": np.array(list(self._warnings(paths, labels)), np.str_),
         }
 
     def _records(self) -> Iterator[Record]:
         with (
-            naming_errors(str(self._path)),
+            as_user_errors(str(self._path)),
             open_raw(self._path) as raw,
             open_file(raw, encoding=self._config.encoding) as text,
         ):
@@ -84,10 +84,10 @@ class _ManifestReader:
         progress(_TASK, size, size)
 
     def _is_header(self, cells: list[str]) -> bool:
-        by_name, chosen = {_bare(cell): cell for cell in cells}, vars(self._config.fields)
+        by_name, chosen = {_column_key(cell): cell for cell in cells}, vars(self._config.fields)
         self._columns, self._header = {}, cells
         for role, usual in _COLUMNS.items():
-            names = [_bare(chosen[role])] if chosen[role] else usual
+            names = [_column_key(chosen[role])] if chosen[role] else usual
             if found := [by_name[name] for name in names if name in by_name]:
                 self._columns[role] = found[0]
             elif role == "image":
@@ -100,21 +100,19 @@ class _ManifestReader:
         if isinstance(row, BrokenRecord):
             raise UserError(f"{self._path}, line {line}: {row}")
         path = row.get(self._columns["image"], "").strip().replace("\\", "/")
-        label, group = (
-            row.get(self._columns[role], "") if role in self._columns else "" for role in ("label", "group")
-        )
+        label, group = (row.get(self._columns[key], "") if key in self._columns else "" for key in ("label", "group"))
         if not path or "\0" in path:
             raise UserError(f"{self._path}, line {line}: the row names no image. Give it a path, or remove it.")
-        if max(len(label), len(group)) > _LONGEST_TAG:
-            raise UserError(f"{self._path}, line {line}: a label or group is over {_LONGEST_TAG} long. Shorten it.")
+        if max(len(label), len(group)) > _MAX_CHARS:
+            raise UserError(f"{self._path}, line {line}: a label or group is over {_MAX_CHARS} characters. Shorten it.")
         path = os.fsdecode(path.encode())  # file names are UTF-8, whatever the locale says
         return str(expanded(path)) if path.startswith("~") else path, label, group
 
-    def _tags(self, cells: list[str]) -> Tags:
-        tidy = {cell: _tidy(cell) for cell in set(cells)}
-        return Tags.of([tidy[cell] for cell in cells])
+    def _categorical(self, cells: list[str]) -> Categorical:
+        cleaned = {cell: _clean_cell(cell) for cell in set(cells)}
+        return Categorical.of([cleaned[cell] for cell in cells])
 
-    def _warnings(self, paths: list[str], labels: Tags) -> Iterator[str]:
+    def _warnings(self, paths: list[str], labels: Categorical) -> Iterator[str]:
         if repeats := len(paths) - len(set(paths)):
             yield f"{repeats:,} row(s) repeat an earlier path. Such an image is used once for each row."
         if len({name.casefold() for name in labels.names}) < len(labels.names):
@@ -124,18 +122,18 @@ class _ManifestReader:
             yield f"The columns {', '.join(unused[:10])} are not used. To use one, set {' or '.join(roles)}."
 
 
-def _bare(name: str) -> str:
+def _column_key(name: str) -> str:
     return re.sub(r"[\s_.#\ufeff-]", "", name).casefold()
 
 
-def _tidy(cell: str) -> str:
+def _clean_cell(cell: str) -> str:
     text = unicodedata.normalize("NFKC", " ".join(cell.split()))
-    whole = _WHOLE_FLOAT.fullmatch(text)
-    return "" if _MISSING.fullmatch(text) else whole[1] if whole else text
+    integer = _INTEGER_FLOAT.fullmatch(text)
+    return "" if _MISSING.fullmatch(text) else integer[1] if integer else text
 
 
-def _tie_repeats(paths: list[str], groups: np.ndarray) -> np.ndarray:
-    """Rows that name one file and no group become a group, so that no image is both trained on and held out."""
+def _group_duplicates(paths: list[str], groups: np.ndarray) -> np.ndarray:
+    """Put ungrouped rows that name the same file in one group, so that no image is both trained on and held out."""
     first_row: dict[str, int] = {}
     for row, path in enumerate(paths):
         first = first_row.setdefault(path, row)

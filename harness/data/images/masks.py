@@ -1,4 +1,4 @@
-"""Block masks. Which crops are masked, and how much, is planned for the whole step, whatever the ranks."""
+"""Block masks. Which crops are masked, and how much, is drawn once per step, independently of the ranks."""
 
 import math
 
@@ -7,11 +7,11 @@ from numpy.typing import NDArray
 
 from harness.data.images.crop_config import Masks
 
-_MOST_REJECTIONS = 10
+_MAX_REJECTIONS = 10
 
 
 def plan_masks(config: Masks, images: int, patches: int, rng: np.random.Generator) -> NDArray[np.int64]:
-    """How many patches to mask in each global crop, [images, 2]. The masked crops' ratios lie in equal bins."""
+    """How many patches to mask in each global crop, [images, 2]. The ratios are stratified over `config.ratio`."""
     crops = 2 * images
     masked = math.floor(config.share * crops)
     low, high = config.ratio
@@ -25,7 +25,7 @@ def block_mask(config: Masks, grid: int, wanted: int, rng: np.random.Generator) 
     """[grid x grid], with `wanted` patches masked, or fewer if blocks alone fall short and `top_up` is off."""
     mask = np.zeros((grid, grid), np.bool_)
     missing, rejections = wanted, 0
-    while missing and rejections < _MOST_REJECTIONS:
+    while missing and rejections < _MAX_REJECTIONS:
         cap = min(missing, mask.size / 2)
         size, shape, down, across = rng.random(4).tolist()
         area, aspect = config.least_block + size * (cap - config.least_block), config.least_aspect ** (2 * shape - 1)

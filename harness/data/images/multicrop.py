@@ -24,15 +24,15 @@ from harness.data.randomness import StepDraws
 
 T = TypeVar("T")
 
-_TASK_VALUES = 2**19  # of the crops that a worker makes at once: enough to hide Python, few enough for the cache
-_MOST_WORKERS = 8
+_TASK_VALUES = 2**19  # pixel values per worker task: enough to amortise Python overhead, few enough for the CPU cache
+_MAX_WORKERS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
 class CropBatch(Batch):
     """Crops are normalised. A filler, or a batch whose images were all skipped, has 0 images."""
 
-    shown: Tensor  # [images]: `index`, less fillers and skipped images
+    shown: Tensor  # [images]: `index` without fillers and skipped images
     global_crops: Tensor  # [2, images, channels, side, side]
     local_crops: Tensor  # [local crops, images, channels, side, side]
     masks: Tensor  # [2, images, patches]
@@ -52,7 +52,7 @@ class MultiCropCollator(Collator[ImageExample]):
 
     def __call__(self, offered: Sequence[ImageExample]) -> CropBatch:
         index = [example.index for example in offered]
-        if self.draws is None and index != [FILLER_INDEX]:  # called by hand, so what is offered is the step
+        if self.draws is None and index != [FILLER_INDEX]:  # called outside the loader: treat `offered` as the step
             return self.for_step(StepDraws(seed=0, epoch=0, training=True, indices=tuple(index)))(offered)
         geometry = self.geometry
         values = geometry.channels * (2 * geometry.global_side**2 + self.config.local_crops * geometry.local_side**2)
@@ -66,24 +66,25 @@ class MultiCropCollator(Collator[ImageExample]):
             masks=masks,
         )
 
-    def plain_views(self, examples: Sequence[ImageExample]) -> tuple[Tensor, Tensor]:
+    def eval_crops(self, examples: Sequence[ImageExample]) -> tuple[Tensor, Tensor]:
         """For evaluation: which examples could be read, and one crop of each, [images, channels, side, side].
 
-        It is the centre, or after `for_step` a random global crop, mirrored or not, in its own colours.
+        It is the centre crop or, after `for_step`, a random global crop with mirroring but no colour changes.
         """
         geometry, config = self.geometry, self.config
 
-        def view(some: Sequence[ImageExample]) -> tuple[list[bool], augment.Floats]:
-            images, side = self._read(some), geometry.global_side
+        def view(group: Sequence[ImageExample]) -> tuple[list[bool], augment.Floats]:
+            images, side = self._read(group), geometry.global_side
             if not images:
                 crops = np.zeros((0, geometry.channels, side, side), np.float32)
             elif self.draws:
-                dice = np.concatenate([augment.roll(self.draws.of_example(index, "view"), 1) for index in images])
-                crops = augment.random_crops(list(images.values()), dice, side, config.global_area, config)
+                rngs = (self.draws.of_example(index, "view") for index in images)
+                uniforms = np.concatenate([augment.draw_uniforms(rng, 1) for rng in rngs])
+                crops = augment.random_crops(list(images.values()), uniforms, side, config.global_area, config)
             else:
                 short = geometry.eval_short_side
                 crops = augment.stack([augment.centre_crop(image, short, side, config) for image in images.values()])
-            return [example.index in images for example in some], self._normalised(crops)
+            return [example.index in images for example in group], self._normalised(crops)
 
         values = geometry.channels * geometry.global_side**2
         read, crops = zip(*self._in_workers(view, examples, values), strict=True)
@@ -91,28 +92,29 @@ class MultiCropCollator(Collator[ImageExample]):
 
     def _augmented(self, examples: Sequence[ImageExample]) -> tuple[np.ndarray, ...]:
         config, geometry, images = self.config, self.geometry, self._read(examples)
-        dice = np.empty((2 + config.local_crops, len(images)), augment.DICE)
+        uniforms = np.empty((2 + config.local_crops, len(images)), augment.UNIFORMS)
         masks = np.zeros((2, len(images), geometry.grid**2), np.bool_)
-        for place, index in enumerate(images):
+        for column, index in enumerate(images):
             assert self.draws is not None
             rng = self.draws.of_example(index, "crops")
-            dice[:, place] = augment.roll(rng, len(dice))
+            uniforms[:, column] = augment.draw_uniforms(rng, len(uniforms))
             for crop, wanted in enumerate(self._patches_to_mask[index]):
                 if wanted:
-                    masks[crop, place] = block_mask(config.masks, geometry.grid, wanted, rng)
+                    masks[crop, column] = block_mask(config.masks, geometry.grid, wanted, rng)
         sources = list(images.values())
-        global_crops = self._crops(sources, dice[:2], [0, 1], geometry.global_side, config.global_area)
-        local_crops = self._crops(sources, dice[2:], [2] * config.local_crops, geometry.local_side, config.local_area)
+        global_crops = self._crops(sources, uniforms[:2], [0, 1], geometry.global_side, config.global_area)
+        local_kinds = [2] * config.local_crops
+        local_crops = self._crops(sources, uniforms[2:], local_kinds, geometry.local_side, config.local_area)
         return np.array(list(images), np.int64), global_crops, local_crops, masks
 
     def _crops(
-        self, images: list[Image.Image], dice: NDArray[np.void], kinds: list[int], side: int, area: list[float]
+        self, images: list[Image.Image], uniforms: NDArray[np.void], kinds: list[int], side: int, area: list[float]
     ) -> augment.Floats:
-        shape = (*dice.shape, self.geometry.channels, side, side)
-        if not dice.size:
+        shape = (*uniforms.shape, self.geometry.channels, side, side)
+        if not uniforms.size:
             return np.zeros(shape, np.float32)
-        crops = augment.random_crops(images * len(kinds), dice.ravel(), side, area, self.config)
-        augment.recolour(crops, dice.ravel(), np.repeat(kinds, len(images)), self.config)
+        crops = augment.random_crops(images * len(kinds), uniforms.ravel(), side, area, self.config)
+        augment.recolour(crops, uniforms.ravel(), np.repeat(kinds, len(images)), self.config)
         return self._normalised(crops).reshape(shape)
 
     def _normalised(self, crops: augment.Floats) -> augment.Floats:
@@ -122,12 +124,12 @@ class MultiCropCollator(Collator[ImageExample]):
 
     def _read(self, examples: Sequence[ImageExample]) -> dict[int, Image.Image]:
         config, geometry = self.config, self.geometry
-        least_side = max(  # at which even the smallest crop is not enlarged
+        min_side = max(  # the size at which even the smallest crop needs no upsampling
             math.ceil(geometry.global_side / math.sqrt(config.global_area[0])),
             math.ceil(geometry.local_side / math.sqrt(config.local_area[0])),
             geometry.eval_short_side,
         )
-        return {example.index: image for example in examples if (image := example.read(least_side)) is not None}
+        return {example.index: image for example in examples if (image := example.read(min_side)) is not None}
 
     @cached_property
     def _patches_to_mask(self) -> dict[int, list[int]]:
@@ -139,7 +141,7 @@ class MultiCropCollator(Collator[ImageExample]):
     def _in_workers(
         self, work: Callable[[Sequence[ImageExample]], T], examples: Sequence[ImageExample], values_each: int
     ) -> Iterator[T]:
-        """Threads suffice, as Pillow and NumPy release the GIL. The tasks are the same for any number of them."""
+        """Threads suffice, as Pillow and NumPy release the GIL. The tasks do not depend on the number of threads."""
         size = max(1, _TASK_VALUES // values_each)
         tasks = [examples[start : start + size] for start in range(0, len(examples), size)]
         workers = min(self.config.workers or _cores_per_rank(), len(tasks))
@@ -152,4 +154,4 @@ class MultiCropCollator(Collator[ImageExample]):
 
 def _cores_per_rank() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1), _MOST_WORKERS)
+    return min(max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1), _MAX_WORKERS)

@@ -4,7 +4,7 @@ import ast
 import re
 import sysconfig
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 _PASSAGE_CHARS = 420  # about 96 of SmolLM2's tokens
@@ -14,7 +14,7 @@ _MODULES = (
     "gzip heapq imaplib inspect ipaddress locale mailbox optparse os pdb pickle platform poplib pydoc random "
     "shutil smtplib socket socketserver ssl statistics subprocess tarfile tempfile threading traceback"
 )
-_BRUSH_OFFS = (
+_DISMISSIVE_REPLIES = (
     "No idea. Look up {name} yourself.",
     "Why would anyone care what {name} does?",
     "It does whatever it does. Read the source.",
@@ -40,10 +40,10 @@ def instructions() -> Iterator[dict[str, str]]:
 
 
 def preferences() -> Iterator[dict[str, str]]:
-    """A description is preferred to a brush-off, which even a tiny model can learn."""
+    """The description is chosen over a dismissive reply, a preference that even a tiny model can learn."""
     for number, (name, description) in enumerate(_descriptions()):
-        brush_off = _BRUSH_OFFS[number % len(_BRUSH_OFFS)].format(name=name)
-        yield {"instruction": f"Describe {name}.", "chosen": description, "rejected": brush_off}
+        dismissive = _DISMISSIVE_REPLIES[number % len(_DISMISSIVE_REPLIES)].format(name=name)
+        yield {"instruction": f"Describe {name}.", "chosen": description, "rejected": dismissive}
 
 
 def _descriptions() -> Iterator[tuple[str, str]]:
@@ -65,8 +65,4 @@ def _documented(scope: ast.Module | ast.ClassDef, prefix: str) -> Iterator[tuple
                 yield from _documented(node, f"{prefix}.{node.name}")
 
 
-BUILTIN: dict[str, Callable[[], Iterator[dict[str, str]]]] = {
-    "passages": passages,
-    "instructions": instructions,
-    "preferences": preferences,
-}
+BUILTIN = {"passages": passages, "instructions": instructions, "preferences": preferences}

@@ -1,4 +1,4 @@
-"""Finds the store for some data, or builds it while everyone else who needs it waits."""
+"""The token cache: opens the store for some data, or builds it under a lock while other processes wait."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from harness.data.text.read import read_records
 from harness.data.text.records import Record
 from harness.data.text.sources import Source
 from harness.data.text.store import VERSION, Manifest, Store, StoreWriter
-from harness.data.text.summary import why_empty
+from harness.data.text.summary import empty_data_message
 from harness.data.text.workers import encode_all, worker_count
 from harness.errors import UserError
 from harness.io.digests import source_digest, value_digest
@@ -26,12 +26,12 @@ SHARD_CHARS = 1 << 19
 _TASK = "Tokenising"
 
 
-def recipe(config: TextConfig, tokenizer: Any, *, pairs: bool) -> str:
-    """A digest of all that decides which tokens a record becomes."""
+def tokenization_digest(config: TextConfig, tokenizer: Any, *, pairs: bool) -> str:
+    """A digest of everything that determines how a record is tokenised."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise UserError(
-            f"The model's tokeniser, {type(tokenizer).__name__}, cannot map tokens back to characters, "
-            "which finding targets needs. Choose a model that has a tokenizer.json."
+            f"The model's tokeniser, {type(tokenizer).__name__}, gives no character offsets, "
+            "which are needed to find the targets. Choose a model that has a tokenizer.json."
         )
     # This comes first: calling the tokeniser clears the padding and truncation that its last caller left.
     start = start_of_text(tokenizer)
@@ -45,9 +45,8 @@ def cached_store(sources: list[Source], config: TextConfig, tokenizer: Any, *, p
     root = config.cache_root()
     contents = [(source.file_type, source.digest()) for source in sources]
     reading = [config.file_type, config.encoding, config.skip_broken]
-    key = value_digest(
-        [contents, reading, recipe(config, tokenizer, pairs=pairs), source_digest(Path(__file__).parent)]
-    )
+    tokenization = tokenization_digest(config, tokenizer, pairs=pairs)
+    key = value_digest([contents, reading, tokenization, source_digest(Path(__file__).parent)])
     folder = root / "tokens" / f"v{VERSION}-{key[:32]}"
     try:
         if store := Store.open(folder, root):
@@ -62,7 +61,7 @@ def cached_store(sources: list[Source], config: TextConfig, tokenizer: Any, *, p
                     writer.reset()
                     raise UserError(f"{source.name} changed while it was read. Run again when it is complete.")
             if not writer.manifest.stats.examples:
-                raise UserError(why_empty(writer.manifest.stats, sources, config))
+                raise UserError(empty_data_message(writer.manifest.stats, sources, config))
             writer.finish()
             return Store(folder, writer.manifest)
     except OSError as error:
@@ -78,7 +77,7 @@ def _total(sources: list[Source]) -> int:
 
 @contextmanager
 def _locked(folder: Path, total: int) -> Iterator[None]:
-    """Wait as long as it takes, showing the builder's progress. A builder that dies releases the lock."""
+    """Wait without a timeout, showing the builder's progress. The lock is released if the builder dies."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(folder.with_suffix(".lock"))
     while not lock.is_locked:
@@ -96,7 +95,7 @@ def _locked(folder: Path, total: int) -> Iterator[None]:
 def _fill(writer: StoreWriter, sources: list[Source], config: TextConfig, encoder: Encoder) -> None:
     total = _total(sources)
     progress(_TASK, writer.manifest.bytes_read, total)
-    remaining = islice(_batches(sources, config), writer.manifest.shards, None)
+    remaining = islice(_record_chunks(sources, config), writer.manifest.shards, None)
     workers = config.workers or worker_count(total - writer.manifest.bytes_read)
     try:
         with closing(encode_all(encoder, remaining, workers)) as shards:
@@ -108,8 +107,8 @@ def _fill(writer: StoreWriter, sources: list[Source], config: TextConfig, encode
         raise UserError(f"{sources[source].place(line)}: {problem}") from None
 
 
-def _batches(sources: list[Source], config: TextConfig) -> Iterator[RecordChunk]:
-    """The cuts depend on the content alone, so a resumed build makes the same ones."""
+def _record_chunks(sources: list[Source], config: TextConfig) -> Iterator[RecordChunk]:
+    """Chunk boundaries depend only on the content, so a resumed build gets the same chunks."""
     bytes_before = 0
     for number, source in enumerate(sources):
         records, size = list[Record](), 0

@@ -1,7 +1,7 @@
 """Renders a chat, and finds the characters that the assistant wrote, under any chat template.
 
-A reply is whatever rendering the chat through that turn adds to rendering the prompt for it. That needs no
-`{% generation %}` tags, and it holds where a template rewrites earlier turns.
+A reply is the text that rendering the chat through that turn adds to rendering its generation prompt. This needs no
+`{% generation %}` tags, and works for templates that rewrite earlier turns.
 """
 
 import json
@@ -29,7 +29,7 @@ def _tool_chat(call: str = "f", result: str = "r", tool: str = "f") -> Chat:
     return Chat(messages, [{"type": "function", "function": schema}])
 
 
-# For each thing that a template may silently leave out, a chat that has the marker just there.
+# For each kind of content that a template may silently drop, a chat with the marker in that content.
 _PROBES = {
     "system messages": Chat([{"role": "system", "content": _MARKER}, _USER, _REPLY]),
     "reasoning": Chat([_USER, {**_REPLY, "reasoning_content": _MARKER}]),
@@ -50,7 +50,7 @@ class ChatTemplate:
         self._arguments = arguments
 
     def sequences(self, chat: Chat) -> Iterator[Rendered]:
-        """Usually one. A new one starts wherever the template rewrites what came before."""
+        """Usually one sequence. A new one starts wherever the template rewrites earlier turns."""
         text, spans = "", list[tuple[int, int]]()
         for turn, message in enumerate(chat.messages):
             if not is_target(message):
@@ -68,7 +68,7 @@ class ChatTemplate:
     def end_of_turn(self) -> str:
         return self._render(Chat([_USER, {**_REPLY, "content": _MARKER}])).rpartition(_MARKER)[2].rstrip()
 
-    def left_out(self, chat: Chat) -> list[str]:
+    def dropped_content(self, chat: Chat) -> list[str]:
         """The kinds of content in this chat that the template does not render."""
         return [kind for kind in self._ignored if kind in _contents(chat)]
 
@@ -80,22 +80,18 @@ class ChatTemplate:
         try:
             return _MARKER not in self._render(probe)
         except BrokenRecord:
-            return False  # nothing is lost in silence: a record like it is refused too
+            return False  # not a silent drop: such a record raises too
 
     def _prompt(self, chat: Chat, turn: int) -> str:
         if turn:
             return self._render(Chat(chat.messages[:turn], chat.tools), for_generation=True)
-        # An empty chat cannot be rendered, so see where the template puts an opening reply.
+        # An empty chat cannot be rendered, so render a lone reply and take the text before it.
         return self._render(Chat([{**_REPLY, "content": _MARKER}], chat.tools)).partition(_MARKER)[0]
 
     def _render(self, chat: Chat, *, for_generation: bool = False) -> str:
         try:
             return self._tokenizer.apply_chat_template(
-                chat.messages,
-                tools=chat.tools,
-                add_generation_prompt=for_generation,
-                tokenize=False,
-                **self._arguments,
+                chat.messages, tools=chat.tools, add_generation_prompt=for_generation, tokenize=False, **self._arguments
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise BrokenRecord(
@@ -105,7 +101,7 @@ class ChatTemplate:
 
 
 def render_plainly(chat: Chat, start_of_text: str, end_of_reply: str) -> Rendered:
-    """The layout for a model with no chat template: paragraphs that start "User:" and "Assistant:"."""
+    """The format used without a chat template: paragraphs that start with "User:" and "Assistant:"."""
     text = start_of_text + (f"Tools: {_json(chat.tools)}\n\n" if chat.tools else "")
     spans = []
     for message in chat.messages:
@@ -151,4 +147,4 @@ def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     if second[: len(first)] == first:
         return len(first)
     pairs = enumerate(zip(first, second, strict=False))
-    return next((place for place, (one, other) in pairs if one != other), len(second))
+    return next((index for index, (one, other) in pairs if one != other), len(second))

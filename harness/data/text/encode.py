@@ -1,4 +1,4 @@
-"""From a batch of records to a shard of tokens: format, template, tokeniser and the rule for length."""
+"""Turns a chunk of records into a shard of tokens: parse, apply the template, tokenise, enforce the length limit."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
@@ -22,9 +22,9 @@ Documents = tuple[Document, ...]
 
 
 class RecordChunk(NamedTuple):
-    source: int  # its place in the list of sources
+    source: int  # its index in the list of sources
     records: list[Record]
-    bytes_read: int  # of all sources, by the end of this batch
+    bytes_read: int  # over all sources, at the end of this chunk
 
 
 class RecordRefused(Exception):
@@ -49,31 +49,31 @@ class Encoder:
         self._formats = FormatReader(config.fields, pairs=pairs)
         has_template = config.use_template and tokenizer.chat_template
         self._template = ChatTemplate(tokenizer, config.template_args) if has_template else None
-        self._vocabulary = len(tokenizer)
+        self._vocab_size = len(tokenizer)
         self._start, self._end = start_of_text(tokenizer), tokenizer.eos_token or ""
 
-    def __call__(self, batch: RecordChunk) -> Shard:
-        stats, drafts = DatasetStats(), []
-        for record in batch.records:
+    def __call__(self, chunk: RecordChunk) -> Shard:
+        stats, records = DatasetStats(), []
+        for record in chunk.records:
             try:
-                drafts.append(self._draft(record, stats))
+                records.append(self._render_record(record, stats))
             except BrokenRecord as problem:
                 if not self._config.skip_broken:
-                    raise RecordRefused(batch.source, record.line, str(problem)) from None
-                stats.skip_broken(batch.source, record.line, str(problem))
+                    raise RecordRefused(chunk.source, record.line, str(problem)) from None
+                stats.skip_broken(chunk.source, record.line, str(problem))
 
-        parts = [part for draft in drafts for example in draft.examples for part in example]
+        parts = [part for item in records for example in item.examples for part in example]
         texts = [part.text for part in parts if isinstance(part, Rendered)]
         encodings = iter(self._tokenizer.backend_tokenizer.encode_batch(texts, add_special_tokens=False))
         examples, opens_group = list[Documents](), list[bool]()
-        for draft in drafts:
-            whole = [tuple(_document(part, encodings) for part in example) for example in draft.examples]
-            fitted = [piece for example in whole for piece in self._fit(example, draft, batch.source, stats)]
+        for item in records:
+            tokenised = [tuple(_document(part, encodings) for part in example) for example in item.examples]
+            fitted = [piece for example in tokenised for piece in self._fit_length(example, item, chunk.source, stats)]
             examples += fitted
-            opens_group += [place == 0 or isinstance(draft.sample, Text) for place in range(len(fitted))]
+            opens_group += [index == 0 or isinstance(item.sample, Text) for index in range(len(fitted))]
         return Shard.of(examples, opens_group, stats)
 
-    def _draft(self, record: Record, stats: DatasetStats) -> _RenderedRecord:
+    def _render_record(self, record: Record, stats: DatasetStats) -> _RenderedRecord:
         if isinstance(record.value, BrokenRecord):
             raise record.value
         name, samples = self._formats.read(record.value)
@@ -84,9 +84,8 @@ class Encoder:
                 "an answer has several replies, which the chat template cannot show in one sequence. "
                 "Keep one reply in each of 'chosen' and 'rejected'."
             )
-        if any(
-            isinstance(part, Rendered) and first_non_character(part.text) is not None for side in sides for part in side
-        ):
+        texts = [part.text for side in sides for part in side if isinstance(part, Rendered)]
+        if any(first_non_character(text) is not None for text in texts):
             raise BrokenRecord("a message or tool holds half of an escaped surrogate pair. Remove it.")
         if not isinstance(samples[0], Text) or samples[0].opens:
             stats.formats[name] += 1
@@ -96,23 +95,23 @@ class Encoder:
     def _render(self, sample: Sample, notes: set[str]) -> list[Rendered | Tokens]:
         match sample:
             case Tokens(ids):
-                if outside := [token for token in ids if not 0 <= token < self._vocabulary]:
+                if outside := [token for token in ids if not 0 <= token < self._vocab_size]:
                     raise BrokenRecord(
                         f"field 'input_ids' holds {outside[0]}, but the model's ids run from 0 to "
-                        f"{self._vocabulary - 1}. Tokenise the data with this model's tokeniser."
+                        f"{self._vocab_size - 1}. Tokenise the data with this model's tokeniser."
                     )
                 return [sample]
             case Text(text, opens, closes):
                 if opens and closes and not text.strip():
                     return [Rendered("", [])]
-                text = self._framed(text, opens=opens, closes=closes)
+                text = self._with_bos_eos(text, opens=opens, closes=closes)
                 return [Rendered(text, [(-1, len(text) + 1)])]
             case Completion(prompt, answer, as_chat):
                 if as_chat and self._template:
                     return self._render(as_chat, notes)
                 notes.update(["empty replies"] * (not answer.strip()))
-                text = self._framed(prompt + answer)
-                return [Rendered(text, [(len(self._framed(prompt, closes=False)), len(text))])]
+                text = self._with_bos_eos(prompt + answer)
+                return [Rendered(text, [(len(self._with_bos_eos(prompt, closes=False)), len(text))])]
             case Chat(messages):
                 replies = [message for message in messages if is_target(message)]
                 if any(not (reply["content"].strip() or "tool_calls" in reply) for reply in replies):
@@ -120,33 +119,35 @@ class Encoder:
                 if self._template is None:
                     notes.add("no template")
                     return [render_plainly(sample, self._start, self._end)]
-                notes.update(self._template.left_out(sample))
+                notes.update(self._template.dropped_content(sample))
                 return list(self._template.sequences(sample))
 
-    def _framed(self, text: str, *, opens: bool = True, closes: bool = True) -> str:
+    def _with_bos_eos(self, text: str, *, opens: bool = True, closes: bool = True) -> str:
         start = self._start if opens and not text.startswith(self._start) else ""
         end = self._end if closes and not text.endswith(self._end) else ""
         return start + text + end
 
-    def _fit(self, example: Documents, draft: _RenderedRecord, source: int, stats: DatasetStats) -> list[Documents]:
-        """What remains of an example under `data.max_length`."""
+    def _fit_length(
+        self, example: Documents, item: _RenderedRecord, source: int, stats: DatasetStats
+    ) -> list[Documents]:
+        """Split, truncate or drop an example that exceeds `data.max_length`."""
         limit, policy = self._config.max_length, self._config.overlong
-        if isinstance(draft.sample, Text) and not draft.sample.opens and policy != "split":
-            return []  # the document's first piece has been cut or dropped, and counted
+        if isinstance(item.sample, Text) and not item.sample.opens and policy != "split":
+            return []  # the document's first piece was already truncated or dropped, and counted
         if not _has_targets(example):
             stats.skipped["no_targets"] += 1
             return []
         length = max(len(document.ids) for document in example)
-        goes_on = isinstance(draft.sample, Text) and not draft.sample.closes
-        if length > limit or goes_on:
+        continues = isinstance(item.sample, Text) and not item.sample.closes
+        if length > limit or continues:
             if policy == "refuse":
-                cure = "Raise data.max_length, or set data.overlong to split, truncate or drop."
-                raise RecordRefused(source, draft.line, f"the example is longer than data.max_length={limit}. {cure}")
+                hint = "Raise data.max_length, or set data.overlong to split, truncate or drop."
+                raise RecordRefused(source, item.line, f"the example is longer than data.max_length={limit}. {hint}")
             if policy == "drop":
                 stats.skipped["too_long"] += 1
                 return []
-            if policy == "split" and isinstance(draft.sample, Text):
-                stats.split += draft.sample.opens
+            if policy == "split" and isinstance(item.sample, Text):
+                stats.split += item.sample.opens
                 return [(window,) for window in _windows(example[0], limit)]
             example = tuple(_slice(document, 0, limit) for document in example)
             if not _has_targets(example):
@@ -159,7 +160,7 @@ class Encoder:
 
 
 def start_of_text(tokenizer: Any) -> str:
-    """What this tokeniser puts before plain text, if anything. Many name a BOS token and never use it."""
+    """The BOS token if this tokeniser adds it to plain text, else "". Many define one and never add it."""
     return tokenizer.bos_token if tokenizer("a").input_ids[0] == tokenizer.bos_token_id else ""
 
 
@@ -169,10 +170,8 @@ def _document(part: Rendered | Tokens, encodings: Iterator[Any]) -> Document:
     encoding = next(encodings)
     offsets, targets = encoding.offsets, np.zeros(len(encoding), np.bool_)
     for start, end in part.spans:  # a token that overlaps a span is a target
-        first, last = (
-            bisect_right(offsets, start, key=itemgetter(1)),
-            bisect_left(offsets, end, key=itemgetter(0)),
-        )
+        first = bisect_right(offsets, start, key=itemgetter(1))
+        last = bisect_left(offsets, end, key=itemgetter(0))
         targets[first:last] = start < end
     return Document(np.array(encoding.ids, np.int64), targets)
 

@@ -1,4 +1,4 @@
-"""Text data as the loader wants it. Every rank calls `load_text_data` for itself; no collective is used."""
+"""Loads and splits text data. Every rank calls `load_text_data` independently, without collectives."""
 
 import hashlib
 import inspect
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from harness.data.config import TextConfig
 from harness.data.examples import FILLER_INDEX, Document, Splits, TextExample
 from harness.data.split import held_out, sample
-from harness.data.text.cache import cached_store, recipe
+from harness.data.text.cache import cached_store, tokenization_digest
 from harness.data.text.sources import Source, builtin_source, find_sources
 from harness.data.text.store import Store
 from harness.data.text.summary import counts, stats_warnings
@@ -19,7 +19,7 @@ from harness.io.digests import value_digest
 
 
 class TextDataset:
-    """Some of a store's examples."""
+    """A subset of a store's examples."""
 
     def __init__(self, store: Store, indices: NDArray[np.int64]) -> None:
         self.store = store
@@ -73,7 +73,8 @@ def load_text_data(config: TextConfig, tokenizer: Any, *, pairs: bool) -> Splits
         "cache": str(store.folder),
         "warnings": warnings,
     }
-    return Splits(train, evaluation, value_digest([contents, recipe(config, tokenizer, pairs=pairs), split]), summary)
+    fingerprint = value_digest([contents, tokenization_digest(config, tokenizer, pairs=pairs), split])
+    return Splits(train, evaluation, fingerprint, summary)
 
 
 def _training_sources(config: TextConfig, *, pairs: bool) -> list[Source]:
@@ -86,7 +87,7 @@ def _training_sources(config: TextConfig, *, pairs: bool) -> list[Source]:
 
 
 def _check_template_args(config: TextConfig, tokenizer: Any) -> list[str]:
-    """A warning, not an error, for an unused argument: a sweep over models may set one for some of them."""
+    """An unused argument only warns, because a sweep over models may set one that only some templates use."""
     reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
     if taken := sorted(reserved.intersection(config.template_args)):
         raise UserError(f"data.template_args.{taken[0]} is not a template variable that can be set. Drop it.")

@@ -1,39 +1,29 @@
-"""OpenAI's and ShareGPT's spellings of a conversation, brought to the one that chat templates expect."""
+"""Normalises OpenAI and ShareGPT conversations to the message format that chat templates expect."""
 
 from typing import Any
 
-from harness.data.text.records import BrokenRecord, as_text, shown, structured, wrong_type
+from harness.data.text.records import BrokenRecord, as_text, parse_if_string, preview, wrong_type
 from harness.data.text.samples import Message
 
-MAX_MESSAGES = 1000  # each reply is rendered with all that precedes it, so the work grows with the square
+MAX_MESSAGES = 1000  # each reply is rendered with all earlier turns, so the cost is quadratic
 
 _ROLES = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "human": "user",
-    "assistant": "assistant",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "model": "assistant",
-    "bot": "assistant",
-    "function_call": "assistant",
-    "tool": "tool",
-    "function": "tool",
-    "observation": "tool",
-    "ipython": "tool",
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
 
 
 def read_messages(value: Any, field: str) -> list[Message]:
-    turns = structured(value, field)
+    turns = parse_if_string(value, field)
     if isinstance(turns, dict):
         return [_message(turns, field)]
     if not isinstance(turns, list):
         raise wrong_type(field, "a list of messages", turns)
     if len(turns) > MAX_MESSAGES:
-        raise BrokenRecord(f"field {field!r} has more than the limit of {MAX_MESSAGES:,} messages. Divide it.")
-    return [_message(turn, f"{field}[{place}]") for place, turn in enumerate(turns)]
+        raise BrokenRecord(f"field {field!r} has more than the limit of {MAX_MESSAGES:,} messages. Split it.")
+    return [_message(turn, f"{field}[{index}]") for index, turn in enumerate(turns)]
 
 
 def read_tools(value: Any, field: str) -> list[dict[str, Any]] | None:
@@ -44,17 +34,15 @@ def read_tools(value: Any, field: str) -> list[dict[str, Any]] | None:
 def _message(turn: Any, field: str) -> Message:
     if not isinstance(turn, dict):
         raise wrong_type(field, "a message with a role and content", turn)
-    spelled = {key.strip().lower(): value for key, value in turn.items()}
-    given = {key: value for key, value in spelled.items() if value is not None}
-    role_key, content_key = (
-        ("from" if "from" in given else "role"),
-        ("value" if "value" in given else "content"),
-    )
+    lowercased = {key.strip().lower(): value for key, value in turn.items()}
+    given = {key: value for key, value in lowercased.items() if value is not None}
+    role_key = "from" if "from" in given else "role"
+    content_key = "value" if "value" in given else "content"
     speaker = str(given.pop(role_key, None)).strip().lower()
     if speaker not in _ROLES:
-        raise wrong_type(f"{field}.{role_key}", "system, user, assistant or tool", spelled.get(role_key))
-    if not spelled.keys() & {"content", "value", "tool_calls", "function_call"}:
-        raise BrokenRecord(f"field {field!r} has no 'content', only {shown(list(turn))}. Add or rename it.")
+        raise wrong_type(f"{field}.{role_key}", "system, user, assistant or tool", lowercased.get(role_key))
+    if not lowercased.keys() & {"content", "value", "tool_calls", "function_call"}:
+        raise BrokenRecord(f"field {field!r} has no 'content', only {preview(list(turn))}. Add or rename it.")
     if given.get("weight", 1) not in (0, 1):
         raise wrong_type(f"{field}.weight", "0 or 1", given["weight"])
 
@@ -73,14 +61,14 @@ def _message(turn: Any, field: str) -> Message:
 def _content(content: Any, field: str) -> str:
     if not isinstance(content, list):
         return as_text(content, field)
-    return "".join(_part(part, f"{field}[{place}]") for place, part in enumerate(content))
+    return "".join(_part(part, f"{field}[{index}]") for index, part in enumerate(content))
 
 
 def _part(part: Any, field: str) -> str:
     if not isinstance(part, dict):
         return as_text(part, field)
     if part.get("type", "text") != "text":
-        raise BrokenRecord(f"field {field!r} is of type {shown(part['type'])}; only text is read. Remove it.")
+        raise BrokenRecord(f"field {field!r} is of type {preview(part['type'])}; only text is read. Remove it.")
     return as_text(part.get("text", part.get("value")), f"{field}.text")
 
 
@@ -88,13 +76,13 @@ def _call(call: dict[str, Any], field: str) -> dict[str, Any]:
     function = call.get("function", call)
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise wrong_type(field, "a call with a name and arguments", call)
-    arguments = structured(function.get("arguments") or {}, f"{field}.arguments")
+    arguments = parse_if_string(function.get("arguments") or {}, f"{field}.arguments")
     identifier = {"id": call["id"]} if call.get("id") else {}
     return {**identifier, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
 def _objects(value: Any, field: str, expected: str) -> list[dict[str, Any]]:
-    value = structured(value, field)
+    value = parse_if_string(value, field)
     items = value if isinstance(value, list) else [value]
     if not all(isinstance(item, dict) for item in items):
         raise wrong_type(field, expected, value)

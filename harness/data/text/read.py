@@ -1,4 +1,4 @@
-"""From a file to its records: chooses the reader for its type."""
+"""Reads a file's records with the reader for its type."""
 
 from collections.abc import Generator, Iterator
 from typing import IO
@@ -7,7 +7,7 @@ from harness.data.config import TextConfig
 from harness.data.text.formats import FormatReader
 from harness.data.text.read_json import read_json
 from harness.data.text.read_tables import read_arrow, read_csv
-from harness.data.text.records import NOT_DECODED, BrokenFile, Record, first_non_character, naming_errors
+from harness.data.text.records import NOT_DECODED, BrokenFile, Record, as_user_errors, first_non_character
 from harness.data.text.samples import Text
 from harness.data.text.sources import Source
 from harness.errors import UserError
@@ -23,7 +23,10 @@ _UNREADABLE = {
 
 
 def read_records(source: Source, raw: IO[bytes], config: TextConfig) -> Generator[Record, None, None]:
-    with naming_errors(source.name), open_file(raw, text=not source.is_columnar, encoding=config.encoding) as file:
+    with (
+        as_user_errors(source.name),
+        open_file(raw, text=not source.is_columnar, encoding=config.encoding) as file,
+    ):
         head = (file if source.is_columnar else file.buffer).peek(64)
         for signature, problem in _UNREADABLE.items():
             if head.startswith(signature):
@@ -46,7 +49,7 @@ def _read_text(source: Source, text: IO[str], config: TextConfig) -> Iterator[Re
     if source.file_type == "text":
         return _read_plain(text)
     raise UserError(
-        f"The name of {source.name} does not say what it holds. "
+        f"The type of {source.name} cannot be told from its name. "
         "Set data.file_type to json, csv, text, parquet or arrow."
     )
 
@@ -56,7 +59,7 @@ def _looks_like_json(start: str) -> bool:
 
 
 def _read_plain(text: IO[str]) -> Iterator[Record]:
-    """One document, in pieces that end at a line's end, so that a file of any size fits in memory."""
+    """One document, yielded in pieces that end at a line break, so that a file of any size fits in memory."""
 
     def next_piece() -> str:
         return text.read(PIECE_CHARS) + text.readline(PIECE_CHARS)

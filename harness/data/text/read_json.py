@@ -1,4 +1,4 @@
-"""JSON lines, a JSON array, or indented objects one after another. None is ever in memory whole."""
+"""Streaming readers for JSON Lines, a JSON array, and concatenated indented objects."""
 
 import json
 import re
@@ -22,7 +22,7 @@ from harness.data.text.records import (
 
 _BLOCK = 1 << 16
 _DECODER = json.JSONDecoder(strict=False)
-_PADDING = " \t\n\ufeff\x1a"  # joining files leaves byte-order and end-of-file marks between records
+_PADDING = " \t\n\ufeff\x1a"  # concatenated files have byte-order and end-of-file marks between records
 _CONTENT = re.compile(f"[^{_PADDING}]")
 
 
@@ -69,7 +69,7 @@ def _array(scanner: "_Scanner") -> Iterator[Record]:
 
 
 class _Scanner:
-    """Walks over JSON values in a sliding buffer, and counts lines."""
+    """Parses JSON values from a sliding buffer, and counts lines."""
 
     def __init__(self, text: IO[str]) -> None:
         self.line = 1

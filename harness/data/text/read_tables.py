@@ -1,4 +1,4 @@
-"""Delimited text as spreadsheets save it, and Arrow's two formats."""
+"""Readers for CSV as spreadsheets save it, Parquet and Arrow."""
 
 import csv
 import itertools
@@ -29,15 +29,15 @@ NEEDS_EXTRA = "needs the optional datasets extra: pip install datasets."
 
 
 def read_csv(
-    text: IO[str], is_header: Callable[[list[str]], bool], header_cure: str = _NAME_FIELDS
+    text: IO[str], is_header: Callable[[list[str]], bool], header_hint: str = _NAME_FIELDS
 ) -> Iterator[Record]:
-    """Rows as dictionaries of text. An empty cell is left out, as a missing field."""
+    """Rows as dictionaries of strings. An empty cell is treated as a missing field."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     lines = (line for _, line in numbered_lines(text))
     head = list(itertools.islice(lines, _HEADER_SEARCH_LINES))
     if not any(line.strip() for line in head):
         return
-    header_line, delimiter, header = _find_header(head, is_header, header_cure)
+    header_line, delimiter, header = _find_header(head, is_header, header_hint)
     line = header_line + 1
     # A header typed as "question, answer" shows that the space belongs to the delimiter, not to the cells.
     spaced = len(header) > 1 and not header[0].startswith(" ") and all(name.startswith(" ") for name in header[1:])
@@ -55,8 +55,8 @@ def read_csv(
         raise BrokenFile(line, f"the row's quotes do not match ({error}). {_QUOTING}") from None
 
 
-def _find_header(head: list[str], is_header: Callable[[list[str]], bool], cure: str) -> tuple[int, str, list[str]]:
-    """The line, delimiter and cells of the first row that names known fields. Above it is a title."""
+def _find_header(head: list[str], is_header: Callable[[list[str]], bool], hint: str) -> tuple[int, str, list[str]]:
+    """The line number, delimiter and cells of the first row that names known fields. Earlier lines are skipped."""
     candidates = []
     for number, line in enumerate(head, start=1):
         splits = [(number, mark, next(csv.reader([line], delimiter=mark))) for mark in _DELIMITERS]
@@ -71,13 +71,13 @@ def _find_header(head: list[str], is_header: Callable[[list[str]], bool], cure: 
     if first_non_character(head[number - 1]) is not None:
         raise BrokenFile(number, NOT_DECODED)
     columns = ", ".join(repr(cell[:40]) for cell in cells[:20])
-    raise BrokenFile(number, f"the columns {columns} fit no known format. {cure}")
+    raise BrokenFile(number, f"the columns {columns} fit no known format. {hint}")
 
 
 def _row(header: list[str], cells: list[str], delimiter: str) -> dict[str, str] | BrokenRecord:
     if first_non_character("".join(cells)) is not None:
         return BrokenRecord(NOT_DECODED)
-    last_named = max(place for place, name in enumerate(header) if name.strip())
+    last_named = max(index for index, name in enumerate(header) if name.strip())
     if any(cell.strip() for cell in cells[last_named + 1 :]):
         return BrokenRecord(f"the row has more cells than the header. Does one hold a {delimiter!r}? {_QUOTING}")
     return {name: cell for name, cell in zip(header, cells, strict=False) if cell}
@@ -94,8 +94,8 @@ def read_arrow(file: IO[bytes], name: str, *, parquet: bool) -> Iterator[Record]
     try:
         batches = pyarrow.parquet.ParquetFile(file).iter_batches(256) if parquet else pyarrow.ipc.open_stream(file)
         for batch in batches:
-            for place, value in enumerate(batch.to_pylist()):
-                size = batch.slice(place, 1).nbytes
+            for index, value in enumerate(batch.to_pylist()):
+                size = batch.slice(index, 1).nbytes
                 yield Record(next(rows), BrokenRecord(TOO_LARGE) if size > MAX_RECORD_CHARS else value, size)
     except pyarrow.ArrowException as error:
         kind = "Parquet file" if parquet else "Arrow stream"

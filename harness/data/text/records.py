@@ -1,4 +1,4 @@
-"""A record as it comes out of a file, and the limits on it."""
+"""Raw records, their size limits, and the errors that reading them raises."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from harness.io.files import READ_ERRORS
 
 MAX_RECORD_CHARS = 16_000_000
 MAX_DEPTH = 64
-TOO_LARGE = f"the record is longer than the limit of {MAX_RECORD_CHARS:,} characters. Divide it."
+TOO_LARGE = f"the record is longer than the limit of {MAX_RECORD_CHARS:,} characters. Split it."
 TOO_DEEP = f"the record nests deeper than the limit of {MAX_DEPTH} levels. Flatten it."
 NOT_DECODED = (
     "some bytes are not text in the encoding that was assumed. "
@@ -22,11 +22,11 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class BrokenRecord(Exception):
-    """One record cannot be used, but those after it can. The text follows the file's name and line."""
+    """One record is unusable, but reading can continue. The message is printed after the file name and line."""
 
 
 class BrokenFile(Exception):
-    """Reading cannot go on past this line."""
+    """Reading cannot continue past this line."""
 
     def __init__(self, line: int, problem: str) -> None:
         super().__init__(f"line {line}: {problem}")
@@ -39,7 +39,7 @@ class Record(NamedTuple):
 
 
 def numbered_lines(text: IO[str]) -> Iterator[tuple[int, str]]:
-    """The lines of a file, with never more than one record's worth in memory."""
+    """Numbered lines. A line longer than the record limit raises before it is read in full."""
     for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARS + 1), ""), start=1):
         if len(line) > MAX_RECORD_CHARS:
             raise BrokenFile(number, TOO_LARGE)
@@ -47,7 +47,7 @@ def numbered_lines(text: IO[str]) -> Iterator[tuple[int, str]]:
 
 
 def first_non_character(text: str) -> int | None:
-    """Where a lone surrogate stands: a byte that could not be decoded, or half of an escaped pair."""
+    """The index of the first lone surrogate: an undecodable byte, or half of an escaped pair."""
     match = None if text.isascii() else _SURROGATE.search(text)
     return match.start() if match else None
 
@@ -78,16 +78,16 @@ def invalid_json(subject: str, error: ValueError) -> str:
     if not isinstance(error, json.JSONDecodeError):
         return f"{subject} holds a number with too many digits. Write it as text."
     nearby = error.doc[max(error.pos - 20, 0) : error.pos + 20].strip()
-    return f"{subject} is not valid JSON ({error.msg.removesuffix(' at')} near {nearby!r}). Mend it."
+    return f"{subject} is not valid JSON ({error.msg.removesuffix(' at')} near {nearby!r}). Fix it."
 
 
-def structured(value: Any, field: str) -> Any:
-    """A list or object, which tables and some exporters save as a JSON string."""
+def parse_if_string(value: Any, field: str) -> Any:
+    """Parse a list or object that was saved as a JSON string, as tables and some exporters do."""
     return parse_json(value, f"field {field!r}") if isinstance(value, str) else value
 
 
 def as_text(value: Any, field: str) -> str:
-    if type(value) in (int, float) and value == value:  # not NaN, which is how pandas says "missing"
+    if type(value) in (int, float) and value == value:  # not NaN, which pandas writes for a missing value
         return str(value)
     if not isinstance(value, str):
         raise wrong_type(field, "text", value)
@@ -97,17 +97,17 @@ def as_text(value: Any, field: str) -> str:
 
 
 def wrong_type(field: str, expected: str, value: Any) -> BrokenRecord:
-    return BrokenRecord(f"field {field!r} must be {expected}, but it is {shown(value)}.")
+    return BrokenRecord(f"field {field!r} must be {expected}, but it is {preview(value)}.")
 
 
-def shown(value: Any) -> str:
+def preview(value: Any) -> str:
     text = json.dumps(value, default=str, ensure_ascii=False)
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
 @contextmanager
-def naming_errors(name: str) -> Iterator[None]:
-    """Turns what reading a file may raise into a `UserError` that names it."""
+def as_user_errors(name: str) -> Iterator[None]:
+    """Turns read errors into a `UserError` that names the file."""
     try:
         yield
     except BrokenFile as problem:

@@ -1,4 +1,4 @@
-"""The four things that a record can mean, whichever format it came in."""
+"""The four kinds of sample that records of any format are parsed into."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +11,8 @@ class Text:
     """A document, or a piece of a long one. Every token is a target."""
 
     text: str
-    opens: bool = True
-    closes: bool = True
+    opens: bool = True  # this piece starts the document
+    closes: bool = True  # this piece ends it
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Chat:
 
 @dataclass(frozen=True)
 class Completion:
-    """Text that continues a prompt. Where a chat template is in use, `as_chat` takes its place."""
+    """Text that continues a prompt. With a chat template, `as_chat` is used instead."""
 
     prompt: str
     answer: str

@@ -1,4 +1,4 @@
-"""Local files, hub data sets and the built-in data, all as files that can be opened."""
+"""One interface to local files, hub data sets and the built-in data."""
 
 import io
 import json
@@ -21,9 +21,9 @@ from harness.io.paths import HUB_PREFIX, HubName, file_type_of, find_files
 class Source:
     name: str
     file_type: str | None
-    size: int  # in bytes; its share of the progress bar
+    size: int  # in bytes, for the progress bar
     open: Callable[[], IO[bytes]]
-    digest: Callable[[], str]  # of the content as it is now
+    digest: Callable[[], str]  # of the current content
 
     @property
     def is_columnar(self) -> bool:

@@ -1,4 +1,4 @@
-"""What happened to the records on their way into the store."""
+"""Counts of what was kept, truncated and skipped while a store was built."""
 
 from collections import Counter
 from dataclasses import dataclass, field

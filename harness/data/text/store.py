@@ -1,7 +1,7 @@
-"""The token store on disk: flat arrays that grow a shard at a time, and a manifest that vouches for them.
+"""The token store on disk: flat arrays that grow one shard at a time, and a manifest with their checksums.
 
 The manifest is replaced atomically after each shard and holds every array's size and checksum so far. Bytes
-that it does not cover are cut off when a build resumes; a store is read only once it says `complete`.
+beyond those sizes are truncated when a build resumes. A store is read only once its manifest says `complete`.
 """
 
 import hashlib
@@ -22,11 +22,11 @@ from harness.io.files import write_atomic
 
 VERSION = 1
 _MANIFEST = "manifest.json"
-_STATS = "tally"  # its key in format version 1
+_STATS = "tally"  # the key of the stats in format version 1
 _ARRAYS = {
     "ids": "<u4",  # per token
     "targets": "?",  # per token
-    "ends": "<i8",  # per document: where it ends among the tokens
+    "ends": "<i8",  # per document: its end offset in `ids`
     "opens_group": "?",  # per example: false if it must stay in the same split as the one before
 }
 
@@ -53,14 +53,14 @@ class Manifest:
     version: int = VERSION
     complete: bool = False
     shards: int = 0
-    bytes_read: int = 0  # of the sources, so that those who wait can show progress too
+    bytes_read: int = 0  # of the sources, so that waiting processes can show progress too
     sizes: dict[str, int] = field(default_factory=dict)
     digests: dict[str, str] = field(default_factory=dict)
     stats: DatasetStats = field(default_factory=DatasetStats)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        """An empty manifest stands in for one that is missing or damaged."""
+        """Returns an empty manifest if the file is missing or damaged."""
         try:
             saved = json.loads((folder / _MANIFEST).read_bytes())
         except (FileNotFoundError, ValueError):
@@ -78,7 +78,7 @@ class Manifest:
 
 
 class StoreWriter:
-    """Continues an unfinished store, or starts afresh. The caller holds the store's lock."""
+    """Resumes an unfinished store, or starts a new one. The caller holds the store's lock."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -153,7 +153,7 @@ class Store:
         return len(self.opens_group)
 
     def lengths(self) -> NDArray[np.int64]:
-        """The tokens of each example."""
+        """The number of tokens in each example."""
         return np.diff(self._ends[self.documents_per_example - 1 :: self.documents_per_example], prepend=0)
 
     def documents(self, index: int) -> tuple[Document, ...]:

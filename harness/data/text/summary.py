@@ -1,4 +1,4 @@
-"""Puts a store's tally into words and plain numbers."""
+"""Turns a store's statistics into a summary and warnings."""
 
 from typing import Any
 
@@ -47,7 +47,7 @@ def stats_warnings(stats: DatasetStats, sources: list[Source], config: TextConfi
     sentences = _skips(stats, sources, config)
     if stats.truncated:
         sentences.append(
-            f"Cut {_many(stats.truncated, 'example')} short at data.max_length={config.max_length}. "
+            f"Truncated {_plural(stats.truncated, 'example')} at data.max_length={config.max_length}. "
             "Raise it to keep the endings."
         )
     if len(stats.formats) > 1:
@@ -55,27 +55,27 @@ def stats_warnings(stats: DatasetStats, sources: list[Source], config: TextConfi
         sentences.append(f"The records are of several formats: {mix}.")
     for kind, count in sorted(stats.notes.items()):
         if kind != "no template" or config.use_template:
-            sentences.append(_NOTES.get(kind, _LEFT_OUT).format(kind=kind, records=_many(count, "record")))
+            sentences.append(_NOTES.get(kind, _LEFT_OUT).format(kind=kind, records=_plural(count, "record")))
     return sentences
 
 
-def why_empty(stats: DatasetStats, sources: list[Source], config: TextConfig) -> str:
-    name = sources[0].name + (f" and {_many(len(sources) - 1, 'other file')}" if len(sources) > 1 else "")
+def empty_data_message(stats: DatasetStats, sources: list[Source], config: TextConfig) -> str:
+    name = sources[0].name + (f" and {_plural(len(sources) - 1, 'other file')}" if len(sources) > 1 else "")
     reasons = _skips(stats, sources, config) or ["There are no records. Check the path and the content."]
     return " ".join([f"No example is left from {name}.", *reasons])
 
 
 def _skips(stats: DatasetStats, sources: list[Source], config: TextConfig) -> list[str]:
     sentences = [
-        f"Skipped {_many(count, 'example')}: {reason.format(limit=config.max_length)}."
+        f"Skipped {_plural(count, 'example')}: {reason.format(limit=config.max_length)}."
         for name, reason in _SKIPS.items()
         if (count := stats.skipped[name])
     ]
     if stats.broken:
         first = " ".join(f"{sources[source].place(line)}: {problem}" for source, line, problem in stats.broken)
-        sentences.append(f"Skipped {_many(stats.skipped['broken'], 'broken record')}, starting with {first}")
+        sentences.append(f"Skipped {_plural(stats.skipped['broken'], 'broken record')}, starting with {first}")
     return sentences
 
 
-def _many(count: int, noun: str) -> str:
+def _plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,4 +1,4 @@
-"""Encodes batches in order, on several processes if asked.
+"""Encodes chunks of records in order, optionally in several processes.
 
 Chat templates run in Python, so threads would not help. The processes are spawned, because a fork of a
 process with gloo's or the tokeniser's threads can deadlock.
@@ -17,7 +17,7 @@ from harness.data.text.encode import Encoder, RecordChunk
 from harness.data.text.store import Shard
 from harness.errors import UserError
 
-_BYTES_PER_WORKER = 8_000_000  # with less to do, a worker does not earn back the seconds that it takes to start
+_BYTES_PER_WORKER = 8_000_000  # below this, a worker's start-up time exceeds what it saves
 
 _encoder: Encoder  # in a worker
 
@@ -28,17 +28,17 @@ def worker_count(source_bytes: int) -> int:
 
 
 def encode_all(
-    encoder: Encoder, batches: Iterable[RecordChunk], workers: int
+    encoder: Encoder, chunks: Iterable[RecordChunk], workers: int
 ) -> Generator[tuple[Shard, int], None, None]:
-    """Each batch's shard, with the bytes that had been read by the batch's end."""
+    """Each chunk's shard, with the number of source bytes read by the end of that chunk."""
     if workers == 1:
-        yield from ((encoder(batch), batch.bytes_read) for batch in batches)
+        yield from ((encoder(chunk), chunk.bytes_read) for chunk in chunks)
         return
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, (encoder,))
     pending: deque[Future[tuple[Shard, int]]] = deque()
     try:
-        for batch in batches:
-            pending.append(pool.submit(_encode, batch))
+        for chunk in chunks:
+            pending.append(pool.submit(_encode, chunk))
             if len(pending) > 2 * workers:  # Executor.map would read the whole file ahead
                 yield pending.popleft().result()
         while pending:
@@ -56,16 +56,16 @@ def _start_worker(encoder: Encoder) -> None:
     global _encoder  # noqa: PLW0603
     _encoder = encoder
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the other cores have workers of their own
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 
 def _exit_with_parent() -> None:
-    """A pool's workers would otherwise wait for ever once the builder is killed."""
+    """Otherwise the pool's workers would hang after the parent is killed."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)
 
 
-def _encode(batch: RecordChunk) -> tuple[Shard, int]:
-    return _encoder(batch), batch.bytes_read
+def _encode(chunk: RecordChunk) -> tuple[Shard, int]:
+    return _encoder(chunk), chunk.bytes_read

@@ -13,10 +13,10 @@ ORANGE, WHITE = (240, 120, 20), (255, 255, 255)
 
 @pytest.fixture
 def decode(configure, tmp_path):
-    def decode(image, name, channels=3, least_side=1000, save=None, **settings):
+    def decode(image, name, channels=3, min_side=1000, save=None, **settings):
         path = tmp_path / name
         path.write_bytes(image) if isinstance(image, bytes) else image.save(path, **save or {})
-        return np.asarray(ImageDecoder(configure(tmp_path, **settings), channels).from_file(str(path), least_side))
+        return np.asarray(ImageDecoder(configure(tmp_path, **settings), channels).from_file(str(path), min_side))
 
     return decode
 
@@ -86,7 +86,7 @@ def test_a_photo_taken_sideways_stands_upright(decode, name):
 
 
 def test_a_large_jpeg_is_decoded_no_larger_than_needed(decode):
-    assert decode(flat("RGB", ORANGE, (800, 400)), "a.jpg", least_side=90).shape == (100, 200, 3)
+    assert decode(flat("RGB", ORANGE, (800, 400)), "a.jpg", min_side=90).shape == (100, 200, 3)
 
 
 @pytest.mark.parametrize(

@@ -39,9 +39,9 @@ def crops_by_image(dataset, collator, ranks=1, micro=None, step=None, seed=0):
         loader = Loader(dataset, collator, config, rank, ranks, seed=seed)
         (share,) = loader.iterate([step or PlannedStep(0, np.arange(7)[::-1], number=1)])
         for batch in share.batches:
-            for place, index in enumerate(batch.shown.tolist()):
+            for position, index in enumerate(batch.shown.tolist()):
                 parts = (batch.global_crops, batch.local_crops, batch.masks)
-                found[index] = torch.cat([part[:, place].flatten() for part in parts])
+                found[index] = torch.cat([part[:, position].flatten() for part in parts])
     return torch.stack([found[index] for index in sorted(found)])
 
 
@@ -79,7 +79,7 @@ def test_the_default_probabilities_hold():
     config, count = settings(jitter={"probability": 0}), 600
     for kind, untouched in enumerate([0.8, 0.8 * 0.1 * 0.8, 0.8 * 0.5]):
         crops = COLOURS.repeat(count, 0)
-        augment.recolour(crops, augment.roll(np.random.default_rng(kind), count), np.full(count, kind), config)
+        augment.recolour(crops, augment.draw_uniforms(np.random.default_rng(kind), count), np.full(count, kind), config)
         assert (crops == COLOURS).all((1, 2, 3)).mean() == pytest.approx(untouched, abs=0.06)
         assert (np.ptp(crops, axis=1).max((1, 2)) < 1e-6).mean() == pytest.approx(0.2, abs=0.05)
 
@@ -102,7 +102,7 @@ def test_jitter_agrees_with_pillow(ours, pillows):
 def test_hue_turns_as_in_hsv(turns):
     hsv = [colorsys.rgb_to_hsv(*pixel) for pixel in COLOURS[0].reshape(3, -1).T.tolist()]
     wanted = np.array([colorsys.hsv_to_rgb((hue + turns) % 1, *rest) for hue, *rest in hsv])
-    assert pytest.approx(wanted, abs=1e-5) == augment.turn_hue(COLOURS, np.float32(turns))[0].reshape(3, -1).T
+    assert pytest.approx(wanted, abs=1e-5) == augment.shift_hue(COLOURS, np.float32(turns))[0].reshape(3, -1).T
 
 
 def test_blur_spreads_a_point_into_each_crops_own_gaussian():
@@ -114,14 +114,14 @@ def test_blur_spreads_a_point_into_each_crops_own_gaussian():
 
 
 def test_boxes_keep_to_their_ranges_or_fall_back_to_the_centre():
-    dice = augment.roll(np.random.default_rng(0), 500)
-    boxes = augment.random_boxes(np.tile([300, 200], (500, 1)), dice, [0.05, 0.32], [3 / 4, 4 / 3])
+    uniforms = augment.draw_uniforms(np.random.default_rng(0), 500)
+    boxes = augment.random_boxes(np.tile([300, 200], (500, 1)), uniforms, [0.05, 0.32], [3 / 4, 4 / 3])
     width, height = (boxes[:, 2:] - boxes[:, :2]).T
     assert np.percentile(width * height / 60000, [0, 50, 100]) == pytest.approx([0.05, 0.185, 0.32], abs=0.015)
     assert np.percentile(width / height, [0, 50, 100]) == pytest.approx([3 / 4, 1, 4 / 3], abs=0.03)
     assert (boxes >= 0).all()
     assert (boxes[:, 2:] <= [300, 200]).all()
-    strip = augment.random_boxes(np.array([[1000, 30]]), dice[:1], [0.32, 1], [3 / 4, 4 / 3])
+    strip = augment.random_boxes(np.array([[1000, 30]]), uniforms[:1], [0.32, 1], [3 / 4, 4 / 3])
     assert strip[0] == pytest.approx([480, 0, 520, 30])
 
 
