@@ -1,4 +1,4 @@
-"""How vocabulary-sized work is cut up, so that memory follows a chunk and not positions x vocabulary.
+"""Helpers for computing logits in chunks, so that memory scales with a chunk and not with positions x vocabulary.
 
 A chunk is the rows of one matrix product: large enough for the product to run at full speed. A tile is the
 rows of a chunk that go through all elementwise steps together: on a CPU, few enough to stay in cache.
@@ -14,18 +14,18 @@ from torch import Tensor
 _CPU_CHUNK_ELEMENTS = 2**24
 _ACCELERATOR_CHUNK_ELEMENTS = 2**28
 _CPU_TILE_ELEMENTS = 2**18
-_FEWEST_CHUNK_ROWS = 128
+_MIN_CHUNK_ROWS = 128
 
 
 def chunk_rows(requested: int | None, weight: Tensor) -> int:
     """`weight` is the [vocabulary, hidden] output matrix."""
     elements = _CPU_CHUNK_ELEMENTS if weight.is_cpu else _ACCELERATOR_CHUNK_ELEMENTS
-    return requested or max(_FEWEST_CHUNK_ROWS, elements // len(weight))
+    return requested or max(_MIN_CHUNK_ROWS, elements // len(weight))
 
 
-def chunks(count: int, most: int) -> Iterator[slice]:
-    """Near-equal slices of at most `most` rows. A short last one would waste a whole pass over the weight."""
-    pieces = -(-count // most)
+def chunks(count: int, limit: int) -> Iterator[slice]:
+    """Near-equal slices of at most `limit` rows. A short last one would waste a whole pass over the weight."""
+    pieces = -(-count // limit)
     return (slice(count * piece // pieces, count * (piece + 1) // pieces) for piece in range(pieces))
 
 
@@ -56,7 +56,7 @@ def manual_autograd(like: Tensor) -> Iterator[None]:
 
 
 class Buffers:
-    """Memory that each chunk or tile reuses, since fresh pages of this size are slow on a CPU."""
+    """Buffers reused by every chunk or tile, since allocating fresh pages of this size is slow on a CPU."""
 
     def __init__(self, rows: int) -> None:
         self._rows = rows
@@ -75,7 +75,7 @@ class Buffers:
 
 
 def with_gradients(value: Tensor, gradients: Sequence[Tensor], inputs: Sequence[Tensor]) -> Tensor:
-    """Tie `value` to gradients that are known already: a scalar, or one value per row of a single input."""
+    """Attach precomputed `gradients` of `inputs` to `value`: a scalar, or one value per row of a single input."""
     return _KnownGradients.apply(value, list(gradients), *inputs)
 
 

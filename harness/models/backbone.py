@@ -1,7 +1,7 @@
-"""transformers' `Dinov2Model`, with the same weights under the same names, run as multi-crop training wants it.
+"""transformers' `Dinov2Model`, with the same weights and names, and a forward pass for multi-crop training.
 
-Crops of all sizes go through each block together, stochastic depth is an input, and the last block finishes only the
-tokens that are wanted. Dropout is always off: it would draw from a rank's own stream.
+Crops of all sizes go through each block together, stochastic depth is an input, and the last block computes only the
+tokens that are needed. Dropout is always off: it would use a per-rank random stream.
 """
 
 from collections.abc import Callable, Sequence
@@ -64,20 +64,20 @@ class Backbone(nn.Module):
     def forward(
         self, crops: Sequence[Tensor], wanted: Tensor, masks: Tensor | None = None, kept: Tensor | None = None
     ) -> Tensor:
-        """The final states of the `wanted` tokens, which count through all crops laid end to end, CLS first in each.
+        """The final states of the tokens `wanted`, which index the concatenated crops, CLS first in each.
 
         `crops` holds one stack per size. `masks`, [crops, patches], is for the first stack. `kept`, [blocks, 2, crops],
         scales each residual branch.
         """
-        embedded = [self._embed(stack, None if place else masks) for place, stack in enumerate(crops)]
+        embedded = [self._embed(stack, None if index else masks) for index, stack in enumerate(crops)]
         shapes = tuple((len(stack), stack.shape[1]) for stack in embedded)
         tokens = _joined([stack.flatten(0, 1) for stack in embedded])
         if kept is not None:
             stacks = zip(kept.split([count for count, _ in shapes], dim=2), shapes, strict=True)
             kept = torch.cat([part.repeat_interleave(length, dim=2) for part, (_, length) in stacks], dim=2)[..., None]
-        for place, block in enumerate(self.blocks):
+        for index, block in enumerate(self.blocks):
             last = block is self.blocks[-1]
-            tokens = block(tokens, shapes, None if kept is None else kept[place], wanted if last else None)
+            tokens = block(tokens, shapes, None if kept is None else kept[index], wanted if last else None)
         return self.layernorm(tokens)
 
     def last_blocks(self, crops: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -90,7 +90,7 @@ class Backbone(nn.Module):
         return self.layernorm(torch.stack(cls[-count:], dim=1)), self.layernorm(tokens).view(embedded.shape)[:, 1:]
 
     def _embed(self, crops: Tensor, masks: Tensor | None) -> Tensor:
-        """The patches' convolution as a matrix product, whose backward is several times faster on a CPU."""
+        """The patch embedding as a matmul, whose backward on a CPU is several times faster than a convolution's."""
         embeddings, size = self.embeddings, self.config.patch_size
         projection, (height, width) = embeddings.patch_embeddings.projection, crops.shape[2:]
         patches = crops.unfold(2, size, size).unfold(3, size, size).permute(0, 2, 3, 1, 4, 5).flatten(3).flatten(1, 2)

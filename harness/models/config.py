@@ -18,7 +18,7 @@ class ModelConfig:
     def __post_init__(self) -> None:
         if self.is_builtin and (self.revision or self.trust_remote_code):
             raise UserError(
-                f"{self.name} is built on the spot, so model.revision and model.trust_remote_code do not apply. "
+                f"{self.name} is a built-in model, so model.revision and model.trust_remote_code do not apply. "
                 "Drop them, or set model.name."
             )
 
@@ -50,11 +50,11 @@ class VitSizes:
     layer_scale: Positive
 
     def __post_init__(self) -> None:
-        for whole, part in (("width", "heads"), ("image_size", "patch_size")):
-            if getattr(self, whole) % getattr(self, part):
+        for total, divisor in (("width", "heads"), ("image_size", "patch_size")):
+            if getattr(self, total) % getattr(self, divisor):
                 raise UserError(
-                    f"model.vit.{whole}={getattr(self, whole)} must be a multiple of "
-                    f"model.vit.{part}={getattr(self, part)}. Change one of them."
+                    f"model.vit.{total}={getattr(self, total)} must be a multiple of "
+                    f"model.vit.{divisor}={getattr(self, divisor)}. Change one of them."
                 )
         if self.channels not in (1, 3):
             raise UserError(f"model.vit.channels={self.channels} is not valid: it must be 1 (grey) or 3 (colour).")

@@ -19,7 +19,7 @@ from harness.models.source import ModelSource
 
 
 class LanguageModel(nn.Module):
-    """Dropout is always off: it would draw from a rank's own stream, and the result would depend on the layout."""
+    """Dropout is always off: it would use a per-rank random stream, so results would depend on the layout."""
 
     def __init__(self, model: Any, name: str) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ class LanguageModel(nn.Module):
         return super().train(False)
 
     def forward(self, batch: TextBatch) -> Tensor:
-        """The last hidden state, after the final norm, with the rows end to end: [rows x width, hidden]."""
+        """The last hidden state, after the final norm, flattened to [rows x width, hidden]."""
         if batch.packed and not self._may_pack:
             raise UserError("A collator made a packed batch without saying so. Set `packs = True` on its class.")
         return self._run(batch, Packing(batch.segments, batch.shared) if batch.packed else None)
@@ -73,7 +73,7 @@ class LanguageModel(nn.Module):
             layer.forward = partial(checkpoint, inner, use_reentrant=False) if checkpointed else inner
 
     def forward_flops(self, batch: TextBatch, *, with_padding: bool = False) -> float:
-        """Of the decoder layers, with no halving for causality."""
+        """The FLOPs of the decoder layers, without halving attention for causality."""
         lengths = batch.segments if with_padding else [span.length for span in batch.spans]
         config = self.config
         window = getattr(config, "sliding_window", None) or max(lengths)
@@ -97,23 +97,22 @@ class LanguageModel(nn.Module):
 
     @torch.no_grad()
     def check_packing(self) -> None:
-        """Run documents packed and apart, and refuse a model in which one would see another."""
+        """Run documents packed and separately, and refuse a model in which one document affects another."""
         first, other_first, second = (_probe_example(self.config.vocab_size, seed) for seed in range(3))
         device, pack = self.output_weight.device, PackedCollator(max_tokens=64, fixed_length=False)
-        rows = [move(pack([before, second]), device) for before in (first, other_first, _probe_twin(second))]
+        rows = [
+            move(pack([before, second]), device) for before in (first, other_first, _probe_with_shared_prefix(second))
+        ]
         packings = [Packing(row.segments, row.shared) for row in rows]
         try:
-            after_first, after_other, after_twin = (
+            after_first, after_other, after_shared = (
                 self._run(row, packing)[row.spans[1].where] for row, packing in zip(rows, packings, strict=True)
             )
         except (TypeError, ValueError, KeyError, AttributeError, RuntimeError) as error:
             raise self._cannot_pack(str(error)) from error
         apart = self._run(move(SingleCollator()([second]), device), None)
-        if not (
-            _close(after_first, after_other, tolerance=1e-3)
-            and _close(after_first, apart)
-            and _close(after_twin, apart)
-        ):
+        same = _close(after_first, after_other, tolerance=1e-3) and _close(after_first, apart)
+        if not (same and _close(after_shared, apart)):
             raise self._cannot_pack("a document's output changes with the documents before it")
 
         kinds = set(getattr(self.config, "layer_types", None) or ["sliding_attention"])
@@ -125,9 +124,9 @@ class LanguageModel(nn.Module):
     def _run(self, batch: TextBatch, packing: Packing | None) -> Tensor:
         # Left set after the call, because activation checkpointing runs the layers again in backward.
         self.config._attn_implementation = IMPLEMENTATION if packing else self._own_attention
-        ran = batch.shared.distinct if batch.shared else slice(None)
-        options = {"position_ids": batch.position_ids[:, ran], "packing": packing} if packing else {}
-        output = self.model.base_model(input_ids=batch.input_ids[:, ran], use_cache=False, **options)
+        computed = batch.shared.distinct if batch.shared else slice(None)
+        options = {"position_ids": batch.position_ids[:, computed], "packing": packing} if packing else {}
+        output = self.model.base_model(input_ids=batch.input_ids[:, computed], use_cache=False, **options)
         return batch.at_every_place(output.last_hidden_state.flatten(0, 1))
 
     def _cannot_pack(self, reason: str) -> UserError:
@@ -143,8 +142,8 @@ def _probe_example(vocabulary: int, seed: int) -> TextExample:
     return TextExample(seed, (Document(ids, np.ones(len(ids), np.bool_)),))
 
 
-def _probe_twin(example: TextExample) -> TextExample:
-    """It begins as `example` does, and sorts before it, so that the shared tokens are its own."""
+def _probe_with_shared_prefix(example: TextExample) -> TextExample:
+    """Shares a prefix with `example` and sorts before it, so that the shared tokens are run as part of it."""
     ids = example.documents[0].ids.copy()
     ids[3:] = 0
     return TextExample(example.index + 1, (Document(ids, example.documents[0].targets),))

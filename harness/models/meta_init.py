@@ -1,4 +1,4 @@
-"""A language model without its weights, and the files from which each rank reads only its own rows."""
+"""Builds a language model on the meta device, so that each rank can load and save only its own shard."""
 
 import copy
 import json
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from harness.models.source import ModelSource
 
 _INDEX, _SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
-_FEWEST_PARTS, _LARGEST_PART_BYTES = 8, 2 * 10**9
+_MIN_PARTS, _MAX_PART_BYTES = 8, 2 * 10**9
 
 
 def meta_causal_lm(source: ModelSource) -> Any:
@@ -36,10 +36,10 @@ def meta_causal_lm(source: ModelSource) -> Any:
 def save_in_parts(model: Any, weights: Mapping[str, Tensor], folder: Path) -> None:
     """What `save_pretrained` writes, with only one file's tensors in memory at a time."""
     total = 4 * count_parameters(model)
-    limit, files, part = min(total / _FEWEST_PARTS, _LARGEST_PART_BYTES), dict[str, str](), {}
-    for place, name in enumerate(weights, start=1):
+    limit, files, part = min(total / _MIN_PARTS, _MAX_PART_BYTES), dict[str, str](), {}
+    for count, name in enumerate(weights, start=1):
         part[name] = weights[name].contiguous()
-        if sum(weight.nbytes for weight in part.values()) >= limit or place == len(weights):
+        if sum(weight.nbytes for weight in part.values()) >= limit or count == len(weights):
             file = f"model-{len(set(files.values())) + 1:05}.safetensors"
             save_file(part, folder / file, metadata={"format": "pt"})
             files |= dict.fromkeys(part, file)
@@ -62,7 +62,7 @@ class WeightFiles:
 
     @classmethod
     def of(cls, source: ModelSource, model: Any) -> "WeightFiles | None":
-        """None unless every parameter is stored as it is. transformers rearranges some, such as fused experts."""
+        """None unless every parameter is stored unchanged. transformers rearranges some, such as fused experts."""
         stored: dict[str, tuple[Path, list[int]]] = {}
         for path in _safetensors(source):
             with safe_open(path, "pt") as file:
@@ -88,9 +88,8 @@ def _safetensors(source: ModelSource) -> list[Path]:
     if source.settings.is_builtin:
         return []
     names = sorted(set(source.optional_json(_INDEX).get("weight_map", {}).values())) or [_SINGLE_FILE]
-    if (folder := Path(source.name).expanduser()).is_dir():
-        return [folder / name for name in names if (folder / name).is_file()]
-    from huggingface_hub import snapshot_download
+    if not (folder := Path(source.name).expanduser()).is_dir():
+        from huggingface_hub import snapshot_download
 
-    folder = Path(snapshot_download(source.name, revision=source.revision, allow_patterns=names))
+        folder = Path(snapshot_download(source.name, revision=source.revision, allow_patterns=names))
     return [folder / name for name in names if (folder / name).is_file()]

@@ -1,4 +1,4 @@
-"""Attention over a packed row, one document at a time: its cost is the sum of the documents' squares."""
+"""Attention over a packed row, one document at a time, so that it costs the sum of the squared lengths."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,11 +15,11 @@ IMPLEMENTATION = "lockstep_packed"  # it has no mask function, so transformers b
 
 @dataclass
 class Packing:
-    """Travels to each attention layer as a keyword argument."""
+    """Passed to each attention layer as a keyword argument."""
 
     segments: list[int]
     shared: SharedPrefixes | None
-    windows_seen: set[int | None] = field(default_factory=set)  # lets the probe see what the layers asked for
+    windows_seen: set[int | None] = field(default_factory=set)  # the layers' sliding windows, for `check_packing`
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # the segments differ in every batch
@@ -32,7 +32,7 @@ def _attend_per_document(
         raise ValueError("it does not pass keyword arguments on to its attention")
     window = options.get("sliding_window")
     packing.windows_seen.add(window)
-    if shared := packing.shared:  # attention alone sees whole documents again
+    if shared := packing.shared:  # expand shared prefixes, for attention only
         query, key, value = (_select(part, shared.origin) for part in (query, key, value))
     documents = zip(*(part.split(packing.segments, dim=2) for part in (query, key, value)), strict=True)
     results = [sdpa_attention_forward(module, q, k, v, _window_mask(q, window), **options)[0] for q, k, v in documents]
@@ -40,9 +40,9 @@ def _attend_per_document(
     return attended[0].index_select(0, shared.distinct)[None] if shared else attended, None
 
 
-def _select(heads: Tensor, places: Tensor) -> Tensor:
-    """Along the row of [1, heads, row, head size]. A token's heads lie together, so whole tokens are copied."""
-    return heads[0].transpose(0, 1).index_select(0, places).transpose(0, 1)[None]
+def _select(heads: Tensor, positions: Tensor) -> Tensor:
+    """index_select along the row of [1, heads, row, head size], in token-major order so that copies are contiguous."""
+    return heads[0].transpose(0, 1).index_select(0, positions).transpose(0, 1)[None]
 
 
 def _window_mask(query: Tensor, window: int | None) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""Where a model comes from: the Hugging Face hub, a local folder, or built on the spot."""
+"""Loads a model and its tokeniser from the Hugging Face hub, a local folder, or a built-in definition."""
 
 import hashlib
 import json
@@ -44,7 +44,7 @@ class ModelSource:
         from transformers import AutoTokenizer
 
         tokenizer = self.from_pretrained(AutoTokenizer)
-        if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of missing files
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # the result when the files are missing
             raise UserError(f"model.name={self.name} has no tokeniser. Save one there with `save_pretrained`.")
         return tokenizer
 
@@ -97,21 +97,21 @@ class ModelSource:
         if self.settings.is_builtin:
             return {}
         name, revision = self._location()
-        with self._explained():
+        with self._reporting_load_errors():
             path = cached_file(name, filename, revision=revision, _raise_exceptions_for_missing_entries=False)
             return json.loads(Path(path).read_bytes()) if path else {}
 
     @cached_property
     def _commit(self) -> str:
-        """Fixed once, so that tokeniser, config and weights cannot come from different commits."""
+        """Resolved once, so that tokeniser, config and weights cannot come from different commits."""
         from huggingface_hub import hf_hub_download
 
-        with self._explained():
+        with self._reporting_load_errors():
             return Path(hf_hub_download(self.name, "config.json", revision=self.settings.revision)).parent.name
 
     def from_pretrained(self, kind: Any, **options: Any) -> Any:
         name, revision = self._location()
-        with self._explained():
+        with self._reporting_load_errors():
             return kind.from_pretrained(
                 name, revision=revision, trust_remote_code=self.settings.trust_remote_code, **options
             )
@@ -122,15 +122,23 @@ class ModelSource:
         return (str(self._folder), None) if self._folder.is_dir() else (self.name, self._commit)
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _reporting_load_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # the hub, its HTTP client and transformers share no base class
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
             if "trust_remote_code" in str(error):
-                cure = "It needs its own code: if you trust that, set model.trust_remote_code=true."
+                hint = "It needs its own code: if you trust that, set model.trust_remote_code=true."
             elif self._folder.is_dir():
-                cure = "The folder must hold config.json, weights in safetensors format and, for text, a tokeniser."
+                hint = "The folder must hold config.json, weights in safetensors format and, for text, a tokeniser."
             else:
-                cure = "Check the name, the network and `hf auth login`, or try model=tiny, which needs no download."
-            raise UserError(f"Could not load model.name={self.name}: {cause}\n{cure}") from error
+                hint = "Check the name, the network and `hf auth login`, or try model=tiny, which needs no download."
+            raise UserError(f"Could not load model.name={self.name}: {cause}\n{hint}") from error
+
+
+def save_pretrained(model: Any, folder: Path, **options: Any) -> None:
+    """Without transformers' progress bar."""
+    from transformers.utils.logging import disable_progress_bar
+
+    disable_progress_bar()
+    model.save_pretrained(folder, **options)

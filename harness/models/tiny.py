@@ -22,11 +22,7 @@ def tiny_tokenizer() -> PreTrainedTokenizerFast:
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(list(_SPECIAL_TOKENS))
     return PreTrainedTokenizerFast(
-        tokenizer_object=backend,
-        pad_token=_PAD,
-        eos_token=_TURN_END,
-        mask_token=_MASK,
-        chat_template=_CHAT_TEMPLATE,
+        tokenizer_object=backend, pad_token=_PAD, eos_token=_TURN_END, mask_token=_MASK, chat_template=_CHAT_TEMPLATE
     )
 
 
@@ -39,7 +35,7 @@ def tiny_config() -> Qwen3Config:
         num_attention_heads=4,
         num_key_value_heads=2,
         head_dim=16,
-        initializer_range=0.1,  # wide enough that the next-token law is far from uniform
+        initializer_range=0.1,  # large enough that the next-token distribution is far from uniform
         pad_token_id=_SPECIAL_TOKENS.index(_PAD),
         eos_token_id=_SPECIAL_TOKENS.index(_TURN_END),
     )

@@ -1,4 +1,4 @@
-"""Finds or makes a DINOv2 vision transformer, and saves one so that transformers can serve it."""
+"""Loads or creates a DINOv2 vision transformer, and saves one in transformers' format."""
 
 import json
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from harness.data.images.augment import FILTERS
 from harness.data.images.crop_config import CropGeometry, ModelInput
 from harness.errors import UserError
 from harness.models.config import NEW_VIT, TINY, VitConfig, VitSizes
-from harness.models.source import ModelSource
+from harness.models.source import ModelSource, save_pretrained
 
 _PROCESSOR = "preprocessor_config.json"
 _TINY = VitSizes(
@@ -68,13 +68,11 @@ def save_vit(
     config: Any, weights: Mapping[str, Tensor], geometry: CropGeometry, interpolation: str, folder: Path
 ) -> None:
     from transformers import Dinov2Model
-    from transformers.utils.logging import disable_progress_bar
 
     with torch.device("meta"):
         model = Dinov2Model(config)
     model.load_state_dict(weights, assign=True)
-    disable_progress_bar()
-    model.save_pretrained(folder)
+    save_pretrained(model, folder)
     processor = {
         "image_processor_type": "BitImageProcessor",
         "do_convert_rgb": geometry.channels == 3,

@@ -98,10 +98,10 @@ def test_features_states_and_labels(case):
     in_batch = real[:, : batch.input_ids.shape[1]].flatten()
     supervised = case.expected["supervised"].bool()[case.keep]
 
-    assert_close(features.taps[in_batch], case.inputs["target_features"][real], **TOLERANCE)
+    assert_close(features.layer_states[in_batch], case.inputs["target_features"][real], **TOLERANCE)
     assert_close(features.last[in_batch], case.inputs["target_last_hidden"][real], **TOLERANCE)
     assert_close(
-        loss.slot_states(prepared.inputs, features.taps), case.expected["draft_hidden"][case.keep], **TOLERANCE
+        loss.slot_states(prepared.inputs, features.layer_states), case.expected["draft_hidden"][case.keep], **TOLERANCE
     )
     assert torch.equal(blocks.supervised, supervised)
     assert torch.equal(blocks.slots.labels, blocks.at_slots(case.expected["labels"][case.keep]))

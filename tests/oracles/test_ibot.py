@@ -119,7 +119,7 @@ def test_ibot():
 
 def test_koleo():
     tokens = LOSSES["koleo.x"].clone().requires_grad_()
-    loss = terms.Koleo.at(tokens[None]).tied_to(tokens) / len(tokens)
+    loss = terms.Koleo.at(tokens[None]).attach_to(tokens) / len(tokens)
     loss.backward()
     ours = {"neighbours": terms.neighbours(torch.nn.functional.normalize(tokens)), "loss": loss, "grad": tokens.grad}
     assert_close(ours, {name: LOSSES[f"koleo.{name}"] for name in ours}, **TOLERANCE)

@@ -11,7 +11,7 @@ from harness.engine.loss import Step
 from harness.errors import UserError
 
 Eligibility = Callable[[NDArray[np.bool_]], NDArray[np.bool_]]  # a document's loss mask -> its possible anchors
-_MOST_EXAMPLES = 200_000  # evenly spaced; more would hardly change the choice
+_MAX_EXAMPLES = 200_000  # evenly spaced; more would hardly change the choice
 
 
 def adjacent_targets(targets: NDArray[np.bool_]) -> NDArray[np.bool_]:
@@ -38,9 +38,9 @@ def require_anchors(dataset: Dataset[TextExample], eligible: Eligibility, source
 
 
 def most_frequent_targets(dataset: Dataset[TextExample], vocab_size: int, count: int) -> NDArray[np.int64]:
-    """In increasing order. Ties, tokens never seen among them, go to the lower id: BPE's earlier merge."""
+    """Sorted by id. Ties, including unseen tokens, go to the lower id, which is the earlier BPE merge."""
     seen = np.zeros(vocab_size, np.int64)
-    for position in range(0, len(dataset), -(-len(dataset) // _MOST_EXAMPLES)):
+    for position in range(0, len(dataset), -(-len(dataset) // _MAX_EXAMPLES)):
         (document,) = dataset[position].documents
         np.add.at(seen, document.ids[document.targets], 1)
     return np.sort(np.argsort(-seen, kind="stable")[:count])

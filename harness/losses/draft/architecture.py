@@ -1,4 +1,4 @@
-"""The shape of a draft, and how it follows from its target's."""
+"""A draft's architecture, and the defaults that it takes from its target."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -25,7 +25,7 @@ HeadSpec = MarkovHeadSpec | GruHeadSpec | None  # DSpark, Domino, DFlash
 
 @dataclass(frozen=True)
 class Architecture:
-    """A draft is Qwen3-shaped, whatever the family of its target."""
+    """A draft uses Qwen3's layer design, whatever the family of its target."""
 
     vocab_size: int
     hidden_size: int
@@ -41,7 +41,7 @@ class Architecture:
     target_layer_ids: tuple[int, ...]
     mask_token_id: int
     block_size: int
-    shift: int  # slot k predicts the token k + shift places after the anchor
+    shift: int  # slot k predicts the token k + shift positions after the anchor
     head: HeadSpec
     draft_vocab_size: int | None = None
 
@@ -54,11 +54,11 @@ class Architecture:
         return self.block_size - 1 + self.shift
 
 
-def choose_taps(requested: list[int] | None, draft_layers: int, target_layers: int) -> tuple[int, ...]:
-    """By default one tap per draft layer, evenly spread; fewer where a shallow target would repeat one."""
-    last = target_layers - 2  # servers cannot tap the final layer
+def choose_target_layers(requested: list[int] | None, draft_layers: int, target_layers: int) -> tuple[int, ...]:
+    """By default one target layer per draft layer, evenly spaced; fewer if the target is too shallow."""
+    last = target_layers - 2  # servers cannot return the final layer's hidden states
     if last < 0:
-        raise UserError("The target has one layer, and a draft cannot tap the last. Choose a deeper model.name.")
+        raise UserError("The target has one layer, and a draft cannot read the last. Choose a deeper model.name.")
     if requested is not None:
         if requested[-1] > last:
             raise UserError(
@@ -70,7 +70,7 @@ def choose_taps(requested: list[int] | None, draft_layers: int, target_layers: i
         spread = [target_layers // 2]
     else:
         spread = [round(1 + layer * (target_layers - 4) / (draft_layers - 1)) for layer in range(draft_layers)]
-    return tuple(sorted({min(max(tap, 0), last) for tap in spread}))
+    return tuple(sorted({min(max(layer_id, 0), last) for layer_id in spread}))
 
 
 def choose_mask_token(requested: int | None, tokenizer: Any, vocab_size: int) -> int:

@@ -1,4 +1,4 @@
-"""What a slot may see: its document's context strictly before the anchor, and all of its own block."""
+"""Draft attention. A slot attends to its document's context strictly before the anchor, and to its whole block."""
 
 from functools import cache
 from typing import Any, NamedTuple, Protocol
@@ -26,7 +26,7 @@ class Attend(Protocol):
 
 
 class GroupedAttention:
-    """Attends a few neighbouring blocks at a time.
+    """Runs SDPA on a few neighbouring blocks at a time.
 
     One mask over all slots would cost slots x (context + slots). A group needs only the context before its last
     anchor, and only its own slots.
@@ -43,7 +43,7 @@ class GroupedAttention:
                 counts.append(group.stop - group.start)
         self._slots = [count * size for count in counts]
         self._masks = [
-            _visibility(anchors, context, size)
+            _attention_mask(anchors, context, size)
             for anchors, context in zip(blocks.anchors.split(counts), self._contexts, strict=True)
         ]
 
@@ -58,18 +58,18 @@ class GroupedAttention:
         return torch.cat(results, dim=2)[0]
 
 
-def _visibility(anchors: Tensor, context: slice, block_size: int) -> Tensor:
-    """[slots, context + slots]. A slot always sees itself, so no softmax is over nothing."""
+def _attention_mask(anchors: Tensor, context: slice, block_size: int) -> Tensor:
+    """[slots, context + slots]. A slot always attends to itself, so no row is fully masked."""
     block_of_slot = torch.arange(len(anchors) * block_size, device=anchors.device) // block_size
     positions = torch.arange(context.start, context.stop, device=anchors.device)
     return torch.cat([positions < anchors[block_of_slot, None], block_of_slot == block_of_slot[:, None]], dim=1)
 
 
 class BlockSparseAttention:
-    """The same visibility as one FlexAttention call, which skips the hidden tiles. It has no backward on a CPU."""
+    """The same mask in one FlexAttention call, which skips fully masked tiles. It has no backward on a CPU."""
 
     def __init__(self, blocks: Blocks, positions: Tensor) -> None:
-        """`positions` gives each context row's place in its document."""
+        """`positions` gives each context row's position in its document."""
         size, context_rows = blocks.supervised.shape[1], len(positions)
         ends = blocks.anchors.repeat_interleave(size)
         starts = ends - positions[ends]

@@ -1,4 +1,4 @@
-"""From anchors to blocks: each slot's label and weight. All of it is worked out on the host."""
+"""Builds blocks from anchors, on the host: the label and the loss weight of each slot (position in a block)."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,20 +13,20 @@ from harness.data.batch import TextBatch
 
 @dataclass(frozen=True)
 class Slots:
-    """The supervised slots, ordered by source: the position of the token just before a slot's label.
+    """The supervised slots, sorted by source. A slot's source is the position just before its label.
 
     Overlapping blocks share sources, and with them the teacher's distribution and the previous token.
     """
 
-    places: Tensor  # [slots]: in the flattened [blocks, block size]
+    indices: Tensor  # [slots]: indices into the flattened [blocks, block size]
     labels: Tensor  # [slots]
     weights: Tensor  # [slots]
     sources: Tensor  # [sources]: distinct positions in the flattened batch
-    source_of: Tensor  # [slots]: into `sources`, never decreasing
+    source_of: Tensor  # [slots]: indices into `sources`, non-decreasing
     source_of_on_host: NDArray[np.int64]
 
     def sources_of(self, rows: slice) -> tuple[slice, Tensor]:
-        """The run of sources that these slots use, and each slot's place in that run."""
+        """The range of sources that these slots use, and each slot's offset in that range."""
         first, last = self.source_of_on_host[[rows.start, rows.stop - 1]].tolist()
         return slice(first, last + 1), self.source_of[rows] - first
 
@@ -44,11 +44,11 @@ class Blocks:
     def spread(self, values: Tensor) -> Tensor:
         """[slots] -> [blocks, block size], with 0 where nothing is supervised."""
         grid = torch.zeros(self.supervised.numel(), device=values.device)
-        return grid.index_copy_(0, self.slots.places, values.float()).view_as(self.supervised)
+        return grid.index_copy_(0, self.slots.indices, values.float()).view_as(self.supervised)
 
     def at_slots(self, grid: Tensor) -> Tensor:
         """[blocks, block size, ...] -> [slots, ...]"""
-        return grid.flatten(0, 1).index_select(0, self.slots.places)
+        return grid.flatten(0, 1).index_select(0, self.slots.indices)
 
 
 def build_blocks(
@@ -57,13 +57,13 @@ def build_blocks(
     *,
     block_size: int,
     shift: int,
-    stop_at_hole: bool,
+    stop_at_non_target: bool,
     gamma: float | None,
 ) -> Blocks:
-    """`anchors` holds each document's own positions. No label lies beyond its document."""
+    """`anchors` holds positions relative to each document. No label lies beyond its document."""
     documents = [(span, found) for span, found in zip(batch.spans, anchors, strict=True) if len(found)]
-    alive = bool(documents)
-    if not alive:  # one dead block takes the real graph's path, so that every parameter gets its zero gradient
+    has_anchors = bool(documents)
+    if not has_anchors:  # run one unsupervised block, so that every parameter gets a zero gradient
         documents = [(batch.spans[0], np.zeros(1, np.int64))]
     flat_anchors = np.concatenate([span.start + found for span, found in documents])
     ends = np.concatenate([np.full(len(found), span.start + span.length) for span, found in documents])
@@ -73,18 +73,18 @@ def build_blocks(
     wanted = flat_anchors[:, None] + depths
     label_at = np.minimum(wanted, ends[:, None] - 1)
     source_at = np.maximum(label_at - 1, flat_anchors[:, None])
-    supervised = alive & (wanted == label_at) & targets[label_at] & (depths >= 1)
-    if stop_at_hole:
+    supervised = has_anchors & (wanted == label_at) & targets[label_at] & (depths >= 1)
+    if stop_at_non_target:
         supervised[:, 1 - shift :] = np.logical_and.accumulate(supervised[:, 1 - shift :], axis=1)
 
-    places = np.flatnonzero(supervised)
-    places = places[np.argsort(source_at.flat[places], kind="stable")]
-    sources, source_of = np.unique(source_at.flat[places], return_inverse=True)
+    indices = np.flatnonzero(supervised)
+    indices = indices[np.argsort(source_at.flat[indices], kind="stable")]
+    sources, source_of = np.unique(source_at.flat[indices], return_inverse=True)
     decay = np.exp(-(depths - 1) / gamma) if gamma else np.ones(block_size)
     slots = Slots(
-        places=torch.from_numpy(places),
-        labels=torch.from_numpy(ids[label_at.flat[places]]),
-        weights=torch.from_numpy(decay[places % block_size]).float(),
+        indices=torch.from_numpy(indices),
+        labels=torch.from_numpy(ids[label_at.flat[indices]]),
+        weights=torch.from_numpy(decay[indices % block_size]).float(),
         sources=torch.from_numpy(sources),
         source_of=torch.from_numpy(source_of),
         source_of_on_host=source_of,

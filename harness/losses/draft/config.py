@@ -19,7 +19,7 @@ from harness.losses.draft.architecture import (
     HeadSpec,
     MarkovHeadSpec,
     choose_mask_token,
-    choose_taps,
+    choose_target_layers,
 )
 from harness.losses.draft.layouts import LAYOUTS
 
@@ -80,7 +80,7 @@ class DraftConfig(LossConfig):
 
     @property
     def gamma(self) -> float | None:
-        """Slots weigh exp(-(depth - 1) / gamma); None weighs them equally."""
+        """A slot's loss weight is exp(-(depth - 1) / gamma); None means equal weights."""
         return getattr(self, "loss_decay_gamma", None)
 
     def head(self) -> HeadSpec:
@@ -116,9 +116,8 @@ class DraftConfig(LossConfig):
     def next_commands(self, run: str) -> dict[str, str]:
         layout = " --layout speculators" if self.draft_vocab_size else ""
         servable = not self.draft_vocab_size or self.head() is None or getattr(self.head(), "kind", "") == "vanilla"
-        return {"Decode with it": f"harness decode {run}"} | (
-            {"Serve it": f"harness export {run}{layout}"} if servable else {}
-        )
+        serve = {"Serve it": f"harness export {run}{layout}"} if servable else {}
+        return {"Decode with it": f"harness decode {run}"} | serve
 
     def build(self, context: BuildContext) -> DraftLoss:
         from harness.generation.cache import check_cacheable
@@ -163,7 +162,7 @@ class DraftConfig(LossConfig):
         return f"Wrote {output}. {use} with:\n\n  {command}"
 
     def _new_architecture(self, source: ModelSource) -> Architecture:
-        """Widths are the target's. One without RoPE, GQA or a gated MLP, such as GPT-2, gets usual values."""
+        """Sizes are the target's. One without RoPE, GQA or a gated MLP, such as GPT-2, gets common defaults."""
         from harness.models.language_model import head_size
 
         target = source.config
@@ -185,7 +184,7 @@ class DraftConfig(LossConfig):
             rope_theta=float(rope.get("rope_theta", 10_000)),
             max_positions=getattr(target, "max_position_embeddings", 32_768),
             num_target_layers=target.num_hidden_layers,
-            target_layer_ids=choose_taps(self.target_layer_ids, self.num_layers, target.num_hidden_layers),
+            target_layer_ids=choose_target_layers(self.target_layer_ids, self.num_layers, target.num_hidden_layers),
             mask_token_id=choose_mask_token(self.mask_token_id, source.tokenizer, target.vocab_size),
             block_size=self.block_size,
             shift=self.shift,

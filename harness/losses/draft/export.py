@@ -13,7 +13,7 @@ from harness.losses.draft.architecture import Architecture, GruHeadSpec, MarkovH
 from harness.losses.draft.files import check_target, draft_from, read_architecture, read_weights, write_files
 from harness.losses.draft.layouts import LAYOUTS, deepspec_config, sglang_config, speculators_config
 from harness.models.config import TINY
-from harness.models.source import ModelSource
+from harness.models.source import ModelSource, save_pretrained
 
 
 def export_draft(saved: Path, layout: str, source: ModelSource, num_anchors: int, output: Path) -> list[str]:
@@ -50,16 +50,13 @@ def _target_for_servers(source: ModelSource, output: Path) -> tuple[str, str | N
 
 
 def _save_tiny_target(source: ModelSource, folder: Path) -> None:
-    """It exists nowhere else."""
-    from transformers.utils.logging import disable_progress_bar
-
-    disable_progress_bar()
-    _model(source).save_pretrained(folder)
+    """It is on neither the hub nor the disk, so the export must include it."""
+    save_pretrained(_model(source), folder)
     source.tokenizer.save_pretrained(folder)
 
 
 def _reduced_vocabulary(shape: Architecture, weights: dict[str, Tensor], source: ModelSource) -> dict[str, Tensor]:
-    """Beside `d2t`, its inverse and the output rows, which vLLM does not cut from the target's matrix itself."""
+    """The inverse of `d2t`, and the output rows, which vLLM does not select from the target's matrix itself."""
     if (tokens := draft_from(shape, weights).tokens) is None:
         return {}
     return {
@@ -77,11 +74,11 @@ def _copy(weight: Tensor) -> Tensor:
 
 
 def check_layout(layout: str, shape: Architecture) -> None:
-    if not (obstacle := _obstacle(layout, shape)):
+    if not (unsupported := _unsupported_part(layout, shape)):
         return
-    others = " or ".join(f"--layout {other}" for other in LAYOUTS if not _obstacle(other, shape))
-    cure = f"Use {others}." if others else "No layout can: train with loss.draft_vocab_size=null to serve this head."
-    raise UserError(f"The {layout} layout cannot hold {obstacle}. {cure}")
+    others = " or ".join(f"--layout {other}" for other in LAYOUTS if not _unsupported_part(other, shape))
+    hint = f"Use {others}." if others else "No layout can: train with loss.draft_vocab_size=null to serve this head."
+    raise UserError(f"The {layout} layout cannot hold {unsupported}. {hint}")
 
 
 def command(layout: str, shape: Architecture, target: str, revision: str | None, draft: Path) -> list[str]:
@@ -96,12 +93,12 @@ def command(layout: str, shape: Architecture, target: str, revision: str | None,
     return ["python", "-m", "sglang.launch_server", "--model-path", target, *pinned, *drafting]
 
 
-def _obstacle(layout: str, shape: Architecture) -> str | None:
+def _unsupported_part(layout: str, shape: Architecture) -> str | None:
     head = shape.head
     if isinstance(head, GruHeadSpec) and layout != "sglang":
         return "Domino's GRU head"
     if head is None and layout == "deepspec":
-        return "DFlash, whose labels DeepSpec would take to be one place further on"
+        return "DFlash, whose labels DeepSpec would shift by one position"
     if isinstance(head, MarkovHeadSpec) and head.kind != "vanilla" and layout == "speculators":
         return f"the {head.kind} Markov head, as vLLM builds only the vanilla one"
     if shape.draft_vocab_size is not None and layout != "speculators":

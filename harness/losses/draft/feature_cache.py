@@ -1,7 +1,7 @@
-"""The target's features on disk, so that later epochs and other jobs need not run the target.
+"""Caches the target's hidden states on disk, so that later epochs and other jobs need not run the target.
 
-The cache fills as examples are first met. An entry counts only if its checksum matches, so one that is missing,
-half written, or damaged is simply computed again, and ranks and jobs can share a file without a lock.
+An entry is written when its example is first used, and is valid only if its checksum matches. A missing, partial or
+damaged one is recomputed, so ranks and jobs can share a file without a lock.
 """
 
 import mmap
@@ -40,7 +40,7 @@ class FeatureFile:
         return max(0, self.size - (self._path.stat().st_size if self._path.exists() else 0))
 
     def open(self) -> None:
-        """Reserves the whole file, so that a full disk shows now and not in mid-run."""
+        """Allocates the whole file, so that a full disk fails now and not in mid-run."""
         if not self.size:
             return
         with os.fdopen(os.open(self._path, os.O_RDWR | os.O_CREAT), "r+b") as file:
@@ -65,7 +65,7 @@ class FeatureFile:
 
     def write(self, indices: Sequence[int], spans: Sequence[Span], features: Tensor) -> None:
         on_host = features.to("cpu", self._dtype)
-        with self._path.open("r+b") as file:  # not through the map, whose whole pages could undo another node's bytes
+        with self._path.open("r+b") as file:  # not through mmap, which flushes whole pages over other nodes' writes
             for index, span in zip(indices, spans, strict=True):
                 entry = _as_bytes(on_host[span.where])
                 file.seek(self._start(index))
@@ -83,7 +83,7 @@ def reserve(folder: Path, files: Sequence[FeatureFile]) -> None:
         if needed > free:
             raise UserError(
                 f"The feature cache needs {needed / 1e9:,.1f} GB, but {folder} has {free / 1e9:,.1f} GB free. "
-                "Set data.cache_dir to a larger disk, tap fewer layers, or set loss.feature_cache=false."
+                "Set data.cache_dir to a larger disk, read fewer target layers, or set loss.feature_cache=false."
             )
         for file in files:
             file.open()

@@ -1,4 +1,4 @@
-"""A draft on disk. A run saves the layout of SpecForge and SGLang; all three layouts are read."""
+"""Saves and loads drafts. A run saves the layout of SpecForge and SGLang; all three layouts can be loaded."""
 
 import json
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ from harness.models.source import ModelSource
 FORMAT_VERSION = 1
 
 # Some layouts carry the target's matrices, or the draft vocabulary a second time.
-_NOT_THE_DRAFTS_OWN = ("embed_tokens.", "lm_head.", "verifier_", "t2d")
+_IGNORED_TENSORS = ("embed_tokens.", "lm_head.", "verifier_", "t2d")
 
 
 def save_draft(
@@ -34,7 +34,7 @@ def write_files(folder: Path, config: Json, weights: Mapping[str, Tensor], targe
 
 
 def read_architecture(folder: Path) -> Architecture:
-    """Also checks, from the headers alone, that the tensors are those of such a draft."""
+    """Also checks the tensors' names and shapes against it, reading only the safetensors headers."""
     path = folder / "config.json"
     try:
         shape = read_config(json.loads(path.read_text(encoding="utf-8")))
@@ -57,7 +57,7 @@ def read_architecture(folder: Path) -> Architecture:
 
 def read_weights(folder: Path) -> dict[str, Tensor]:
     weights = {name: weight for file in _weight_files(folder) for name, weight in load_file(file).items()}
-    return {name: weight for name, weight in weights.items() if not name.startswith(_NOT_THE_DRAFTS_OWN)}
+    return {name: weight for name, weight in weights.items() if not name.startswith(_IGNORED_TENSORS)}
 
 
 def load_draft(folder: Path) -> DraftModel:
@@ -65,7 +65,7 @@ def load_draft(folder: Path) -> DraftModel:
 
 
 def draft_from(architecture: Architecture, weights: Mapping[str, Tensor]) -> DraftModel:
-    """It shares the memory of weights that are in float32."""
+    """The draft shares memory with those of `weights` that are float32."""
     draft = meta_draft(architecture)
     draft.load_state_dict(weights, assign=True)
     return draft.float()
@@ -80,7 +80,7 @@ def check_target(shape: Architecture, source: ModelSource, subject: str) -> None
     ):
         if drafted_for != found:
             raise UserError(
-                f"{subject} drafts for a target with a {what} of {drafted_for}, but that of {source.name} is {found}. "
+                f"{subject} needs a target with a {what} of {drafted_for}, but that of {source.name} is {found}. "
                 "Set model.name to the draft's own target."
             )
 
@@ -101,7 +101,7 @@ def _tensor_shapes(folder: Path) -> dict[str, list[int]]:
     for path in _weight_files(folder):
         try:
             with safe_open(path, "pt") as file:
-                names = [name for name in file.offset_keys() if not name.startswith(_NOT_THE_DRAFTS_OWN)]
+                names = [name for name in file.offset_keys() if not name.startswith(_IGNORED_TENSORS)]
                 shapes |= {name: file.get_slice(name).get_shape() for name in names}
         except (OSError, SafetensorError) as error:
             raise UserError(f"{path} cannot be read ({error}). Copy or download it again.") from error

@@ -41,7 +41,7 @@ class MarkovHead(nn.Module):
 
 
 class ConfidenceHead(nn.Module):
-    """The logit of the chance that the target accepts a slot's proposal."""
+    """Predicts, as a logit, the probability that the target accepts a slot's proposal."""
 
     def __init__(self, architecture: Architecture, spec: MarkovHeadSpec) -> None:
         super().__init__()
@@ -55,7 +55,8 @@ class ConfidenceHead(nn.Module):
 class Gru(nn.Module):
     """`nn.GRU` without biases, with its tensor names and initialisation, in plain operations.
 
-    cuDNN's runs in float16 under any autocast and moves its weights from under FSDP; an NPU has none in bfloat16.
+    cuDNN's GRU runs in float16 under any autocast and reallocates its weights, which breaks FSDP. An NPU has no
+    bfloat16 GRU.
     """
 
     def __init__(self, input_size: int, state_size: int) -> None:

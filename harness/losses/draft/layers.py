@@ -10,31 +10,26 @@ from harness.losses.draft.architecture import Architecture
 from harness.losses.draft.attention import Attend, KeysValues
 
 
-class RMSNorm(nn.Module):
-    """Always in float32."""
-
-    def __init__(self, size: int, eps: float) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(size))
-        self.eps = eps
+class RMSNorm(nn.RMSNorm):
+    """Always computes in float32."""
 
     def forward(self, rows: Tensor) -> Tensor:
         return rms_norm(rows.float(), self.weight.shape, self.weight.float(), self.eps)
 
 
-class Rotation(NamedTuple):
-    """RoPE at given positions. It turns each pair (i, i + head size / 2)."""
+class Rope(NamedTuple):
+    """RoPE at given positions. It rotates each pair of channels (i, i + head size / 2)."""
 
     cos: Tensor  # [rows, head size / 2]
     sin: Tensor
 
     @classmethod
-    def at(cls, positions: Tensor, architecture: Architecture) -> "Rotation":
+    def at(cls, positions: Tensor, architecture: Architecture) -> "Rope":
         exponents = torch.arange(0, architecture.head_dim, 2, device=positions.device) / architecture.head_dim
         angles = positions[:, None] * architecture.rope_theta**-exponents
         return cls(angles.cos(), angles.sin())
 
-    def turn(self, heads: Tensor) -> Tensor:
+    def rotate(self, heads: Tensor) -> Tensor:
         first, second = heads.chunk(2, dim=-1)
         return torch.cat([first * self.cos - second * self.sin, second * self.cos + first * self.sin], dim=-1)
 
@@ -50,11 +45,11 @@ class Attention(nn.Module):
         self.q_norm = RMSNorm(self.head_dim, architecture.rms_norm_eps)
         self.k_norm = RMSNorm(self.head_dim, architecture.rms_norm_eps)
 
-    def queries(self, rows: Tensor, rotation: Rotation) -> Tensor:
-        return rotation.turn(self.q_norm(self._heads(self.q_proj(rows))))
+    def queries(self, rows: Tensor, rope: Rope) -> Tensor:
+        return rope.rotate(self.q_norm(self._heads(self.q_proj(rows))))
 
-    def keys_values(self, rows: Tensor, rotation: Rotation) -> KeysValues:
-        keys = rotation.turn(self.k_norm(self._heads(self.k_proj(rows))))
+    def keys_values(self, rows: Tensor, rope: Rope) -> KeysValues:
+        keys = rope.rotate(self.k_norm(self._heads(self.k_proj(rows))))
         return KeysValues(keys, self._heads(self.v_proj(rows)))
 
     def _heads(self, rows: Tensor) -> Tensor:
@@ -81,21 +76,14 @@ class Layer(nn.Module):
         self.post_attention_layernorm = RMSNorm(architecture.hidden_size, architecture.rms_norm_eps)
         self.mlp = MLP(architecture)
 
-    def forward(
-        self,
-        slots: Tensor,
-        slot_rotation: Rotation,
-        context: Tensor,
-        context_rotation: Rotation,
-        attend: Attend,
-    ) -> Tensor:
+    def forward(self, slots: Tensor, slot_rope: Rope, context: Tensor, context_rope: Rope, attend: Attend) -> Tensor:
         """Every layer reads the same `context`, which none updates or normalises again."""
         attention, normed = self.self_attn, self.input_layernorm(slots)
         attended = attend(
             self.number,
-            attention.queries(normed, slot_rotation),
-            attention.keys_values(context, context_rotation),
-            attention.keys_values(normed, slot_rotation),
+            attention.queries(normed, slot_rope),
+            attention.keys_values(context, context_rope),
+            attention.keys_values(normed, slot_rope),
         )
         slots = slots + attention.o_proj(attended.transpose(0, 1).flatten(1))
         return slots + self.mlp(self.post_attention_layernorm(slots))

@@ -1,4 +1,4 @@
-"""A draft's `config.json`, as each family of readers spells it. The tensors have the same names in all."""
+"""A draft's `config.json` in each export layout. The tensors have the same names in all of them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -82,7 +82,7 @@ def speculators_config(shape: Architecture, target: str, target_architectures: l
 
 
 def read_config(config: Mapping[str, Any]) -> Architecture:
-    """From any layout. Raises KeyError for a missing key, and ValueError for what our model cannot be."""
+    """Reads any layout. Raises KeyError for a missing key, and ValueError for an unsupported architecture."""
     backbone, keys = config.get("transformer_layer_config", config), {**config, **config.get("dflash_config", {})}
     rope = backbone.get("rope_parameters") or backbone.get("rope_scaling") or {}
     for setting, usual, found in (
@@ -123,7 +123,7 @@ def _backbone(shape: Architecture) -> Json:
     return {
         "model_type": "qwen3",
         **{key: getattr(shape, field) for field, key in _BACKBONE_KEYS.items()},
-        # A reader that misses the base under its own name silently uses a default, so it stands twice.
+        # Readers differ in where they look for the RoPE base, and silently use a default, so it is written twice.
         "rope_theta": shape.rope_theta,
         "rope_parameters": {"rope_theta": shape.rope_theta, "rope_type": "default"},
         "hidden_act": "silu",

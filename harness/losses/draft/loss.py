@@ -1,4 +1,4 @@
-"""What all draft methods share: anchors, the target's features and the backbone. A method adds its objective."""
+"""The loss that all draft methods share: anchors, target features and backbone. Each method adds an objective."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -38,7 +38,7 @@ class Objective:
     """What differs between draft methods in training."""
 
     terms: ClassVar[tuple[str, ...]] = ("tokens",)
-    stop_at_hole: ClassVar[bool] = False  # whether a non-target ends the supervision of its block
+    stop_at_non_target: ClassVar[bool] = False  # whether the first non-target label ends the supervision of its block
     needs_teacher: ClassVar[bool] = False  # whether it reads the target's last hidden state
     eligible = staticmethod(adjacent_targets)
 
@@ -83,41 +83,42 @@ class DraftLoss(Loss[TextBatch, DraftInputs]):
             anchors,
             block_size=shape.block_size,
             shift=shape.shift,
-            stop_at_hole=self.objective.stop_at_hole,
+            stop_at_non_target=self.objective.stop_at_non_target,
             gamma=self.gamma,
         )
         draft_flops = self._draft_flops(blocks, sum(map(len, anchors)))
         return Prepared(
             DraftInputs(batch, blocks, [] if batch.is_filler else batch.index.tolist(), step),
             denominators=dict.fromkeys(self.objective.terms, self.objective.denominator(batch, blocks)),
-            is_empty=len(blocks.slots.places) == 0,
+            is_empty=len(blocks.slots.indices) == 0,
             flops=draft_flops + self.target.forward_flops(batch),
             work=draft_flops + self.target.forward_flops(batch, with_padding=True),
         )
 
     def forward(self, inputs: DraftInputs) -> Output:
         features = self.target.features(inputs.batch, inputs.indices, training=inputs.step.training)
-        terms, metrics = self.objective(self, self.slot_states(inputs, features.taps), inputs, features)
+        terms, metrics = self.objective(self, self.slot_states(inputs, features.layer_states), inputs, features)
         if self.head.tokens is not None:
             metrics = {**metrics, "vocab_coverage": slot_mean(self.head.draft_ids(inputs.blocks.slots.labels) >= 0)}
         return Output(terms, metrics)
 
-    def slot_states(self, inputs: DraftInputs, taps: Tensor) -> Tensor:
+    def slot_states(self, inputs: DraftInputs, layer_states: Tensor) -> Tensor:
         ids, positions = inputs.batch.input_ids.flatten(), inputs.batch.position_ids.flatten()
         anchors, attend = inputs.blocks.anchors, attention_for(self.attention, inputs.blocks, positions)
-        return self.draft(taps, positions, ids[anchors], positions[anchors], self.target.embedding_weight, attend)
+        embedding = self.target.embedding_weight
+        return self.draft(layer_states, positions, ids[anchors], positions[anchors], embedding, attend)
 
     def parameter_groups(self) -> list[ParameterGroup]:
         backbone = {weight for part in (self.draft.fc, self.draft.layers) for weight in part.parameters()}
         matrices, vectors = super().parameter_groups()
 
-        def faster(_: Step) -> float:
+        def head_scale(_: Step) -> float:
             return self.head_lr_scale
 
         return [
             ParameterGroup([weight for weight in matrices.parameters if weight in backbone]),
-            ParameterGroup([weight for weight in matrices.parameters if weight not in backbone], lr_scale=faster),
-            dataclasses.replace(vectors, lr_scale=faster),
+            ParameterGroup([weight for weight in matrices.parameters if weight not in backbone], lr_scale=head_scale),
+            dataclasses.replace(vectors, lr_scale=head_scale),
         ]
 
     def shard_units(self) -> list[nn.Module]:
@@ -131,18 +132,18 @@ class DraftLoss(Loss[TextBatch, DraftInputs]):
     def conclude(self, weights: Mapping[str, Tensor], step: Step, evaluation: Mapping[str, float]) -> Findings:
         if self.final_decode is None:
             return Findings()
-        full_draft = draft_from(self.draft.architecture, _of_draft(weights))  # our own may be sharded
+        full_draft = draft_from(self.draft.architecture, _draft_weights(weights))  # self.draft may be sharded
         return self.final_decode.run(SpeculativeDecoder(full_draft, self.target.model), evaluation)
 
     def export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
-        save_draft(folder, self.draft.architecture, _of_draft(weights), self.num_anchors, self.target.model.name)
+        save_draft(folder, self.draft.architecture, _draft_weights(weights), self.num_anchors, self.target.model.name)
 
     def _draft_flops(self, blocks: Blocks, anchors: int) -> float:
         """The draft's layers, forward and backward, and the products with the frozen output matrix."""
         layers = 6 * self._layer_weights * anchors * self.draft.architecture.block_size
         teacher = 2 * len(blocks.slots.sources) * self.target.output_weight.numel() * self.objective.needs_teacher
-        return layers + teacher + 4 * len(blocks.slots.places) * self.head.weight.numel()
+        return layers + teacher + 4 * len(blocks.slots.indices) * self.head.weight.numel()
 
 
-def _of_draft(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _draft_weights(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name.removeprefix("draft."): weight for name, weight in weights.items()}

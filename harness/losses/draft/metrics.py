@@ -21,14 +21,14 @@ def position_means(values: Tensor, blocks: Blocks) -> Ratio:
 
 
 def estimated_length(acceptance: Tensor, blocks: Blocks) -> Ratio:
-    """Per block: the target's own token, plus each supervised slot's chance that it and all before it pass."""
-    chances = torch.where(blocks.supervised, blocks.spread(acceptance), 1.0)
+    """Per block: 1 for the target's own token, plus each slot's probability that it and all before it are accepted."""
+    accept_probs = torch.where(blocks.supervised, blocks.spread(acceptance), 1.0)
     live_blocks = blocks.supervised.any(dim=1).sum()
-    return Ratio(live_blocks + (chances.cumprod(dim=1) * blocks.supervised).sum(), live_blocks)
+    return Ratio(live_blocks + (accept_probs.cumprod(dim=1) * blocks.supervised).sum(), live_blocks)
 
 
 def token_metrics(scores: RowScores, blocks: Blocks) -> dict[str, Ratio]:
-    correct = scores.guess == blocks.slots.labels
+    correct = scores.prediction == blocks.slots.labels
     return {
         "ce": weighted_mean(scores.loss, blocks),
         "ce_position": position_means(scores.loss, blocks),

@@ -7,13 +7,13 @@ from torch.nn.functional import embedding, pad
 from harness.losses.draft.architecture import Architecture, GruHeadSpec, MarkovHeadSpec
 from harness.losses.draft.attention import Attend
 from harness.losses.draft.heads import ConfidenceHead, Gru, MarkovHead
-from harness.losses.draft.layers import Layer, RMSNorm, Rotation
+from harness.losses.draft.layers import Layer, RMSNorm, Rope
 
 
 class DraftModel(nn.Module):
-    """It has no embedding or output matrix of its own: it borrows the target's, frozen."""
+    """It has no embedding or output matrix: it uses the target's, which are frozen."""
 
-    d2t: Tensor  # with a draft vocabulary: what to add to each of its ids to get the target's
+    d2t: Tensor  # with a draft vocabulary: target id = draft id + d2t[draft id]
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
@@ -39,12 +39,12 @@ class DraftModel(nn.Module):
 
     @property
     def tokens(self) -> Tensor | None:
-        """The target's id of each token in the draft's vocabulary, increasing; None if it has them all."""
+        """The target id of each token in the draft vocabulary, increasing; None with the full vocabulary."""
         if self.architecture.draft_vocab_size is None:
             return None
         return self.d2t + torch.arange(len(self.d2t), device=self.d2t.device)
 
-    def choose_tokens(self, tokens: Tensor) -> None:
+    def set_vocabulary(self, tokens: Tensor) -> None:
         self.d2t.copy_(tokens - torch.arange(len(tokens), device=tokens.device))
 
     @property
@@ -55,7 +55,7 @@ class DraftModel(nn.Module):
 
     def forward(
         self,
-        features: Tensor,  # [context rows, taps x hidden]
+        features: Tensor,  # [context rows, target layers x hidden]
         feature_positions: Tensor,  # [context rows]
         anchor_tokens: Tensor,  # [blocks]
         anchor_positions: Tensor,  # [blocks]
@@ -67,10 +67,10 @@ class DraftModel(nn.Module):
         offsets = torch.arange(shape.block_size, device=features.device)
         tokens = torch.where(offsets == 0, anchor_tokens[:, None], shape.mask_token_id)
         slots = embedding(tokens.flatten(), embedding_weight).float()
-        slot_rotation = Rotation.at((anchor_positions[:, None] + offsets).flatten(), shape)
-        context, context_rotation = self.hidden_norm(self.fc(features)), Rotation.at(feature_positions, shape)
+        slot_rope = Rope.at((anchor_positions[:, None] + offsets).flatten(), shape)
+        context, context_rope = self.hidden_norm(self.fc(features)), Rope.at(feature_positions, shape)
         for layer in self.layers:
-            slots = layer(slots, slot_rotation, context, context_rotation, attend)
+            slots = layer(slots, slot_rope, context, context_rope, attend)
         return self.norm(slots).unflatten(0, (-1, shape.block_size))
 
     def gru_features(self, hidden: Tensor, previous: Tensor) -> Tensor:

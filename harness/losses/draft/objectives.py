@@ -27,7 +27,7 @@ class DFlashObjective(Objective):
 
 @dataclass(frozen=True)
 class DPaceObjective(Objective):
-    """DFlash, with each slot weighted by what it adds to the accepted length that the draft itself expects."""
+    """DFlash, with each slot weighted by its contribution to the expected accepted length."""
 
     alpha: float
     weighting: str
@@ -39,8 +39,8 @@ class DPaceObjective(Objective):
         blocks, alpha = inputs.blocks, self.alpha
         ce, scores = loss.head.slot_ce(blocks.at_slots(hidden), blocks.slots)
         label_prob = (-scores.loss).exp() * (loss.head.draft_ids(blocks.slots.labels) >= 0)
-        chances = torch.where(blocks.supervised, blocks.spread((1 - alpha) * label_prob + alpha), 1.0)
-        reached = chances.cumprod(dim=1)
+        accept_probs = torch.where(blocks.supervised, blocks.spread((1 - alpha) * label_prob + alpha), 1.0)
+        reached = accept_probs.cumprod(dim=1)
         remaining = (reached * blocks.supervised).flip(1).cumsum(dim=1).flip(1)
         weights = {
             "full": remaining,
@@ -58,7 +58,7 @@ class DominoObjective(Objective):
     lambda_base_decay: float
 
     def base_share(self, step: Step) -> float:
-        """The weight of the backbone's own loss. It is 0 in evaluation, so that held-out losses compare."""
+        """The weight of the backbone's own loss. It is 0 in evaluation, so that held-out losses are comparable."""
         if not step.training:
             return 0.0
         fade_steps = max(1, math.floor(self.lambda_base_decay * step.total))
@@ -84,7 +84,7 @@ class DSparkObjective(Objective):
     confidence_weight: float
 
     terms = ("tokens", "confidence")
-    stop_at_hole = True
+    stop_at_non_target = True
     needs_teacher = True
 
     def __call__(self, loss: DraftLoss, hidden: Tensor, inputs: DraftInputs, features: Features) -> Output:
@@ -118,7 +118,7 @@ class DSparkObjective(Objective):
                 "confidence_abs_error": weighted_mean((confidence_logits.sigmoid() - acceptance).abs(), blocks),
                 "tau_expected": estimated_length(acceptance, blocks),
                 "accept_position": position_means(acceptance, blocks),
-                "teacher_agreement": slot_mean(scores.guess == teacher.guess),
+                "teacher_agreement": slot_mean(scores.prediction == teacher.prediction),
                 "teacher_top1_prob": slot_mean(teacher.top_prob),
                 "draft_top1_prob": slot_mean(scores.top_prob),
             },

@@ -1,7 +1,5 @@
 """The frozen model that a draft learns to imitate."""
 
-import hashlib
-import json
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -12,6 +10,7 @@ from torch import Tensor
 
 from harness.data.batch import TextBatch
 from harness.errors import UserError
+from harness.io.digests import value_digest
 from harness.losses.config import BuildContext
 from harness.losses.draft.feature_cache import FORMAT_VERSION, FeatureFile, reserve
 from harness.models.language_model import LanguageModel
@@ -21,23 +20,23 @@ log = logging.getLogger(__name__)
 
 
 class Features(NamedTuple):
-    taps: Tensor  # [rows x width, taps x hidden]: raw outputs of the tapped layers
-    last: Tensor  # [rows x width, hidden], after the final norm; no columns unless the target teaches
+    layer_states: Tensor  # [rows x width, target layers x hidden]: the outputs of the target layers
+    last: Tensor  # [rows x width, hidden], after the final norm; width 0 unless the objective needs it
 
 
-class _LastTapReachedError(Exception):
-    """Ends the target's forward pass where its remaining layers are of no use."""
+class _LastLayerReachedError(Exception):
+    """Stops the target's forward pass after the last layer that the draft reads."""
 
 
 class Target:
-    """Not a module, which keeps it out of the draft's parameters, broadcasts and saved weights."""
+    """Not an nn.Module, which keeps it out of the draft's parameters, broadcasts and saved weights."""
 
     def __init__(self, model: LanguageModel, layer_ids: Sequence[int], *, teaches: bool) -> None:
         self.model = model.requires_grad_(False)
         self.embedding_weight: Tensor = model.model.get_input_embeddings().weight
         self.output_weight = model.output_weight
-        self._layer_ids, self._teaches = list(layer_ids), teaches
-        self._tapped = [model.layers[layer] for layer in layer_ids]
+        self._layer_ids, self._needs_last_state = list(layer_ids), teaches
+        self._target_layers = [model.layers[layer] for layer in layer_ids]
         self._caches: dict[bool, FeatureFile] = {}  # by whether the split is the training one
         self._check_plain_embedding()
 
@@ -51,19 +50,19 @@ class Target:
                 if cache:
                     cache.write(indices, batch.spans, joined)
             joined = joined.to(batch.input_ids.device, non_blocking=True)
-        tap_width = len(self._tapped) * self.output_weight.shape[1]
-        return Features(joined[:, :tap_width], joined[:, tap_width:])
+        states_width = len(self._target_layers) * self.output_weight.shape[1]
+        return Features(joined[:, :states_width], joined[:, states_width:])
 
     def forward_flops(self, batch: TextBatch, *, with_padding: bool = False) -> float:
         """0 with a cache, where it is not known beforehand whether the target will run."""
-        share = 1.0 if self._teaches else (self._layer_ids[-1] + 1) / self.model.config.num_hidden_layers
+        share = 1.0 if self._needs_last_state else (self._layer_ids[-1] + 1) / self.model.config.num_hidden_layers
         return 0.0 if self._caches else share * self.model.forward_flops(batch, with_padding=with_padding)
 
     def use_cache(self, context: BuildContext) -> None:
-        identity = [context.source.revision, context.splits.fingerprint, self._layer_ids, self._teaches]
-        key = hashlib.sha256(json.dumps([*identity, str(context.dtype)]).encode()).hexdigest()[:32]
+        identity = [context.source.revision, context.splits.fingerprint, self._layer_ids, self._needs_last_state]
+        key = value_digest([*identity, str(context.dtype)])[:32]
         folder = context.cache_root / f"features-v{FORMAT_VERSION}" / key
-        width = (len(self._tapped) + self._teaches) * self.output_weight.shape[1]
+        width = (len(self._target_layers) + self._needs_last_state) * self.output_weight.shape[1]
         train, held_out = (
             FeatureFile(folder / f"{name}.bin", dataset, width, context.dtype)
             for name, dataset in (("train", context.splits.train), ("eval", context.splits.eval))
@@ -80,11 +79,11 @@ class Target:
 
         def keep(_layer: Any, _inputs: Any, output: Any) -> None:
             outputs.append(batch.at_every_place((output[0] if isinstance(output, tuple) else output).flatten(0, 1)))
-            if len(outputs) == len(self._tapped) and not self._teaches:
-                raise _LastTapReachedError
+            if len(outputs) == len(self._target_layers) and not self._needs_last_state:
+                raise _LastLayerReachedError
 
-        with ExitStack() as hooks, suppress(_LastTapReachedError):
-            for layer in self._tapped:
+        with ExitStack() as hooks, suppress(_LastLayerReachedError):
+            for layer in self._target_layers:
                 hooks.enter_context(layer.register_forward_hook(keep))
             last = self.model(batch)
             outputs.append(last)
@@ -92,7 +91,7 @@ class Target:
 
     @torch.no_grad()
     def _check_plain_embedding(self) -> None:
-        """Two tokens at one position must differ, on entering the first layer, as their embedding rows do."""
+        """Refuse a scaled embedding: two tokens' inputs to the first layer must differ as their embedding rows do."""
         entering: list[Tensor] = []
 
         def keep(_layer: Any, arguments: tuple[Tensor, ...], options: dict[str, Tensor]) -> None:

@@ -5,8 +5,8 @@ With logits z = W h + B f, the draft's distribution q = softmax(z) and the teach
     CE = -log q[label]      dCE/dz = q - onehot(label)
     L1 = sum |q - p|        dL1/dz = q (s - <s, q>),  s = sign(q - p)
 
-The gradient overwrites the logits and is multiplied back onto h, f and B at once, so nothing of size
-slots x vocabulary outlives its chunk. The plain version of all this is `tests/losses/draft/reference.py`.
+The gradient overwrites the logits and is propagated to h, f and B at once, so no slots x vocabulary tensor
+outlives its chunk. `tests/losses/draft/reference.py` has the plain autograd version.
 """
 
 from typing import NamedTuple
@@ -37,26 +37,24 @@ class Correction(NamedTuple):
 
 
 class VocabularyHead:
-    """The target's frozen output matrix, or the rows of it that `tokens` names; q is 0 for all others.
+    """The target's frozen output matrix, or its rows `tokens`; q is 0 for all other tokens.
 
-    In its scores a guess is the target's id, and a label outside the draft's vocabulary has a CE of 0.
+    In the scores, predictions are target ids, and a label outside the draft vocabulary has a CE of 0.
     """
 
     def __init__(self, target_weight: Tensor, tokens: Tensor | None, chunk_size: int | None) -> None:
         self.target_weight, self.tokens, self.chunk_size = target_weight, tokens, chunk_size
         self.weight = target_weight if tokens is None else target_weight[tokens]
-        self._draft_ids = torch.arange(len(target_weight), device=target_weight.device)
+        self._draft_ids = ids = torch.arange(len(target_weight), device=target_weight.device)
         if tokens is not None:
-            self._draft_ids = torch.full_like(self._draft_ids, -1).index_copy_(
-                0, tokens, self._draft_ids[: len(tokens)]
-            )
+            self._draft_ids = torch.full_like(ids, -1).index_copy_(0, tokens, ids[: len(tokens)])
 
     def draft_ids(self, target_ids: Tensor) -> Tensor:
         """-1 outside the draft's vocabulary."""
         return self._draft_ids[target_ids]
 
     def slot_ce(self, hidden: Tensor, slots: Slots) -> tuple[Tensor, RowScores]:
-        """Each slot's CE, to be weighted freely afterwards. `hidden` is [slots, hidden], here and below."""
+        """Each slot's unreduced CE. `hidden` is [slots, hidden], here and below."""
         work = _ChunkedLogits(self, hidden, slots)
         scores, unweighted = work.new_scores(), torch.ones_like(slots.weights)
         with manual_autograd(hidden):
@@ -64,7 +62,7 @@ class VocabularyHead:
                 logits = work.base_logits(rows)
                 for tile in tiles(logits):
                     work.cross_entropy(logits[tile], _within(rows, tile), scores, unweighted)
-                work.push_hidden(rows, logits)
+                work.backward_hidden(rows, logits)
         return work.attach(scores.loss), scores
 
     def mixed_ce(
@@ -81,8 +79,8 @@ class VocabularyHead:
                     work.cross_entropy(corrected[tile].add_(logits[tile]), _within(rows, tile), final, final_weights)
                     work.cross_entropy(logits[tile], _within(rows, tile), base, base_weights)
                     logits[tile] += corrected[tile]
-                work.push_hidden(rows, logits)
-                work.push_correction(rows, corrected)
+                work.backward_hidden(rows, logits)
+                work.backward_correction(rows, corrected)
         return work.attach((final_weights * final.loss + base_weights * base.loss).sum()), final, base
 
     def distil(
@@ -103,26 +101,26 @@ class VocabularyHead:
                 feature_rows = sources if correction.per_source else rows
                 added = work.correction(feature_rows)
                 for tile in tiles(logits):
-                    place, z = _within(rows, tile), logits[tile].float()
+                    span, z = _within(rows, tile), logits[tile].float()
                     z += work.rows_of(added, source_of[tile], "added") if correction.per_source else added[tile]
-                    q, p = work.softmax(z, place, scores), work.rows_of(probs, source_of[tile], "teacher_rows")
+                    q, p = work.softmax(z, span, scores), work.rows_of(probs, source_of[tile], "teacher_rows")
                     difference = torch.sub(q, p, out=p)
-                    teacher_scores.loss[place] += torch.abs(difference, out=work.buffers.like("distance", q)).sum(dim=1)
+                    teacher_scores.loss[span] += torch.abs(difference, out=work.buffers.like("distance", q)).sum(dim=1)
                     if work.wants_gradient:
-                        ce_scale, l1_scale = ce_weights[place, None], l1_weights[place, None]
+                        ce_scale, l1_scale = ce_weights[span, None], l1_weights[span, None]
                         signed = difference.sign_().mul_(q)
                         q.mul_(ce_scale - l1_scale * signed.sum(dim=1, keepdim=True))
-                        q.scatter_add_(1, work.labels[place], -ce_scale)
+                        q.scatter_add_(1, work.labels[span], -ce_scale)
                         torch.addcmul(q, signed, l1_scale, out=logits[tile])
                 if work.wants_gradient:
-                    work.push_hidden(rows, logits)
+                    work.backward_hidden(rows, logits)
                     pooled = added.zero_().index_add_(0, source_of, logits) if correction.per_source else logits
-                    work.push_correction(feature_rows, pooled)
+                    work.backward_correction(feature_rows, pooled)
         return work.attach((ce_weights * scores.loss + l1_weights * teacher_scores.loss).sum()), scores, teacher_scores
 
 
 class _ChunkedLogits:
-    """One call's operands in the dtype of the products, its reused buffers, and its gradients so far."""
+    """The state of one call: operands in the matmul dtype, reused buffers, and accumulated gradients."""
 
     def __init__(
         self,
@@ -132,22 +130,22 @@ class _ChunkedLogits:
         correction: Correction | None = None,
         widest: Tensor | None = None,
     ) -> None:
-        most_rows = chunk_rows(head.chunk_size, head.weight if widest is None else widest)
-        self.chunks = list(chunks(len(hidden), most_rows))
+        max_rows = chunk_rows(head.chunk_size, head.weight if widest is None else widest)
+        self.chunks = list(chunks(len(hidden), max_rows))
         self.wants_gradient = hidden.requires_grad
         labels = head.draft_ids(slots.labels)
         self.covered, self.labels = labels >= 0, labels.clamp(min=0)[:, None]
 
-        self._head, self.buffers = head, Buffers(min(most_rows, len(hidden)))
+        self._head, self.buffers = head, Buffers(min(max_rows, len(hidden)))
         self._inputs = [hidden, *(correction[:2] if correction else ())]
         dtype = product_dtype(hidden)
-        self._weight, self._hidden, *self._correction = (
-            part.detach().to(dtype) for part in (head.weight, *self._inputs)
-        )
+        operands = (part.detach().to(dtype) for part in (head.weight, *self._inputs))
+        self._weight, self._hidden, *self._correction = operands
         self._gradients = [torch.zeros_like(part, dtype=torch.float32) for part in self._inputs if self.wants_gradient]
 
     def new_scores(self) -> RowScores:
-        return RowScores.zeros(len(self._hidden), self._hidden.device)
+        zeros = torch.zeros(len(self._hidden), dtype=torch.float32, device=self._hidden.device)
+        return RowScores(zeros, zeros.long(), zeros.clone())
 
     def base_logits(self, rows: slice) -> Tensor:
         return self.buffers.product("base", self._hidden[rows], self._weight)
@@ -163,33 +161,35 @@ class _ChunkedLogits:
         """[sources, draft vocabulary] in float32: once per position, however many slots share it."""
         weight = self._head.target_weight.to(self._weight.dtype)
         probs = self.buffers.product("teacher", teacher.to(weight.dtype), weight).float()
-        guesses = argmax(torch.softmax(probs, dim=1, out=probs))
-        scores.guess[rows], scores.top_prob[rows] = guesses[source_of, 0], probs.gather(1, guesses)[source_of, 0]
+        predictions = argmax(torch.softmax(probs, dim=1, out=probs))
+        scores.prediction[rows] = predictions[source_of, 0]
+        scores.top_prob[rows] = probs.gather(1, predictions)[source_of, 0]
         if self._head.tokens is None:
             return probs
         inside = probs.index_select(1, self._head.tokens)
         scores.loss[rows] = (1 - inside.sum(dim=1))[source_of]  # where q is 0, |q - p| is p
         return inside
 
-    def softmax(self, z: Tensor, place: slice, scores: RowScores) -> Tensor:
-        """In place."""
-        (ce, guess, top_prob), tokens = softmax_(z, self.labels[place]), self._head.tokens
-        scores.put(place, RowScores(ce * self.covered[place], guess if tokens is None else tokens[guess], top_prob))
+    def softmax(self, z: Tensor, span: slice, scores: RowScores) -> Tensor:
+        """In place. Records the rows' scores."""
+        ce, prediction, scores.top_prob[span] = softmax_(z, self.labels[span])
+        scores.loss[span] = ce * self.covered[span]
+        scores.prediction[span] = prediction if self._head.tokens is None else self._head.tokens[prediction]
         return z
 
-    def cross_entropy(self, logits: Tensor, place: slice, scores: RowScores, weights: Tensor) -> None:
+    def cross_entropy(self, logits: Tensor, span: slice, scores: RowScores, weights: Tensor) -> None:
         """Scores a tile, and overwrites it with the gradient of its weighted CE."""
-        q = self.softmax(logits.float(), place, scores)
+        q = self.softmax(logits.float(), span, scores)
         if self.wants_gradient:
-            scale = (weights[place] * self.covered[place])[:, None]
-            q.scatter_add_(1, self.labels[place], torch.full_like(scale, -1))
+            scale = (weights[span] * self.covered[span])[:, None]
+            q.scatter_add_(1, self.labels[span], torch.full_like(scale, -1))
             torch.mul(q, scale, out=logits)
 
-    def push_hidden(self, rows: slice, logit_gradient: Tensor) -> None:
+    def backward_hidden(self, rows: slice, logit_gradient: Tensor) -> None:
         if self.wants_gradient:
             add_product(self._gradients[0][rows], logit_gradient, self._weight)
 
-    def push_correction(self, rows: slice, logit_gradient: Tensor) -> None:
+    def backward_correction(self, rows: slice, logit_gradient: Tensor) -> None:
         if self.wants_gradient:
             features, weight = self._correction
             add_product(self._gradients[1][rows], logit_gradient, weight)

@@ -23,7 +23,7 @@ def initial_draft(shape: Architecture, warm_start: str | None, train: Dataset[Te
     if warm_start is not None:
         draft.load_state_dict(read_weights(draft_folder(warm_start)))  # with its vocabulary
     elif shape.draft_vocab_size is not None:
-        draft.choose_tokens(torch.from_numpy(most_frequent_targets(train, shape.vocab_size, shape.draft_vocab_size)))
+        draft.set_vocabulary(torch.from_numpy(most_frequent_targets(train, shape.vocab_size, shape.draft_vocab_size)))
     return draft
 
 
@@ -35,13 +35,13 @@ def draft_folder(path: str) -> Path:
 
 
 def warm_architecture(path: str, configured: Architecture, source: ModelSource) -> Architecture:
-    """The saved draft's, which must agree with the config in all that the config sets but the block size."""
+    """The saved draft's architecture. It must match the config in everything but the block size."""
     saved = read_architecture(draft_folder(path))
     check_target(saved, source, f"loss.warm_start={path}")
     needed, given = _as_overrides(saved), _as_overrides(configured)
     if saved.num_layers != configured.num_layers:
         del given["loss.target_layer_ids"]  # their default changes with the layers
-    if changes := [f"{key}={_spelled(value)}" for key, value in needed.items() if given.get(key) != value]:
+    if changes := [f"{key}={_override_value(value)}" for key, value in needed.items() if given.get(key) != value]:
         raise UserError(
             f"loss.warm_start={path} has another shape than the config. It fits with: {shlex.join(changes)}"
         )
@@ -63,5 +63,5 @@ def _as_overrides(shape: Architecture) -> dict[str, Any]:
     return {"loss": method} | {f"loss.{name}": value for name, value in keys.items()}
 
 
-def _spelled(value: Any) -> str:
+def _override_value(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))

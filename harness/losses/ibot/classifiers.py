@@ -1,4 +1,4 @@
-"""How well frozen features tell classes apart: a weighted vote of neighbours, and a linear probe."""
+"""Classifiers on frozen features: weighted k-NN, and a linear probe."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from harness.trace import progress
 PROBE_BLOCKS = 4
 _RATES = (*(digit * 10.0**power for power in range(-5, -1) for digit in (1, 2, 5)), 0.1)  # at a batch of 256
 _MOMENTUM = 0.9
-_CHOOSING_SHARE = 0.1
+_VALIDATION_SHARE = 0.1
 _SIMILARITIES = 2**24  # formed at once
 
 
@@ -27,15 +27,15 @@ class Labelled(NamedTuple):
 
 
 def knn_hits(bank: Labelled, queries: Labelled, classes: int, neighbours: Sequence[int], temperature: float) -> Tensor:
-    """For each k, how many queries get their own label from a vote with weights exp(cosine / temperature)."""
-    known, asked = (functional.normalize(part.features, dim=1) for part in (bank, queries))
-    hits = known.new_zeros(len(neighbours))
-    for rows in chunks(len(asked), max(1, _SIMILARITIES // len(known))):
-        similarity, nearest = (asked[rows] @ known.T).topk(min(max(neighbours), len(known)))
+    """For each k, the number of queries classified correctly by a vote with weights exp(cosine / temperature)."""
+    bank_unit, query_unit = (functional.normalize(part.features, dim=1) for part in (bank, queries))
+    hits = bank_unit.new_zeros(len(neighbours))
+    for rows in chunks(len(query_unit), max(1, _SIMILARITIES // len(bank_unit))):
+        similarity, nearest = (query_unit[rows] @ bank_unit.T).topk(min(max(neighbours), len(bank_unit)))
         weights, labels = (similarity / temperature).softmax(1), bank.labels[nearest]
-        for place, k in enumerate(neighbours):
-            requests = known.new_zeros(len(weights), classes).scatter_add_(1, labels[:, :k], weights[:, :k])
-            hits[place] += (requests.argmax(1) == queries.labels[rows]).sum()
+        for index, k in enumerate(neighbours):
+            votes = bank_unit.new_zeros(len(weights), classes).scatter_add_(1, labels[:, :k], weights[:, :k])
+            hits[index] += (votes.argmax(1) == queries.labels[rows]).sum()
     return hits
 
 
@@ -47,17 +47,17 @@ def linear_probe(
     config: ProbeConfig,
     rng: np.random.Generator,
 ) -> tuple[float, TableRows]:
-    """The accuracy on the queries of the probe that does best on a part of the bank, and a row for every probe.
+    """The query accuracy of the probe that is best on a validation part of the bank, and a table row per probe.
 
     Features are [images, blocks + 1, width]: the CLS tokens of the last blocks, then the mean patch token.
     `views` holds them for augmented copies of the bank.
     """
     order = rng.permutation(len(bank.labels))
-    choosing, teaching = np.split(order, [max(1, round(_CHOOSING_SHARE * len(order)))])
+    validation, training = np.split(order, [max(1, round(_VALIDATION_SHARE * len(order)))])
     blocks, device = bank.features.shape[1] - 1, bank.features.device
     train = Labelled(torch.cat([bank.features, *views]), bank.labels.repeat(1 + len(views)))
     shape = (config.steps, config.batch_size)
-    batches = torch.from_numpy(rng.choice(teaching, shape) + len(order) * rng.integers(1 + len(views), size=shape))
+    batches = torch.from_numpy(rng.choice(training, shape) + len(order) * rng.integers(1 + len(views), size=shape))
     rates = torch.tensor(_RATES, device=device) * config.batch_size / 256
 
     rows, scores = [], []
@@ -66,14 +66,14 @@ def linear_probe(
             columns = slice(blocks - used, blocks + with_patches)
             probes = _Probes(train.features[:, columns], classes, rates)
             probes.fit(Labelled(train.features[:, columns], train.labels), batches.to(device))
-            chosen_on = probes.accuracy(Labelled(bank.features[choosing, columns], bank.labels[choosing]))
+            validation_accuracy = probes.accuracy(Labelled(bank.features[validation, columns], bank.labels[validation]))
             scores += probes.accuracy(Labelled(queries.features[:, columns], queries.labels))
             rows += [
                 {"blocks": used, "mean_patch": with_patches, "lr": float(f"{rate:.3g}"), "accuracy_in_bank": accuracy}
-                for rate, accuracy in zip(rates.tolist(), chosen_on, strict=True)
+                for rate, accuracy in zip(rates.tolist(), validation_accuracy, strict=True)
             ]
-    best = max(range(len(rows)), key=lambda place: rows[place]["accuracy_in_bank"])
-    return scores[best], [row | {"chosen": place == best} for place, row in enumerate(rows)]
+    best = max(range(len(rows)), key=lambda index: rows[index]["accuracy_in_bank"])
+    return scores[best], [row | {"chosen": index == best} for index, row in enumerate(rows)]
 
 
 class _Probes:

@@ -58,7 +58,7 @@ class IbotConfig(IbotHyperparameters, LossConfig):
 
     def build_collator(self, collator: CollatorConfig, source: ModelSource) -> MultiCropCollator:
         if not isinstance(collator, MultiCropConfig):
-            raise UserError(f"loss={self.name} learns from crops of images. Set collator=multicrop.")
+            raise UserError(f"loss={self.name} trains on crops of images. Set collator=multicrop.")
         from harness.data.images.multicrop import MultiCropCollator
         from harness.models.vision import model_input
 

@@ -1,4 +1,4 @@
-"""Judges the teacher's backbone. Ranks share the images, and each image counts once."""
+"""Evaluates the teacher's backbone. The images are divided among the ranks, and each counts once."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,9 +26,9 @@ from harness.losses.ibot.schedules import teacher_temperature
 from harness.losses.ibot.targets import TargetNormalizer
 from harness.trace import progress
 
-_PICTURED_IMAGES = 8
+_PICTURE_IMAGES = 8
 _MONITORED_PATCHES = 4  # of each image
-_GRACE = 0.1  # of the run: a new network looks collapsed
+_WARNING_DELAY = 0.1  # share of the run without collapse warnings, since an untrained network looks collapsed
 
 
 @dataclass(frozen=True)
@@ -39,85 +39,83 @@ class Evaluation:
     loader: LoaderConfig
 
     def run(
-        self, teacher: Network, cls_balancer: TargetNormalizer, patch_balancer: TargetNormalizer, step: Step
+        self, teacher: Network, cls_normalizer: TargetNormalizer, patch_normalizer: TargetNormalizer, step: Step
     ) -> Findings:
-        findings = self._monitor(teacher, {"cls": cls_balancer, "patch": patch_balancer}, step)
+        findings = self._monitor(teacher, {"cls": cls_normalizer, "patch": patch_normalizer}, step)
         if self.splits.queries:
             findings.include(self._classify(teacher, step), "")
         if step.world.is_main:
             findings.include(self._picture(teacher, step), "")
         return findings
 
-    def _monitor(self, teacher: Network, balancers: dict[str, TargetNormalizer], step: Step) -> Findings:
-        """On a fixed sample of training images, which every rank then holds whole."""
+    def _monitor(self, teacher: Network, normalizers: dict[str, TargetNormalizer], step: Step) -> Findings:
+        """Collapse metrics on a fixed sample of training images, whose features every rank gets."""
         patches = self.collator.geometry.grid**2
         picked = np.sort(keyed_rng(0, "monitored patches").permutation(patches)[:_MONITORED_PATCHES]).tolist()
 
-        def describe(crops: Tensor) -> Tensor:
+        def embed(crops: Tensor) -> Tensor:
             cls, patches = teacher.backbone.last_blocks(crops, 1)
             return torch.cat([cls, patches[:, picked]], dim=1)
 
         images = self.splits.train.part(sample(len(self.splits.train), self.config.monitor_images))
-        tokens = self._features(images, describe, step.world, self.collator)[0].features
+        tokens = self._features(images, embed, step.world, self.collator)[0].features
         if not len(tokens):
             return Findings()
         output = teacher.score(torch.cat([tokens[:, 0], tokens[:, 1:].flatten(0, 1)]), len(tokens))
         numbers = {"effective_rank": effective_rank(output.cls_tokens)}
-        temperature, alone = teacher_temperature(self.config.teacher, step), World(device=step.world.device)
+        temperature, single_rank = teacher_temperature(self.config.teacher, step), World(device=step.world.device)
         for kind, scores in (("cls", output.cls), ("patch", output.patches)):
-            targets = balancers[kind]([scores.features], scores.prototypes, temperature, alone)[0]
+            targets = normalizers[kind]([scores.features], scores.prototypes, temperature, single_rank)[0]
             numbers |= {f"{kind}_{name}": value for name, value in target_monitors(scores, targets).items()}
-        judged = step.number > in_steps(_GRACE, step.total)
-        warnings = collapse_warnings(numbers, self.config.head.prototypes, len(tokens)) if judged else []
+        warns = step.number > in_steps(_WARNING_DELAY, step.total)
+        warnings = collapse_warnings(numbers, self.config.head.prototypes, len(tokens)) if warns else []
         return Findings(numbers, alerts=list(warnings))
 
     def _classify(self, teacher: Network, step: Step) -> Findings:
         config, world, classes = self.config, step.world, len(self.splits.classes)
         probing = step.number == step.total and config.probe.steps > 0
 
-        def describe(crops: Tensor) -> Tensor:
+        def embed(crops: Tensor) -> Tensor:
             cls, patches = teacher.backbone.last_blocks(crops, PROBE_BLOCKS if probing else 1)
             return torch.cat([cls, patches.mean(1, keepdim=True)], dim=1)
 
-        bank, readable = self._features(self.splits.bank, describe, world, self.collator)
-        queries, _ = self._features(self.splits.queries, describe, world, self.collator)
+        bank, readable = self._features(self.splits.bank, embed, world, self.collator)
+        queries, _ = self._features(self.splits.queries, embed, world, self.collator)
         if len(bank.labels) < 2 or not len(queries.labels):
             return Findings(notes=["Too few labelled images could be read for k-NN."])
         own = slice(world.dp_rank, None, world.dp_size)
-        voters, asked = (
-            Labelled(bank.features[:, -2], bank.labels),
-            Labelled(queries.features[own, -2], queries.labels[own]),
-        )
-        hits = world.sum(knn_hits(voters, asked, classes, config.knn_neighbours, config.knn_temperature)).tolist()
+        bank_set = Labelled(bank.features[:, -2], bank.labels)
+        query_set = Labelled(queries.features[own, -2], queries.labels[own])
+        hits = world.sum(knn_hits(bank_set, query_set, classes, config.knn_neighbours, config.knn_temperature)).tolist()
         names = ["knn_accuracy", *(f"knn_accuracy_{k}" for k in config.knn_neighbours[1:])]
         findings = Findings({name: count / len(queries.labels) for name, count in zip(names, hits, strict=True)})
         findings.numbers["knn_queries"] = len(queries.labels)
         if probing:
-            draws = (StepDraws(step.seed, view, training=False, indices=()) for view in range(config.probe.views))
-            views = [
-                self._features(readable, describe, world, self.collator.for_step(each))[0].features for each in draws
+            collators = [
+                self.collator.for_step(StepDraws(step.seed, view, training=False, indices=()))
+                for view in range(config.probe.views)
             ]
+            views = [self._features(readable, embed, world, collator)[0].features for collator in collators]
             if world.is_main:
-                accuracy, table = linear_probe(
-                    bank, views, queries, classes, config.probe, keyed_rng(step.seed, "probe")
-                )
+                rng = keyed_rng(step.seed, "probe")
+                accuracy, table = linear_probe(bank, views, queries, classes, config.probe, rng)
                 findings.include(Findings({"linear_accuracy": accuracy}, {"linear_probes": table}), "")
         return findings
 
     def _features(
-        self, images: ImageDataset, describe: Callable[[Tensor], Tensor], world: World, collator: MultiCropCollator
+        self, images: ImageDataset, embed: Callable[[Tensor], Tensor], world: World, collator: MultiCropCollator
     ) -> tuple[Labelled, ImageDataset]:
-        """Of the images that can be read, on every rank; and which those are."""
+        """The features of all readable images, on every rank, and the subset of `images` that they belong to."""
         geometry, task = collator.geometry, "Embedding images"
         blank = torch.zeros(1, geometry.channels, geometry.global_side, geometry.global_side, device=world.device)
-        features = blank.new_zeros(len(images), *describe(blank).shape[1:])
+        features = blank.new_zeros(len(images), *embed(blank).shape[1:])
         read = torch.zeros(len(images), dtype=torch.int32)
         own = torch.arange(len(images))[world.dp_rank :: world.dp_size]
         per_pass = self.loader.micro_batch_size or -(-(self.loader.batch_size or 1) // world.dp_size)
         for rows in chunks(len(own), 2 * per_pass):  # as many crops as the teacher reads at once in training
-            readable, crops = collator.plain_views([images[position] for position in own[rows].tolist()])
+            readable, crops = collator.eval_crops([images[position] for position in own[rows].tolist()])
             if len(crops):
-                features[own[rows][readable]] = describe(crops.to(world.device))
+                features[own[rows][readable]] = embed(crops.to(world.device))
                 read[own[rows][readable]] = 1
             progress(task, rows.stop, len(own))
         kept = world.sum(read).bool()
@@ -126,8 +124,8 @@ class Evaluation:
 
     def _picture(self, teacher: Network, step: Step) -> Findings:
         train, geometry, findings = self.splits.train, self.collator.geometry, Findings()
-        examples = [train[position] for position in sample(len(train), _PICTURED_IMAGES).tolist()]
-        _, crops = self.collator.plain_views(examples)
+        examples = [train[position] for position in sample(len(train), _PICTURE_IMAGES).tolist()]
+        _, crops = self.collator.eval_crops(examples)
         if len(crops):
             _, patches = teacher.backbone.last_blocks(crops.to(step.world.device), 1)
             findings.pictures["patch_pca"] = pca_sheet(crops, patches, geometry)

@@ -1,4 +1,4 @@
-"""What all ranks hold in one step, so that each takes the same path through the step's collectives."""
+"""A summary of one step over all ranks, so that every rank runs the same collectives."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,23 +15,23 @@ from harness.distributed.world import World
 
 @dataclass(frozen=True)
 class GlobalBatchInfo:
-    images: NDArray[np.int64]  # their indices, sorted: an order that no layout changes
+    images: NDArray[np.int64]  # their indices, sorted, so that the order is the same on any layout
     has_masks: bool
     accumulates: bool  # some rank has several micro-batches
     world: World
 
     @classmethod
-    def take(cls, batches: Sequence[CropBatch], world: World) -> Self:
+    def gather(cls, batches: Sequence[CropBatch], world: World) -> Self:
         shown = [index for batch in batches for index in batch.shown.tolist()]
         own = (shown, any(batch.masks.any() for batch in batches), len(batches) > 1)
         images, has_masks, accumulates = zip(*world.gather(own), strict=True)
         ordered = np.array(sorted(index for indices in images for index in indices), np.int64)
         return cls(ordered, any(has_masks), any(accumulates), world)
 
-    def places(self, batch: CropBatch) -> Tensor:
+    def positions(self, batch: CropBatch) -> Tensor:
         return torch.from_numpy(self.images.searchsorted(batch.shown.numpy()))
 
-    def pool(self, tokens: Tensor, places: Tensor) -> Tensor:
+    def pool(self, tokens: Tensor, positions: Tensor) -> Tensor:
         """[crops, own images, width] -> [crops, all images, width] on every rank, without gradient."""
-        whole = tokens.new_zeros(len(tokens), len(self.images), tokens.shape[2], dtype=torch.float32)
-        return self.world.sum(whole.index_copy_(1, places.to(tokens.device), tokens.detach().float()))
+        full = tokens.new_zeros(len(tokens), len(self.images), tokens.shape[2], dtype=torch.float32)
+        return self.world.sum(full.index_copy_(1, positions.to(tokens.device), tokens.detach().float()))

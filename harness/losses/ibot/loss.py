@@ -1,4 +1,4 @@
-"""DINOv2's objective. Targets and KoLeo's neighbours come from the whole step, however it is cut up."""
+"""DINOv2's objective. Targets and KoLeo's neighbours are computed over the global batch, on any layout."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,7 @@ from harness.trace import scope
 
 @dataclass(frozen=True)
 class IbotInputs:
-    """One micro-batch, as the student meets it."""
+    """The student's inputs and targets for one micro-batch."""
 
     views: Views
     cls_targets: TeacherTargets
@@ -34,8 +34,8 @@ class IbotInputs:
     patch_weights: Tensor
     denominators: dict[str, float]
     global_batch: GlobalBatchInfo
-    places: Tensor  # of its images in the census
-    koleo: terms.Koleo | None  # known beforehand only when accumulating
+    positions: Tensor  # of its images in `global_batch.images`
+    koleo: terms.Koleo | None  # precomputed, only under gradient accumulation
 
 
 class IbotLoss(Loss[CropBatch, IbotInputs]):
@@ -52,20 +52,18 @@ class IbotLoss(Loss[CropBatch, IbotInputs]):
     def prepare(self, batches: Sequence[CropBatch], step: Step) -> list[Prepared[IbotInputs]]:
         self.cls_balancer.before_step()
         self.patch_balancer.before_step()
-        global_batch = GlobalBatchInfo.take(batches, step.world)
-        seen = [Views.of(batch, self._patch, masked=False, local=False, patches=True) for batch in batches]
-        kept = [self._kept_branches(batch, step) for batch in batches]
+        global_batch = GlobalBatchInfo.gather(batches, step.world)
+        teacher_views = [Views.of(batch, self._patch, masked=False, local=False, patches=True) for batch in batches]
+        kept = [self._drop_path_scales(batch, step) for batch in batches]
         with scope("teacher"):
-            cls_targets, patch_targets = self._targets(seen, global_batch, step)
-        koleo = (
-            self._koleo_ahead(batches, kept, global_batch)
-            if global_batch.accumulates and self._has_koleo(global_batch)
-            else None
-        )
+            cls_targets, patch_targets = self._targets(teacher_views, global_batch, step)
+        koleo = None
+        if global_batch.accumulates and self._has_koleo(global_batch):
+            koleo = self._precompute_koleo(batches, kept, global_batch)
 
         prepared = []
         for number, batch in enumerate(batches):
-            images, places = len(batch.shown), global_batch.places(batch)
+            images, positions = len(batch.shown), global_batch.positions(batch)
             views = Views.of(batch, self._patch, masked=True, local=True, patches=True, kept=kept[number])
             denominators: dict[str, float] = {
                 "dino": images * (2 + 2 * len(batch.local_crops)),
@@ -73,15 +71,17 @@ class IbotLoss(Loss[CropBatch, IbotInputs]):
                 "koleo": images * self._has_koleo(global_batch),
             }
             weights = terms.patch_weights(batch.masks.flatten(0, 1))
-            own_koleo = koleo.of(places) if koleo else None
+            own_koleo = koleo.of(positions) if koleo else None
             targets = cls_targets[number], patch_targets[number]
-            inputs = IbotInputs(views, *targets, weights, denominators, global_batch, places, own_koleo)
-            flops = 3 * self._meta_teacher[0].forward_flops(views) + self._meta_teacher[0].forward_flops(seen[number])
+            inputs = IbotInputs(views, *targets, weights, denominators, global_batch, positions, own_koleo)
+            flops = 3 * self._meta_teacher[0].forward_flops(views) + self._meta_teacher[0].forward_flops(
+                teacher_views[number]
+            )
             prepared.append(Prepared(inputs, denominators, flops=flops if images else 0.0))
         return prepared
 
     def forward(self, inputs: IbotInputs) -> Output:
-        config, denominators, images = self.config, inputs.denominators, len(inputs.places)
+        config, denominators, images = self.config, inputs.denominators, len(inputs.positions)
         temperature, chunk_size = config.student_temperature, config.chunk_size
         output, cls_targets = self.student(inputs.views), inputs.cls_targets[:]
         dino = terms.dino(output.cls, cls_targets, temperature, chunk_size)
@@ -103,17 +103,17 @@ class IbotLoss(Loss[CropBatch, IbotInputs]):
         )
 
     def _targets(
-        self, seen: list[Views], global_batch: GlobalBatchInfo, step: Step
+        self, teacher_views: list[Views], global_batch: GlobalBatchInfo, step: Step
     ) -> tuple[Sequence[TeacherTargets], Sequence[TeacherTargets]]:
-        """Of the teacher's pass only the bottleneck features are kept."""
+        """Runs the teacher, and keeps only its bottleneck features."""
         cls, patches = [], []
-        for views in seen:
+        for views in teacher_views:
             output = self.teacher(move(views, step.world.device))
             cls.append(output.cls.features)
             patches.append(output.patches.features)
         temperature, world = schedules.teacher_temperature(self.config.teacher, step), step.world
         cls_targets, patch_targets = (
-            [TeacherTargets.none(scores.prototypes)] * len(seen) for scores in (output.cls, output.patches)
+            [TeacherTargets.none(scores.prototypes)] * len(teacher_views) for scores in (output.cls, output.patches)
         )
         if len(global_batch.images):
             cls_targets = self.cls_balancer(cls, output.cls.prototypes, temperature, world)
@@ -124,28 +124,27 @@ class IbotLoss(Loss[CropBatch, IbotInputs]):
     def _has_koleo(self, global_batch: GlobalBatchInfo) -> bool:
         return self.config.koleo_weight > 0 and len(global_batch.images) > 1
 
-    def _koleo_ahead(
+    def _precompute_koleo(
         self, batches: Sequence[CropBatch], kept: list[Tensor | None], global_batch: GlobalBatchInfo
     ) -> terms.Koleo:
-        """An image's neighbour may come in a later micro-batch, so the student first reads all global crops."""
+        """An image's neighbour may be in a later micro-batch, so the student first runs on all global crops."""
         tokens = []
         for batch, branches in zip(batches, kept, strict=True):
             views = Views.of(batch, self._patch, masked=True, local=False, patches=False, kept=branches)
-            tokens.append(
-                self.student(move(views, global_batch.world.device)).cls_tokens.unflatten(0, (2, len(batch.shown)))
-            )
-        places = torch.cat([global_batch.places(batch) for batch in batches])
-        return terms.Koleo.at(global_batch.pool(torch.cat(tokens, dim=1), places))
+            output = self.student(move(views, global_batch.world.device))
+            tokens.append(output.cls_tokens.unflatten(0, (2, len(batch.shown))))
+        positions = torch.cat([global_batch.positions(batch) for batch in batches])
+        return terms.Koleo.at(global_batch.pool(torch.cat(tokens, dim=1), positions))
 
     def _koleo(self, tokens: Tensor, inputs: IbotInputs) -> Tensor:
         if not self._has_koleo(inputs.global_batch):
             return tokens.new_zeros((), dtype=torch.float32)
-        # Unless some rank accumulates, all run this forward pass exactly once, and so may meet in it.
-        koleo = inputs.koleo or terms.Koleo.at(inputs.global_batch.pool(tokens, inputs.places)).of(inputs.places)
-        return koleo.tied_to(tokens.float())
+        # Without accumulation every rank runs this forward pass exactly once, so it may contain a collective.
+        koleo = inputs.koleo or terms.Koleo.at(inputs.global_batch.pool(tokens, inputs.positions)).of(inputs.positions)
+        return koleo.attach_to(tokens.float())
 
-    def _kept_branches(self, batch: CropBatch, step: Step) -> Tensor | None:
-        """Stochastic depth, drawn for each image: [blocks, 2, crops], each 0 or 1 over the chance of being kept."""
+    def _drop_path_scales(self, batch: CropBatch, step: Step) -> Tensor | None:
+        """Stochastic depth, drawn per image: [blocks, 2, crops], each 0 or 1 / keep probability."""
         rate = self.config.stochastic_depth
         if not (rate and step.training and len(batch.shown)):
             return None
@@ -161,11 +160,10 @@ class IbotLoss(Loss[CropBatch, IbotInputs]):
         self.patch_balancer.after_update()
 
     def evaluate(self, step: Step) -> Findings:
-        """On a whole copy of the teacher, so that ranks may read different numbers of images even under FSDP."""
+        """Uses an unsharded copy of the teacher, so that ranks may run different numbers of images under FSDP."""
         teacher = copy.deepcopy(self._meta_teacher[0])
-        teacher.load_state_dict(
-            {name: full_tensor(part) for name, part in self.teacher.state_dict().items()}, assign=True
-        )
+        weights = {name: full_tensor(part) for name, part in self.teacher.state_dict().items()}
+        teacher.load_state_dict(weights, assign=True)
         return self._evaluation.run(teacher, self.cls_balancer, self.patch_balancer, step)
 
     def export(self, weights: Mapping[str, Tensor], folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""A backbone with its heads: the shape of both student and teacher."""
+"""A backbone with its heads. Student and teacher are both a `Network`."""
 
 import math
 from dataclasses import dataclass
@@ -16,12 +16,12 @@ from harness.models.backbone import Backbone
 
 @dataclass(frozen=True)
 class Views:
-    """What a network is shown, and which tokens it answers for. Found on the host, so no pass waits for the device."""
+    """A network's input crops, and which output tokens to keep. Built on the host, to avoid host syncs."""
 
     crops: tuple[Tensor, ...]  # one stack for each size, crop by crop: all first global crops, then all second ones
     masks: Tensor | None
     kept: Tensor | None  # stochastic depth
-    wanted: Tensor  # each crop's CLS token, then the masked patches
+    wanted: Tensor  # indices of each crop's CLS token, then of the masked patches
     cls_rows: int
 
     @classmethod
@@ -33,13 +33,12 @@ class Views:
         lengths = torch.cat([torch.full((len(stack),), 1 + (stack.shape[-1] // patch) ** 2) for stack in crops])
         wanted = starts = lengths.cumsum(0) - lengths
         if patches:
-            crop, place = masks.nonzero(as_tuple=True)
-            wanted = torch.cat([starts, starts[crop] + 1 + place])
-        if not len(batch.shown):  # one blank crop, of which nothing is wanted, gives every weight a gradient of 0
+            crop, patch_index = masks.nonzero(as_tuple=True)
+            wanted = torch.cat([starts, starts[crop] + 1 + patch_index])
+        if not len(batch.shown):  # run one blank crop with no outputs, so that every weight gets a zero gradient
             crops, masks, kept = (torch.zeros(1, *crops[0].shape[1:]),), masks.new_zeros(1, masks.shape[1]), None
-        return cls(
-            crops, masks if masked else None, None if kept is None else kept[..., : len(starts)], wanted, len(starts)
-        )
+        kept = None if kept is None else kept[..., : len(starts)]
+        return cls(crops, masks if masked else None, kept, wanted, len(starts))
 
 
 class NetworkOutput(NamedTuple):
@@ -49,15 +48,13 @@ class NetworkOutput(NamedTuple):
 
 
 class Head(nn.Module):
-    """An MLP onto the unit sphere, then prototypes with a direction and a gain each."""
+    """DINO's head: an MLP, L2 normalisation, then weight-normalised prototypes."""
 
     def __init__(self, width: int, hidden: int, bottleneck: int, prototypes: int) -> None:
         super().__init__()
-        self.fc1, self.fc2, self.fc3 = (
-            nn.Linear(width, hidden),
-            nn.Linear(hidden, hidden),
-            nn.Linear(hidden, bottleneck),
-        )
+        self.fc1 = nn.Linear(width, hidden)
+        self.fc2 = nn.Linear(hidden, hidden)
+        self.fc3 = nn.Linear(hidden, bottleneck)
         for linear in (self.fc1, self.fc2, self.fc3):
             nn.init.trunc_normal_(linear.weight, std=0.02)
             nn.init.zeros_(linear.bias)
@@ -72,11 +69,8 @@ class Head(nn.Module):
         return FactoredLogits(functional.normalize(features.float(), dim=1, eps=1e-12), prototypes)
 
     def forward_flops(self, rows: int) -> float:
-        return (
-            2
-            * rows
-            * sum(weight.numel() for weight in (self.fc1.weight, self.fc2.weight, self.fc3.weight, self.direction))
-        )
+        weights = self.fc1.weight, self.fc2.weight, self.fc3.weight, self.direction
+        return 2 * rows * sum(weight.numel() for weight in weights)
 
 
 class Network(nn.Module):
@@ -106,8 +100,7 @@ class Network(nn.Module):
 
     def forward_flops(self, views: Views) -> float:
         patch = self.backbone.config.patch_size
-        crops = sum(
-            self.backbone.forward_flops(len(stack), 1 + (stack.shape[-1] // patch) ** 2) for stack in views.crops
-        )
+        shapes = [(len(stack), 1 + (stack.shape[-1] // patch) ** 2) for stack in views.crops]
+        crops = sum(self.backbone.forward_flops(*shape) for shape in shapes)
         patches = len(views.wanted) - views.cls_rows
         return crops + self.heads[0].forward_flops(views.cls_rows) + self.heads[-1].forward_flops(patches)

@@ -1,4 +1,4 @@
-"""What changes over a run besides the optimiser's own rate and decay: all pure functions of the step."""
+"""The teacher's schedules and the student's parameter groups. All are pure functions of the step."""
 
 import re
 from collections import defaultdict
@@ -24,7 +24,7 @@ def teacher_temperature(config: TeacherConfig, step: Step) -> float:
 
 
 def parameter_groups(student: Network, config: IbotHyperparameters) -> list[ParameterGroup]:
-    """Biases, norms and LayerScale do not decay. A frozen weight has a rate of 0, so its moments still warm up."""
+    """Biases, norms and LayerScale get no weight decay. Freezing sets the rate to 0, so Adam's moments still update."""
     members: dict[tuple[float, float, bool], list[nn.Parameter]] = defaultdict(list)
     for name, parameter in student.named_parameters():
         if name.startswith("backbone."):

@@ -23,7 +23,7 @@ from harness.losses.chunks import manual_autograd, tiles
 
 
 class Ranks(Protocol):
-    """Reductions over ranks, in place. The harness's `World` is one."""
+    """In-place all-reduces. `World` implements it."""
 
     def sum(self, tensor: Tensor) -> Tensor: ...
 
@@ -42,9 +42,9 @@ def sinkhorn(
 
     With Q = exp(logits / temperature) over the rows of all ranks, each iteration divides every column by its sum, then
     every row by its sum. Every rank of `group` must call, even with 0 rows; if none has any, all raise `ValueError`.
-    `group` is the default process group unless given, and without one this process is alone.
+    `group` defaults to the default process group; without one, only this process's rows are used.
 
-    The result is float32, or float64 for such logits. `overwrite` lets it take the memory of logits of that type.
+    The result is float32, or float64 for float64 logits. `overwrite` reuses the logits' memory if the dtypes match.
     """
     if logits.ndim != 2 or not logits.shape[1]:
         raise ValueError(f"logits must have the shape [rows, prototypes], not {list(logits.shape)}.")
@@ -77,10 +77,10 @@ def column_scales(
     *,
     kept: bool,
 ) -> Columns:
-    """All that ranks must agree on, in `iterations + 1` collectives of one row each. `like` is such a row.
+    """The column scales shared by all ranks, in `iterations + 1` all-reduces of one row, shaped like `like`.
 
     Each call of `blocks` yields this rank's logits, a block of rows at a time, and they are overwritten. If they are
-    `kept` between calls they end as E. If not, each call forms them anew, and the matrix never exists as a whole.
+    `kept` between calls, they end up holding E. Otherwise each call recomputes them, and the full matrix never exists.
     """
     peak, count = torch.full_like(like, -math.inf), 0
     for block in blocks():
@@ -102,7 +102,7 @@ def column_scales(
                     row_scale = torch.mv(tile, scale).reciprocal_()
                 sums.addmv_(tile.T, row_scale)
         ranks.sum(pooled)
-        if count == 0 and total.item() == 0:  # a rank with rows need not wait for the device to know better
+        if count == 0 and total.item() == 0:  # a rank with rows skips this host sync
             raise ValueError("Sinkhorn needs at least one row on some rank, but every rank has none.")
         scale = total / len(like) / sums
     return Columns(peak, scale)

@@ -1,4 +1,4 @@
-"""The teacher's targets for a whole step, from its bottleneck features. Every rank must ask, with or without rows."""
+"""The teacher's targets for a step, from its bottleneck features. Every rank must call, even with no rows."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,17 +11,17 @@ from harness.losses.chunks import Buffers, chunk_rows, chunks, manual_autograd
 from harness.losses.ibot.hyperparameters import IbotHyperparameters
 from harness.losses.ibot.sinkhorn import column_scales
 
-_FEWEST_ROWS = 128
+_MIN_ROWS = 128
 
 
-def rows_at_once(chunk_size: int | None, prototypes: Tensor, rows: int) -> int:
-    """A quarter of a vocabulary's chunk: the bottleneck is narrow, so fewer rows keep a product at full speed."""
-    return min(chunk_size or max(chunk_rows(None, prototypes) // 4, _FEWEST_ROWS), max(rows, 1))
+def prototype_chunk_rows(chunk_size: int | None, prototypes: Tensor, rows: int) -> int:
+    """A quarter of `chunk_rows`: the bottleneck is narrow, so fewer rows keep a matmul at full speed."""
+    return min(chunk_size or max(chunk_rows(None, prototypes) // 4, _MIN_ROWS), max(rows, 1))
 
 
 @dataclass(frozen=True)
 class TeacherTargets:
-    """softmax((logits - shift) / temperature), formed for the rows that are asked for."""
+    """softmax((logits - shift) / temperature), computed lazily for a slice of rows."""
 
     features: Tensor  # [rows, bottleneck]
     prototypes: Tensor  # [prototypes, bottleneck]
@@ -48,10 +48,10 @@ class TargetNormalizer(nn.Module):
         raise NotImplementedError
 
     def before_step(self) -> None:
-        """Forget a step that was skipped."""
+        """Discard what a skipped step left behind."""
 
     def after_update(self) -> None:
-        """The step has been trained on."""
+        """Called after the optimiser step."""
 
 
 class Sinkhorn(TargetNormalizer):
@@ -62,17 +62,18 @@ class Sinkhorn(TargetNormalizer):
     def forward(
         self, features: Sequence[Tensor], prototypes: Tensor, temperature: float, world: World
     ) -> list[TeacherTargets]:
-        """One micro-batch keeps its logits over the iterations. Several form theirs anew, a chunk at a time."""
-        most = rows_at_once(self._chunk_size, prototypes, max(map(len, features)))
-        buffers, like, kept = Buffers(most), prototypes.new_zeros(len(prototypes)), len(features) == 1
+        """With one micro-batch the logits are kept across iterations. With several they are recomputed in chunks."""
+        limit = prototype_chunk_rows(self._chunk_size, prototypes, max(map(len, features)))
+        buffers, like, kept = Buffers(limit), prototypes.new_zeros(len(prototypes)), len(features) == 1
 
-        def anew() -> Iterator[Tensor]:
+        def recompute() -> Iterator[Tensor]:
             for part in features:
-                yield from (buffers.product("logits", part[rows], prototypes) for rows in chunks(len(part), most))
+                yield from (buffers.product("logits", part[rows], prototypes) for rows in chunks(len(part), limit))
 
         with manual_autograd(prototypes):
-            whole = [features[0] @ prototypes.T] if kept else []
-            peak, scale = column_scales(lambda: whole or anew(), like, temperature, self._iterations, world, kept=kept)
+            full = [features[0] @ prototypes.T] if kept else []
+            blocks = (lambda: full) if kept else recompute
+            peak, scale = column_scales(blocks, like, temperature, self._iterations, world, kept=kept)
             shift = peak - temperature * scale.log()
         return [TeacherTargets(part, prototypes, shift, temperature) for part in features]
 
@@ -84,7 +85,7 @@ class Centering(TargetNormalizer):
         super().__init__()
         self.register_buffer("centre", torch.zeros(prototypes))
         self._momentum = momentum
-        self._step_mean: Tensor | None = None  # lives from a step's targets to its update
+        self._step_mean: Tensor | None = None  # set with a step's targets, applied after its update
 
     def forward(
         self, features: Sequence[Tensor], prototypes: Tensor, temperature: float, world: World

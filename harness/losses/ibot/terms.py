@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from harness.losses.chunks import Buffers, chunks, manual_autograd, tiles, with_gradients
-from harness.losses.ibot.targets import TeacherTargets, rows_at_once
+from harness.losses.ibot.targets import TeacherTargets, prototype_chunk_rows
 
 _KOLEO_EPSILON = 1e-8
 _NEIGHBOUR_ROWS = 1024
@@ -59,32 +59,32 @@ def _cross_entropy(
     temperature: float,
     chunk_size: int | None,
 ) -> tuple[Tensor, Tensor]:
-    """The weighted sum over rows, and each row's part of it. The gradient is formed while a chunk is at hand."""
+    """The weighted sum over rows, and each row's term. The gradient is computed chunk by chunk in the forward pass."""
     features, prototypes = student
-    learning = torch.is_grad_enabled()
+    wants_gradient = torch.is_grad_enabled()
     with manual_autograd(features):
-        most = rows_at_once(chunk_size, prototypes, len(features))
-        buffers, cooled, losses = Buffers(most), features / temperature, torch.empty_like(weights)
-        gradients = [torch.empty_like(features), torch.zeros_like(prototypes)] if learning else []
-        for rows in chunks(len(features), most):
-            logits, targets = buffers.product("logits", cooled[rows], prototypes), targets_of(rows)
+        limit = prototype_chunk_rows(chunk_size, prototypes, len(features))
+        buffers, scaled, losses = Buffers(limit), features / temperature, torch.empty_like(weights)
+        gradients = [torch.empty_like(features), torch.zeros_like(prototypes)] if wants_gradient else []
+        for rows in chunks(len(features), limit):
+            logits, targets = buffers.product("logits", scaled[rows], prototypes), targets_of(rows)
             for tile in tiles(logits):
                 log_p = logits[tile].log_softmax(1)
                 losses[rows][tile] = -torch.linalg.vecdot(log_p, targets[tile])
-                if learning:
+                if wants_gradient:
                     torch.sub(log_p.exp_(), targets[tile], out=logits[tile])
-            if learning:
+            if wants_gradient:
                 gradients[0][rows] = (logits @ prototypes) * (weights[rows, None] / temperature)
-                gradients[1].addmm_(logits.T, cooled[rows] * weights[rows, None])
+                gradients[1].addmm_(logits.T, scaled[rows] * weights[rows, None])
         losses *= weights
-    return with_gradients(losses.sum(), gradients, student) if learning else losses.sum(), losses
+    return with_gradients(losses.sum(), gradients, student) if wants_gradient else losses.sum(), losses
 
 
 class Koleo(NamedTuple):
     """KoLeo at given CLS tokens. To be divided by the number of images."""
 
     losses: Tensor  # [crops, images]
-    gradient: Tensor  # [crops, images, width]: of the sum over the whole step, so through both ends of a distance
+    gradient: Tensor  # [crops, images, width]: of the whole step's sum, so through both ends of a distance
 
     @classmethod
     def at(cls, tokens: Tensor) -> "Koleo":
@@ -96,11 +96,11 @@ class Koleo(NamedTuple):
             losses = -(torch.linalg.vector_norm(unit - nearest + _KOLEO_EPSILON, dim=2) + _KOLEO_EPSILON).log()
             return cls(losses.detach(), *torch.autograd.grad(losses.sum(), tokens))
 
-    def of(self, places: Tensor) -> "Koleo":
-        return Koleo(self.losses[:, places], self.gradient[:, places])
+    def of(self, positions: Tensor) -> "Koleo":
+        return Koleo(self.losses[:, positions], self.gradient[:, positions])
 
-    def tied_to(self, tokens: Tensor) -> Tensor:
-        """The sum of the losses, as a function of the same tokens computed with autograd."""
+    def attach_to(self, tokens: Tensor) -> Tensor:
+        """The summed loss, with the precomputed gradient attached to `tokens`."""
         return with_gradients(self.losses.sum(), [self.gradient.view(tokens.shape).clone()], [tokens])
 
 

@@ -15,11 +15,12 @@ from harness.engine.loss import Loss, Prepared
 from harness.losses.config import BuildContext
 from harness.models.language_model import LanguageModel
 from harness.models.meta_init import WeightFiles, meta_causal_lm, save_in_parts
+from harness.models.source import save_pretrained
 
 Inputs = TypeVar("Inputs")
 log = logging.getLogger(__name__)
 
-_PREFIX = "model.model."  # of transformers' names in the loss's `state_dict`
+_PREFIX = "model.model."  # of the transformers model's keys in the loss's `state_dict`
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,10 @@ class TargetTokens:
 
     @classmethod
     def of(cls, batch: TextBatch) -> "TargetTokens":
-        places = batch.predicted.flatten().nonzero()[:, 0]
-        document_of = torch.searchsorted(torch.tensor([span.start for span in batch.spans]), places, right=True) - 1
+        positions = batch.predicted.flatten().nonzero()[:, 0]
+        document_of = torch.searchsorted(torch.tensor([span.start for span in batch.spans]), positions, right=True) - 1
         counts = torch.bincount(document_of, minlength=len(batch.spans))
-        return cls(batch, places - 1, batch.input_ids.flatten()[places], document_of, counts)
+        return cls(batch, positions - 1, batch.input_ids.flatten()[positions], document_of, counts)
 
     def per_document(self, values: Tensor) -> Tensor:
         """[targets] -> the sum of each document, [documents]"""
@@ -98,15 +99,12 @@ class PolicyLoss(Loss[TextBatch, Inputs]):
         self.model.wrap_layers(checkpointed=self.policy.checkpointed, compiled=True)
 
     def export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
-        from transformers.utils.logging import disable_progress_bar
-
-        disable_progress_bar()
         pretrained = self.model.model
         names = [name.removeprefix(_PREFIX) for name in weights]
         distinct = [name for name in names if name not in pretrained.all_tied_weights_keys]
         own = LazyWeights(distinct, lambda name: weights[_PREFIX + name])
         if self.policy.files is None:
-            pretrained.save_pretrained(folder, state_dict=dict(own))
+            save_pretrained(pretrained, folder, state_dict=dict(own))
         else:
             save_in_parts(pretrained, own, folder)
         self.policy.tokenizer.save_pretrained(folder)

@@ -41,8 +41,8 @@ class DpoObjective:
         counts = pairs.targets.counts.view(-1, 2)
         log_probs = pairs.targets.per_document(scores.log_prob).view(-1, 2)
         lengths = counts.clamp(min=1)
-        gains = (log_probs - pairs.reference) / (lengths if self.per_token else 1)
-        losses = self._pair_losses(gains[:, 0] - gains[:, 1])
+        log_ratios = (log_probs - pairs.reference) / (lengths if self.per_token else 1)
+        losses = self._pair_losses(log_ratios[:, 0] - log_ratios[:, 1])
         if self.variant == "wpo":
             alignment = pairs.targets.per_document(scores.log_prob.detach() - scores.collision.log()).view(-1, 2)
             losses = losses * (alignment / lengths).sum(dim=1).exp()
@@ -50,7 +50,7 @@ class DpoObjective:
         terms = {"preference": losses.sum()}
         if self.sft_weight:
             terms["sft"] = -self.sft_weight * log_probs[:, 0].sum()
-        chosen, rejected = (self.beta * gains).unbind(dim=1)
+        chosen, rejected = (self.beta * log_ratios).unbind(dim=1)
         per_pair = {
             "preference": losses,
             "reward_chosen": chosen,
@@ -65,14 +65,14 @@ class DpoObjective:
             metrics[name] = Ratio(log_probs[:, side].sum(), counts[:, side].sum())
         return Output(terms, metrics)
 
-    def _pair_losses(self, lead: Tensor) -> Tensor:
-        """`lead` is how much more the chosen answer has gained on the reference than the rejected one."""
+    def _pair_losses(self, difference: Tensor) -> Tensor:
+        """`difference` is the chosen answer's log-ratio to the reference, minus the rejected answer's."""
         beta, smoothing = self.beta, self.label_smoothing
         if self.variant == "hinge":
-            return (1 - beta * lead).relu()
+            return (1 - beta * difference).relu()
         if self.variant == "ipo":
-            return (lead - 1 / (2 * beta)).square()
-        logit = beta * (lead - self.margin)
+            return (difference - 1 / (2 * beta)).square()
+        logit = beta * (difference - self.margin)
         return -(1 - smoothing) * logsigmoid(logit) - smoothing * logsigmoid(-logit)
 
 

@@ -33,20 +33,20 @@ class TokenScores(NamedTuple):
 def summed_cross_entropy(
     hidden: Tensor, weight: Tensor, labels: Tensor, chunk_size: int | None
 ) -> tuple[Tensor, TokenScores]:
-    """All positions weigh the same, so the gradient is formed in the forward pass, with no recomputation."""
+    """All positions have equal weight, so the gradient is computed in the forward pass, with no recomputation."""
     work, wants_gradient = _ChunkedLogProbs(hidden, weight, labels, chunk_size), torch.is_grad_enabled()
     with manual_autograd(hidden):
         upstream = torch.full_like(work.scores.log_prob, -1)
         for rows in work.chunks:
             work.score(rows)
             if wants_gradient:
-                work.push(rows, upstream)
+                work.backward_chunk(rows, upstream)
     total = -work.scores.log_prob.sum()
     return with_gradients(total, work.gradients(), [hidden, weight]) if wants_gradient else total, work.scores
 
 
 def token_scores(hidden: Tensor, weight: Tensor, labels: Tensor, chunk_size: int | None) -> TokenScores:
-    """For a loss whose weights are known only afterwards. Backward scores again all chunks but the last."""
+    """For a loss whose per-token weights are not known yet. Backward recomputes all chunks but the last."""
     return TokenScores(*_TokenScores.apply(hidden, weight, labels, chunk_size))
 
 
@@ -68,39 +68,39 @@ class _TokenScores(torch.autograd.Function):
             for rows in reversed(work.chunks):
                 if rows != work.chunks[-1]:
                     work.score(rows)
-                work.push(rows, upstream)
+                work.backward_chunk(rows, upstream)
         return *work.gradients(), None, None
 
 
 class _ChunkedLogProbs:
     def __init__(self, hidden: Tensor, weight: Tensor, labels: Tensor, chunk_size: int | None) -> None:
-        most_rows, dtype = chunk_rows(chunk_size, weight), product_dtype(hidden)
-        self.chunks = list(chunks(len(hidden), most_rows))
+        max_rows, dtype = chunk_rows(chunk_size, weight), product_dtype(hidden)
+        self.chunks = list(chunks(len(hidden), max_rows))
         kinds = (torch.float32, torch.bool, torch.float32)
         self.scores = TokenScores(*(hidden.new_zeros(len(hidden), dtype=kind) for kind in kinds))
         self._hidden, self._weight, self._labels = hidden.detach().to(dtype), weight.detach().to(dtype), labels[:, None]
-        self._buffers = Buffers(min(most_rows, len(hidden)))
+        self._buffers = Buffers(min(max_rows, len(hidden)))
         self._gradients: list[Tensor] = []
 
     def gradients(self) -> list[Tensor]:
-        """Of `hidden` and `weight`. Made on first use, since evaluation needs neither."""
+        """Of `hidden` and `weight`. Allocated on first use, since evaluation needs neither."""
         if not self._gradients:
             self._gradients = [torch.zeros_like(part, dtype=torch.float32) for part in (self._hidden, self._weight)]
         return self._gradients
 
     def score(self, rows: slice) -> None:
-        """Leaves q - onehot(label) of these rows behind, for `push`."""
+        """Scores these rows, and keeps their q - onehot(label) for `backward_chunk`."""
         self._residual = logits = self._buffers.product("logits", self._hidden[rows], self._weight)
         labels, (log_prob, correct, collision) = self._labels[rows], (part[rows] for part in self.scores)
         for tile in tiles(logits):
             q = logits[tile].float()
-            ce, guess, _ = softmax_(q, labels[tile])
-            log_prob[tile], correct[tile] = -ce, guess == labels[tile, 0]
+            ce, prediction, _ = softmax_(q, labels[tile])
+            log_prob[tile], correct[tile] = -ce, prediction == labels[tile, 0]
             collision[tile] = torch.linalg.vector_norm(q, dim=1).square()
             logits[tile] = q.scatter_add_(1, labels[tile], q.new_full((len(q), 1), -1))
 
-    def push(self, rows: slice, upstream: Tensor) -> None:
-        """`upstream` is the gradient of each log-probability. It scales the narrow factor, not the wide one."""
+    def backward_chunk(self, rows: slice, upstream: Tensor) -> None:
+        """`upstream` is the gradient of each log-probability. It scales hidden-sized tensors, not the logits."""
         hidden_gradient, weight_gradient = self.gradients()
         scale = -upstream[rows, None]
         hidden_gradient[rows] = scale * (self._residual @ self._weight)

@@ -1,7 +1,7 @@
 """DPO's reference: the untrained policy's log-probabilities, scored once and shared by all jobs.
 
-No second model stays in memory. Only the pairs that this run will meet are scored, and each is scored alone, so
-its value does not depend on which job or layout happened to fill the cache.
+No second model stays in memory. Only the pairs that this run will use are scored, one per forward pass, so a
+value does not depend on which job or layout filled the cache.
 """
 
 import hashlib
@@ -72,9 +72,7 @@ class _Scorer:
 
     def sums(self, name: str, dataset: Dataset[TextExample], needed: NDArray[np.bool_]) -> Sums:
         world = self.context.world
-        path = (
-            self._path(name) if world.dp_rank == 0 else None
-        )  # one reader, so that all ranks agree on what is missing
+        path = self._path(name) if world.dp_rank == 0 else None  # one reader, so that ranks agree on what is missing
         sums = _read(path, len(dataset)) if path else np.zeros((len(dataset), 2), np.float32)
         world.barrier("loading the model")
         world.sum(torch.from_numpy(sums))
@@ -84,13 +82,13 @@ class _Scorer:
         if not len(missing):
             return sums
 
-        hands, scored = deal(missing, dataset.lengths, world.dp_size), torch.zeros(len(dataset), 2)
-        mine = hands[world.dp_rank]
+        assigned, scored = deal(missing, dataset.lengths, world.dp_size), torch.zeros(len(dataset), 2)
+        mine = assigned[world.dp_rank]
         for done, position in enumerate(mine, start=1):
             scored[position] = self._score(dataset[position])
             progress(f"Scoring {name} pairs with the reference", done, len(mine))
-        if self.context.shards:  # every pass gathers weights, so all ranks must run equally many
-            for _ in range(max(map(len, hands)) - len(mine)):
+        if self.context.shards:  # FSDP all-gathers in every pass, so all ranks must run equally many
+            for _ in range(max(map(len, assigned)) - len(mine)):
                 self._score(dataset.filler())
         world.barrier("scoring the reference")
         sums[missing] = world.sum(scored).numpy()[missing]

@@ -38,10 +38,10 @@ def speculators_logits(folder, given):
     config = SpeculatorModelConfig.from_pretrained(folder)
     config.transformer_layer_config._attn_implementation = "sdpa"
     draft, ids = SpeculatorModel.from_pretrained(folder, config=config).eval(), given["ids"][None]
-    taps = torch.cat([given["states"][layer] for layer in config.aux_hidden_state_layer_ids], -1)[None]
+    layer_states = torch.cat([given["states"][layer] for layer in config.aux_hidden_state_layer_ids], -1)[None]
     only_the_anchor = (torch.arange(ids.shape[1]) == given["anchor"]).float()[None]
     hidden, logits, _, _, places = draft._backbone_forward(
-        taps, ids, only_the_anchor, given["states"][-1:], torch.zeros_like(ids), max_anchors=1
+        layer_states, ids, only_the_anchor, given["states"][-1:], torch.zeros_like(ids), max_anchors=1
     )
     if getattr(draft, "markov_head", None) is not None:
         logits = logits + draft.markov_head.block_bias(prev_token_ids=ids[:, places], hidden_states=hidden)

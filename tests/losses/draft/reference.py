@@ -39,9 +39,9 @@ class Reference:
         turned = torch.complex(x[..., :half], x[..., half:]) * torch.polar(torch.ones_like(angles), angles)
         return torch.cat([turned.real, turned.imag], dim=-1)
 
-    def block_states(self, ids, taps, anchor):
+    def block_states(self, ids, layer_states, anchor):
         shape = self.shape
-        context = self.norm("hidden_norm", self.linear("fc", taps[:anchor]))
+        context = self.norm("hidden_norm", self.linear("fc", layer_states[:anchor]))
         z = self.embedding[[ids[anchor]] + [shape.mask_token_id] * (shape.block_size - 1)]
         positions = torch.arange(anchor + shape.block_size)
         for layer in (f"layers.{number}" for number in range(shape.num_layers)):
@@ -61,10 +61,10 @@ class Reference:
             z = z + self.linear(f"{layer}.mlp.down_proj", silu(gate) * up)
         return self.norm("norm", z)
 
-    def block(self, ids, targets, taps, last, anchor):
+    def block(self, ids, targets, layer_states, last, anchor):
         """The supervised slots of one block of one document."""
         shape, slots, state = self.shape, [], None
-        for slot, hidden in enumerate(self.block_states(ids, taps, anchor)):
+        for slot, hidden in enumerate(self.block_states(ids, layer_states, anchor)):
             depth = slot + shape.shift
             if depth == 0 or anchor + depth >= len(ids):
                 continue
@@ -135,6 +135,6 @@ def _slot_loss(settings, slot, base_share):
 
 
 def _dpace_block(alpha, block):
-    chances = torch.stack([(1 - alpha) * slot.logits.softmax(0)[slot.label] + alpha for slot in block]).detach()
-    reached = chances.cumprod(0)
-    return sum(reached[place:].sum() * cross_entropy(slot.logits, slot.label) for place, slot in enumerate(block))
+    accept_probs = torch.stack([(1 - alpha) * slot.logits.softmax(0)[slot.label] + alpha for slot in block]).detach()
+    reached = accept_probs.cumprod(0)
+    return sum(reached[position:].sum() * cross_entropy(slot.logits, slot.label) for position, slot in enumerate(block))

@@ -48,7 +48,7 @@ def random_draft(kind, target, *, tokens=None, layers=2):
         for weight in draft.parameters():
             weight.add_(0.2 * torch.randn_like(weight))
     if tokens:
-        draft.choose_tokens(torch.tensor(tokens))
+        draft.set_vocabulary(torch.tensor(tokens))
     return draft
 
 

@@ -58,18 +58,18 @@ def greedy_without_cache(model, count):
 
 
 def propose_from(monkeypatch, answer, *, wrong=(), confidence=(0.0,) * 4):
-    """Swap in a draft that knows the answer, but for the places in `wrong`."""
-    guesses = [token + (place in wrong) for place, token in enumerate([*answer, 0, 0, 0, 0])]
+    """Swap in a draft that knows the answer, but for the positions in `wrong`."""
+    predictions = [token + (position in wrong) for position, token in enumerate([*answer, 0, 0, 0, 0])]
 
     class Informed:
         def __init__(self, *_):
             self.seen = 0
 
-        def propose(self, taps, anchor, depths, *_):
-            self.seen += len(taps)
-            place = self.seen - len(PROMPT)
-            assert anchor == answer[place]
-            return Proposal(guesses[place + 1 : place + 1 + depths], None, list(confidence))
+        def propose(self, layer_states, anchor, depths, *_):
+            self.seen += len(layer_states)
+            position = self.seen - len(PROMPT)
+            assert anchor == answer[position]
+            return Proposal(predictions[position + 1 : position + 1 + depths], None, list(confidence))
 
     monkeypatch.setattr(decoder_module, "Proposer", Informed)
 
@@ -89,7 +89,7 @@ def test_greedy_output_is_the_targets_own(family, monkeypatch):
     model = family_model(family, **FAMILIES[family])
     expected, decoder = greedy_without_cache(model, 24), decoder_for(model)
     assert len(set(expected)) > 5
-    assert decoder.alone(PROMPT, DecodeOptions(24), rng()).tokens == expected
+    assert decoder.target_only(PROMPT, DecodeOptions(24), rng()).tokens == expected
     assert decoder.speculate(PROMPT, DecodeOptions(24), rng()).tokens == expected
 
     propose_from(monkeypatch, expected, wrong={1, 3, 6, 10})
@@ -104,16 +104,16 @@ def test_greedy_output_is_the_targets_own(family, monkeypatch):
 def test_proposals_come_from_the_law_that_was_trained(llama, kind, tokens):
     draft = random_draft(kind, llama.config, tokens=tokens)
     matrices = llama.get_input_embeddings().weight, llama.get_output_embeddings().weight
-    proposer, taps = (
-        Proposer(draft, TargetWeights.by(draft, *matrices), 16),
+    proposer, layer_states = (
+        Proposer(draft, TargetWeights.for_draft(draft, *matrices), 16),
         torch.randn(9, 2 * llama.config.hidden_size),
     )
     depths = draft.architecture.proposals
-    proposer.propose(taps[:6], 11, depths, 0.7, rng())
-    proposal = proposer.propose(taps[6:], 12, depths, 0.7, rng())
+    proposer.propose(layer_states[:6], 11, depths, 0.7, rng())
+    proposal = proposer.propose(layer_states[6:], 12, depths, 0.7, rng())
 
     ids = [0] * 9 + [12, *proposal.tokens]
-    slots = Reference(draft, *matrices).block(ids, np.ones(len(ids), bool), taps, None, 9)
+    slots = Reference(draft, *matrices).block(ids, np.ones(len(ids), bool), layer_states, None, 9)
     assert_close(proposal.probs, torch.stack([(slot.logits / 0.7).softmax(-1) for slot in slots]), atol=1e-5, rtol=1e-3)
     assert set(proposal.tokens) <= set(tokens or range(llama.config.vocab_size))
     if kind.startswith("dspark"):
@@ -136,12 +136,12 @@ def test_a_stop_inside_an_accepted_run_ends_the_answer_and_the_count(llama, answ
     assert accepted_length(decoded.rounds) == 3.5
 
 
-@pytest.mark.parametrize("place", [0, 5])
-def test_the_targets_own_token_may_be_the_stop(llama, answer, monkeypatch, place):
+@pytest.mark.parametrize("position", [0, 5])
+def test_the_targets_own_token_may_be_the_stop(llama, answer, monkeypatch, position):
     propose_from(monkeypatch, answer)
-    policy, decoder = DecodeOptions(21, stop_tokens=frozenset({answer[place]})), decoder_for(llama)
-    assert decoder.speculate(PROMPT, policy, rng()).tokens == answer[: place + 1]
-    assert decoder.alone(PROMPT, policy, rng()).tokens == answer[: place + 1]
+    policy, decoder = DecodeOptions(21, stop_tokens=frozenset({answer[position]})), decoder_for(llama)
+    assert decoder.speculate(PROMPT, policy, rng()).tokens == answer[: position + 1]
+    assert decoder.target_only(PROMPT, policy, rng()).tokens == answer[: position + 1]
 
 
 def test_a_refused_stop_ends_nothing(llama, answer, monkeypatch):
@@ -181,7 +181,7 @@ def sample_and_judge(kind="dspark", tokens=None, doubted=0.0):
     """Pearson's statistic, and the rounds. The threshold is set where about `doubted` of the proposals fall short.
 
     Each token is mapped to a random point of its own interval under the target's distribution function, given
-    all before it. The points are independent and uniform exactly if the tokens have the target's law.
+    all before it. The points are independent and uniform exactly if the tokens have the target's distribution.
     """
     model = family_model("llama", vocab_size=6, num_hidden_layers=2, initializer_range=0.1).eval()
     decoder, stream = decoder_for(model, kind, tokens=tokens, layers=1), rng()
@@ -243,8 +243,10 @@ def test_survival_and_conditional_acceptance():
 
 
 def test_the_summary_compares_speeds_and_owns_up_to_a_mismatch():
-    drafted, alone = Decoded([1, 2, 3], 1.0, [a_round(2, 1)]), Decoded([1, 2, 3], 3.0)
-    summary = Benchmark(DecodeOptions(3), [drafted] * 2, [alone, replace(alone, tokens=[1, 2, 4])]).summary()
+    drafted, target_only = Decoded([1, 2, 3], 1.0, [a_round(2, 1)]), Decoded([1, 2, 3], 3.0)
+    summary = Benchmark(
+        DecodeOptions(3), [drafted] * 2, [target_only, replace(target_only, tokens=[1, 2, 4])]
+    ).summary()
     assert (summary["speedup"], summary["matches_target"], summary["matching_prompts"]) == (3.0, False, 1)
 
 

@@ -51,9 +51,9 @@ def test_the_peers_give_our_logits(peers, tmp_path):
         export_draft(saved(draft, case / "run"), layout, source, 9, case / "export")
 
         shape, states = draft.architecture, model(torch.tensor([context]), output_hidden_states=True).hidden_states
-        taps = torch.cat([states[layer + 1][0, :ANCHOR] for layer in shape.target_layer_ids], dim=-1)
-        proposer = Proposer(draft, TargetWeights.by(draft, embedding, output), ANCHOR)
-        proposal = proposer.propose(taps, context[-1], shape.proposals, 1.0, np.random.default_rng(0))
+        layer_states = torch.cat([states[layer + 1][0, :ANCHOR] for layer in shape.target_layer_ids], dim=-1)
+        proposer = Proposer(draft, TargetWeights.for_draft(draft, embedding, output), ANCHOR)
+        proposal = proposer.propose(layer_states, context[-1], shape.proposals, 1.0, np.random.default_rng(0))
         ours[case] = proposal.probs[:, tokens or slice(None)].log()
 
         ids = torch.tensor(context + proposal.tokens + [0] * shape.block_size)

@@ -16,7 +16,7 @@ from harness.data.examples import TextExample
 from harness.distributed.world import World
 from harness.errors import UserError
 from harness.losses.draft.anchors import adjacent_targets, most_frequent_targets, sample_anchors
-from harness.losses.draft.architecture import choose_mask_token, choose_taps
+from harness.losses.draft.architecture import choose_mask_token, choose_target_layers
 from harness.run.build import prepare_data
 from harness.run.config import Config
 from tests.losses.draft.reference import Reference, objective
@@ -64,8 +64,10 @@ def test_the_fast_path_equals_the_plain_one(overrides, monkeypatch):
         (text,), ids = example.documents, torch.from_numpy(example.documents[0].ids)[None]
         loss.target.model.config._attn_implementation = "sdpa"
         states = loss.target.model.model(ids, output_hidden_states=True).hidden_states
-        taps = torch.cat([states[layer + 1][0] for layer in loss.draft.architecture.target_layer_ids], dim=1)
-        blocks += [reference.block(text.ids.tolist(), text.targets, taps, states[-1][0], a) for a in found.tolist()]
+        layer_states = torch.cat([states[layer + 1][0] for layer in loss.draft.architecture.target_layer_ids], dim=1)
+        blocks += [
+            reference.block(text.ids.tolist(), text.targets, layer_states, states[-1][0], a) for a in found.tolist()
+        ]
     base_share = 1 - 2 / 5 if "domino" in overrides else 0
     settings = check(Config, settings_of(*overrides.split())).loss
     plain = objective(settings, blocks, examples=len(EXAMPLES), base_share=base_share)
@@ -80,29 +82,29 @@ def dspark():
     return build("loss=dspark", "loss.num_layers=2")
 
 
-def states(loss, batch, anchors, taps):
+def states(loss, batch, anchors, layer_states):
     inputs = loss.prepare_anchored(batch, [np.array(found, np.int64) for found in anchors], a_step()).inputs
-    return loss.slot_states(inputs, taps)
+    return loss.slot_states(inputs, layer_states)
 
 
 @pytest.mark.parametrize("collator", [PACK, PaddedCollator(999)], ids=["packed", "padded"])
 def test_a_block_sees_only_its_document_before_its_anchor(dspark, collator):
     batch, anchors = collator(EXAMPLES[:2]), [[5, 60], [3, 10, 12, 20]]
     start, block = batch.spans[1].start, 3  # the block anchored at 10 of the second document
-    taps = dspark.target.features(batch).taps
-    before = states(dspark, batch, anchors, taps)[block]
+    layer_states = dspark.target.features(batch).layer_states
+    before = states(dspark, batch, anchors, layer_states)[block]
 
-    hidden_from_it = torch.ones(len(taps), dtype=torch.bool)
+    hidden_from_it = torch.ones(len(layer_states), dtype=torch.bool)
     hidden_from_it[start : start + 10] = False
-    other_taps = torch.where(hidden_from_it[:, None], torch.randn_like(taps), taps)
+    other_layer_states = torch.where(hidden_from_it[:, None], torch.randn_like(layer_states), layer_states)
     other_ids = (batch.input_ids + 1).flatten()
     other_ids[start + 10] -= 1
     other_batch = dataclasses.replace(batch, input_ids=other_ids.view_as(batch.input_ids))
-    assert torch.equal(states(dspark, other_batch, anchors, other_taps)[block], before)
-    assert_close(states(dspark, batch, [[], [10, 11]], taps)[0], before)
+    assert torch.equal(states(dspark, other_batch, anchors, other_layer_states)[block], before)
+    assert_close(states(dspark, batch, [[], [10, 11]], layer_states)[0], before)
 
-    taps[start + 9] += 1
-    assert not torch.allclose(states(dspark, batch, anchors, taps)[block], before, atol=1e-3)
+    layer_states[start + 9] += 1
+    assert not torch.allclose(states(dspark, batch, anchors, layer_states)[block], before, atol=1e-3)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
@@ -110,10 +112,10 @@ def test_a_block_sees_only_its_document_before_its_anchor(dspark, collator):
 def test_flex_attention_gives_the_same_states(dspark, collator, monkeypatch):
     batch, anchors = collator(EXAMPLES[:3]), [[0, 5, 60, 68], [], [3, 4]]
     with torch.no_grad():
-        taps = dspark.target.features(batch).taps
-        grouped = states(dspark, batch, anchors, taps)
+        layer_states = dspark.target.features(batch).layer_states
+        grouped = states(dspark, batch, anchors, layer_states)
         monkeypatch.setattr(dspark, "attention", "flex")
-        assert_close(states(dspark, batch, anchors, taps), grouped, rtol=1e-4, atol=1e-5)
+        assert_close(states(dspark, batch, anchors, layer_states), grouped, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("method", ["dspark", "domino", "dflash"])
@@ -132,14 +134,14 @@ def test_no_tensor_holds_more_logits_than_a_chunk(method):
 
     with Watch():
         run_batch(loss, batch, prepared)[0].backward()
-    assert max(widest) <= 16 < len(prepared.inputs.blocks.slots.places) / 5
+    assert max(widest) <= 16 < len(prepared.inputs.blocks.slots.indices) / 5
 
 
 @given(st.lists(st.booleans(), min_size=1, max_size=40), st.integers(1, 12), st.integers(0, 5))
 def test_anchors_are_distinct_sorted_and_eligible(mask, count, epoch):
     batch = SingleCollator()([TextExample(3, (document([1] * len(mask), mask),))])
     (anchors,) = sample_anchors(batch, a_step(epoch=epoch), count, adjacent_targets)
-    eligible = [place for place in range(len(mask) - 1) if mask[place] and mask[place + 1]]
+    eligible = [position for position in range(len(mask) - 1) if mask[position] and mask[position + 1]]
     assert anchors.tolist() == sorted(set(anchors.tolist()) & set(eligible))
     assert len(anchors) == min(count, len(eligible))
 
@@ -176,11 +178,11 @@ def test_dominos_base_loss_fades_and_is_absent_from_evaluation():
 
 
 @pytest.mark.parametrize(
-    ("draft_layers", "target_layers", "taps"),
+    ("draft_layers", "target_layers", "expected"),
     [(5, 36, (1, 9, 17, 25, 33)), (1, 30, (15,)), (5, 4, (1,)), (1, 2, (0,)), (3, 9, (1, 4, 6))],
 )
-def test_default_taps(draft_layers, target_layers, taps):
-    assert choose_taps(None, draft_layers, target_layers) == taps
+def test_default_target_layers(draft_layers, target_layers, expected):
+    assert choose_target_layers(None, draft_layers, target_layers) == expected
 
 
 def test_the_mask_token_is_the_first_that_exists():

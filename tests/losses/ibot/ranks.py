@@ -53,7 +53,7 @@ def centre_after(world, parts, momentum):
 
 
 class TokenTable(nn.Module):
-    """In a backbone's place: a crop's pixels hold the number of the row that has its tokens."""
+    """A fake backbone: a crop's pixels hold the number of the row that has its tokens."""
 
     blocks = ()
 
@@ -97,12 +97,12 @@ def objective(world, oracle, settings, micro_batches):
         if "_head." in name:
             weight.data = oracle[_oracle_name(name)]
 
-    batches, tally = [batch(some) for some in micro_batches[world.rank]], MetricAccumulator()
+    batches, accumulator = [batch(some) for some in micro_batches[world.rank]], MetricAccumulator()
     with torch.no_grad():
         prepared = loss.prepare(batches, Step(1, 1, 0, 0, True, world))
-    tally.expect(counts := StepCounts.pool(batches, prepared, world))
+    accumulator.expect(counts := StepCounts.pool(batches, prepared, world))
     for each, ready in zip(batches, prepared, strict=True):
-        tally.add(output := loss(ready.inputs), real=not each.is_filler)
+        accumulator.add(output := loss(ready.inputs), real=not each.is_filler)
         step_loss(output.terms, counts, real=not each.is_filler).backward()
 
     gradients = {_oracle_name(name): world.sum(weight.grad) for name, weight in loss.student.named_parameters()}
@@ -112,7 +112,7 @@ def objective(world, oracle, settings, micro_batches):
         "student_patch": table[: 2 * images, 1:],
         "student_local_cls": table[2 * images :, 0].unflatten(0, (-1, images)),
     }
-    means = dataclasses.asdict(tally.means(world))
+    means = dataclasses.asdict(accumulator.means(world))
     numbers = {"total": sum(means["terms"].values()), **means["metrics"]}
     return {name: torch.tensor(value) for name, value in numbers.items()} | {
         f"grad.{name}": gradient for name, gradient in gradients.items()

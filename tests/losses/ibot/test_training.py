@@ -132,7 +132,7 @@ def test_what_cannot_work_is_refused(overrides, message):
 
 
 @pytest.mark.parametrize(
-    ("overrides", "cure"),
+    ("overrides", "hint"),
     [
         ("loss=ibot collator=padded", "collator=multicrop"),
         ("loss=ibot data=text", "data=images"),
@@ -140,8 +140,8 @@ def test_what_cannot_work_is_refused(overrides, message):
         ("loss=dflash data=images", "data=text"),
     ],
 )
-def test_text_and_images_do_not_mix(overrides, cure):
-    with pytest.raises(UserError, match=cure):
+def test_text_and_images_do_not_mix(overrides, hint):
+    with pytest.raises(UserError, match=hint):
         prepare_data(check(Config, settings_of(*overrides.split())), World())
 
 
@@ -156,7 +156,7 @@ def test_the_export_is_the_teacher_with_the_view_that_evaluation_uses(tmp_path):
     loss, loader = trainer.loss, trainer.training.loader
     loss.export(loss.state_dict(), export := tmp_path / ".export")
 
-    _, crops = loader.collator.plain_views([loader.dataset[0], loader.dataset[1]])
+    _, crops = loader.collator.eval_crops([loader.dataset[0], loader.dataset[1]])
     served = AutoImageProcessor.from_pretrained(export)(photos, return_tensors="pt").pixel_values
     assert_close(served, crops, atol=0.02, rtol=0)  # one level of 255
     cls = loss.teacher.backbone.last_blocks(crops, 1)[0][:, 0]

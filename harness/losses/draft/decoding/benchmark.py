@@ -1,4 +1,4 @@
-"""Decodes prompts with and without the draft, and sums up."""
+"""Decodes prompts with and without the draft, and summarises speed and acceptance."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -24,16 +24,16 @@ _WARM_UP_TOKENS = 8
 class Benchmark:
     options: DecodeOptions
     drafted: list[Decoded]
-    alone: list[Decoded]
+    target_only: list[Decoded]
 
     @classmethod
     def run(
         cls, decoder: SpeculativeDecoder, prompts: Sequence[list[int]], options: DecodeOptions, seed: int
     ) -> "Benchmark":
-        """The two loops take turns, so that a change in the machine's load falls on both."""
+        """The two loops alternate, so that a change in the machine's load affects both."""
         drafted: list[Decoded] = []
-        alone: list[Decoded] = []
-        loops = (decoder.speculate, drafted), (decoder.alone, alone)
+        target_only: list[Decoded] = []
+        loops = (decoder.speculate, drafted), (decoder.target_only, target_only)
         for loop, _ in loops:
             loop(prompts[0], replace(options, max_new_tokens=_WARM_UP_TOKENS), keyed_rng(seed, "warm-up"))
         for number, prompt in enumerate(prompts):
@@ -43,12 +43,12 @@ class Benchmark:
         progress("Decoding", len(prompts), len(prompts))
         if not all(any(len(each.tokens) > 1 for each in results) for _, results in loops):
             raise UserError("The target ended every answer at its first token, so nothing was drafted. Try --prompt.")
-        return cls(options, drafted, alone)
+        return cls(options, drafted, target_only)
 
     def summary(self) -> dict[str, Any]:
-        rounds, speed, target_speed = _rounds(self.drafted), _speed(self.drafted), _speed(self.alone)
-        same = sum(ours.tokens == theirs.tokens for ours, theirs in zip(self.drafted, self.alone, strict=True))
-        greedy = not self.options.temperature  # sampled answers share a law, not their tokens
+        rounds, speed, target_speed = _rounds(self.drafted), _speed(self.drafted), _speed(self.target_only)
+        same = sum(ours.tokens == theirs.tokens for ours, theirs in zip(self.drafted, self.target_only, strict=True))
+        greedy = not self.options.temperature  # sampled answers match only in distribution
         return {
             "accepted_length": accepted_length(rounds),
             "speedup": speed / target_speed,
@@ -64,17 +64,17 @@ class Benchmark:
         }
 
     def calibrate(self) -> dict[str, Any]:
-        """Fit on every other prompt and judge on the rest, since the rounds of one answer are alike."""
-        fitted, judged = _rounds(self.drafted[::2]), _rounds(self.drafted[1::2])
-        if not all(any(each.verified for each in rounds) for rounds in (fitted, judged)):
+        """Fit on every other prompt and test on the rest, since the rounds of one answer are correlated."""
+        fitted, tested = _rounds(self.drafted[::2]), _rounds(self.drafted[1::2])
+        if not all(any(each.verified for each in rounds) for rounds in (fitted, tested)):
             raise UserError("Too few proposals were verified to calibrate. Raise --limit or --max-new-tokens.")
         scales = calibration.fit(fitted)
         return {
             "scales": scales,
-            "error_before": calibration.error(judged, [1.0] * len(scales)),
-            "error_after": calibration.error(judged, scales),
+            "error_before": calibration.error(tested, [1.0] * len(scales)),
+            "error_after": calibration.error(tested, scales),
             "fitted_rounds": len(fitted),
-            "judged_rounds": len(judged),
+            "judged_rounds": len(tested),
         }
 
 

@@ -1,4 +1,4 @@
-"""Sequential temperature scaling of DSpark's confidence, so that it can be read as a chance of acceptance."""
+"""Sequential temperature scaling of DSpark's confidence, so that it is a calibrated acceptance probability."""
 
 import json
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from harness.losses.draft.decoding.decoder import Round
 
 FORMAT_VERSION = 1
 _BINS = 20
-_GRID = np.array(sorted(2 ** (np.arange(-32, 33) / 8), key=lambda scale: abs(np.log(scale))))  # a tie stays near 1
+_GRID = np.array(sorted(2 ** (np.arange(-32, 33) / 8), key=lambda scale: abs(np.log(scale))))  # ties go towards 1
 
 
 def fit(rounds: Sequence[Round]) -> tuple[float, ...]:
@@ -27,7 +27,7 @@ def fit(rounds: Sequence[Round]) -> tuple[float, ...]:
 
 
 def error(rounds: Sequence[Round], scales: Sequence[float]) -> float:
-    """The expected calibration error of the chance that the first j proposals all pass, as a mean over depths j."""
+    """The expected calibration error of P(the first j proposals are all accepted), averaged over depths j."""
     errors = []
     for depth in range(1, min(len(scales), max(each.verified for each in rounds)) + 1):
         logits, survived = _outcomes(rounds, depth)

@@ -1,4 +1,4 @@
-"""What `harness decode` does with a saved draft."""
+"""The implementation of `harness decode`."""
 
 import itertools
 import sys
@@ -43,15 +43,13 @@ def decode(
     """`options` are the command's flags. Returns what `--json` prints."""
     shape, (device, dtype) = read_architecture(draft), placement
     _check_options(options, shape)
-    known = calibration.load(calibration_file) if options.threshold or options.calibrate else {}
-    scales = known.get(options.temperature, ()) if options.threshold else ()
+    saved_scales = calibration.load(calibration_file) if options.threshold or options.calibrate else {}
+    scales = saved_scales.get(options.temperature, ()) if options.threshold else ()
     check_target(shape, source, str(record.path))
     check_cacheable(source.config, source.name, "They cannot be rolled back after a rejected proposal.")
 
-    chat_format, limit = (
-        ChatFormat(data, source.tokenizer),
-        options.limit or len(options.prompt or ()) or _DEFAULT_LIMIT,
-    )
+    chat_format = ChatFormat(data, source.tokenizer)
+    limit = options.limit or len(options.prompt or ()) or _DEFAULT_LIMIT
     prompts = list(itertools.islice(_prompts(record, options, data, chat_format), limit))
     _check_prompts(prompts, options, shape)
     target = LanguageModel(source.causal_lm(dtype).to(device), source.name)
@@ -82,7 +80,7 @@ def _prompts(record: RunRecord, options: Namespace, data: TextConfig, chat_forma
     else:
         splits = load_text_data(data, chat_format.tokenizer, pairs=False)
         if splits.fingerprint != record.metadata["data"]["fingerprint"]:
-            print("The data is not as the run read it, so these prompts may have been trained on.", file=sys.stderr)
+            print("The data has changed since the run, so these prompts may have been trained on.", file=sys.stderr)
         yield from held_out_prompts(splits.eval)
 
 
@@ -99,7 +97,7 @@ def _check_prompts(prompts: list[list[int]], options: Namespace, shape: Architec
         subject = f"--prompts {options.prompts} holds no prompt" if options.prompts else "The run held nothing out"
         raise UserError(f"{subject}. Give some with --prompts FILE or --prompt TEXT.")
     if options.calibrate and len(prompts) < 2:
-        raise UserError("--calibrate fits on some prompts and is judged on others. Give at least two.")
+        raise UserError("--calibrate fits on some prompts and is tested on others. Give at least two.")
     for number, prompt in enumerate(prompts, start=1):
         if len(prompt) + 2 > shape.max_positions:
             raise UserError(

@@ -25,7 +25,7 @@ class DecodeOptions:
     temperature: float = 0.0
     stop_tokens: frozenset[int] = frozenset()
     max_proposals: int | None = None
-    threshold: float = 0.0  # proposals from the first with less confidence on are not verified
+    threshold: float = 0.0  # verification stops before the first proposal with a lower confidence
     calibration: tuple[float, ...] = ()  # what each depth's confidence logit is divided by; 1 beyond its end
 
 
@@ -36,45 +36,44 @@ class Round:
     confidence_logits: list[float]
     verified: int
     accepted: int
-    committed: int  # the accepted and the target's own token, unless an accepted one was a stop
+    committed: int  # accepted + 1 for the target's own token, unless an accepted one was a stop token
 
 
 @dataclass(frozen=True)
 class Decoded:
     tokens: list[int]
-    seconds: float  # after the first token, which the prompt's pass gives with or without a draft
+    seconds: float  # excludes the prefill, which gives the first token
     rounds: list[Round] = field(default_factory=list)
 
 
 class SpeculativeDecoder:
-    """Takes the draft over: it is moved to the target's device and precision."""
+    """Modifies `draft` in place: it is moved to the target's device and dtype."""
 
     def __init__(self, draft: DraftModel, target: LanguageModel) -> None:
         self._model = model = target.model
         # Training may have left its packed attention switched on.
         model.set_attn_implementation(model.get_correct_attn_implementation(None))
-        self._tapped = [target.layers[layer] for layer in draft.architecture.target_layer_ids]
+        self._target_layers = [target.layers[layer] for layer in draft.architecture.target_layer_ids]
         self.draft = draft.requires_grad_(False).eval().to(model.device)
         for module in draft.modules():
-            if isinstance(module, nn.Linear):  # autocast would convert these anew in every round
+            if isinstance(module, nn.Linear):  # otherwise autocast would convert these in every round
                 module.to(model.dtype)
-        self._target = TargetWeights.by(
-            draft, model.get_input_embeddings().weight.detach(), target.output_weight.detach()
-        )
+        embedding = model.get_input_embeddings().weight.detach()
+        self._target = TargetWeights.for_draft(draft, embedding, target.output_weight.detach())
 
     @torch.inference_mode()
     def speculate(self, prompt: list[int], options: DecodeOptions, rng: np.random.Generator) -> Decoded:
         end = self._end(prompt, options)
-        verifier, proposer = Verifier(self._model, self._tapped, end), Proposer(self.draft, self._target, end)
+        verifier, proposer = Verifier(self._model, self._target_layers, end), Proposer(self.draft, self._target, end)
         depths = options.max_proposals or self.draft.architecture.proposals
-        logits, taps = verifier.read(prompt, 0, last=1)
+        logits, layer_states = verifier.run(prompt, 0, last=1)
         ids, rounds = [*prompt, int(choose(logits[0], options.temperature, rng.random()))], []
-        features, started = torch.cat(taps, dim=-1), time.perf_counter()
+        features, started = torch.cat(layer_states, dim=-1), time.perf_counter()
         while len(ids) < end and ids[-1] not in options.stop_tokens:
             anchor = len(ids) - 1  # both caches hold exactly the positions before it
             proposal = proposer.propose(features, ids[-1], depths, options.temperature, rng)
-            offered = _worth_verifying(proposal, options)[: end - len(ids) - 1]
-            logits, taps = verifier.read([ids[-1], *offered], anchor, last=len(offered) + 1)
+            offered = _tokens_to_verify(proposal, options)[: end - len(ids) - 1]
+            logits, layer_states = verifier.run([ids[-1], *offered], anchor, last=len(offered) + 1)
             if proposal.probs is None:
                 accepted, own = accept_greedy(offered, logits)
             else:
@@ -82,21 +81,21 @@ class SpeculativeDecoder:
             ids += offered[:accepted]
             if ids[-1] not in options.stop_tokens:
                 ids.append(own)
-            features = torch.cat(taps, dim=-1)[: accepted + 1]
+            features = torch.cat(layer_states, dim=-1)[: accepted + 1]
             committed = len(ids) - 1 - anchor
             rounds.append(Round(anchor, proposal.tokens, proposal.confidence_logits, len(offered), accepted, committed))
         return Decoded(ids[len(prompt) :], time.perf_counter() - started, rounds)
 
     @torch.inference_mode()
-    def alone(self, prompt: list[int], options: DecodeOptions, rng: np.random.Generator) -> Decoded:
-        """The target by itself, with the same cache and sampler, and no taps."""
+    def target_only(self, prompt: list[int], options: DecodeOptions, rng: np.random.Generator) -> Decoded:
+        """The baseline: the target alone, with the same cache and sampler, and no hooks."""
         end = self._end(prompt, options)
         verifier = Verifier(self._model, [], end)
-        logits, _ = verifier.read(prompt, 0, last=1)
+        logits, _ = verifier.run(prompt, 0, last=1)
         ids = [*prompt, int(choose(logits[0], options.temperature, rng.random()))]
         started = time.perf_counter()
         while len(ids) < end and ids[-1] not in options.stop_tokens:
-            logits, _ = verifier.read(ids[-1:], len(ids) - 1, last=1)
+            logits, _ = verifier.run(ids[-1:], len(ids) - 1, last=1)
             ids.append(int(choose(logits[0], options.temperature, rng.random())))
         return Decoded(ids[len(prompt) :], time.perf_counter() - started)
 
@@ -105,7 +104,7 @@ class SpeculativeDecoder:
         return min(wanted, getattr(self._model.config, "max_position_embeddings", wanted))
 
 
-def _worth_verifying(proposal: Proposal, options: DecodeOptions) -> list[int]:
+def _tokens_to_verify(proposal: Proposal, options: DecodeOptions) -> list[int]:
     """Whether a depth is verified must not depend on its own token or a later one, or sampling would be biased."""
     for depth, token in enumerate(proposal.tokens):
         if options.threshold:
@@ -118,26 +117,26 @@ def _worth_verifying(proposal: Proposal, options: DecodeOptions) -> list[int]:
 
 
 class Verifier:
-    def __init__(self, model: Any, tapped: Sequence[nn.Module], capacity: int) -> None:
-        self._model, self._tapped = model, tapped
+    def __init__(self, model: Any, target_layers: Sequence[nn.Module], capacity: int) -> None:
+        self._model, self._target_layers = model, target_layers
         self._cache = KeyValueCache(model.config.num_hidden_layers, capacity)
 
-    def read(self, ids: list[int], start: int, *, last: int) -> tuple[Tensor, list[Tensor]]:
-        """Forget all from position `start` on, and read `ids` there.
+    def run(self, ids: list[int], start: int, *, last: int) -> tuple[Tensor, list[Tensor]]:
+        """Truncate the KV cache to `start` positions, and run `ids` from there.
 
-        Returns the logits after each of the `last` tokens, and each tapped layer's output, [tokens, hidden].
+        Returns the logits of the `last` tokens, and each target layer's output, [tokens, hidden].
         """
-        taps: list[Tensor] = []
+        layer_states: list[Tensor] = []
 
         def keep(_layer: Any, _inputs: Any, output: Any) -> None:
-            taps.append((output[0] if isinstance(output, tuple) else output)[0])
+            layer_states.append((output[0] if isinstance(output, tuple) else output)[0])
 
         self._cache.seek(start)
         with ExitStack() as hooks:
-            for layer in self._tapped:
+            for layer in self._target_layers:
                 hooks.enter_context(layer.register_forward_hook(keep))
             hidden = self._cache.run(self._model, torch.tensor([ids], device=self._model.device))
-        return self._model.get_output_embeddings()(hidden[0, -last:]), taps
+        return self._model.get_output_embeddings()(hidden[0, -last:]), layer_states
 
 
 def accepted_length(rounds: Sequence[Round]) -> float:
@@ -146,7 +145,7 @@ def accepted_length(rounds: Sequence[Round]) -> float:
 
 
 def by_position(rounds: Sequence[Round]) -> TableRows:
-    """`survival` is among the rounds that offered a depth, `conditional` among those of them that got that far."""
+    """`survival` is the acceptance rate at a depth; `conditional` counts only rounds that accepted all before it."""
     rows = []
     for depth in range(1, max(each.verified for each in rounds) + 1):
         offered = [each for each in rounds if each.verified >= depth]

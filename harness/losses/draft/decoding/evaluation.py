@@ -16,12 +16,12 @@ from harness.losses.draft.decoding.decoder import DecodeOptions, SpeculativeDeco
 from harness.models.language_model import LanguageModel
 
 _PLAIN_PROMPT_TOKENS = 32
-# Proposals accepted per round are far apart when they differ by both of these. Less is within a short decode's noise.
+# The estimate and the measurement disagree only if they differ by both of these. Less is a short decode's noise.
 _FAR_FACTOR, _FAR_TOKENS = 2.0, 0.5
 
 
 def held_out_prompts(dataset: Dataset[TextExample]) -> Iterator[list[int]]:
-    """What precedes each example's first answer; of plain text, its opening."""
+    """The tokens before each example's first answer or, for plain text, its first tokens."""
     for position in range(len(dataset)):
         document = dataset[position].documents[0]
         answer = int(document.targets.argmax())
@@ -42,7 +42,7 @@ class DecodeEvaluation:
         return cls(prompts, options) if prompts else None
 
     def run(self, decoder: SpeculativeDecoder, evaluation: Mapping[str, float]) -> Findings:
-        rng = np.random.default_rng(0)  # greedy, so of no consequence
+        rng = np.random.default_rng(0)  # unused, since decoding is greedy
         with torch.compiler.set_stance("force_eager"):  # a compiled target would compile again for every length
             rounds = [each for prompt in self.prompts for each in decoder.speculate(prompt, self.options, rng).rounds]
         if not rounds:

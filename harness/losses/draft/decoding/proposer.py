@@ -1,4 +1,4 @@
-"""The draft's side of one sequence."""
+"""Runs the draft for one sequence, with its own KV cache."""
 
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ class TargetWeights(NamedTuple):
     tokens: Tensor  # [draft vocabulary]: the target's id of each
 
     @classmethod
-    def by(cls, draft: DraftModel, embedding: Tensor, output: Tensor) -> "TargetWeights":
+    def for_draft(cls, draft: DraftModel, embedding: Tensor, output: Tensor) -> "TargetWeights":
         if (tokens := draft.tokens) is None:
             return cls(embedding, output, torch.arange(len(output), device=output.device))
         return cls(embedding, output[tokens], tokens)
@@ -40,12 +40,14 @@ class Proposer:
         self._draft, self._target, self._shape = draft, target, draft.architecture
         self._caches = [Buffer(1, capacity + self._shape.block_size) for _ in draft.layers]
 
-    def propose(self, taps: Tensor, anchor: int, depths: int, temperature: float, rng: np.random.Generator) -> Proposal:
-        """`taps` are the target's features of the positions since the last call, up to but not of the anchor."""
-        device, dtype = taps.device, self._target.output.dtype
+    def propose(
+        self, features: Tensor, anchor: int, depths: int, temperature: float, rng: np.random.Generator
+    ) -> Proposal:
+        """`features` covers the positions since the last call, up to but excluding the anchor."""
+        device, dtype = features.device, self._target.output.dtype
         with autocast(device, dtype):
             tokens = [torch.tensor(anchor, device=device)]
-            hidden = self._block(taps, tokens[0])[1 - self._shape.shift :][:depths]
+            hidden = self._block(features, tokens[0])[1 - self._shape.shift :][:depths]
             state, probs = None, []
             for depth, logits in enumerate(linear(hidden, self._target.output), start=1):
                 feature, state = self._head_feature(depth, hidden[depth - 1], tokens[-1], state)
@@ -58,23 +60,24 @@ class Proposer:
             confidence = self._confidence(hidden, chain[:-1])
         return Proposal(chain[1:].tolist(), self._over_all_tokens(torch.stack(probs)) if probs else None, confidence)
 
-    def _block(self, taps: Tensor, anchor: Tensor) -> Tensor:
+    def _block(self, features: Tensor, anchor: Tensor) -> Tensor:
         seen = self._caches[0].length
-        positions = torch.arange(seen, seen + len(taps) + 1, device=taps.device)
-        return self._draft(taps, positions[:-1], anchor[None], positions[-1:], self._target.embedding, self._attend)[0]
+        positions = torch.arange(seen, seen + len(features) + 1, device=features.device)
+        embedding = self._target.embedding
+        return self._draft(features, positions[:-1], anchor[None], positions[-1:], embedding, self._attend)[0]
 
     def _attend(self, layer: int, queries: Tensor, context: KeysValues, own: KeysValues) -> Tensor:
         """All that is cached lies before the anchor, so nothing is masked."""
         cache, dtype = self._caches[layer], own.values.dtype
         new_keys, new_values = (torch.cat(parts, dim=1).to(dtype)[None] for parts in zip(context, own, strict=True))
         keys, values = cache.update(new_keys, new_values)
-        cache.length -= self._shape.block_size  # the block's own are not kept
+        cache.length -= self._shape.block_size  # drop the block's own keys and values
         return scaled_dot_product_attention(queries.to(dtype)[None], keys, values, enable_gqa=True)[0]
 
     def _head_feature(
         self, depth: int, hidden: Tensor, previous: Tensor, state: Tensor | None
     ) -> tuple[Tensor | None, Tensor | None]:
-        """What corrects this depth's logits, if anything does, and the head's next state."""
+        """The features that correct this depth's logits, if any, and the head's next state."""
         draft, head = self._draft, self._shape.head
         if isinstance(head, MarkovHeadSpec):
             embedded = draft.markov_head.markov_w1(previous)
