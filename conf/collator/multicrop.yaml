@@ -1,4 +1,4 @@
-# DINOv2's views, in the order in which they are made.
+# DINOv2's augmentations, in the order in which they are applied.
 _target_: multicrop
 
 global_size: null # pixels; null is the model's own size, up to 224
@@ -10,7 +10,7 @@ aspect: [0.75, 1.3333333333333333]
 interpolation: bicubic # or bilinear
 
 mirror: 0.5 # this, greyscale, blur and solarize are probabilities
-jitter: # in random order; each factor lies within 1 +- this, and hue is in turns
+jitter: # in random order; each factor is within 1 +- this; a hue of 1 is 360 degrees
   probability: 0.8
   brightness: 0.4
   contrast: 0.4
@@ -18,7 +18,7 @@ jitter: # in random order; each factor lies within 1 +- this, and hue is in turn
   hue: 0.1
 greyscale: 0.2
 blur: [0.0, 0.9, 0.5] # for the first global crop, the second, and the local ones
-blur_sigma: [0.1, 2.0] # pixels, under a 9 x 9 kernel
+blur_sigma: [0.1, 2.0] # pixels, with a 9 x 9 kernel
 solarize: [0.0, 0.2, 0.0]
 
 mean: null # per channel; null is the model's own, else ImageNet's

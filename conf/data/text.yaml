@@ -10,11 +10,11 @@ max_length: 1024  # tokens per example, or per side of a pair
 overlong: split  # split (plain text into windows; truncate the rest), truncate, drop or refuse
 skip_broken: false  # skip and count broken records instead of stopping
 
-use_template: true  # false lays chats out as plain text even if the model has a chat template
+use_template: true  # false formats chats as plain text even if the model has a chat template
 template_args: {}  # variables for the chat template, as in +data.template_args.enable_thinking=false
 
 file_type: auto  # json, csv, text, parquet or arrow, where a file's name does not say
-encoding: null  # such as cp1252; null reads UTF-8, UTF-16 and UTF-32
+encoding: null  # such as cp1252; null detects UTF-8, UTF-16 and UTF-32; a byte-order mark overrides it
 
 fields:  # your names for these fields, where they are not recognised
   text: null
@@ -31,4 +31,4 @@ fields:  # your names for these fields, where they are not recognised
   loss_mask: null
 
 cache_dir: null  # null means $HARNESS_CACHE, else $XDG_CACHE_HOME/lockstep, else ~/.cache/lockstep
-workers: null  # processes that tokenise; null means one per core when the data is large enough to gain
+workers: null  # processes that tokenise; null means one per 8 MB of files, up to one per core

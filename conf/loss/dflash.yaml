@@ -7,4 +7,4 @@ loss:
   _target_: dflash
   name: dflash
   block_size: 8 # the anchor and seven proposals
-  loss_decay_gamma: 4.0 # a slot weighs exp(-(depth - 1) / gamma); null weighs all equally
+  loss_decay_gamma: 4.0 # a slot's loss weight is exp(-(depth - 1) / gamma); null means equal weights

@@ -7,8 +7,8 @@ loss:
   _target_: domino
   name: domino
   block_size: 7
-  shift_label: true # slot 0 proposes too, so a block makes block_size proposals and not one fewer
-  loss_decay_gamma: 4.0 # a slot weighs exp(-(depth - 1) / gamma); null weighs all equally
+  shift_label: true # slot 0 proposes too, so a block makes block_size proposals instead of block_size - 1
+  loss_decay_gamma: 4.0 # a slot's loss weight is exp(-(depth - 1) / gamma); null means equal weights
   gru_hidden_dim: 256
   emb_dim: 64 # rank of the correction to the logits
   pure_draft_prefix_len: 1 # proposals up to this depth come from the backbone alone

@@ -7,5 +7,5 @@ loss:
   _target_: dpace
   name: dpace
   block_size: 8 # the anchor and seven proposals
-  dpace_alpha: 0.5 # floor on a slot's chance of acceptance, so that deep slots keep some weight
+  dpace_alpha: 0.5 # floor on a slot's acceptance probability, so that deep slots keep some weight
   dpace_weighting: full # or the ablations cumulative, continuation

@@ -9,7 +9,7 @@ loss:
   gamma_beta_ratio: null # SimPO's margin; null is 0.3
   sft_weight: 0.0 # adds this much of the chosen answers' mean cross-entropy
   activation_checkpointing: false # recompute each layer in backward: less memory, a third more time
-  chunk_size: null # targets per product with the vocabulary; null suits the device
+  chunk_size: null # target tokens whose logits are computed at once; null chooses by device
 
 data:
   eval_max_examples: 32

@@ -18,11 +18,11 @@ loss:
     bottleneck: 64
     separate: false # give patches a head of their own
     patch_bottleneck: null # of that head; null is bottleneck
-  # The three lengths below are, like optim.warmup, a share of the run below 1 and a number of steps from 1.
+  # Like optim.warmup, the three durations below are a share of the run if below 1, else a number of steps.
   teacher:
-    momentum: 0.9 # moves to final_momentum along a cosine
+    momentum: 0.9 # moves to final_momentum on a cosine schedule
     final_momentum: 1.0
-    temperature: 0.04 # moves to final_temperature along a line
+    temperature: 0.04 # moves to final_temperature linearly
     final_temperature: 0.04
     temperature_warmup: 0.3
   freeze_last_layer: 0.01 # how long the prototypes stay fixed
@@ -31,16 +31,16 @@ loss:
   targets: sinkhorn # or centering
   sinkhorn_iterations: 3
   centre_momentum: 0.9
-  stochastic_depth: 0.0 # the chance that a crop skips a residual branch; drawn per image, so the same on any layout
-  layer_decay: 1.0 # each block learns at this share of the rate of the next
+  stochastic_depth: 0.0 # the probability that a crop skips a residual branch; drawn per image, so the same on any layout
+  layer_decay: 1.0 # layer-wise learning-rate decay: each block's rate is this times the next block's
   patch_embedding_lr_scale: 0.2
   backbone_lr_scale: 1.0
   activation_checkpointing: false # recompute each block in backward: less memory, a third more time
-  chunk_size: null # rows per product with the prototypes; null suits the device
+  chunk_size: null # rows whose logits are computed at once; null chooses by device
 
   knn_neighbours: [20, 10, 100, 200] # the first gives eval/knn_accuracy
   knn_temperature: 0.07
-  monitor_images: 256 # training images on which collapse is looked for
+  monitor_images: 256 # training images used for the collapse metrics
   probe: # the linear probe at the end
     steps: 500 # 0 turns it off
     batch_size: 128

@@ -4,7 +4,7 @@ loss:
   _target_: sft
   name: sft
   activation_checkpointing: false # recompute each layer in backward: less memory, a third more time
-  chunk_size: null # targets per product with the vocabulary; null suits the device
+  chunk_size: null # target tokens whose logits are computed at once; null chooses by device
 
 data:
   builtin: instructions

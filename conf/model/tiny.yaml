@@ -1,4 +1,4 @@
-# A small random model built on the spot: over bytes for text, a vision transformer for images.
+# A small random model with no download: byte-level for text, a vision transformer for images.
 defaults:
   - smollm2
   - _self_

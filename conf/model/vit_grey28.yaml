@@ -1,4 +1,4 @@
-# For grey images of 28 x 28 pixels, from scratch. In a short run, width buys more than depth.
+# For grey images of 28 x 28 pixels, from scratch. In a short run, width helps more than depth.
 defaults:
   - vit_mini
   - _self_

@@ -12,4 +12,4 @@ vit:
   patch_size: 8
   image_size: 32
   channels: 3 # 1 reads every image as grey
-  layer_scale: 1.0 # its starting value
+  layer_scale: 1.0 # LayerScale's initial value
