@@ -106,7 +106,7 @@ def _ours(work: Work, folder: Path, inputs: dict[str, Tensor]) -> tuple[nn.Modul
     def run() -> dict[str, Tensor]:
         prepared = loss.prepare_anchored(batch, [inputs["anchors"].numpy()], step)
         hidden = loss.slot_states(prepared.inputs, inputs["taps"])
-        terms = loss.objective(hidden, prepared.inputs, Features(inputs["taps"], inputs["last"])).terms
+        terms = loss.objective(loss, hidden, prepared.inputs, Features(inputs["taps"], inputs["last"])).terms
         value = sum(numerator / prepared.denominators[term] for term, numerator in terms.items())
         value.backward()
         return {"loss": value, "hidden": hidden.flatten(0, 1), **_gradients(draft)}
