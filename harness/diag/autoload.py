@@ -1,7 +1,7 @@
-"""Whether torch loaded device plug-ins such as torch_npu when it was imported. Recording it imports no torch.
+"""Whether torch loaded device plug-ins such as torch_npu when it was imported. This module imports no torch.
 
-The variable is only a request; `torch_npu_loaded` is the fact. That import claims a device, which can skew one
-arm of a comparison.
+The environment variable says what was requested, and `torch_npu_loaded` what happened. Importing torch_npu
+initialises a device, which can skew one side of an A/B comparison.
 """
 
 import json
@@ -21,14 +21,14 @@ _RAW_LIMIT = 64
 
 @dataclass(frozen=True)
 class AutoloadRequest:
-    """The variable as torch read it. It is kept because torch_npu rewrites the variable while it loads."""
+    """The variable's value when torch was imported. It is saved because torch_npu overwrites it while loading."""
 
     raw: str | None
     too_late: bool = False  # the config asked for another value, but torch had been imported already
 
 
 def request(autoload: bool | None) -> AutoloadRequest:
-    """Apply the config's switch, which must happen before the first `import torch`. None leaves the variable."""
+    """Set the variable from the config. Call before the first `import torch`. None leaves it unchanged."""
     raw = os.environ.get(VARIABLE)
     if autoload is None:
         return AutoloadRequest(raw)
@@ -48,12 +48,12 @@ def import_torch() -> None:
         exit_with_error(UserError(f"{cause} Fix it, or set autoload=false."))
 
 
-def keep_transformers_from_loading(asked: AutoloadRequest) -> None:
+def keep_transformers_from_loading(requested: AutoloadRequest) -> None:
     """transformers imports torch_npu just to see whether it works, which would undo a request not to load it.
 
-    It remembers its answer, so it is asked once while the package is hidden. An explicit import still works.
+    It caches the result, so run its check once with the package hidden. An explicit import still works.
     """
-    if _enables(asked.raw) or "torch_npu" in sys.modules or find_spec("torch_npu") is None:
+    if _enables(requested.raw) or "torch_npu" in sys.modules or find_spec("torch_npu") is None:
         return
     sys.modules["torch_npu"] = None  # type: ignore[assignment]
     try:
@@ -64,9 +64,9 @@ def keep_transformers_from_loading(asked: AutoloadRequest) -> None:
         del sys.modules["torch_npu"]
 
 
-def record(asked: AutoloadRequest, rank: int) -> dict[str, Any]:
-    """Take it after all set-up imports, since an explicit import loads a plug-in whatever the variable says."""
-    raw = asked.raw
+def record(requested: AutoloadRequest, rank: int) -> dict[str, Any]:
+    """Call after all set-up imports, since an explicit import loads a plug-in whatever the variable says."""
+    raw = requested.raw
     return {
         "version": FORMAT_VERSION,
         "rank": rank,
@@ -84,12 +84,9 @@ def record(asked: AutoloadRequest, rank: int) -> dict[str, Any]:
 
 
 def as_line(entry: dict[str, Any]) -> str:
-    words = {key: json.dumps(entry[key]) for key in ("raw", "raw_truncated", "torch_imported", "torch_npu_loaded")}
-    return (
-        f"torch_backend_autoload setting={entry['setting']} raw={words['raw']} "
-        f"raw_truncated={words['raw_truncated']} effective={entry['effective']} "
-        f"torch_imported={words['torch_imported']} torch_npu_loaded={words['torch_npu_loaded']}"
-    )
+    keys = ("setting", "raw", "raw_truncated", "effective", "torch_imported", "torch_npu_loaded")
+    values = {key: entry[key] if key in ("setting", "effective") else json.dumps(entry[key]) for key in keys}
+    return "torch_backend_autoload " + " ".join(f"{key}={value}" for key, value in values.items())
 
 
 def _enables(raw: str | None) -> bool:

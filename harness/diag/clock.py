@@ -1,4 +1,4 @@
-"""Splits each step's time into disjoint phases, so that computing is never confused with waiting."""
+"""Splits each step's time into disjoint phases, so that compute time is measured apart from waiting."""
 
 import gc
 import itertools
@@ -16,12 +16,12 @@ from harness.trace import Listener, listening
 COMPUTE = ("prepare", "forward", "backward", "optimizer")
 PHASES = ("data", *COMPUTE, "wait", "gc", "other")
 
-_Place = tuple[str, tuple[str, ...]]  # the phase, and the open scopes that are not phases
-_OUTSIDE: _Place = ("end", ())
+_Location = tuple[str, tuple[str, ...]]  # the phase, and the open scopes that are not phases
+_OUTSIDE: _Location = ("end", ())
 
 
 class _Mark(NamedTuple):
-    place: _Place  # the one that starts here
+    location: _Location  # entered at this mark
     host_ns: int
     event: Any  # on an accelerator, the same instant in the device's stream
 
@@ -29,7 +29,7 @@ class _Mark(NamedTuple):
 @dataclass
 class StepTiming:
     marks: list[_Mark] = field(default_factory=list)
-    pauses: Counter[_Place] = field(default_factory=Counter)  # garbage collection, by what it interrupted
+    gc_pauses: Counter[_Location] = field(default_factory=Counter)  # ns, by the location interrupted
 
     @property
     def ready(self) -> bool:
@@ -40,47 +40,46 @@ class StepTiming:
     def durations(self) -> dict[str, int]:
         """Nanoseconds in each of `PHASES`. They add up to the step."""
         spent = dict.fromkeys(PHASES, 0)
-        for (phase, _), ns in self._by_place.items():
+        for (phase, _), ns in self._by_location.items():
             spent[phase] += ns
         return spent
 
     @property
     def sections(self) -> dict[str, int]:
-        """Nanoseconds in each phase and other scope that ran, less waiting and garbage collection."""
-        spent: dict[str, int] = {}
-        for (phase, scopes), ns in self._by_place.items():
+        """Nanoseconds in each phase and user scope that ran, excluding waiting and garbage collection."""
+        spent: Counter[str] = Counter()
+        for (phase, scopes), ns in self._by_location.items():
             if phase not in ("wait", "gc"):
-                for name in scopes if phase == "other" else (phase, *scopes):
-                    spent[name] = spent.get(name, 0) + ns
+                spent.update(dict.fromkeys(scopes if phase == "other" else (phase, *scopes), ns))
         return spent
 
     def start_ns(self, phase: str) -> int:
         """When the host first entered `phase`; the step's start if it never did."""
-        return next((mark.host_ns for mark in self.marks if mark.place[0] == phase), self.marks[0].host_ns)
+        return next((mark.host_ns for mark in self.marks if mark.location[0] == phase), self.marks[0].host_ns)
 
     @cached_property
-    def _by_place(self) -> dict[_Place, int]:
+    def _by_location(self) -> dict[_Location, int]:
         if self.marks[-1].event is not None:
             self.marks[-1].event.synchronize()
-        spent: dict[_Place, int] = {("gc", ()): 0}
+        spent: Counter[_Location] = Counter({("gc", ()): 0})
         for start, end in itertools.pairwise(self.marks):
-            ns = end.host_ns - start.host_ns if start.event is None else _elapsed_ns(start.event, end.event)
-            spent[start.place] = spent.get(start.place, 0) + ns
-        for place, pause in self.pauses.items():
-            stolen = min(pause, spent[place])
-            spent[place] -= stolen
-            spent["gc", ()] += stolen
+            ns = end.host_ns - start.host_ns if start.event is None else start.event.elapsed_time(end.event) * 1e6
+            spent[start.location] += round(ns)
+        for location, pause in self.gc_pauses.items():
+            paused = min(pause, spent[location])
+            spent[location] -= paused
+            spent["gc", ()] += paused
         return spent
 
 
 class StepClock(Listener, Observer):
-    """A scope that is not one of `PHASES` counts towards the phase around it, and with `sections` by itself too."""
+    """Times each step. Other scopes count towards the enclosing phase; with `sections` they are timed singly too."""
 
     def __init__(self, device: torch.device, *, sections: bool = False) -> None:
         self.last = StepTiming()  # of the step that is running, or that has just ended
-        self._event = None if device.type == "cpu" else torch.get_device_module(device).Event
+        self._event_class = None if device.type == "cpu" else torch.get_device_module(device).Event
         self._sections = sections
-        self._open: list[_Place] = []
+        self._open: list[_Location] = []
         self._collection_started = 0
 
     def __enter__(self) -> "StepClock":
@@ -113,22 +112,18 @@ class StepClock(Listener, Observer):
             self._open.pop()
             self._mark(self._open[-1] if self._open else _OUTSIDE)
 
-    def _mark(self, place: _Place) -> None:
+    def _mark(self, location: _Location) -> None:
         marks = self.last.marks
-        if marks and marks[-1].place == place:
+        if marks and marks[-1].location == location:
             return
         event = None
-        if self._event is not None:
-            event = self._event(enable_timing=True)
+        if self._event_class is not None:
+            event = self._event_class(enable_timing=True)
             event.record()
-        marks.append(_Mark(place, time.perf_counter_ns(), event))
+        marks.append(_Mark(location, time.perf_counter_ns(), event))
 
-    def _on_collection(self, moment: str, _: dict[str, int]) -> None:
-        if moment == "start":
+    def _on_collection(self, gc_phase: str, _: dict[str, int]) -> None:
+        if gc_phase == "start":
             self._collection_started = time.perf_counter_ns()
-        elif self._open and self._open[-1][0] != "wait":  # another thread's collection delays no waiting rank
-            self.last.pauses[self._open[-1]] += time.perf_counter_ns() - self._collection_started
-
-
-def _elapsed_ns(start: Any, end: Any) -> int:
-    return round(start.elapsed_time(end) * 1e6)
+        elif self._open and self._open[-1][0] != "wait":  # a collection in another thread does not delay a wait
+            self.last.gc_pauses[self._open[-1]] += time.perf_counter_ns() - self._collection_started

@@ -8,7 +8,7 @@ from annotated_types import Interval
 from harness.config.fields import Count, Positive, PositiveInt, UnitInterval
 from harness.errors import UserError
 
-LEVEL_OF_SECTIONS = 2
+SECTION_LEVEL = 2
 _DEFAULT_SIZES = {"device": 0.1, "data": 0.1, "gc": 0.1, "work": 1.5, "nan": 1.0}
 
 
@@ -24,10 +24,10 @@ class ScoreThresholds:
 
 @dataclass(frozen=True)
 class StragglerConfig:
-    """The defaults serve a user's own loop; a run takes conf/diag/basic.yaml's."""
+    """These defaults apply to StragglerWatch. A training run reads conf/diag/basic.yaml."""
 
     enabled: bool = True
-    level: Annotated[int, Interval(ge=0, le=LEVEL_OF_SECTIONS)] = LEVEL_OF_SECTIONS
+    level: Annotated[int, Interval(ge=0, le=SECTION_LEVEL)] = SECTION_LEVEL
     interval: PositiveInt = 50
     warmup: Count = 3
     threshold: Annotated[float, Interval(gt=0, lt=1)] = 0.1
@@ -39,7 +39,7 @@ class StragglerConfig:
 
     @property
     def times_sections(self) -> bool:
-        return self.enabled and self.level == LEVEL_OF_SECTIONS
+        return self.enabled and self.level == SECTION_LEVEL
 
 
 @dataclass(frozen=True)
@@ -70,23 +70,23 @@ class FaultConfig:
         if self.rank >= ranks:
             raise UserError(f"diag.fault.rank={self.rank} is not in this run. Name a rank from 0 to {ranks - 1}.")
         if self.step > steps:
-            raise UserError(f"diag.fault.step={self.step} lies past the run's end. Name a step up to {steps}.")
+            raise UserError(f"diag.fault.step={self.step} is after the run's last step. Name a step up to {steps}.")
         if self.kind == "work" and ranks == 1:
             raise UserError("diag.fault.kind=work takes examples from other ranks. Launch two ranks or more.")
 
 
 @dataclass(frozen=True)
-class Switch:
+class ToggleConfig:
     enabled: bool
 
 
 @dataclass(frozen=True)
-class OneStep(Switch):
+class SingleStepConfig(ToggleConfig):
     step: PositiveInt
 
 
 @dataclass(frozen=True)
-class SomeSteps(Switch):
+class MultiStepConfig(ToggleConfig):
     steps: list[PositiveInt]
 
 
@@ -99,11 +99,11 @@ class GcConfig:
 class DiagConfig:
     straggler: StragglerConfig
     gc: GcConfig
-    dep_gen: OneStep
-    scope_stats: SomeSteps
-    profiler: SomeSteps
-    phases: Switch
-    indices: Switch
+    dep_gen: SingleStepConfig
+    scope_stats: MultiStepConfig
+    profiler: MultiStepConfig
+    phases: ToggleConfig
+    indices: ToggleConfig
     watchdog: WatchdogConfig
     fault: FaultConfig
     peak_tflops: Positive | None

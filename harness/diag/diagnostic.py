@@ -1,4 +1,4 @@
-"""What every diagnostic keeps to: it never ends a run, hides its error, strands a peer, or stays silent."""
+"""Base classes of diagnostics. An error in one is logged and disables it, without ending the run or hanging a rank."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -31,17 +31,17 @@ class DiagnosticContext:
 
 
 class Diagnostic(Observer):
-    """Subclasses fill in the hooks. An error in one is reported by name, and only `finish` is called after it.
+    """Subclasses override the hooks. After a hook raises, a warning is logged and only `finish` is still called.
 
-    Hooks hold no collective. The one exchange between ranks is made here, whether or not this rank's hooks work.
+    Hooks must not call collectives. `on_step` does the all-gather for them, even if this rank's hooks have failed.
     """
 
     name = ""
 
     def __init__(self, context: DiagnosticContext) -> None:
         self.context = context
-        self.step = context.done  # the last that was completed
-        self.broken = False
+        self.step = context.done  # the last completed step
+        self.disabled = False
         self.resources = ExitStack()  # released before `finish`
 
     def start(self) -> None:
@@ -51,61 +51,61 @@ class Diagnostic(Observer):
         """After each training step."""
 
     def exchanges_after(self, step: int) -> bool:
-        """It may depend on the config alone, so that all ranks agree."""
+        """Whether to all-gather after this step. It must depend only on the config, so that all ranks agree."""
         return False
 
     def contribute(self) -> Any:
-        """This rank's part of an exchange."""
+        """This rank's input to the all-gather."""
 
     def receive(self, record: StepRecord, parts: list[Any]) -> None:
-        """Every rank's part, in rank order. That of a rank whose diagnostic is broken is None."""
+        """Handle the all-gather's result, in rank order. A rank whose diagnostic is disabled sends None."""
 
     def finish(self, error: BaseException | None) -> None:
-        """Write what is left to write, however the run ended."""
+        """Write any remaining output. Called even if the run failed."""
 
-    def why_nothing(self) -> str | None:
-        """If it has produced nothing: the reason and the cure."""
+    def why_no_output(self) -> str | None:
+        """If this diagnostic wrote nothing, a message that says why and what to change."""
         return None
 
     def __enter__(self) -> Self:
-        self.attempt(self.start)
+        self.guarded(self.start)
         return self
 
     def on_step(self, record: StepRecord) -> None:
         if not record.step:
             return
         self.step = record.step
-        self.attempt(self.observe, record)
+        self.guarded(self.observe, record)
         if self.exchanges_after(record.step):
-            parts = self.context.world.gather_all(self.attempt(self.contribute))
-            self.attempt(self.receive, record, parts)
+            parts = self.context.world.gather_all(self.guarded(self.contribute))
+            self.guarded(self.receive, record, parts)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        with self.contained():
+        with self.catching_errors():
             self.resources.close()
-        with self.contained():
+        with self.catching_errors():
             self.finish(error)
-            if self.context.world.is_main and not self.broken and (reason := self.why_nothing()):
+            if self.context.world.is_main and not self.disabled and (reason := self.why_no_output()):
                 self.warn(f"{self.name} was enabled but produced nothing: {reason}", idle=True)
 
-    def attempt(self, hook: Callable[..., Any], *arguments: Any) -> Any:
-        """The hook's result, or None if this diagnostic is broken."""
+    def guarded(self, hook: Callable[..., Any], *arguments: Any) -> Any:
+        """Call `hook` and return its result. Returns None if it raises or this diagnostic is already disabled."""
         try:
-            return None if self.broken else hook(*arguments)
+            return None if self.disabled else hook(*arguments)
         except Exception as error:
-            self._break_down(error)
+            self._disable(error)
             return None
 
     @contextmanager
-    def contained(self) -> Iterator[None]:
-        """For clean-up, which runs even if this diagnostic is broken."""
+    def catching_errors(self) -> Iterator[None]:
+        """Like `guarded`, for clean-up that must run even if this diagnostic is disabled."""
         try:
             yield
         except Exception as error:
-            self._break_down(error)
+            self._disable(error)
 
     def warn(self, message: str, *, idle: bool = False) -> None:
-        """In the terminal, the rank's log and `report.html`."""
+        """Warn in the terminal, the rank's log and `report.html`. `idle` marks a warning about missing output."""
         log.warning("%s", message)
         try:
             with closing(JsonLines(self.context.folder.problems, FORMAT_VERSION)) as problems:
@@ -113,18 +113,18 @@ class Diagnostic(Observer):
         except OSError as error:
             log.info("The report will not show that warning: %s", error)
 
-    def _break_down(self, error: Exception) -> None:
-        log.info("Where %s failed:", self.name, exc_info=error)
-        if not self.broken:
-            self.broken = True
+    def _disable(self, error: Exception) -> None:
+        log.info("%s failed with this traceback:", self.name, exc_info=error)
+        if not self.disabled:
+            self.disabled = True
             cause = f"{type(error).__name__}: {error}"
-            self.warn(f"{self.name} failed on rank {self.context.world.rank} and is off from here on: {cause}")
+            self.warn(f"{self.name} failed on rank {self.context.world.rank} and is now disabled: {cause}")
 
 
 class StepTracer(Diagnostic, Listener):
-    """A diagnostic that wraps chosen steps in something costly."""
+    """A diagnostic that traces only the chosen steps, because tracing is slow."""
 
-    key = ""  # of the config, which chooses the steps
+    key = ""  # the config key that chooses the steps
 
     def __init__(self, context: DiagnosticContext, steps: list[int]) -> None:
         super().__init__(context)
@@ -133,25 +133,25 @@ class StepTracer(Diagnostic, Listener):
         self._tracing = ExitStack()
 
     def tracing(self, step: int) -> AbstractContextManager[Any]:
-        """Spans the step, and is left normally even if the step fails."""
+        """A context manager around the step. It exits without an exception even if the step fails."""
         return nullcontext()
 
     def start(self) -> None:
         self.resources.enter_context(listening(self))
-        self.resources.callback(self._tracing.close)  # a signal may strike between two listeners, and skip `exit`
+        self.resources.callback(self._tracing.close)  # a signal between two listeners' calls can skip `exit`
 
     def enter(self, name: str) -> None:
         self._depth += 1
         if self._depth == 1 and name == "step" and self.step + 1 in self.steps:
-            self.attempt(self._begin_tracing)
+            self.guarded(self._begin_tracing)
 
     def exit(self, name: str) -> None:
         self._depth -= 1
         if self._depth == 0:
-            with self.contained():
+            with self.catching_errors():
                 self._tracing.close()
 
-    def missed(self) -> str:
+    def why_not_traced(self) -> str:
         chosen = self.steps[0] if self.key.endswith("step") else f"[{','.join(map(str, self.steps))}]"
         span = f"steps {self.context.done + 1} to {self.step}" if self.step > self.context.done else "no step"
         return f"{self.key}={chosen}, but this launch completed {span}. Choose a step that it runs."

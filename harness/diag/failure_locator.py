@@ -1,4 +1,4 @@
-"""Names the scope and module in which a run died. It costs nothing until then, so it watches every step."""
+"""Records the scope and module in which a step raised. It is nearly free until then, so it runs on every step."""
 
 import re
 import traceback
@@ -21,8 +21,8 @@ class FailureLocator(Diagnostic, Listener):
 
     def __init__(self, context: DiagnosticContext, root: nn.Module) -> None:
         super().__init__(context)
-        self.death: dict[str, Any] | None = None
-        self.begun = context.done  # the step that is running, or that ran last
+        self.failure: dict[str, Any] | None = None
+        self.current_step = context.done  # the step that is running, or that ran last
         self._root = root
         self._open: list[str] = []
 
@@ -30,35 +30,40 @@ class FailureLocator(Diagnostic, Listener):
         self.resources.enter_context(listening(self))
 
     def observe(self, record: StepRecord) -> None:
-        self.death = None  # someone caught it
+        self.failure = None  # the step completed, so any error in it was caught
 
     def enter(self, name: str) -> None:
-        self.begun += name == "step" and not self._open
+        self.current_step += name == "step" and not self._open
         self._open.append(name)
 
     def exit(self, name: str) -> None:
         self._open.pop()
 
     def failing(self, error: BaseException) -> None:
-        self.attempt(lambda: self.pinpoint(error, self._open + self._modules_in(error)))
+        self.guarded(lambda: self.record_failure(error, self._open + self._modules_in(error)))
 
-    def pinpoint(self, error: BaseException, scope: list[str]) -> None:
-        """The first to tell of an error is the nearest to it."""
+    def record_failure(self, error: BaseException, scope: list[str]) -> None:
+        """Record where `error` was raised. Only the first call for an error counts, as it has the innermost scope."""
         if any(note.startswith(_NOTE) for note in getattr(error, "__notes__", ())):
             return
         error.add_note(f"{_NOTE}{' > '.join(scope)}")
-        memory = isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)) is not None
-        self.death = {"step": self.begun, "scope": scope, "error": type(error).__name__, "out_of_memory": memory}
+        is_oom = isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)) is not None
+        self.failure = {
+            "step": self.current_step,
+            "scope": scope,
+            "error": type(error).__name__,
+            "out_of_memory": is_oom,
+        }
 
     def finish(self, error: BaseException | None) -> None:
-        if error is not None and self.death and self.death["out_of_memory"]:
+        if error is not None and self.failure and self.failure["out_of_memory"]:
             self.warn(
-                f"Rank {self.context.world.rank} ran out of memory at step {self.death['step']}, in "
-                f"{' > '.join(self.death['scope'])}. Lower loader.micro_batch_size, or try parallel=fsdp."
+                f"Rank {self.context.world.rank} ran out of memory at step {self.failure['step']}, in "
+                f"{' > '.join(self.failure['scope'])}. Lower loader.micro_batch_size, or try parallel=fsdp."
             )
 
     def _modules_in(self, error: BaseException) -> list[str]:
-        selves = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
-        modules = [each for each in selves if isinstance(each, nn.Module)]
+        instances = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+        modules = [each for each in instances if isinstance(each, nn.Module)]
         name_of = ModuleNames(self._root)
         return list(dict.fromkeys(name_of(each) for each in modules if not isinstance(each, DistributedDataParallel)))

@@ -18,5 +18,5 @@ class IndexLog(Diagnostic):
     def observe(self, record: StepRecord) -> None:
         self._lines.write({"step": record.step, "epoch": record.epoch, "indices": record.indices})
 
-    def why_nothing(self) -> str | None:
+    def why_no_output(self) -> str | None:
         return None if self.step else "no step was completed."

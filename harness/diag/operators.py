@@ -1,4 +1,4 @@
-"""Shows each operator of a step, on plain tensors, to a recorder. The operator itself runs untouched."""
+"""Passes each operator call of a step to a recorder, with tensor subclasses unwrapped. Results are unchanged."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,13 +22,13 @@ class OperatorCall(NamedTuple):
 
 class OperatorRecorder:
     def before(self) -> None:
-        """An operator is about to run."""
+        """Called before each operator."""
 
     def after(self, call: OperatorCall) -> None:
-        """It has run."""
+        """Called after an operator returns."""
 
     def failing(self, error: Exception) -> None:
-        """It has raised `error`."""
+        """Called when an operator raises."""
 
 
 class _RecordingMode(TorchDispatchMode):
@@ -40,18 +40,18 @@ class _RecordingMode(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):  # DTensor is working out a shape
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):  # DTensor's shape propagation
             return func(*args, **kwargs)
         if any(map(is_traceable_wrapper_subclass_type, types)):
-            return NotImplemented  # a DTensor unwraps itself, and its local operators and collectives come back here
-        self._owner.attempt(self._recorder.before)
+            return NotImplemented  # DTensor then dispatches its local operators and collectives to this mode
+        self._owner.guarded(self._recorder.before)
         started = time.perf_counter_ns()
         try:
             result = func(*args, **kwargs)
         except Exception as error:
-            self._owner.attempt(self._recorder.failing, error)
+            self._owner.guarded(self._recorder.failing, error)
             raise
-        self._owner.attempt(
+        self._owner.guarded(
             self._recorder.after, OperatorCall(func, args, kwargs, result, time.perf_counter_ns() - started)
         )
         return result
@@ -59,13 +59,13 @@ class _RecordingMode(TorchDispatchMode):
 
 @contextmanager
 def recording_operators(owner: Diagnostic, recorder: OperatorRecorder) -> Iterator[None]:
-    """Compiled code runs eagerly meanwhile. Without that stance it would stay eager for the rest of the run."""
+    """Compiled code runs eagerly inside. Without `set_stance`, it would stay eager for the rest of the run."""
     with torch.compiler.set_stance("force_eager"), _RecordingMode(owner, recorder):
         yield
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
-    """The tensors that own memory, through lists and wrappers such as DTensor."""
+    """The tensors with real storage in `value`, looking inside lists and wrappers such as DTensor."""
     if isinstance(value, list | tuple):
         for item in value:
             yield from tensors_in(item)

@@ -1,4 +1,4 @@
-"""A torch.profiler trace of chosen steps, with our scopes in it."""
+"""A torch.profiler trace of chosen steps, with each scope as a `record_function` range."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from harness.trace import Listener, listening
 _OPERATORS_SHOWN = 30
 
 
-class _Labels(Listener):
+class _ScopeRanges(Listener):
     def __init__(self) -> None:
         self._open: list[record_function] = []
 
@@ -28,11 +28,11 @@ class Profiler(StepTracer):
 
     def __init__(self, context: DiagnosticContext, steps: list[int]) -> None:
         super().__init__(context, steps)
-        self._costliest: TableRows = []
+        self._top_operators: TableRows = []
 
     @contextmanager
     def tracing(self, step: int) -> Iterator[None]:
-        with profile(record_shapes=True, profile_memory=True, acc_events=True) as profiler, listening(_Labels()):
+        with profile(record_shapes=True, profile_memory=True, acc_events=True) as profiler, listening(_ScopeRanges()):
             yield
         profiler.export_chrome_trace(str(self.context.folder.profile(step)))
         rows = [
@@ -45,12 +45,12 @@ class Profiler(StepTracer):
             for event in profiler.key_averages()
         ]
         rows.sort(key=lambda row: (row["self_device_ms"], row["self_host_ms"]), reverse=True)
-        self._costliest = rows[:_OPERATORS_SHOWN]
+        self._top_operators = rows[:_OPERATORS_SHOWN]
 
     def observe(self, record: StepRecord) -> None:
         if record.step in self.steps:
-            record.tables["profiler/operators"] = self._costliest
+            record.tables["profiler/operators"] = self._top_operators
             record.notes.append(f"Profile: open {self.context.folder.profile(record.step)} in Perfetto.")
 
-    def why_nothing(self) -> str | None:
-        return None if self.context.folder.profiles() else self.missed()
+    def why_no_output(self) -> str | None:
+        return None if self.context.folder.profiles() else self.why_not_traced()

@@ -1,7 +1,7 @@
-"""Which scopes and modules the running code is in, through the backward pass too.
+"""Tracks the scopes and modules that the running code is in, in the backward pass too.
 
-Autograd numbers its nodes as the forward pass makes them, so a node's number tells where it was made. That needs
-no hook on any tensor, and leaves the graph as it is.
+Autograd gives nodes increasing sequence numbers during the forward pass, so a node's number identifies the module
+that created it. This needs no tensor hooks and does not change the graph.
 """
 
 import contextlib
@@ -23,8 +23,8 @@ from torch.nn.parallel import DistributedDataParallel
 from harness import trace
 from harness.diag.diagnostic import Diagnostic
 
-_PLUMBING = (__file__, trace.__file__, contextlib.__file__)
-_OWN_DEPTH = 2  # step > forward: the scopes that a backward pass has counterparts of
+_INTERNAL_FILES = (__file__, trace.__file__, contextlib.__file__)
+_PHASE_DEPTH = 2  # step > forward, which the backward pass replaces with step > backward
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +41,7 @@ ScopePath = tuple[Frame, ...]  # from the step inwards
 
 
 class ModuleNames:
-    """A module outside the root's tree, such as a frozen target, starts a tree of its own under its class's name."""
+    """Maps modules to dotted names. One outside `root`, such as a frozen target, is named after its class."""
 
     def __init__(self, root: nn.Module) -> None:
         self._names = WeakKeyDictionary({module: name or type(root).__name__ for name, module in root.named_modules()})
@@ -58,16 +58,16 @@ class ModuleNames:
 
 class ScopeTracker(trace.Listener):
     def __init__(self, owner: Diagnostic, root: nn.Module) -> None:
-        self.moved: Callable[[ScopePath], None] = lambda _: None  # told of each new place
-        self._attempt, self._name_of = owner.attempt, ModuleNames(root)
+        self.on_change: Callable[[ScopePath], None] = lambda _: None  # called with each new path
+        self._guarded, self._name_of = owner.guarded, ModuleNames(root)
         self._thread = threading.get_ident()
         self._open: ScopePath = (Frame("step", _caller()),)
-        self._first_nodes: list[int] = []  # the number of the first autograd node made after each move
-        self._origins: list[ScopePath] = []
-        self._origin: ScopePath = ()
+        self._first_nodes: list[int] = []  # autograd's next sequence number at each change of path
+        self._origins: list[ScopePath] = []  # the forward path after each change
+        self._origin: ScopePath = ()  # the forward path of the running autograd node
 
     @contextlib.contextmanager
-    def following(self) -> Iterator[None]:
+    def tracking(self) -> Iterator[None]:
         with (
             trace.listening(self),
             register_module_forward_pre_hook(self._enter_module),
@@ -75,47 +75,47 @@ class ScopeTracker(trace.Listener):
         ):
             yield
 
-    def now(self) -> ScopePath:
+    def current_path(self) -> ScopePath:
         node = torch._C._current_autograd_node()
         if node is None:
             return self._open
         inner = tuple(frame for frame in self._open if frame.in_backward)
-        if any(frame.is_module for frame in inner):  # a checkpointed module is running again
+        if any(frame.is_module for frame in inner):  # activation checkpointing is recomputing a module
             return self._open
-        if not hasattr(node, "variable"):  # a leaf's accumulator has no number, and stays with the node that fed it
-            move = bisect_right(self._first_nodes, node._sequence_nr())
-            self._origin = self._origins[move - 1] if move else ()
+        if not hasattr(node, "variable"):  # AccumulateGrad has no sequence number, so it keeps the previous path
+            index = bisect_right(self._first_nodes, node._sequence_nr())
+            self._origin = self._origins[index - 1] if index else ()
         outer = self._open[: len(self._open) - len(inner)]
         return (*outer, *(frame for frame in self._origin if frame not in outer), *inner)
 
     def enter(self, name: str) -> None:
-        self._attempt(lambda: self._push(name, _caller(), is_module=False))
+        self._guarded(lambda: self._push(name, _caller(), is_module=False))
 
     def exit(self, name: str) -> None:
-        self._attempt(self._move, self._open[:-1])
+        self._guarded(self._set_path, self._open[:-1])
 
     def _enter_module(self, module: nn.Module, _: Any) -> None:
-        if self._follows(module):
-            self._attempt(lambda: self._push(self._name_of(module), _definition(module), is_module=True))
+        if self._is_tracked(module):
+            self._guarded(lambda: self._push(self._name_of(module), _definition(module), is_module=True))
 
     def _exit_module(self, module: nn.Module, *_: Any) -> None:
-        if self._follows(module):
+        if self._is_tracked(module):
             self.exit("")
 
-    def _follows(self, module: nn.Module) -> bool:
-        """The hooks are global, and the loader's thread may call modules too. Autograd has threads of its own."""
+    def _is_tracked(self, module: nn.Module) -> bool:
+        """The hooks are global, so ignore calls from the loader's thread. Autograd's own threads do count."""
         in_the_step = threading.get_ident() == self._thread or _in_backward()
         return in_the_step and not isinstance(module, DistributedDataParallel)
 
     def _push(self, name: str, site: str, *, is_module: bool) -> None:
-        self._move((*self._open, Frame(name, site, is_module, _in_backward())))
+        self._set_path((*self._open, Frame(name, site, is_module, _in_backward())))
 
-    def _move(self, place: ScopePath) -> None:
-        self._open = place
+    def _set_path(self, path: ScopePath) -> None:
+        self._open = path
         if not _in_backward():
             self._first_nodes.append(torch.autograd._get_sequence_nr())
-            self._origins.append(place[_OWN_DEPTH:])
-        self.moved(self.now())
+            self._origins.append(path[_PHASE_DEPTH:])
+        self.on_change(self.current_path())
 
 
 def _in_backward() -> bool:
@@ -123,11 +123,11 @@ def _in_backward() -> bool:
 
 
 def _caller() -> str:
-    """Where the scope that is opening was written, or the function that it decorates."""
+    """The file and line of the `with scope(...)` being entered, or of the function that it decorates."""
     frame: Any = sys._getframe(1)
     while frame and frame.f_code.co_filename != trace.__file__:
         frame = frame.f_back
-    while frame and frame.f_code.co_filename in _PLUMBING:
+    while frame and frame.f_code.co_filename in _INTERNAL_FILES:
         if code := getattr(frame.f_locals.get("func"), "__code__", None):
             return _site(code.co_filename, code.co_firstlineno)
         frame = frame.f_back

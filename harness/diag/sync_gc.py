@@ -1,4 +1,4 @@
-"""Synchronised garbage collection: all ranks pause together, where otherwise each in turn holds up the rest."""
+"""Runs garbage collection on all ranks at the same step, so that their pauses overlap instead of adding up."""
 
 import gc
 import time
@@ -20,7 +20,7 @@ class SyncedGc(Diagnostic):
         self.resources.callback(gc.unfreeze)
         gc.disable()
         gc.collect()
-        gc.freeze()  # what set-up left alive need not be searched again
+        gc.freeze()  # objects that survive set-up need not be scanned again
 
     def observe(self, record: StepRecord) -> None:
         if record.step % self._every == 0:

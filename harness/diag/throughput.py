@@ -1,4 +1,4 @@
-"""Rates, from counts that were summed over all micro-batches and ranks."""
+"""Throughput and MFU, from counts summed over all micro-batches and ranks."""
 
 import re
 

@@ -30,8 +30,8 @@ B = TypeVar("B")
 class StragglerWatch:
     """Enter it on every rank, once the process group exists. All ranks must take equally many steps.
 
-    `model` tells the device, and where a DDP backward pass stops computing and starts waiting. `settings` are the
-    keys of `diag.straggler`. A step's time is compute, but for what lies in `scope("data")` or `scope("wait")`.
+    `model` gives the device, and lets the wait for DDP's all-reduce be timed apart from the backward pass. `settings`
+    are the keys of `diag.straggler`. All time outside `scope("data")` and `scope("wait")` counts as compute.
     """
 
     def __init__(self, folder: str | Path, model: nn.Module | None = None, **settings: Any) -> None:
@@ -65,7 +65,7 @@ class StragglerWatch:
         self._completed(record)
 
     def steps(self, batches: Iterable[B], work: Callable[[B], float] = lambda _: 1.0) -> Iterator[B]:
-        """Make each turn of `for batch in watch.steps(loader)` a step, whose wait for the batch is `data`."""
+        """Time each iteration of `for batch in watch.steps(loader)` as a step, and fetching the batch as `data`."""
         source = iter(batches)
         while True:
             with scope("step"):
@@ -79,21 +79,21 @@ class StragglerWatch:
             self._completed(record)
 
     def _begin(self, stack: ExitStack) -> None:
-        world = World(device=self._parameters[0].device if self._parameters else _default_device())
+        default = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        world = World(device=self._parameters[0].device if self._parameters else default)
         if dist.is_initialized():
             world.rank, world.size = dist.get_rank(), dist.get_world_size()
             world.host_group = None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
-        hosts, taken = zip(*world.gather_all((socket.gethostname(), self._folder.timings.exists())), strict=True)
-        if taken[0]:
+        hosts, exists = zip(*world.gather_all((socket.gethostname(), self._folder.timings.exists())), strict=True)
+        if exists[0]:
             raise UserError(f"{self._folder.path} already holds a straggler report. Give StragglerWatch a new folder.")
         clock = stack.enter_context(StepClock(world.device, sections=self._config.times_sections))
-        monitor = StragglerMonitor(
-            DiagnosticContext(world, self._folder), self._config, clock, hosts, (*COMPUTE, "other")
-        )
+        context = DiagnosticContext(world, self._folder)
+        monitor = StragglerMonitor(context, self._config, clock, hosts, (*COMPUTE, "other"))
         self._monitor = stack.enter_context(monitor)
-        tail = stack.enter_context(_BackwardTail())
+        timer = stack.enter_context(_AllReduceTimer())
         for parameter in self._parameters:
-            stack.enter_context(parameter.register_post_accumulate_grad_hook(tail.on_gradient))
+            stack.enter_context(parameter.register_post_accumulate_grad_hook(timer.on_gradient))
 
     def _completed(self, record: StepRecord) -> None:
         self._steps, record.work = record.step, float(record.work)
@@ -103,24 +103,20 @@ class StragglerWatch:
             print(line, file=sys.stderr, flush=True)
 
 
-class _BackwardTail(ExitStack):
-    """Traces as `wait` what `backward()` does once its graph has run, which under DDP is to await the all-reduce.
+class _AllReduceTimer(ExitStack):
+    """Times the end of `backward()`, where DDP waits for its all-reduce, as `wait`.
 
-    Autograd then calls its queued callbacks in order. Ours is queued at the first gradient, ahead of DDP's, and
-    queues a second one, behind DDP's.
+    Autograd runs queued callbacks in order after the graph. The first gradient queues `_wait` ahead of DDP's
+    callback, and `_wait` queues `close` behind it.
     """
 
-    _pass = -1
+    _graph_task_id = -1
 
     def on_gradient(self, _: Tensor) -> None:
-        if self._pass != (current := torch._C._current_graph_task_id()):
-            self._pass = current
+        if self._graph_task_id != (current := torch._C._current_graph_task_id()):
+            self._graph_task_id = current
             torch.autograd.Variable._execution_engine.queue_callback(self._wait)
 
     def _wait(self) -> None:
         self.enter_context(scope("wait"))
         torch.autograd.Variable._execution_engine.queue_callback(self.close)
-
-
-def _default_device() -> torch.device:
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")

@@ -1,4 +1,4 @@
-"""Keys and values in buffers that are allocated once. transformers' own cache copies itself at every token."""
+"""A preallocated KV cache. transformers' DynamicCache copies itself at every token."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 class Buffer(DynamicLayer):
-    """One layer's. It keeps every position, so that it can be cut back; a sliding window is left to the mask."""
+    """One layer's cache. It keeps every position so that it can be rolled back; the mask applies any sliding window."""
 
     def __init__(self, rows: int, capacity: int) -> None:
         super().__init__()
@@ -42,12 +42,12 @@ class KeyValueCache(Cache):
         """The last hidden states of tokens that follow the cached ones."""
         length = self.get_seq_length() + input_ids.shape[1]
         output = model.base_model(input_ids=input_ids, cache=self, use_cache=True, **options)
-        if self.get_seq_length() != length:  # it would go on without its context, in silence
+        if self.get_seq_length() != length:  # the model would silently generate without its context
             raise UserError(f"{type(model).__name__} does not use transformers' key/value cache. Choose another model.")
         return output.last_hidden_state
 
     def seek(self, length: int, rows: slice | None = None) -> None:
-        """Go on from position `length`, and from now on in these rows."""
+        """Set the cached length. If `rows` is given, later calls use only those rows."""
         for buffer in self._buffers:
             buffer.length, buffer.in_use = length, rows or buffer.in_use
 
@@ -57,6 +57,6 @@ class KeyValueCache(Cache):
                 store[destination, :, shift : shift + buffer.length] = store[source, :, : buffer.length]
 
 
-def check_cacheable(config: Any, name: str, cure: str) -> None:
+def check_cacheable(config: Any, name: str, hint: str) -> None:
     if others := set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
-        raise UserError(f"model.name={name} has {min(others)} layers, whose state is not keys and values. {cure}")
+        raise UserError(f"model.name={name} has {min(others)} layers, whose state is not keys and values. {hint}")

@@ -24,7 +24,7 @@ class ChatFormat:
         return [render_plainly(chat, start_of_text(self.tokenizer), self.tokenizer.eos_token or "")]
 
     def prompt(self, chat: Chat, place: str) -> list[int]:
-        """The tokens that stand before the next reply. `place` says where the chat came from."""
+        """The token ids that precede the next reply. `place` is the chat's file and line, for error messages."""
         try:
             text, spans = self._with_probe(chat)
         except BrokenRecord as problem:
@@ -35,7 +35,7 @@ class ChatFormat:
 
     def content(self, reply: list[int]) -> str:
         text = self.tokenizer.backend_tokenizer.decode(reply, skip_special_tokens=False)
-        return text if self._template else text.removeprefix(" ")  # the plain layout puts that space back
+        return text if self._template else text.removeprefix(" ")  # render_plainly adds that space again
 
     def stop_tokens(self, model: Any) -> frozenset[int]:
         return stop_tokens(model, self.tokenizer, self._template.end_of_turn if self._template else "")

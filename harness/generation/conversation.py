@@ -1,4 +1,4 @@
-"""A prompt on its way to being answered, turn by turn."""
+"""The state of a conversation while its assistant turns are generated."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -28,14 +28,14 @@ class Conversation:
         self.prompt, self._format, self._limits = prompt, chat_format, limits
         self.chat = Chat([], prompt.tools)
         self.replies: list[Reply] = []
-        self.ids: list[int] = []  # what the next reply follows
-        self.room = 0  # tokens that the next reply may take; 0 once the conversation is over
+        self.ids: list[int] = []  # the prompt of the next reply
+        self.max_tokens = 0  # the token limit of the next reply; 0 once the conversation is over
         self._advance()
 
     @property
-    def out_of_room(self) -> bool:
-        """Whether it ended for its length, with turns still to answer."""
-        return not self.room and len(self.chat.messages) < len(self.prompt.script)
+    def hit_length_limit(self) -> bool:
+        """Whether it reached the length limit before all turns were answered."""
+        return not self.max_tokens and len(self.chat.messages) < len(self.prompt.turns)
 
     def rng(self, seed: int) -> np.random.Generator:
         """For sampling the next reply. It does not depend on the batch or the server."""
@@ -50,12 +50,12 @@ class Conversation:
         return {"messages": self.chat.messages, **({"tools": self.chat.tools} if self.chat.tools else {})}
 
     def _advance(self) -> None:
-        rest = self.prompt.script[len(self.chat.messages) :]
-        self.room = 0
+        rest = self.prompt.turns[len(self.chat.messages) :]
+        self.max_tokens = 0
         if not rest:
             return
         given = [message for message in rest[: rest.index(None)] if message]
         self.ids = self._format.prompt(Chat(self.chat.messages + given, self.chat.tools), self.prompt.place)
-        self.room = max(0, min(self._limits.new_tokens, self._limits.length - len(self.ids)))
-        if self.room:
+        self.max_tokens = max(0, min(self._limits.new_tokens, self._limits.length - len(self.ids)))
+        if self.max_tokens:
             self.chat.messages.extend(given)

@@ -21,17 +21,17 @@ _NO_FIELDS = Fields(**dict.fromkeys((field.name for field in fields(Fields)), No
 class Prompt:
     index: int  # among all prompts, in the order of the files
     place: str  # its file and line
-    script: list[Message | None]  # None stands where the target is to answer
+    turns: list[Message | None]  # None marks each reply to generate
     tools: list[dict[str, Any]] | None
 
     @property
     def opening(self) -> Chat:
-        """What precedes the first answer."""
-        return Chat([message for message in self.script[: self.script.index(None)] if message], self.tools)
+        """The messages before the first reply to generate."""
+        return Chat([message for message in self.turns[: self.turns.index(None)] if message], self.tools)
 
     @property
     def digest(self) -> str:
-        return value_digest(repr((self.script, self.tools)))[:16]
+        return value_digest(repr((self.turns, self.tools)))[:16]
 
 
 class PromptReader:
@@ -47,17 +47,17 @@ class PromptReader:
                 for record in self._records(source, file):
                     try:
                         chat = self._chat(record.value)
-                        script = _script(chat.messages)
+                        turns = _turns_to_generate(chat.messages)
                     except BrokenRecord as problem:
                         if not self._config.skip_broken:
                             raise UserError(f"{source.place(record.line)}: {problem}") from None
                         self.broken += 1
                         continue
-                    yield Prompt(index, source.place(record.line), script, chat.tools)
+                    yield Prompt(index, source.place(record.line), turns, chat.tools)
                     index += 1
 
     def _records(self, source: Source, file: IO[bytes]) -> Iterator[Record]:
-        config = self._for_table(source) if source.file_type == "csv" else self._config
+        config = self._csv_config(source) if source.file_type == "csv" else self._config
         for record in read_records(source, file, config):
             if isinstance(record.value, Text):  # a piece of a text file, which has one prompt per line
                 lines = enumerate(record.value.text.split("\n"), start=record.line)
@@ -65,8 +65,8 @@ class PromptReader:
             else:
                 yield record
 
-    def _for_table(self, source: Source) -> TextConfig:
-        """A header is found by the format that it names, and prompts alone are no format. A text column is one."""
+    def _csv_config(self, source: Source) -> TextConfig:
+        """Map the prompt column to `fields.text`: the CSV reader accepts a header only if it matches a known format."""
         named = self._config.fields.prompt
         columns = [named] if named else _PROMPT_COLUMNS
         for config in (replace(self._config, fields=replace(_NO_FIELDS, text=column)) for column in columns):
@@ -74,7 +74,7 @@ class PromptReader:
                 try:
                     next(read_records(source, file, config), None)
                 except UserError:
-                    continue  # if no column fits, the real reading reports why
+                    continue  # if no column matches, the caller's read raises the error
             return config
         return self._config
 
@@ -107,17 +107,17 @@ class PromptReader:
         return self._formats.read(value)[1][0]
 
 
-def _script(messages: list[Message]) -> list[Message | None]:
-    """Every reply is for the target to write, except a greeting, and a tool call whose result is on record."""
-    script: list[Message | None] = []
+def _turns_to_generate(messages: list[Message]) -> list[Message | None]:
+    """Replace each assistant message with None, except a greeting, or a tool call whose result is in the record."""
+    turns: list[Message | None] = []
     asked = False
-    for place, message in enumerate(messages):
+    for index, message in enumerate(messages):
         asked = asked or (message["role"] == "user" and bool(message["content"].strip()))
-        has_result = any(following["role"] == "tool" for following in messages[place + 1 : place + 2])
+        has_result = any(following["role"] == "tool" for following in messages[index + 1 : index + 2])
         if message["role"] != "assistant":
-            script.append(message)
+            turns.append(message)
         else:
-            script.append(None if asked and not has_result else {**message, "weight": 0})
+            turns.append(None if asked and not has_result else {**message, "weight": 0})
     if not asked:
         raise BrokenRecord("the record has no user message to answer. Add one, or set data.skip_broken=true.")
-    return script if script[-1] is None else [*script, None]
+    return turns if turns[-1] is None else [*turns, None]

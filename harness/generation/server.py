@@ -18,23 +18,23 @@ from harness.generation.conversation import Conversation, Reply
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 _RETRYABLE_STATUSES = {408, 429, 500, 502, 503, 504}
-_FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 1.0, 30.0
-_OUR_KEYS = ("weight", "cut_off")
+_FIRST_WAIT_SECONDS, _MAX_WAIT_SECONDS = 1.0, 30.0
+_INTERNAL_KEYS = ("weight", "cut_off")
 
-_Counted = tuple[Reply, int]  # with its number of tokens
+_ReplyAndTokens = tuple[Reply, int]  # with its number of tokens
 
 
 @dataclass(frozen=True)
 class ServerOptions:
     urls: Sequence[str]
-    model: str  # as the servers call it
+    model: str  # the model's name on the servers
     concurrency: int  # requests at a time, over all servers
     retries: int
     timeout: float
 
 
 class _RetryableError(Exception):
-    """A failure that may not happen again."""
+    """A transient failure."""
 
 
 def endpoint(url: str) -> str:
@@ -58,10 +58,10 @@ class ServerGenerator:
             self._options["chat_template_kwargs"] = template_args
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
-            raise UserError(f"${KEY_VARIABLE} holds characters that a key cannot have. Set it again.")
+            raise UserError(f"${KEY_VARIABLE} has non-ASCII or unprintable characters. Set it again.")
+        authorization = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         self._client = httpx.Client(
-            headers={"Content-Type": "application/json"}
-            | ({"Authorization": f"Bearer {self._key}"} if self._key else {}),
+            headers={"Content-Type": "application/json", **authorization},
             timeout=servers.timeout,
             verify=ssl.create_default_context(),  # the system's certificates, which may include a private CA
             follow_redirects=False,  # a redirect would take the key to a host that the user did not name
@@ -72,8 +72,8 @@ class ServerGenerator:
         self._finished = threading.Event()
 
     def answer(self, conversations: Iterable[Conversation], count: Callable[[int], None]) -> Iterator[Conversation]:
-        """Only the requests run in other threads."""
-        results: SimpleQueue[tuple[Conversation, _Counted | Exception]] = SimpleQueue()
+        """Yields each conversation when it is complete. Only the HTTP requests run in other threads."""
+        results: SimpleQueue[tuple[Conversation, _ReplyAndTokens | Exception]] = SimpleQueue()
 
         def ask(conversation: Conversation) -> None:
             try:
@@ -96,13 +96,13 @@ class ServerGenerator:
                 reply, tokens = result
                 count(tokens)
                 conversation.add(reply)
-                in_flight -= not start(conversation if conversation.room else next(waiting, None))
-                if not conversation.room:
+                in_flight -= not start(conversation if conversation.max_tokens else next(waiting, None))
+                if not conversation.max_tokens:
                     yield conversation
         finally:
             self._finished.set()
 
-    def _reply(self, conversation: Conversation) -> _Counted:
+    def _reply(self, conversation: Conversation) -> _ReplyAndTokens:
         body, tries = self._body(conversation), self._servers.retries + 1
         for attempt in range(tries):
             # Retries visit every server; first tries avoid those whose last request failed.
@@ -113,7 +113,7 @@ class ServerGenerator:
                 reply = self._post(url, body, conversation.prompt.place)
             except _RetryableError as error:
                 self._failed_last[url], problem = True, f"{url}: {error}"
-                wait = min(_FIRST_WAIT_SECONDS * 2 ** min(attempt, 16), _LONGEST_WAIT_SECONDS)
+                wait = min(_FIRST_WAIT_SECONDS * 2 ** min(attempt, 16), _MAX_WAIT_SECONDS)
                 if attempt + 1 == tries or self._finished.wait(wait):
                     break
             else:
@@ -128,13 +128,13 @@ class ServerGenerator:
         body = {
             **self._options,
             "messages": [_for_the_api(message) for message in conversation.chat.messages],
-            "max_tokens": conversation.room,
+            "max_tokens": conversation.max_tokens,
             "seed": int(conversation.rng(self._seed).integers(2**31)),
             **({"tools": conversation.chat.tools} if conversation.chat.tools else {}),
         }
         return json.dumps(body, default=str).encode()
 
-    def _post(self, url: str, body: bytes, place: str) -> _Counted:
+    def _post(self, url: str, body: bytes, place: str) -> _ReplyAndTokens:
         try:
             response = self._client.post(url, content=body)
         except httpx.RequestError as error:
@@ -142,22 +142,22 @@ class ServerGenerator:
         if (status := response.status_code) in _RETRYABLE_STATUSES:
             raise _RetryableError(f"status {status}")
         if not response.is_success:
-            cures = dict.fromkeys((401, 403), f"Check ${KEY_VARIABLE}.") | {404: "Check --server and --server-model."}
-            cure = cures.get(status, "Check --server, and that data.max_length is within its limit.")
-            raise UserError(f"{url} refused {place} with status {status}: {self._quoted(response.text)}. {cure}")
+            hints = dict.fromkeys((401, 403), f"Check ${KEY_VARIABLE}.") | {404: "Check --server and --server-model."}
+            hint = hints.get(status, "Check --server, and that data.max_length is within its limit.")
+            raise UserError(f"{url} refused {place} with status {status}: {self._quoted(response.text)}. {hint}")
         try:
             return _read_reply(response.json())
         except (ValueError, LookupError, TypeError, AttributeError):
             raise _RetryableError("the response is not a chat completion") from None
 
     def _quoted(self, text: str) -> str:
-        """Servers may echo the key."""
+        """Shorten and quote a server's text, masking the API key in case the server echoed it."""
         return repr((text.replace(self._key, "KEY") if self._key else text)[:300])
 
 
 def _for_the_api(message: dict[str, Any]) -> dict[str, Any]:
     """Templates take a call's arguments as an object, and the API takes them as JSON text."""
-    message = {key: value for key, value in message.items() if key not in _OUR_KEYS}
+    message = {key: value for key, value in message.items() if key not in _INTERNAL_KEYS}
     if calls := message.get("tool_calls"):
         message["tool_calls"] = [
             {"id": f"call{number:05}", **call}
@@ -167,10 +167,10 @@ def _for_the_api(message: dict[str, Any]) -> dict[str, Any]:
     return message
 
 
-def _read_reply(response: dict[str, Any]) -> _Counted:
+def _read_reply(response: dict[str, Any]) -> _ReplyAndTokens:
     choice = response["choices"][0]
     if choice["finish_reason"] in ("abort", "error"):
-        raise _RetryableError("the server gave the request up")
+        raise _RetryableError("the server aborted the request")
     sent = choice["message"]
     kept = {"content": sent["content"], "tool_calls": sent.get("tool_calls")}
     kept["reasoning_content"] = sent.get("reasoning_content") or sent.get("reasoning")

@@ -1,4 +1,4 @@
-"""The output file. Each line names its prompt and its settings, so the file alone says where to resume."""
+"""The output file. Each line records its prompt and settings, so resuming needs no other state."""
 
 import fcntl
 import json
@@ -10,19 +10,19 @@ from harness.generation.conversation import Conversation
 
 FORMAT_VERSION = 1
 _LINE_START = b'{"messages": '
-_START_ANEW = "Choose another --output."
+_HINT = "Choose another --output."
 
 
 class AnswerFile:
     def __init__(self, path: Path, settings: dict[str, Any]) -> None:
         self._path, self._settings = path, {"version": FORMAT_VERSION, **settings}
-        self.digests: dict[int, str] = {}  # of the prompts that it held when it was opened, by index
+        self.digests: dict[int, str] = {}  # by prompt index, for the records already in the file
         self.replies = self.cut_off = 0
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = path.open("a+b")
         except OSError as error:
-            raise UserError(f"--output {path} cannot be written: {error.strerror}. {_START_ANEW}") from error
+            raise UserError(f"--output {path} cannot be written: {error.strerror}. {_HINT}") from error
         try:
             self._resume()
         except BaseException:
@@ -45,16 +45,20 @@ class AnswerFile:
         except BlockingIOError:
             raise UserError(f"Another job is writing {self._path}. Wait for it, or choose another --output.") from None
         self._file.seek(0)
-        whole = 0
+        valid_bytes = 0
         for number, line in enumerate(self._file, start=1):
-            if not line.endswith(b"\n") and _LINE_START.startswith(line[: len(_LINE_START)]) and self._is_torn(line):
-                self._file.truncate(whole)
+            if (
+                not line.endswith(b"\n")
+                and _LINE_START.startswith(line[: len(_LINE_START)])
+                and self._is_truncated(line)
+            ):
+                self._file.truncate(valid_bytes)
                 return
             self._read(line, number)
-            whole += len(line)
+            valid_bytes += len(line)
 
-    def _is_torn(self, last_line: bytes) -> bool:
-        """Whether a kill left it, and not someone who saved a record of their own without a line end."""
+    def _is_truncated(self, last_line: bytes) -> bool:
+        """Whether this is our own interrupted write, rather than a user's record with no trailing newline."""
         try:
             return "regenerated" in json.loads(last_line)
         except ValueError:
@@ -67,7 +71,7 @@ class AnswerFile:
             self.digests[origin["index"]], settings = origin["digest"], dict(origin["settings"])
             self._count(record)
         except (ValueError, LookupError, TypeError):
-            raise UserError(f"{self._path}, line {number} was not written by this command. {_START_ANEW}") from None
+            raise UserError(f"{self._path}, line {number} was not written by this command. {_HINT}") from None
         for name, value in self._settings.items():
             if settings.get(name) != value:
                 raise UserError(
@@ -76,8 +80,6 @@ class AnswerFile:
                 )
 
     def _count(self, record: dict[str, Any]) -> None:
-        cut_off = sum("cut_off" in message for message in record["messages"])
-        self.cut_off += cut_off
-        self.replies += sum(
-            message["role"] == "assistant" and message.get("weight") != 0 for message in record["messages"]
-        )
+        for message in record["messages"]:
+            self.cut_off += "cut_off" in message
+            self.replies += message["role"] == "assistant" and message.get("weight") != 0

@@ -5,7 +5,7 @@ from harness.config.fields import Positive
 from harness.errors import UserError
 
 _FORBIDDEN_IN_PROJECT = "/\\,#?%:"
-_LONGEST_TAG = 64
+_MAX_TAG_LENGTH = 64
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,8 @@ class WandbConfig:
     def __post_init__(self) -> None:
         if self.project and set(self.project) & set(_FORBIDDEN_IN_PROJECT):
             raise UserError(
-                f"wandb.project={self.project} may not hold any of {_FORBIDDEN_IN_PROJECT} "
+                f"wandb.project={self.project} may not contain any of {_FORBIDDEN_IN_PROJECT} "
                 "Remove them; a team goes in wandb.entity."
             )
-        if any(not 0 < len(tag) <= _LONGEST_TAG for tag in self.tags):
-            raise UserError(f"Each of wandb.tags must have 1 to {_LONGEST_TAG} characters.")
+        if any(not 0 < len(tag) <= _MAX_TAG_LENGTH for tag in self.tags):
+            raise UserError(f"Each of wandb.tags must have 1 to {_MAX_TAG_LENGTH} characters.")

@@ -1,4 +1,4 @@
-"""What rank 0 prints. Text from outside is never read as markup."""
+"""Rank 0's console output. Rich markup is off, so users' text is printed as it is."""
 
 import time
 from collections.abc import Iterator, Mapping
@@ -32,7 +32,7 @@ def show_fields(console: Console, fields: Mapping[str, str]) -> None:
 
 
 class Bar:
-    """A progress bar on a terminal, and now and then a plain line elsewhere. It starts no thread."""
+    """A progress bar on a terminal; elsewhere, a plain line every few seconds. It starts no thread."""
 
     def __init__(self, console: Console, label: str, total: int) -> None:
         self._console, self._label, self._total = console, label, total
@@ -113,8 +113,8 @@ class TrainingProgress(Observer):
         if measured := [metric for metric in self._evaluations if metric in numbers]:
             for metric in measured:
                 self._evaluations[metric].append(numbers[metric])
-            words = ", ".join(f"{self._labels[metric]} {numbers[metric]:.4f}" for metric in measured)
-            self._console.print(f"Step {record.step}: {words}.")
+            text = ", ".join(f"{self._labels[metric]} {numbers[metric]:.4f}" for metric in measured)
+            self._console.print(f"Step {record.step}: {text}.")
         for note in record.notes:
             self._console.print(note)
         for alert in record.alerts:
@@ -125,13 +125,13 @@ class TrainingProgress(Observer):
 
     def summary(self) -> str:
         resumed = "" if self._first_step == 1 else " since the resume"
-        words = f"Finished {self._steps} steps in {_clock(time.monotonic() - self._started)}{resumed}."
+        text = f"Finished {self._steps} steps in {format_seconds(time.monotonic() - self._started)}{resumed}."
         for metric, values in self._evaluations.items():
             if len(values) > 1:
-                words += f" {self._labels[metric].replace('held', 'Held')} {values[0]:.4f} -> {values[-1]:.4f}."
+                text += f" {self._labels[metric].replace('held', 'Held')} {values[0]:.4f} -> {values[-1]:.4f}."
         if self._empty_steps:
-            words += f" {self._empty_steps} steps had nothing to learn from and changed no weight."
-        return words
+            text += f" {self._empty_steps} steps had nothing to learn from and changed no weight."
+        return text
 
     def _status(self, record: StepRecord) -> str:
         unit = "tokens" if "data/tokens" in record.numbers else "examples"
@@ -139,11 +139,11 @@ class TrainingProgress(Observer):
             value = record.numbers[name]
             self._recent[name] = _SMOOTHING * value + (1 - _SMOOTHING) * self._recent.get(name, value)
         seconds = self._recent["time/step"]
-        rate, left = self._recent[f"data/{unit}"] / seconds, _clock(seconds * (self._steps - record.step))
+        rate, left = self._recent[f"data/{unit}"] / seconds, format_seconds(seconds * (self._steps - record.step))
         return (
             f"{record.step}/{self._steps}  loss {record.numbers['train/loss']:.3f}  {rate:,.0f} {unit}/s  {left} left"
         )
 
 
-def _clock(seconds: float) -> str:
+def format_seconds(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))

@@ -1,4 +1,4 @@
-"""A sweep's jobs, ranked by each loss's own quality metric. It reads only the jobs' folders, and no torch."""
+"""A sweep's jobs, ranked by each loss's own quality metric. Reads only the jobs' folders, and imports no torch."""
 
 import csv
 import json
@@ -42,7 +42,7 @@ class SweepSummary:
         for job in self.jobs:
             if job["value"] is not None:
                 setting = " ".join(part for part in job["name"].split(" ") if not part.startswith("seed="))
-                # Two losses' own values are unlike metrics, though both are called eval/loss.
+                # eval/loss is not comparable between losses, so each loss gets its own ranking.
                 metric = f"{job['metric']} of {job['loss']}" if job["metric"] == "eval/loss" else job["metric"]
                 seeds[metric, job["higher_is_better"]][setting or "all seeds"].append(job)
         return [
@@ -61,7 +61,7 @@ class SweepSummary:
         with self.folder.table.open("w", newline="", encoding="utf-8-sig") as file:
             writer = csv.writer(file)
             writer.writerow(_COLUMNS)
-            writer.writerows([_as_text(row[column]) for column in _COLUMNS] for row in self._flat())
+            writer.writerows([_escape_formula(row[column]) for column in _COLUMNS] for row in self._flat())
 
     def show(self, console: Console) -> None:
         for ranking in self.rankings:
@@ -69,25 +69,23 @@ class SweepSummary:
             console.print(f"\nRanked by {ranking['metric']} ({better} is better)", style="bold")
             table = Table(box=None, padding=(0, 0, 0, 2))
             for heading in ("#", "Setting", "Mean", "Spread", "Seeds", "Jobs"):
-                table.add_column(
-                    heading, justify="left" if heading in ("Setting", "Jobs") else "right", overflow="fold"
-                )
-            for place, row in enumerate(ranking["rows"], start=1):
+                is_text = heading in ("Setting", "Jobs")
+                table.add_column(heading, justify="left" if is_text else "right", overflow="fold")
+            for position, row in enumerate(ranking["rows"], start=1):
                 spread = "-" if row["spread"] is None else f"{row['spread']:.4f}"
-                table.add_row(str(place), row["name"], f"{row['mean']:.4f}", spread, str(row["seeds"]), _jobs(row))
+                table.add_row(str(position), row["name"], f"{row['mean']:.4f}", spread, str(row["seeds"]), _jobs(row))
             console.print(table)
         console.print()
         for job in self.jobs:
             if job["value"] is None:
                 why = f"has no {job['metric']}" if job["status"] == "finished" else job["status"]
-                console.print(
-                    f"Job {job['job']} ({job['name']}) {why}{f': {job_error}' if (job_error := job['error']) else '.'}"
-                )
+                ending = f": {job['error']}" if job["error"] else "."
+                console.print(f"Job {job['job']} ({job['name']}) {why}{ending}")
         files = {"Table": self.folder.table, "Report": self.folder.report}
         show_fields(console, {name: shlex.quote(shown_path(path)) for name, path in files.items() if path.exists()})
 
     def upload(self, config: WandbConfig) -> None:
-        """As one more run of the sweep's group."""
+        """Send the tables to W&B as an extra run in the sweep's group."""
         if (mode := choose_mode(config)) == "disabled" or not self.jobs:
             return
         identity = Identity(secrets.token_hex(6), "summary", self.folder.path.resolve().name, "summary", {})
@@ -96,9 +94,9 @@ class SweepSummary:
 
     def _flat(self) -> list[Row]:
         return [
-            {"metric": ranking["metric"], "rank": place, **row, "jobs": _jobs(row)}
+            {"metric": ranking["metric"], "rank": position, **row, "jobs": _jobs(row)}
             for ranking in self.rankings
-            for place, row in enumerate(ranking["rows"], start=1)
+            for position, row in enumerate(ranking["rows"], start=1)
         ]
 
 
@@ -126,6 +124,6 @@ def _jobs(row: Row) -> str:
     return " ".join(map(str, row["jobs"]))
 
 
-def _as_text(cell: Any) -> Any:
-    """A spreadsheet would take `+loss.beta=1` for a formula."""
+def _escape_formula(cell: Any) -> Any:
+    """Escape text such as `+loss.beta=1`, which a spreadsheet would read as a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

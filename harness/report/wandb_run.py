@@ -1,4 +1,4 @@
-"""Mirrors a run to Weights & Biases, from rank 0 and on a thread of its own, so that no outage reaches training."""
+"""Logs a run to Weights & Biases from rank 0, on a background thread so that an outage cannot block training."""
 
 import json
 import logging
@@ -22,15 +22,14 @@ from harness.report.console import shown_path
 
 log = logging.getLogger(__name__)
 
-_LONGEST_ALERT_TITLE = 64
-_BURST_SECONDS = 5.0  # a row that is sent alone costs half as much again
-_EXIT_SECONDS = 5.0  # beyond W&B's own limit on the upload
-_ARTIFACT_PATIENCE = 60  # times wandb.timeout, for the upload of a model
+_MAX_ALERT_TITLE = 64
+_BURST_SECONDS = 5.0  # rows are sent in batches; sending one alone costs about 50% more
+_EXIT_SECONDS = 5.0  # added to W&B's own upload timeout
+_ARTIFACT_TIMEOUT_FACTOR = 60  # times wandb.timeout, for the upload of a model
 _BEST = {
     "max": re.compile(r"eval/.*(accuracy|accepted_length|tau|margin)"),
     "min": re.compile(r"train/loss$|eval/(loss|ce|l1|preference)$"),
 }
-log = logging.getLogger(__name__)
 
 
 class Identity(NamedTuple):
@@ -54,20 +53,20 @@ class WandbRun(Observer):
     ) -> None:
         self._config, self._mode, self._folder, self._identity = config, mode, folder, identity
         self._resumes, self._record_command = resumes, record_command
-        self._upload_seconds = config.timeout * (_ARTIFACT_PATIENCE if config.artifact else 1)
-        self._unsent: deque[tuple[StepRecord, float]] = deque()  # with the time of day at which each was made
-        self._calls: queue.SimpleQueue[bool | None] = queue.SimpleQueue()  # the last says whether the run failed
+        self._upload_seconds = config.timeout * (_ARTIFACT_TIMEOUT_FACTOR if config.artifact else 1)
+        self._unsent: deque[tuple[StepRecord, float]] = deque()  # with each record's wall-clock time
+        self._calls: queue.SimpleQueue[bool | None] = queue.SimpleQueue()  # None: send now; else `failed`
         self._next_burst = 0.0
         self._sender = threading.Thread(target=self._send_all, name="wandb", daemon=True)
         self._seen: set[str] = set()
         self._run: Any = None
-        self.best: dict[str, str] = {}  # min or max, for metrics whose names do not tell
+        self.best: dict[str, str] = {}  # "min" or "max" summary, for metrics that `_BEST` does not match
         self.next_steps: dict[str, str] = {}
 
     def __enter__(self) -> Self:
         import wandb
 
-        # W&B then knows a data frame by its type's name, and the first table does not import pandas for half a second.
+        # Keeps the first wandb.Table from importing pandas (0.5 s); W&B then detects data frames by type name.
         wandb.util.pd_available = False
         earlier_parts = sorted(self._folder.glob("wandb/*run-*-*"), key=lambda part: part.name.partition("run-")[2])
         try:
@@ -76,24 +75,24 @@ class WandbRun(Observer):
             if self._mode != "online":
                 raise
             log.warning("W&B could not start online, so this run is recorded offline: %s", error)
-            wandb.teardown()  # its service would take the run's id to be in use
+            wandb.teardown()  # or its service would reject the run's id as already in use
             self._mode = "offline"
             self._start()
         self.next_steps = self._next_steps(has_parts=bool(earlier_parts))
         # Our own axis, because W&B drops rows whose `step=` lies below its counter.
         self._run.define_metric("step")
         self._run.define_metric("*", step_metric="step")
-        self._last_sent = self._last_step_held(earlier_parts) if self._resumes else -1
+        self._last_sent = self._last_logged_step(earlier_parts) if self._resumes else -1
         for row in RunFolder(self._folder).read_metrics() if self._resumes else ():
             step, _ = row.pop("step"), row.pop("version")
-            self._offer(StepRecord(row, step=step))  # what a kill kept from W&B
+            self._enqueue(StepRecord(row, step=step))  # rows that were not sent before a kill
         self._sender.start()
         return self
 
     def on_step(self, record: StepRecord) -> None:
         if not self._sender.is_alive():
             return
-        self._offer(record)
+        self._enqueue(record)
         if record.alerts or record.pages or time.monotonic() >= self._next_burst:
             self._next_burst = time.monotonic() + _BURST_SECONDS
             self._calls.put(None)
@@ -102,12 +101,12 @@ class WandbRun(Observer):
         self.finish(failed=error is not None)
 
     def finish(self, *, failed: bool) -> None:
-        """From any thread."""
+        """Safe to call from any thread."""
         self._calls.put(failed)
         if self._sender.is_alive():
             self._sender.join(self._upload_seconds + _EXIT_SECONDS)
 
-    def _offer(self, record: StepRecord) -> None:
+    def _enqueue(self, record: StepRecord) -> None:
         if record.step > self._last_sent:  # a resume trains some steps a second time
             self._unsent.append((record, time.time()))
 
@@ -123,7 +122,7 @@ class WandbRun(Observer):
             self._run.finish(exit_code=int(failed))
         except Exception as error:  # a timeout, or its service has died; training goes on either way
             cause, files = str(error).partition("\n")[0], shlex.quote(shown_path(self._files))
-            log.warning("W&B has not got all of this run (%s). Later, try: wandb sync %s", cause, files)
+            log.warning("W&B did not receive all of this run (%s). Later, try: wandb sync %s", cause, files)
 
     def _send(self, record: StepRecord, made_at: float) -> None:
         import wandb
@@ -143,10 +142,10 @@ class WandbRun(Observer):
         if record.numbers or media:
             self._run.log({"step": record.step, "_timestamp": made_at, **record.numbers, **media})
         for alert in record.alerts:
-            self._run.alert(title=alert.partition("\n")[0][:_LONGEST_ALERT_TITLE], text=alert, level="WARN")
+            self._run.alert(title=alert.partition("\n")[0][:_MAX_ALERT_TITLE], text=alert, level="WARN")
 
-    def _last_step_held(self, parts: list[Path]) -> int:
-        """By the server, or by the files that `wandb sync` will bring there."""
+    def _last_logged_step(self, parts: list[Path]) -> int:
+        """The last step that the server has, or that is in offline files waiting for `wandb sync`."""
         is_online = self._mode == "online"
         unsent = (part for part in reversed(parts) if not is_online or part.name.startswith("offline"))
         in_files = next((step for step in map(_last_step_in, unsent) if step >= 0), -1)
@@ -166,10 +165,10 @@ class WandbRun(Observer):
         options: dict[str, Any] = {"mode": self._mode, "resume": "allow" if is_online and self._resumes else None}
         self._run = wandb.init(
             dir=self._folder,
-            project=project_name(self._config),
+            project=self._config.project or os.environ.get("WANDB_PROJECT") or "lockstep",
             entity=self._config.entity,
             tags=self._config.tags or None,
-            reinit="create_new",  # the last job's run may have been left behind in an outage
+            reinit="create_new",  # after an outage, the previous job's run may still be open
             settings=wandb.Settings(
                 silent=True,
                 console="off",
@@ -185,12 +184,8 @@ class WandbRun(Observer):
         self._files = Path(self._run.dir).parent
 
 
-def project_name(config: WandbConfig) -> str:
-    return config.project or os.environ.get("WANDB_PROJECT") or "lockstep"
-
-
 def _last_step_in(part: Path) -> int:
-    """A file that a kill cut short makes the reader fail at its end, after the rows that are whole."""
+    """The last step in one launch's W&B folder. On a truncated file, the reader fails after the complete rows."""
     command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", str(part)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as reader:
         records = (json.loads(line) for line in reader.stdout or () if '"history"' in line)
@@ -215,7 +210,7 @@ def choose_mode(config: WandbConfig) -> str:
 
 def has_credentials(settings: Any) -> bool:
     from wandb.errors import AuthenticationError
-    from wandb.sdk.lib.wbauth import read_netrc_auth  # it knows the former host, under which older logins lie
+    from wandb.sdk.lib.wbauth import read_netrc_auth  # also finds logins saved under W&B's former host name
 
     try:
         return bool(settings.api_key or settings.identity_token_file or read_netrc_auth(host=settings.base_url))

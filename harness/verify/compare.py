@@ -1,4 +1,4 @@
-"""A few steps on one layout. The reference records each step; the others repeat it from the same weights."""
+"""Runs a few steps on one layout. The reference run saves each step; other layouts repeat it from the same weights."""
 
 import copy
 import json
@@ -33,22 +33,18 @@ RANKS = 3
 @dataclass(frozen=True)
 class Layout:
     name: str
-    shares: tuple[float, ...]  # of the step's cost, per rank; they move on by one rank each step
+    shares: tuple[float, ...]  # each rank's share of the step's cost; rotated by one rank every step
     accumulates: bool = False  # one example per micro-batch
     parallel: str = "ddp"
 
     def shares_at(self, step: int) -> tuple[float, ...]:
-        turn = (step - 1) % len(self.shares)
-        return self.shares[turn:] + self.shares[:turn]
+        offset = (step - 1) % len(self.shares)
+        return self.shares[offset:] + self.shares[:offset]
 
 
 REFERENCE = Layout("one process", (1,))
-
-
-ALONE = Layout("one process, accumulating", (1,), accumulates=True)
-
-
-SPREAD = (
+ACCUMULATING = Layout("one process, accumulating", (1,), accumulates=True)
+MULTI_RANK = (
     Layout("three uneven ranks", (4, 1.5, 1.5)),
     Layout("three ranks, one empty", (2, 1, 0)),
     Layout("three ranks, one empty, accumulating, FSDP", (2, 1, 0), accumulates=True, parallel="fsdp"),
@@ -57,7 +53,7 @@ SPREAD = (
 
 @dataclass(frozen=True)
 class VerifySpec:
-    """What all processes of a verification share, through its folder."""
+    """The settings of a verification, passed to its processes through a file."""
 
     settings: Settings
     config_dir: str | None
@@ -73,11 +69,11 @@ class VerifySpec:
         return cls(**json.loads((folder / "brief.json").read_text(encoding="utf-8")))
 
 
-class Result(NamedTuple):
+class StepResult(NamedTuple):
     terms: dict[str, float]
     gradients: dict[str, Tensor]
     buffers: dict[str, Tensor]  # after the update
-    drew_unkeyed: bool  # from this process's own random streams
+    used_global_rng: bool  # whether the step used a global RNG (torch, numpy or random)
 
 
 class LayoutRun:
@@ -94,16 +90,14 @@ class LayoutRun:
         )
         self._steps = min(spec.steps, self._trainer.steps)
         self.step = 0
-        self.drew_unkeyed = False
+        self.used_global_rng = False
 
     def record(self) -> None:
         for shares in self._each_step():
-            weights = _copies(self._trainer.loss.state_dict())
+            weights = _cpu_copies(self._trainer.loss.state_dict())
             result = self._run(shares)
             if not math.isfinite(sum(result.terms.values()) + _norm(result.gradients)):
-                raise UserError(
-                    f"Step {self.step} is not finite even in one process. Lower optim.lr, or mend the loss."
-                )
+                raise UserError(f"Step {self.step} is not finite even in one process. Lower optim.lr, or fix the loss.")
             for name, tensors in (("weights", weights), ("gradients", result.gradients), ("buffers", result.buffers)):
                 save_file(tensors, self._file(name))
             self._file("terms").write_text(json.dumps(result.terms), encoding="utf-8")
@@ -115,7 +109,7 @@ class LayoutRun:
             self._load(load_file(self._file("weights")))
             result = self._run(shares)
             errors = [each for rank in self._world.gather_all(list(self._errors(result))) for each in rank]
-            self.drew_unkeyed |= any(self._world.gather_all(result.drew_unkeyed))
+            self.used_global_rng |= any(self._world.gather_all(result.used_global_rng))
             for error, difference in errors:
                 if not error <= self._spec.tolerance:
                     return {"step": self.step, "error": error if math.isfinite(error) else None, **difference}
@@ -128,14 +122,14 @@ class LayoutRun:
             for self.step in range(1, self._steps + 1):  # noqa: B020
                 yield shares
 
-    def _run(self, shares: Iterator[RankBatches]) -> Result:
-        trainer, metrics, streams = self._trainer, MetricAccumulator(), _random_streams()
+    def _run(self, shares: Iterator[RankBatches]) -> StepResult:
+        trainer, metrics, rng_states = self._trainer, MetricAccumulator(), _global_rng_states()
         with scope("step"):
             share = next(shares)
             step, loss = trainer.step_at(self.step, share), trainer.loss
             trainer.accumulate(step, share, metrics)
             terms = metrics.means(self._world).terms
-            gradients = _copies(
+            gradients = _cpu_copies(
                 {
                     name: torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
                     for name, parameter in loss.named_parameters()
@@ -146,29 +140,32 @@ class LayoutRun:
             trainer.update(step)
             trainer.optimizer.zero_grad()
         saved = loss.state_dict().keys()
-        buffers = _copies({name: buffer for name, buffer in loss.named_buffers() if name in saved})
-        return Result(terms, gradients, buffers, drew_unkeyed=streams != _random_streams())
+        buffers = _cpu_copies({name: buffer for name, buffer in loss.named_buffers() if name in saved})
+        return StepResult(terms, gradients, buffers, used_global_rng=rng_states != _global_rng_states())
 
-    def _errors(self, result: Result) -> Iterator[tuple[float, dict[str, Any]]]:
-        """Terms are measured against the whole loss, and gradients against the whole gradient."""
+    def _errors(self, result: StepResult) -> Iterator[tuple[float, dict[str, Any]]]:
+        """Yields (error, description). Terms are relative to the total loss, and gradients to the full gradient."""
         terms = json.loads(self._file("terms").read_text(encoding="utf-8"))
         for name, expected in terms.items():
             found = result.terms[name]
-            words = f"The term '{name}' is {found:.7g}, but {expected:.7g} in one process."
-            yield _relative(abs(found - expected), sum(map(abs, terms.values()))), _what("term", name, words)
+            message = f"The term '{name}' is {found:.7g}, but {expected:.7g} in one process."
+            yield _relative(abs(found - expected), sum(map(abs, terms.values()))), _difference("term", name, message)
 
         gradients = load_file(self._file("gradients"))
-        gaps = {name: float((found - gradients[name]).double().norm()) for name, found in result.gradients.items()}
-        gap = math.hypot(*gaps.values())
-        first = next((name for name in gaps if not gaps[name] < gap / math.sqrt(len(gaps))), next(iter(gaps)))
-        share = _relative(gaps[first], float(gradients[first].double().norm()))
-        words = f"The gradient of {first} is off by {share:.2g} of its norm."
-        yield _relative(gap, _norm(gradients)), _what("parameter", first, words)
+        distances = {name: float((found - gradients[name]).double().norm()) for name, found in result.gradients.items()}
+        distance = math.hypot(*distances.values())
+        first = next(
+            (name for name in distances if not distances[name] < distance / math.sqrt(len(distances))),
+            next(iter(distances)),
+        )
+        share = _relative(distances[first], float(gradients[first].double().norm()))
+        message = f"The gradient of {first} is off by {share:.2g} of its norm."
+        yield _relative(distance, _norm(gradients)), _difference("parameter", first, message)
 
         for name, expected in load_file(self._file("buffers")).items():
-            gap = float((result.buffers[name].double() - expected.double()).norm())
-            words = f"After the update, the buffer {name} differs on rank {self._world.rank}."
-            yield _relative(gap, float(expected.double().norm())), _what("buffer", name, words)
+            distance = float((result.buffers[name].double() - expected.double()).norm())
+            message = f"After the update, the buffer {name} differs on rank {self._world.rank}."
+            yield _relative(distance, float(expected.double().norm())), _difference("buffer", name, message)
 
     @torch.no_grad()
     def _load(self, weights: Mapping[str, Tensor]) -> None:
@@ -180,7 +177,7 @@ class LayoutRun:
         return self._folder / f"step{self.step}-{name}"
 
 
-def _copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _cpu_copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: full_tensor(tensor.detach()).to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
 
 
@@ -188,15 +185,15 @@ def _norm(tensors: Mapping[str, Tensor]) -> float:
     return math.hypot(*(float(tensor.double().norm()) for tensor in tensors.values()))
 
 
-def _relative(gap: float, scale: float) -> float:
-    return gap / scale if scale else (math.inf if gap else 0.0)
+def _relative(distance: float, scale: float) -> float:
+    return distance / scale if scale else (math.inf if distance else 0.0)
 
 
-def _what(kind: str, name: str, message: str) -> dict[str, Any]:
+def _difference(kind: str, name: str, message: str) -> dict[str, Any]:
     return {"kind": kind, "name": name, "message": message}
 
 
-def _random_streams() -> list[Any]:
+def _global_rng_states() -> list[Any]:
     devices = [torch.get_device_module().get_rng_state()] if torch.accelerator.is_available() else []
     numpy_state: Any = np.random.get_state()
     return [

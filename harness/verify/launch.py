@@ -1,4 +1,4 @@
-"""Runs the reference in this process and the other layouts on ranks of their own, up to the first that differs."""
+"""Runs the single-process layouts here and the others on local ranks, stopping at the first that differs."""
 
 import dataclasses
 import gc
@@ -14,11 +14,11 @@ from harness.distributed.rendezvous import device_type
 from harness.distributed.world import World
 from harness.io.files import read_json_file, read_jsonl
 from harness.io.run_folder import RunFolder
-from harness.verify.compare import ALONE, RANKS, REFERENCE, SPREAD, LayoutRun, VerifySpec
+from harness.verify.compare import ACCUMULATING, MULTI_RANK, RANKS, REFERENCE, LayoutRun, VerifySpec
 from harness.verify.local_ranks import LocalRanks
-from harness.verify.worker import RESULTS, run_layout, work
+from harness.verify.worker import RESULTS, run_layout, run_worker
 
-_SLOWEST_RANK = 3.0  # a rank with fewer threads, and a share of the cores, against the whole reference
+_RANK_SLOWDOWN = 3.0  # how much slower than the reference a rank may be, since it has fewer threads
 
 
 def verify(spec: VerifySpec, folder: Path) -> Iterator[dict[str, Any]]:
@@ -34,11 +34,11 @@ def verify(spec: VerifySpec, folder: Path) -> Iterator[dict[str, Any]]:
     reference = LayoutRun(spec, REFERENCE, world, folder)
     started = time.monotonic()
     reference.record()
-    timeout = spec.timeout + _SLOWEST_RANK * (time.monotonic() - started)
+    timeout = spec.timeout + _RANK_SLOWDOWN * (time.monotonic() - started)
     del reference
     gc.collect()
-    yield (alone := run_layout(spec, ALONE, world, folder))
-    if "kind" not in alone:
+    yield (result := run_layout(spec, ACCUMULATING, world, folder))
+    if "kind" not in result:
         gc.collect()
         dataclasses.replace(spec, timeout=timeout).save(folder)
         yield from _on_several_ranks(folder)
@@ -53,15 +53,15 @@ def _on_several_ranks(folder: Path) -> Iterator[dict[str, Any]]:
         results.extend(rows)
         return [{name: value for name, value in row.items() if name != "version"} for row in rows]
 
-    with LocalRanks(RANKS, work, folder, output=(output, output), variables=variables) as ranks:
+    with LocalRanks(RANKS, run_worker, folder, output=(output, output), variables=variables) as ranks:
         while not ranks.wait(seconds=0.2):
             yield from new_results()
     yield from new_results()
-    if len(results) < len(SPREAD) and not any("kind" in result for result in results):
-        yield {"layout": SPREAD[len(results)].name, **_why_it_ended(folder, output.read_text(errors="replace"))}
+    if len(results) < len(MULTI_RANK) and not any("kind" in result for result in results):
+        yield {"layout": MULTI_RANK[len(results)].name, **_describe_exit(folder, output.read_text(errors="replace"))}
 
 
-def _why_it_ended(folder: Path, output: str) -> dict[str, Any]:
+def _describe_exit(folder: Path, output: str) -> dict[str, Any]:
     if (path := RunFolder(folder).diag.hang_report).exists():
         report = read_json_file(path)
         return {"kind": "hang", "ranks": report["culprits"], "message": report["verdict"]}

@@ -17,7 +17,7 @@ _SLOW_IMPORTS = [
     "transformers.models.qwen3.modeling_qwen3",
     "transformers.models.auto.tokenization_auto",
 ]
-_GRACE_SECONDS = 10.0  # for the peers of a rank that failed to end by themselves
+_GRACE_SECONDS = 10.0  # after a rank fails, how long its peers get to exit before they are killed
 
 
 def warm_up() -> None:
@@ -27,7 +27,7 @@ def warm_up() -> None:
 
 
 class LocalRanks:
-    """Each runs `function(*arguments)` with torchrun's variables set, and appends to the two output files."""
+    """Each rank runs `function(*arguments)` with torchrun's environment, appending stdout and stderr to `output`."""
 
     def __init__(
         self,
@@ -49,8 +49,8 @@ class LocalRanks:
             "TORCHELASTIC_USE_AGENT_STORE": "True",
         }
         start = multiprocessing.get_context("forkserver").Process
-        own = (shared | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)) for rank in range(count))
-        self.processes = [start(target=_be_a_rank, args=(each, output, function, arguments)) for each in own]
+        per_rank = (shared | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)) for rank in range(count))
+        self.processes = [start(target=_rank_main, args=(each, output, function, arguments)) for each in per_rank]
 
     def __enter__(self) -> Self:
         for process in self.processes:
@@ -71,12 +71,12 @@ class LocalRanks:
             process.join()
 
 
-def _be_a_rank(
+def _rank_main(
     variables: Mapping[str, str], output: tuple[Path, Path], function: Callable[..., object], arguments: tuple[Any, ...]
 ) -> None:
     import torch
 
-    gc.freeze()  # or the first collection would copy every page that the server's imports fill
+    gc.freeze()  # or the first collection would trigger copy-on-write of every page inherited from the server
     os.environ.clear()
     os.environ.update(variables)
     torch.set_num_threads(int(variables.get("OMP_NUM_THREADS", "1")))

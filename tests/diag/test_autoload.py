@@ -41,14 +41,14 @@ def test_the_record_matches_what_torch_did(tmp_path, value, fields, loaded):
     [("", 'raw="" raw_truncated=false'), ('"\n' + "x" * 63, 'raw="\\"\\n' + "x" * 62 + '" raw_truncated=true')],
 )
 def test_an_odd_value_stays_on_one_bounded_line(raw, shown):
-    assert f"setting=invalid {shown} effective=disabled" in autoload.as_line(autoload.record(autoload.Request(raw), 0))
+    assert f"setting=invalid {shown} effective=disabled" in autoload.as_line(autoload.record(autoload.AutoloadRequest(raw), 0))
 
 
 def test_a_switch_that_comes_too_late_says_so():
     import torch  # noqa: F401
 
-    assert autoload.request(False) == autoload.Request(None, too_late=True)
-    assert autoload.request(True) == autoload.Request(None, too_late=False)
+    assert autoload.request(False) == autoload.AutoloadRequest(None, too_late=True)
+    assert autoload.request(True) == autoload.AutoloadRequest(None, too_late=False)
 
 
 def test_a_broken_plug_in_is_named_with_the_switch(tmp_path):
@@ -57,5 +57,5 @@ def test_a_broken_plug_in_is_named_with_the_switch(tmp_path):
     assert done.returncode == 2
     assert (
         done.stderr
-        == "Error: A torch device plug-in failed to load: OSError('no libhccl'). Mend it, or set autoload=false.\n"
+        == "Error: A torch device plug-in failed to load: OSError('no libhccl'). Fix it, or set autoload=false.\n"
     )

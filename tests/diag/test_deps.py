@@ -155,4 +155,4 @@ def test_ranks_are_compared_by_their_collectives():
     assert (judged(["a", "b"], ["a", "b"]).same, judged(["a"], None).same) == (True, None)
     differing = judged(["a", "b"], ["a", "b"], ["a"])
     assert differing.same is False
-    assert differing.words == "Ranks differ at collective 2: rank 0 issued b, and rank 2 nothing."
+    assert differing.message == "Ranks differ at collective 2: rank 0 issued b, and rank 2 nothing."

@@ -41,7 +41,7 @@ def test_a_failing_diagnostic_hides_no_error_and_stops_no_other(tmp_path, caplog
 
     with pytest.raises(ending):
         run_steps([*dep_gen(tmp_path, model, step=2), failing], work, steps=3)
-    assert caplog.text.count("Mine failed on rank 0 and is off from here on: OSError: planted in a diagnostic") == 1
+    assert caplog.text.count("Mine failed on rank 0 and is now disabled: OSError: planted in a diagnostic") == 1
     graph = deps.load(RankDir(tmp_path / "rank0"))
     assert (graph.document["complete"], graph.tasks[-1]["op"]) == (False, "aten.addmm")
 
@@ -111,12 +111,12 @@ def test_reports_outlive_a_real_run_and_are_rebuilt_from_its_files(tmp_path, cap
     own = tmp_path / "diag" / "rank0"
     made = {path: path.read_text() for path in [tmp_path / "diag/stragglers.jsonl", *(own / name for name in PAGES)]}
     if kind == "crash":
-        assert "diag.fault.kind=crash struck here" in done.stderr
+        assert "crash injected by diag.fault.kind=crash" in done.stderr
         assert "The profiler was enabled but produced nothing" in done.stderr
         assert "ended with InjectedError at step 7" in made[own / "scope_stats.html"]
         assert "Failed after step 6." in (tmp_path / "report.html").read_text()
     else:
-        del made[own / "scope_stats.html"]  # it knew nothing of the kill
+        del made[own / "scope_stats.html"]  # written before the kill, so the rebuilt page differs
 
     for path in made:
         path.unlink()

@@ -88,7 +88,7 @@ def test_a_line_cut_by_a_kill_is_left_out_and_named(tmp_path, ask, cut):
     ("text", "words"),
     [
         (None, "Cannot read"),
-        ("hello\n", "holds no line like"),
+        ("hello\n", "has no line like"),
         (log_text([10]), "--keep-cold"),
         ("bind phase=args start_ns=1 dur_ns=2\n", "host_orch"),
         (log_text([10, 10]).replace("version=1", "version=2"), "format version 2"),

@@ -1,4 +1,4 @@
-"""scope-stats: bytes, peaks, and where a run died."""
+"""scope-stats: bytes, peaks, and where a run failed."""
 
 import json
 import shutil
@@ -108,7 +108,7 @@ def test_an_allocators_one_peak_is_folded_into_every_open_scope(tmp_path, monkey
     device = SimpleNamespace(get_device_properties=lambda _: SimpleNamespace(total_memory=1000))
     observers = scope_stats(tmp_path, nn.Identity())
     observers[0].context.world.device = torch.device("cuda")
-    torch.compiler.set_stance("default")  # its imports must not meet the stand-ins
+    torch.compiler.set_stance("default")  # do its imports before the mocks are installed
     monkeypatch.setattr(torch, "get_device_module", lambda _: device)
     monkeypatch.setattr(torch.accelerator, "reset_peak_memory_stats", lambda _: stats.update(peak=stats["current"]))
     monkeypatch.setattr(
@@ -117,7 +117,7 @@ def test_an_allocators_one_peak_is_folded_into_every_open_scope(tmp_path, monkey
     run_steps(observers, work)
     sample, scopes = scopes_of(tmp_path)
     assert [scopes[name].peak for name in ("", "outer", "outer > first", "outer > second")] == [150, 150, 150, 120]
-    assert sample.summit.path[-1] == "first"
+    assert sample.peak_scope.path[-1] == "first"
 
 
 class Glutton(nn.Module):
@@ -137,7 +137,7 @@ def test_running_out_of_memory_names_the_module_in_any_step(tmp_path, caplog, sa
         run_steps(scope_stats(tmp_path, model, sampled), lambda: train_once(model.body, torch.ones(2)), steps=3)
     words = "Rank 0 ran out of memory at step 2, in step > forward > body > body.1."
     stats = load(RankDir(tmp_path / "rank0"))
-    assert (stats.header["fatal"], stats.death) == (True, words)
+    assert (stats.header["fatal"], stats.failure) == (True, words)
     assert [sample.left_open for sample in stats.samples] == [[] for step in sampled if step < 3]
     assert words in caplog.text
     assert "ran out of memory" in (tmp_path / "rank0" / "scope_stats.html").read_text()
@@ -148,10 +148,10 @@ def test_the_files_as_a_kill_would_leave_them_name_the_scope(tmp_path, sampled, 
     model = nn.Sequential(nn.Linear(2, 2), Glutton())
     model[1].act = lambda: shutil.copytree(tmp_path / "live", tmp_path / "killed")
     run_steps(scope_stats(tmp_path / "live", model, sampled), lambda: train_once(model, torch.ones(2)), steps=2)
-    assert load(RankDir(tmp_path / "killed" / "rank0")).death.startswith(
+    assert load(RankDir(tmp_path / "killed" / "rank0")).failure.startswith(
         f"Rank 0 was last seen at step 2, in {place}. "
     )
-    assert load(RankDir(tmp_path / "live" / "rank0")).death is None
+    assert load(RankDir(tmp_path / "live" / "rank0")).failure is None
 
 
 def test_a_resume_keeps_earlier_samples_and_replaces_those_it_takes_again(tmp_path):

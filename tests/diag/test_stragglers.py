@@ -74,7 +74,7 @@ def test_a_rank_with_all_the_work_is_not_called_a_slow_device():
     assert named(Detector("ab", 0.1).report(50, rows)["suspects"]) == [(1, "work")]
 
 
-def test_waiting_accuses_nobody():
+def test_waiting_makes_no_rank_a_suspect():
     rows = simulate(np.random.default_rng(0), 4)
     rows[:, :, 3] += np.array([[0.3], [0.3], [0.9], [0.3]])
     report = Detector("abcd", 0.1).report(50, rows)

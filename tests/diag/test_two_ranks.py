@@ -14,7 +14,7 @@ from tests.support.launch import ROOT, read_lines, run_ranks
 
 LAYOUTS = ("ddp", "fsdp")
 LOSSES = sorted(path.stem for path in (ROOT / "conf" / "loss").glob("*.yaml"))
-DRILLS = {"device": 60, "data": 60, "gc": 60, "work": 1.5}  # the worker only pretends these seconds
+DRILLS = {"device": 60, "data": 60, "gc": 60, "work": 1.5}  # the worker simulates these seconds without sleeping
 
 
 def launch(folder, scenarios):
@@ -86,7 +86,7 @@ def test_traced_steps_are_left_out_of_every_timing(root):
     assert (facts["groups"], facts["traced"], facts["warm"]) == (10, 6, 4)
 
 
-def test_diagnostics_that_fail_on_one_rank_strand_no_peer(root):
+def test_diagnostics_that_fail_on_one_rank_do_not_hang_the_others(root):
     assert len(result(root / "broken")["steps"]) == 6
     failed = [problem["diagnostic"] for problem in read_lines(root / "broken" / "diag" / "rank1" / "problems.jsonl")]
     assert failed == ["The straggler detector", "dep-gen"]
@@ -102,7 +102,7 @@ def test_a_users_own_loop_names_the_rank_and_the_function(root):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_loss_is_only_watched(tmp_path, layout):
+def test_diagnostics_leave_the_weights_unchanged_for_every_loss(tmp_path, layout):
     others = [loss for loss in LOSSES if loss != "sft"]
     launch(tmp_path, {name: words for loss in others for name, words in watched_and_not(loss, layout).items()})
     for loss in others:

@@ -5,12 +5,12 @@ from datetime import timedelta
 import pytest
 from torch.distributed import TCPStore
 
-from harness.diag.watchdog.analysis import judge
+from harness.diag.watchdog.analysis import hang_report
 from harness.diag.watchdog.channel import StatusChannel
 from tests.support.launch import run_ranks
 
 
-def said(rank, collectives=7, operation="all_reduce", size=4, scopes=("step", "backward", "wait")):
+def status(rank, collectives=7, operation="all_reduce", size=4, scopes=("step", "backward", "wait")):
     pending = operation and {"operation": operation, "sizes": [[size]], "group": "gloo 0", "number": collectives}
     place = {"step": 3, "phase": "backward", "scopes": list(scopes), "line": f"loss.py:{rank}", "stack": ["x"]}
     return {"rank": rank, "answered": True, "collectives": collectives, "pending": pending, **place}
@@ -19,22 +19,22 @@ def said(rank, collectives=7, operation="all_reduce", size=4, scopes=("step", "b
 @pytest.mark.parametrize(
     ("ranks", "kind", "culprits"),
     [
-        ([said(0), said(1, 6, None, scopes=["step", "data"]), said(2)], "stuck", [1]),
-        ([said(0, 6, scopes=["step", "backward"]), said(1)], "stuck", [0]),  # an earlier bucket is under way
-        ([said(0, 7, None, scopes=["wait"]), said(1, 7, None, scopes=["checkpoint"])], "stuck", [1]),
-        ([said(0), said(1), said(2, operation="all_gather")], "mismatch", [2]),
-        ([said(0, size=5), said(1), said(2)], "mismatch", [0]),
-        ([said(0), said(1, 6, None, scopes=["wait"])], "mismatch", [0, 1]),
-        ([said(0), said(1)], "transport", []),
-        ([said(0), {"rank": 1, "answered": False, "stack": []}], "dead", [1]),
+        ([status(0), status(1, 6, None, scopes=["step", "data"]), status(2)], "stuck", [1]),
+        ([status(0, 6, scopes=["step", "backward"]), status(1)], "stuck", [0]),  # an earlier bucket is under way
+        ([status(0, 7, None, scopes=["wait"]), status(1, 7, None, scopes=["checkpoint"])], "stuck", [1]),
+        ([status(0), status(1), status(2, operation="all_gather")], "mismatch", [2]),
+        ([status(0, size=5), status(1), status(2)], "mismatch", [0]),
+        ([status(0), status(1, 6, None, scopes=["wait"])], "mismatch", [0, 1]),
+        ([status(0), status(1)], "transport", []),
+        ([status(0), {"rank": 1, "answered": False, "stack": []}], "dead", [1]),
     ],
 )
 def test_verdicts(ranks, kind, culprits):
-    report = judge(ranks)
+    report = hang_report(ranks)
     assert (report["kind"], report["culprits"]) == (kind, culprits)
 
 
-def test_notes_go_through_files_once_the_store_is_gone(tmp_path):
+def test_the_channel_uses_files_once_the_store_is_gone(tmp_path):
     server = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     one, other = (
         StatusChannel(TCPStore("127.0.0.1", server.port, timeout=timedelta(seconds=5)), tmp_path) for _ in "ab"
@@ -42,14 +42,14 @@ def test_notes_go_through_files_once_the_store_is_gone(tmp_path):
     one.post("early", 1)
     assert (other.read("early"), list(tmp_path.iterdir())) == (1, [])
     del server
-    assert one.pulse(alive=False) == other.pulse(alive=False) == 0
+    assert one.heartbeat(alive=False) == other.heartbeat(alive=False) == 0
     one.post("late", {"a": 2})
     assert (other.read("late"), other.read("never")) == ({"a": 2}, None)
-    assert one.pulse(alive=True) == other.pulse(alive=False) != 0
+    assert one.heartbeat(alive=True) == other.heartbeat(alive=False) != 0
 
 
 SCRIPT = """
-    import re, sys, time
+    import re, runpy, time, torch
     from pathlib import Path
     from harness.diag.config import WatchdogConfig
     from harness.diag.watchdog.monitor import Watchdog
@@ -70,16 +70,32 @@ SCRIPT = """
         print("quiet so far", flush=True)
         with scope("step"), scope("data"):
             if world.rank == 1:
-                re.match(r"(a+)+$", "a" * 99 + "!")  # never lets go of the interpreter
-            world.gather(None)
+                re.match(r"(a+)+$", "a" * 99 + "!")  # never releases the GIL
+            runpy.run_path("my_loss.py")["forward"](world, torch.ones(1))
 """
+USER_LOSS = "def forward(world, tokens):\n    return world.sum(tokens)\n"
+
+
+@pytest.fixture(scope="module")
+def hung(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hang")
+    (folder / "script.py").write_text(textwrap.dedent(SCRIPT))
+    (folder / "my_loss.py").write_text(USER_LOSS)
+    done = run_ranks(2, "script.py", cwd=folder, check=False)
+    return done, json.loads((folder / "diag" / "hang_report.json").read_text())
 
 
 @pytest.mark.slow
-def test_it_is_quiet_through_slow_work_and_finds_a_rank_that_holds_the_interpreter(tmp_path):
-    (tmp_path / "script.py").write_text(textwrap.dedent(SCRIPT))
-    done = run_ranks(2, "script.py", cwd=tmp_path, check=False)
-    report = json.loads((tmp_path / "diag" / "hang_report.json").read_text())
+def test_a_rank_waiting_in_our_collective_is_reported_at_the_users_line(hung):
+    waiting = hung[1]["ranks"][0]
+    assert waiting["pending"]["operation"] == "all_reduce"
+    assert any("harness/distributed/world.py" in frame for frame in waiting["stack"])
+    assert waiting["line"].endswith("my_loss.py:2 in forward")
+
+
+@pytest.mark.slow
+def test_slow_work_is_not_a_hang_and_a_rank_that_holds_the_gil_is_found(hung):
+    done, report = hung
     assert (done.stdout.count("quiet so far"), done.returncode > 0) == (2, True)
     assert (report["kind"], report["culprits"]) == ("stuck", [1])
     assert report["ranks"][1]["line"].endswith("script.py:23 in <module>")

@@ -13,7 +13,7 @@ USER, REPLY = {"role": "user", "content": "Why?"}, {"role": "assistant", "conten
 def read(path, content, *overrides):
     path.write_text(content if isinstance(content, str) else json.dumps(content))
     data = load_config(["model=tiny", f"data.path='{path}'", *overrides]).data
-    return [prompt.script for prompt in PromptReader(find_sources("data.path", data.path, data), data)]
+    return [prompt.turns for prompt in PromptReader(find_sources("data.path", data.path, data), data)]
 
 
 @pytest.mark.parametrize(
@@ -41,14 +41,14 @@ def test_every_format_gives_its_prompt(tmp_path, name, content, overrides):
 
 
 def test_a_text_file_has_one_prompt_per_line(tmp_path):
-    assert [script[0]["content"] for script in read(tmp_path / "a.txt", "One\nTwo\n\nThree")] == ["One", "Two", "Three"]
+    assert [turns[0]["content"] for turns in read(tmp_path / "a.txt", "One\nTwo\n\nThree")] == ["One", "Two", "Three"]
 
 
 def test_a_greeting_and_an_answered_tool_call_stay_as_context(tmp_path):
     call = {**REPLY, "tool_calls": [{"type": "function", "function": {"name": "f", "arguments": {}}}]}
     result = {"role": "tool", "content": "7"}
-    (script,) = read(tmp_path / "a.jsonl", {"messages": [REPLY, USER, call, result, REPLY, USER]})
-    assert script == [{**REPLY, "weight": 0}, USER, {**call, "weight": 0}, result, None, USER, None]
+    (turns,) = read(tmp_path / "a.jsonl", {"messages": [REPLY, USER, call, result, REPLY, USER]})
+    assert turns == [{**REPLY, "weight": 0}, USER, {**call, "weight": 0}, result, None, USER, None]
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(json.dumps(reply).encode())
 
     def log_message(self, *_):
-        """Quietly."""
+        """Keep the test output quiet."""
 
 
 @pytest.fixture
@@ -89,14 +89,14 @@ def test_requests_run_at_once_on_all_servers(serve, regenerate, prompts):
     assert len(one.requests) == len(other.requests) == 2
 
 
-def test_passing_failures_are_retried(serve, regenerate, prompts):
+def test_transient_failures_are_retried(serve, regenerate, prompts):
     faults = iter([429, "hang up", 200, 503])
     server = serve(lambda body: next(faults, None))
     assert len(regenerate(prompts, server.flag, "--concurrency", 1, "--retries", 4)) == 4
     assert len(server.requests) == 8
 
 
-def test_a_dead_server_is_passed_over(serve, regenerate, prompts):
+def test_a_dead_server_is_skipped(serve, regenerate, prompts):
     dead, live = serve(lambda body: "hang up"), serve()
     assert len(regenerate(prompts, dead.flag, live.flag, "--concurrency", 1, "--retries", 1)) == 4
     assert len(dead.requests) == 1

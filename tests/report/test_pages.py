@@ -133,7 +133,7 @@ def test_a_sweeps_page(browser, tmp_path, capsys):
     assert capsys.readouterr().out.count("report.html") == 4
     text = browser.open(tmp_path / "report.html").text()
     assert "3 of 4 jobs finished. 1 failed." in text
-    assert f"Best: {HOSTILE}. eval/score is 2, ahead of loss=other by 0.5. One seed" in text
+    assert f"Best: {HOSTILE}. eval/score is 2, ahead of loss=other by 0.5. With one seed" in text
     assert "seed\t0\t1\t2" in text
     links = browser.evaluate("[...document.links].map(link => link.getAttribute('href'))")
     assert set(links) == {f"{job}/report.html" for job in range(3)}
@@ -212,7 +212,7 @@ def test_the_heat_map_shows_a_rows_worst_rank_and_survives_a_change_of_ranks():
 
 def test_a_run_that_recorded_nothing_or_was_killed_mid_line_gets_a_page(tmp_path):
     (tmp_path / "run.json").write_text('{"version": 1, "status": "running"}')
-    assert "No ending is recorded after step 0." in write_run_report(RunFolder(tmp_path)).read_text()
+    assert "No final status is recorded after step 0." in write_run_report(RunFolder(tmp_path)).read_text()
     (tmp_path / "metrics.jsonl").write_text('{"step": 1, "train/loss": 2}\n{"step": 2, "tra')
     page = write_run_report(RunFolder(tmp_path)).read_text()
     assert ("after step 1." in page, "is missing" in page) == (True, False)
@@ -226,7 +226,7 @@ def test_a_damaged_file_is_named_and_costs_only_its_own_part(tmp_path, name, dam
     (write_run(tmp_path) / name).write_text(damage)
     with pytest.raises(UserError, match=name.rpartition("/")[2]):
         report.main([str(tmp_path)])
-    assert "Where a step" in (tmp_path / "report.html").read_text()
+    assert "Time per phase" in (tmp_path / "report.html").read_text()
 
 
 def test_a_wrong_folder_or_sweep_file_gets_one_clear_error(tmp_path):
@@ -234,7 +234,7 @@ def test_a_wrong_folder_or_sweep_file_gets_one_clear_error(tmp_path):
     with pytest.raises(UserError, match=r"Did you mean .*mine"):
         report.main([str(tmp_path)])
     (tmp_path / "sweep.json").write_text('{"version": 1}')
-    with pytest.raises(UserError, match=r"sweep\.json is not as Lockstep wrote it"):
+    with pytest.raises(UserError, match=r"sweep\.json is damaged"):
         write_sweep_report(SweepFolder(tmp_path))
 
 

@@ -70,7 +70,7 @@ def test_an_outage_in_mid_run_neither_stops_it_nor_holds_its_end(server, monkeyp
         server.status = 503
         for step in range(1, 200):
             run.on_step(StepRecord({"train/loss": 1 / step}, step=step))
-    assert re.search(r"W&B has not got all of this run .* wandb sync .*run-", caplog.text)
+    assert re.search(r"W&B did not receive all of this run .* wandb sync .*run-", caplog.text)
 
 
 def test_an_offline_run_syncs(server, monkeypatch, tmp_path):

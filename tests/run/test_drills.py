@@ -61,7 +61,7 @@ def test_a_killed_rank_is_named_by_its_peer(drilled, rank):
 
 
 @pytest.mark.parametrize("rank", [0, 1])
-def test_a_crash_is_told_by_its_own_rank_alone(drilled, rank):
+def test_a_crash_is_reported_only_by_its_own_rank(drilled, rank):
     error = run_json(drilled[0]["crash", rank])["resumes"][0]["before"]["error"]
     assert error.startswith(f"rank {rank}: InjectedError")
     assert drilled[1].stderr.count(f"Rank {rank} failed:") == 1

@@ -18,7 +18,7 @@ def verify(capsys, *arguments):
 def test_the_documented_example_passes_on_every_layout(capsys):
     example = ["--config-dir", str(ROOT / "examples" / "own" / "conf"), "loss=focal", "model=tiny"]
     result = verify(capsys, *example, "data.max_length=96")
-    assert result["passed"]
+    assert result["passed"], result
     assert len(result["layouts"]) == 4
     assert all(0 < layout["error"] < 1e-5 for layout in result["layouts"])
 

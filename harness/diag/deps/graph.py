@@ -1,7 +1,7 @@
 """Builds the graph of a step, one operator at a time.
 
-Tensors are followed by storage and a count of writes, so views and in-place updates connect. So do disjoint slices
-of one buffer, such as the gradients in a DDP bucket.
+Tensors are identified by storage and write count, so views and in-place updates create edges. As a side effect,
+so do disjoint slices of one buffer, such as the gradients in a DDP bucket.
 """
 
 from collections.abc import Iterator
@@ -16,23 +16,23 @@ from harness.diag.scope_tracker import ScopeTracker
 
 _COLLECTIVE_LIBRARIES = ("c10d", "_c10d_functional")
 _NOT_COLLECTIVES = ("wait_tensor", "_wrap_tensor_autograd", "check_for_nan")
-_WRITE_NOTHING = ("send", "barrier", "monitored_barrier_")
+_READ_ONLY_COLLECTIVES = ("send", "barrier", "monitored_barrier_")
 _OVERWRITE = ("copy_", "zero_", "fill_")
 
 
 @dataclass
 class _Buffer:
     number: int
-    reference: StorageWeakRef  # keeps the storage's identity from being reused, but not its memory
+    reference: StorageWeakRef  # stops the storage's address from being reused, without keeping its memory
     name: str | None = None
     version: int = 0
-    tensor_id: int | None = None  # of this version, once a task has touched it
+    tensor_id: int | None = None  # of this version; None until a task uses it
     writer: int | None = None
     readers: list[int] = field(default_factory=list)  # since that write
 
 
 class GraphBuilder(OperatorRecorder):
-    """Ids count first appearances, so the graphs of two runs can be diffed."""
+    """Ids are assigned in order of first appearance, so the graphs of two runs can be diffed."""
 
     def __init__(self, tracker: ScopeTracker) -> None:
         self._tracker = tracker
@@ -43,38 +43,38 @@ class GraphBuilder(OperatorRecorder):
         self._buffers: dict[int, _Buffer] = {}
 
     def label(self, tensor: Tensor, name: str) -> None:
-        for plain in tensors_in(tensor):
-            self._buffer(plain).name = name
+        for local in tensors_in(tensor):
+            self._buffer(local).name = name
 
     def after(self, call: OperatorCall) -> None:
         uses = list(_arguments(call))
-        given = {_identity(tensor) for _, _, tensor in uses}
+        given = {_storage_id(tensor) for _, _, tensor in uses}
         results = list(tensors_in(call.result))
-        uses += [(None, "out", tensor) for tensor in results if _identity(tensor) not in given]
+        uses += [(None, "out", tensor) for tensor in results if _storage_id(tensor) not in given]
         collective = _is_collective(call.operator)
         is_view = results and all(direction == "in" for _, direction, _ in uses)
-        if not collective and (is_view or not uses or _only_reshapes(call.operator)):
+        if not collective and (is_view or not uses or _is_inplace_view(call.operator)):
             return
 
-        task, place = len(self.tasks), self._tracker.now()
+        task, path = len(self.tasks), self._tracker.current_path()
         for index, direction, tensor in uses:
-            self._depend(task, index, direction, tensor)
+            self._add_edges(task, index, direction, tensor)
         self.tasks.append(
             {
                 "task_id": task,
                 "op": str(call.operator).removesuffix(".default"),
-                "phase": place[1].name if len(place) > 1 else "other",
-                "module": next((frame.name for frame in reversed(place) if frame.is_module), None),
-                "scope": [frame.name for frame in place[1:]],
+                "phase": path[1].name if len(path) > 1 else "other",
+                "module": next((frame.name for frame in reversed(path) if frame.is_module), None),
+                "scope": [frame.name for frame in path[1:]],
                 "dur_ns": call.dur_ns,
-                "args": self._touch(task, uses),
+                "args": self._record_uses(task, uses),
             }
         )
         if collective:
             buffers = [f"{_dtype(tensor)}{list(tensor.shape)}" for index, _, tensor in uses if index is not None]
             self.collectives.append({"task_id": task, "call": f"{self.tasks[-1]['op']}({', '.join(buffers)})"})
 
-    def _depend(self, task: int, index: int | None, direction: str, tensor: Tensor) -> None:
+    def _add_edges(self, task: int, index: int | None, direction: str, tensor: Tensor) -> None:
         buffer = self._buffer(tensor)
         earlier = [(reader, "write-after-read") for reader in buffer.readers] if direction != "in" else []
         if buffer.writer is not None:
@@ -84,8 +84,8 @@ class GraphBuilder(OperatorRecorder):
             for pred, kind in earlier
         ]
 
-    def _touch(self, task: int, uses: list[tuple[int | None, str, Tensor]]) -> list[dict[str, Any]]:
-        """A written argument is listed with the version that the task leaves behind."""
+    def _record_uses(self, task: int, uses: list[tuple[int | None, str, Tensor]]) -> list[dict[str, Any]]:
+        """Update each buffer's readers and writer, and describe the arguments. A written one has its new version."""
         args = []
         for index, direction, tensor in uses:
             buffer = self._buffer(tensor)
@@ -105,7 +105,7 @@ class GraphBuilder(OperatorRecorder):
         return args
 
     def _buffer(self, tensor: Tensor) -> _Buffer:
-        key = _identity(tensor)
+        key = _storage_id(tensor)
         if key not in self._buffers:
             self._buffers[key] = _Buffer(len(self._buffers), StorageWeakRef(tensor.untyped_storage()))
         return self._buffers[key]
@@ -119,8 +119,8 @@ def _arguments(call: OperatorCall) -> Iterator[tuple[int | None, str, Tensor]]:
     library, _, name = schema.name.partition("::")
     for index, argument in enumerate(schema.arguments):
         written = argument.alias_info is not None and argument.alias_info.is_write
-        # These schemas do not own up to what they write.
-        written |= library == "c10d" and index == 0 and name not in _WRITE_NOTHING
+        # These operators write arguments that their schemas do not mark as written.
+        written |= library == "c10d" and index == 0 and name not in _READ_ONLY_COLLECTIVES
         written |= "batch_norm" in name and "backward" not in name and _updates_statistics(call, argument.name)
         direction = "in" if not written else "out" if argument.is_out or name in _OVERWRITE else "inout"
         value = call.args[index] if index < len(call.args) else call.kwargs.get(argument.name)
@@ -136,12 +136,12 @@ def _is_collective(operator: Any) -> bool:
     return operator.namespace in _COLLECTIVE_LIBRARIES and operator.__name__.split(".")[0] not in _NOT_COLLECTIVES
 
 
-def _only_reshapes(operator: Any) -> bool:
-    """Such as `t_`, whose schema says that it writes."""
+def _is_inplace_view(operator: Any) -> bool:
+    """True for in-place views such as `t_`, whose schema marks a write although no data changes."""
     return any(tag.name == "inplace_view" for tag in getattr(operator, "tags", ()))
 
 
-def _identity(tensor: Tensor) -> int:
+def _storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 

@@ -23,11 +23,11 @@ class DepGen(StepTracer):
     def __init__(
         self, context: DiagnosticContext, step: int, root: nn.Module, publish: Callable[[RankDir], Findings]
     ) -> None:
-        """`publish` makes the views from the file in a rank's folder."""
+        """`publish` writes `deps.txt` and `deps.html` from the `deps.json` in a rank's folder."""
         super().__init__(context, [step])
         self._root, self._publish = root, publish
         self._trainable: dict[str, nn.Parameter] | None = None  # while the step is traced
-        self._ungraded: list[str] | None = None
+        self._without_gradient: list[str] | None = None
         self._unsaved: dict[str, Any] | None = None
 
     @contextmanager
@@ -36,7 +36,7 @@ class DepGen(StepTracer):
         for name, tensor in (*self._root.named_parameters(), *self._root.named_buffers()):
             graph.label(tensor, name)
         self._trainable = {name: each for name, each in self._root.named_parameters() if each.requires_grad}
-        with tracker.following(), recording_operators(self, graph):
+        with tracker.tracking(), recording_operators(self, graph):
             yield
         self._trainable = None
         self._unsaved = {
@@ -45,7 +45,7 @@ class DepGen(StepTracer):
             "world_size": self.context.world.size,
             "step": step,
             "complete": False,
-            "parameters_without_gradient": self._ungraded,
+            "parameters_without_gradient": self._without_gradient,
             "collectives": graph.collectives,
             "collectives_by_ranks": None,
             "tasks": graph.tasks,
@@ -55,8 +55,8 @@ class DepGen(StepTracer):
 
     def enter(self, name: str) -> None:
         super().enter(name)
-        if name == "optimizer" and self._trainable is not None and self._ungraded is None:
-            self._ungraded = [name for name, parameter in self._trainable.items() if parameter.grad is None]
+        if name == "optimizer" and self._trainable is not None and self._without_gradient is None:
+            self._without_gradient = [name for name, parameter in self._trainable.items() if parameter.grad is None]
 
     def exchanges_after(self, step: int) -> bool:
         return step in self.steps
@@ -70,13 +70,13 @@ class DepGen(StepTracer):
         record.include(self._save(collectives_by_ranks=group_ranks(dict(enumerate(parts)))), "")
 
     def finish(self, error: BaseException | None) -> None:
-        if self._unsaved and not self.broken:
+        if self._unsaved and not self.disabled:
             self._save()
 
-    def why_nothing(self) -> str | None:
-        return None if self.context.folder.deps.exists() else self.missed()
+    def why_no_output(self) -> str | None:
+        return None if self.context.folder.deps.exists() else self.why_not_traced()
 
-    def _save(self, **facts: Any) -> Findings:
-        document, self._unsaved = {**(self._unsaved or {}), **facts}, None
+    def _save(self, **fields: Any) -> Findings:
+        document, self._unsaved = {**(self._unsaved or {}), **fields}, None
         write_atomic(self.context.folder.deps, json.dumps(document, separators=(",", ":")))
         return self._publish(self.context.folder)

@@ -8,20 +8,20 @@ from harness.diag.deps.analysis import FORMAT_VERSION, Graph
 
 CAVEAT = (
     "Durations are host times under tracing: an asynchronous collective or kernel shows only its launch. "
-    "Tensors are followed by storage, so disjoint slices of one buffer appear to depend on each other."
+    "Tensors are identified by storage, so disjoint slices of one buffer appear to depend on each other."
 )
-_MOST_SHAPES = 4
-_MOST_NAMES = 5
+_MAX_SHAPES = 4
+_MAX_NAMES = 5
 
 
-def gradient_words(graph: Graph) -> str:
+def gradient_message(graph: Graph) -> str:
     names = graph.document["parameters_without_gradient"]
     if names is None:
         return "The step ended before its gradients were complete."
     if not names:
         return "Every trainable parameter has a gradient path."
-    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    return f"No gradient reaches {', '.join(names[:_MOST_NAMES])}{more}."
+    more = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
+    return f"No gradient reaches {', '.join(names[:_MAX_NAMES])}{more}."
 
 
 def signature(task: dict[str, Any], tensors: list[dict[str, Any]]) -> str:
@@ -29,9 +29,9 @@ def signature(task: dict[str, Any], tensors: list[dict[str, Any]]) -> str:
 
     def listed(direction: str) -> str:
         args = [arg for arg in task["args"] if direction in arg["direction"]]
-        words = [f"{tensors[arg['tensor_id']]['name'] or ''} {arg['dtype']}{arg['shape']}".strip() for arg in args]
-        more = [f"{len(words) - _MOST_SHAPES} more"] if len(words) > _MOST_SHAPES else []
-        return ", ".join(words[:_MOST_SHAPES] + more) or "()"
+        labels = [f"{tensors[arg['tensor_id']]['name'] or ''} {arg['dtype']}{arg['shape']}".strip() for arg in args]
+        more = [f"{len(labels) - _MAX_SHAPES} more"] if len(labels) > _MAX_SHAPES else []
+        return ", ".join(labels[:_MAX_SHAPES] + more) or "()"
 
     return f"{listed('in')} -> {listed('out')}"
 
@@ -42,19 +42,19 @@ def as_text(graph: Graph) -> str:
 
 def _lines(graph: Graph) -> Iterator[str]:
     document, tasks = graph.document, graph.tasks
-    cut = "" if document["complete"] else ", cut short by a failure"
+    incomplete = "" if document["complete"] else ", cut short by a failure"
     phases = ", ".join(f"{phase} {count}" for phase, count in Counter(task["phase"] for task in tasks).items())
-    yield f"dep-gen version={FORMAT_VERSION}: step {document['step']} on rank {document['rank']}{cut}"
+    yield f"dep-gen version={FORMAT_VERSION}: step {document['step']} on rank {document['rank']}{incomplete}"
     yield f"{len(tasks)} tasks ({phases}), {len(document['tensors'])} tensors"
     yield f"{len(graph.kinds)} edges, {len(graph.reduced)} once reduced"
-    yield from (gradient_words(graph), graph.agreement.words, CAVEAT)
+    yield from (gradient_message(graph), graph.agreement.message, CAVEAT)
     yield from (f"  no gradient: {name}" for name in document["parameters_without_gradient"] or ())
 
     yield "\nCOLLECTIVES"
     yield from (f"{collective['task_id']:>7}  {collective['call']}" for collective in document["collectives"])
 
-    spans = f"{graph.milliseconds(graph.critical_path):.2f} of {graph.milliseconds(range(len(tasks))):.2f} ms"
-    yield f"\nCRITICAL PATH: {len(graph.critical_path)} tasks, {spans}"
+    times = f"{graph.milliseconds(graph.critical_path):.2f} of {graph.milliseconds(range(len(tasks))):.2f} ms"
+    yield f"\nCRITICAL PATH: {len(graph.critical_path)} tasks, {times}"
     for task in map(tasks.__getitem__, graph.critical_path):
         yield f"{task['task_id']:>7}  {task['dur_ns'] / 1e6:9.3f} ms  {_title(task)}"
 
@@ -62,9 +62,9 @@ def _lines(graph: Graph) -> Iterator[str]:
     before: list[list[str]] = [[] for _ in tasks]
     after: list[list[str]] = [[] for _ in tasks]
     for pred, succ in sorted(graph.kinds):
-        form = "{}" if (pred, succ) in graph.reduced else "[{}]"
-        before[succ].append(form.format(pred))
-        after[pred].append(form.format(succ))
+        template = "{}" if (pred, succ) in graph.reduced else "[{}]"
+        before[succ].append(template.format(pred))
+        after[pred].append(template.format(succ))
     for task, preds, succs in zip(tasks, before, after, strict=True):
         yield f"{task['task_id']:>7}  {_title(task)}  in={len(preds)} out={len(succs)}"
         yield f"         {signature(task, document['tensors'])}"

@@ -1,4 +1,4 @@
-"""The runs or logs on the two sides of a comparison, and what differs between them besides speed."""
+"""The two sides (arms) of an A/B comparison, and how their configs and environments differ."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -24,11 +24,9 @@ class TimedRun:
     def load(cls, path: Path, options: Options) -> "TimedRun":
         summary = summarise(read_log(path), options)
         path = summary.log.path.resolve()
-        places = [
-            path,
-            *(folder.parent for folder in (path, *path.parents[:2]) if folder == RunFolder(folder.parent).diag.path),
-        ]
-        folder = next((folder for folder in map(RunFolder, places) if folder.is_run), None)
+        diag_dirs = [each for each in (path, *path.parents[:2]) if each == RunFolder(each.parent).diag.path]
+        candidates = [path, *(each.parent for each in diag_dirs)]
+        folder = next((folder for folder in map(RunFolder, candidates) if folder.is_run), None)
         if folder is None:
             return cls(summary, {}, {})
         return cls(summary, folder.read_metadata(), flattened(folder.read_settings()))
@@ -36,22 +34,22 @@ class TimedRun:
 
 Arm = Sequence[TimedRun]
 
-# What must be the same. None is unknown, as for a bare log.
+# These must be equal in all runs. None means unknown, as for a log outside a run folder.
 _CONDITIONS: dict[str, Callable[[TimedRun], Any]] = {
     "world size": lambda run: run.metadata.get("world_size", run.summary.facts["ranks"]),
     "set of ranks": lambda run: ", ".join(run.summary.series),
     "device": lambda run: _distinct(machine["device_name"] for machine in run.metadata.get("hardware", [])),
     "torch version": lambda run: run.metadata.get("versions", {}).get("torch"),
-    "phase set": lambda run: _distinct(name for own in run.summary.series.values() for name in own.phases),
+    "phase set": lambda run: _distinct(name for series in run.summary.series.values() for name in series.phases),
 }
 
 
 def objections(runs: Sequence[TimedRun]) -> Iterator[tuple[str, str]]:
-    """Each reason to refuse a verdict, with its evidence."""
+    """Yields (reason, details) for each reason why the runs are not comparable."""
     logs = [run.summary.log for run in runs]
     for log in logs:
-        if lacks := [name for name, found in (("stamp", log.stamps), ("autoload record", log.autoload)) if not found]:
-            yield " and ".join(f"no {name}" for name in lacks), str(log.path)
+        if missing := [name for name, found in (("stamp", log.stamps), ("autoload record", log.autoload)) if not found]:
+            yield " and ".join(f"no {name}" for name in missing), str(log.path)
     states = {frozenset(log.autoload.values()): " and ".join(log.autoload) for log in logs if log.autoload}
     if len(states) > 1:
         yield "autoload state differs", " against ".join(states.values())
@@ -61,7 +59,7 @@ def objections(runs: Sequence[TimedRun]) -> Iterator[tuple[str, str]]:
 
 
 def differences(a: Arm, b: Arm) -> dict[str, dict[str, Any]]:
-    """Config keys and the commit, or for bare logs the stamp. An arm whose runs differ shows a list."""
+    """The config keys and commit (for bare logs, the stamp) that differ. Several values in one arm become a list."""
     recorded = all(run.metadata for run in (*a, *b))
 
     def described(run: TimedRun) -> dict[str, Any]:
@@ -87,5 +85,5 @@ def ran_one_after_the_other(a: Arm, b: Arm) -> bool:
     return len(list(itertools.groupby(name for _, name in order))) == 2
 
 
-def _distinct(words: Iterator[str]) -> str | None:
-    return ", ".join(sorted(set(words))) or None
+def _distinct(values: Iterator[str]) -> str | None:
+    return ", ".join(sorted(set(values))) or None

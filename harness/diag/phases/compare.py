@@ -1,4 +1,4 @@
-"""Whether B is faster than A: by the median of per-step sums, rank by rank."""
+"""Decides whether B is faster than A, from each rank's median step time."""
 
 import statistics
 from collections.abc import Iterator
@@ -13,9 +13,9 @@ from harness.errors import UserError, nearest
 FORMAT_VERSION = 1
 FASTER, SLOWER, NO_CHANGE, NOT_COMPARABLE = "faster", "slower", "no detectable change", "not comparable"
 
-# The share of a step that a change must exceed. One pair cannot see the drift between runs, so it must allow for it.
+# The fraction of a step that a change must exceed. It is larger for one pair, where run-to-run noise is unknown.
 MARGIN_OF_ONE_PAIR, MARGIN_OF_REPEATS = 0.05, 0.02
-_FEWEST_STEPS = 3
+_MIN_STEPS = 3
 
 
 def compare(
@@ -29,13 +29,13 @@ def compare(
     for rank in a[0].summary.series:
         if all(rank in run.summary.series and run.summary.series[rank].totals for run in (*a, *b)):
             before, after = ([run.summary.series[rank] for run in arm] for arm in (a, b))
-            per_rank[rank] = _rank(before, after, margin)
-            if control and (drift := _drift(before, after, control, margin)):
-                objections.append(("the control phase moved", f"{control} is {drift} on rank {rank}"))
+            per_rank[rank] = _compare_rank(before, after, margin)
+            if control and (moved := _control_change(before, after, control, margin)):
+                objections.append(("the control phase moved", f"{control} is {moved} on rank {rank}"))
     if not per_rank:
         objections.append(("no rank has whole groups in every log", "see `harness phases`"))
 
-    # Ranks move in lockstep, so one that is slower slows all, and B is faster only if all are.
+    # Ranks synchronise every step, so B is slower if any rank is, and faster only if all are.
     verdicts = {result["verdict"] for result in per_rank.values()}
     verdict = SLOWER if SLOWER in verdicts else FASTER if verdicts == {FASTER} else NO_CHANGE
     worst = max(per_rank.values(), key=lambda result: result["median_delta_ms"], default={})
@@ -56,7 +56,7 @@ def compare(
     }
 
 
-def _rank(a: list[Series], b: list[Series], margin: float) -> dict[str, Any]:
+def _compare_rank(a: list[Series], b: list[Series], margin: float) -> dict[str, Any]:
     before, after = [run.totals for run in a], [run.totals for run in b]
     # A minimum keeps falling as steps are added, so it compares only between equal counts.
     equal_counts = sum(map(len, before)) == sum(map(len, after))
@@ -65,20 +65,20 @@ def _rank(a: list[Series], b: list[Series], margin: float) -> dict[str, Any]:
         first, second = (statistics.mean(statistics.median(run.phases[name]) for run in arm) for arm in (a, b))
         phases[name] = {"a": first, "b": second, "delta": second - first}
     return {
-        **_judge(before, after, margin),
+        **_compare_medians(before, after, margin),
         "min_of_sums_delta_ms": min(map(min, after)) - min(map(min, before)) if equal_counts else None,
         "phases_ms": phases,
     }
 
 
-def _judge(before: Runs, after: Runs, margin: float) -> dict[str, Any]:
+def _compare_medians(before: Runs, after: Runs, margin: float) -> dict[str, Any]:
     change = change_in_median(before, after)
     pairs = [statistics.median(new) - statistics.median(old) for old, new in zip(before, after, strict=False)]
     steps = min(map(len, (*before, *after)))
     verdict = NO_CHANGE
-    if steps >= _FEWEST_STEPS and change.low > margin * change.before and min(pairs) > 0:
+    if steps >= _MIN_STEPS and change.low > margin * change.before and min(pairs) > 0:
         verdict = SLOWER
-    if steps >= _FEWEST_STEPS and change.high < -margin * change.before and max(pairs) < 0:
+    if steps >= _MIN_STEPS and change.high < -margin * change.before and max(pairs) < 0:
         verdict = FASTER
     return {
         "verdict": verdict,
@@ -91,12 +91,14 @@ def _judge(before: Runs, after: Runs, margin: float) -> dict[str, Any]:
     }
 
 
-def _drift(a: list[Series], b: list[Series], control: str, margin: float) -> str | None:
+def _control_change(a: list[Series], b: list[Series], control: str, margin: float) -> str | None:
     shared = _shared_phases(a, b)
     if control not in shared:
-        cure = f"Did you mean {nearest(control, shared)}?" if shared else "They have none in common."
-        raise UserError(f"--control {control} is not a phase of every log. {cure}")
-    verdict = _judge([run.phases[control] for run in a], [run.phases[control] for run in b], margin)["verdict"]
+        hint = f"Did you mean {nearest(control, shared)}?" if shared else "They have none in common."
+        raise UserError(f"--control {control} is not a phase of every log. {hint}")
+    verdict = _compare_medians([run.phases[control] for run in a], [run.phases[control] for run in b], margin)[
+        "verdict"
+    ]
     return None if verdict == NO_CHANGE else verdict
 
 
@@ -110,10 +112,10 @@ def _notes(a: Arm, b: Arm, per_rank: dict[str, Any]) -> Iterator[str]:
     if len(a) != len(b):
         yield f"The arms have {len(a)} and {len(b)} runs. All count, but signs are checked only in pairs, in order."
     if arms.ran_one_after_the_other(a, b):
-        yield "One arm ran wholly before the other, so a drift of the machine would pass for a change. Alternate them."
+        yield "One arm ran entirely before the other, so machine drift would look like a change. Alternate them."
     if POOLED in per_rank:
         yield "These lines name no rank, so ranks are pooled, and the median may describe none of them."
-    if any(result["fewest_steps"] < _FEWEST_STEPS for result in per_rank.values()):
-        yield f"A run has fewer than {_FEWEST_STEPS} warm steps, which is too few to detect anything."
+    if any(result["fewest_steps"] < _MIN_STEPS for result in per_rank.values()):
+        yield f"A run has fewer than {_MIN_STEPS} warm steps, which is too few to detect anything."
     for run in (*a, *b):
         yield from (f"{run.summary.log.path}: {warning}" for warning in run.summary.facts["warnings"])

@@ -1,4 +1,4 @@
-"""Reads phase logs, ours and simpler's, into groups of phases. Imports no torch."""
+"""Parses Lockstep's phase logs, and those of the `simpler` runtime, into groups of phases. Imports no torch."""
 
 import re
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ FORMAT_VERSION = 1
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _PHASE = re.compile(
     r"(bind|step)\s+phase=(\S+)\s+start_ns=-?\d+\s+dur_ns=(\d+)(?![.,]\d|\d)"
-    r"((?:[ \t]+\w+=(?:(?!(?:bind|step) phase=)[^\s\[])*)*)",  # attributes, until another line runs in
+    r"((?:[ \t]+\w+=(?:(?!(?:bind|step) phase=)[^\s\[])*)*)",  # attributes, up to the start of an interleaved line
     re.ASCII,
 )
 _ATTRIBUTE = re.compile(r"\b(rank|step|traced)=(\d{1,18})\b", re.ASCII)
@@ -27,12 +27,12 @@ _AUTOLOAD = re.compile(
 
 @dataclass(slots=True)
 class Group:
-    """One bind, or one step of one rank."""
+    """The phases of one step of one rank, or of one `bind` in a log of simpler's."""
 
     phases: dict[str, int] = field(default_factory=dict)  # nanoseconds
-    rank: int | None = None  # None in a log without keys
+    rank: int | None = None  # None if the lines have no rank= and step=
     step: int | None = None
-    cold: bool = False  # the rank's first in its launch
+    cold: bool = False  # the rank's first step of a launch
     traced: bool = False
 
 
@@ -54,7 +54,7 @@ def read_log(path: Path) -> Log:
         _LogParser(log).read(file, read_lines(file))
     if not log.keyed and not log.unkeyed:
         raise UserError(
-            f"{path} holds no line like `step phase=NAME start_ns=N dur_ns=N` or `bind phase=NAME ...`. "
+            f"{path} has no line like `step phase=NAME start_ns=N dur_ns=N` or `bind phase=NAME ...`. "
             "Name a run's folder, its diag/rank0/phases.log, or a log with simpler's timing switched on."
         )
     return log
@@ -72,8 +72,8 @@ def _files(path: Path) -> list[Path]:
     files = [rank.phases for rank in ranks if rank.phases.is_file()]
     if not files:
         jobs = [job for job in SweepFolder(path).jobs() if job.diag.rank(0).phases.is_file()]
-        cure = f"Did you mean {jobs[0].path}?" if jobs else "Name a run that had diag.phases.enabled=true."
-        raise UserError(f"{path} holds no diag/rank<N>/phases.log. {cure}")
+        hint = f"Did you mean {jobs[0].path}?" if jobs else "Name a run that had diag.phases.enabled=true."
+        raise UserError(f"{path} has no diag/rank<N>/phases.log. {hint}")
     return files
 
 
@@ -91,8 +91,8 @@ class _LogParser:
             elif "torch_backend_autoload" in line and (record := _AUTOLOAD.search(line)):
                 self._log.autoload.setdefault(record[0], record.groups())
             elif "phase=" in line:
-                taken = [self._phase(*match, whole=line.endswith("\n")) for match in _PHASE.findall(line)]
-                if sum(taken) < len(re.findall(r"(?:bind|step)\s+phase=", line)):
+                parsed = [self._phase(*match, complete=line.endswith("\n")) for match in _PHASE.findall(line)]
+                if sum(parsed) < len(re.findall(r"(?:bind|step)\s+phase=", line)):
                     self._log.unreadable.append(f"{file}:{number}")
 
     def _stamp(self, file: Path, text: str, version: str | None) -> None:
@@ -103,11 +103,11 @@ class _LogParser:
         self._launch.clear()
         self._latest.clear()
 
-    def _phase(self, kind: str, name: str, duration: str, rest: str, *, whole: bool) -> bool:
+    def _phase(self, kind: str, name: str, duration: str, rest: str, *, complete: bool) -> bool:
         log, keys = self._log, {key: int(value) for key, value in _ATTRIBUTE.findall(rest)}
         if "rank" not in keys or "step" not in keys:
             if log.keyed:
-                return False  # it lost its keys
+                return False  # its rank= and step= were cut off
             if not log.unkeyed or name in log.unkeyed[-1].phases:
                 log.unkeyed.append(Group())
             log.unkeyed[-1].phases[name] = int(duration)
@@ -115,8 +115,8 @@ class _LogParser:
             return True
 
         rank, step = key = keys["rank"], keys["step"]
-        if not whole and step < self._latest.get(rank, step):
-            return False  # cut inside its step's number
+        if not complete and step < self._latest.get(rank, step):
+            return False  # the line was truncated inside the step number
         if key not in self._launch:  # it replaces the same step of an earlier launch
             self._launch.add(key)
             log.keyed[key] = Group({}, rank, step, cold=rank not in self._latest, traced=bool(keys.get("traced")))

@@ -4,9 +4,9 @@ from collections import Counter, deque
 
 from harness.diag.clock import StepClock, StepTiming
 from harness.diag.diagnostic import Diagnostic, DiagnosticContext
+from harness.diag.phases.read import FORMAT_VERSION
 from harness.engine.observer import StepRecord
 
-FORMAT_VERSION = 1
 _STEPS_PER_MEAN = 10
 
 
@@ -18,7 +18,7 @@ class PhaseLog(Diagnostic):
         self._clock = clock
         self._header = [f"[stamp] {stamp} version={FORMAT_VERSION}", autoload_line]
         self._pending: deque[tuple[int, StepTiming]] = deque()
-        self._spent: Counter[str] = Counter()  # since the last means
+        self._spent: Counter[str] = Counter()  # ns per phase since the means were last logged
         self._counted = 0
 
     def start(self) -> None:
@@ -35,10 +35,10 @@ class PhaseLog(Diagnostic):
             self._spent, self._counted = Counter(), 0
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.attempt(lambda: self._write(wait=error is None))  # after an error the device may never get there
+        self.guarded(lambda: self._write(wait=error is None))  # after an error, the events may never complete
         super().__exit__(kind, error, traceback)
 
-    def why_nothing(self) -> str | None:
+    def why_no_output(self) -> str | None:
         return None if self.step else "no step was completed."
 
     def _write(self, *, wait: bool) -> None:

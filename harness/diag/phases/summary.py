@@ -1,4 +1,4 @@
-"""Statistics of a phase log. Durations are summed within each group first: minima of phases add up to no real step."""
+"""Statistics of a phase log. Totals are summed per group first, since each phase's minimum may be in another step."""
 
 import statistics
 from collections.abc import Iterable, Sequence
@@ -18,7 +18,7 @@ _OTHER_SEGMENTS = ("args", "arena_build", "static_arena", "gm_heap", "shared_mem
 
 @dataclass(frozen=True)
 class Options:
-    """`ranks` and `rounds` tell how many groups of a log without keys are cold."""
+    """For lines without rank= and step=, `ranks` or `rounds` gives the number of cold (warm-up) groups to drop."""
 
     ranks: int | None = None
     rounds: int | None = None
@@ -51,7 +51,7 @@ def summarise(log: Log, options: Options) -> Summary:
     return Summary(log, series, {**head, **facts, "warnings": list(_warnings(log, facts, options))})
 
 
-def spread(values: Sequence[float]) -> dict[str, float] | None:
+def describe(values: Sequence[float]) -> dict[str, float] | None:
     if not values:
         return None
     return {"min": min(values), "median": round(statistics.median(values), 9), "max": max(values), "n": len(values)}
@@ -65,10 +65,10 @@ def _keyed(log: Log, options: Options) -> tuple[dict[str, Series], dict[str, Any
     for group in sorted(warm, key=lambda group: (group.rank, group.step)):
         by_rank.setdefault(group.rank or 0, []).append(group)
     series = {
-        str(rank): Series([sum(group.phases.values()) / 1e6 for group in own], _by_phase(own))
-        for rank, own in by_rank.items()
+        str(rank): Series([sum(group.phases.values()) / 1e6 for group in of_rank], _by_phase(of_rank))
+        for rank, of_rank in by_rank.items()
     }
-    data = [value for own in series.values() for value in own.phases.get("data", [])]
+    data = [value for of_rank in series.values() for value in of_rank.phases.get("data", [])]
     return series, {
         "ranks": len({group.rank for group in groups}),
         "groups": len(groups),
@@ -76,7 +76,8 @@ def _keyed(log: Log, options: Options) -> tuple[dict[str, Series], dict[str, Any
         "traced": sum(group.traced for group in groups),
         "ragged": _ragged(warm),
         "per_rank": {
-            rank: {"total_ms": spread(own.totals), "phases_ms": _spreads(own)} for rank, own in series.items()
+            rank: {"total_ms": describe(of_rank.totals), "phases_ms": _describe_phases(of_rank)}
+            for rank, of_rank in series.items()
         },
         "pooled_data_median_ms": statistics.median(data) if data else None,
     }
@@ -85,14 +86,14 @@ def _keyed(log: Log, options: Options) -> tuple[dict[str, Series], dict[str, Any
 def _unkeyed(log: Log, options: Options) -> tuple[dict[str, Series], dict[str, Any]]:
     binds = [group for group in log.unkeyed if _REQUIRED_SEGMENT in group.phases or not log.has_binds]
     if not binds:
-        raise UserError(f"No bind in {log.path} has a {_REQUIRED_SEGMENT} segment. Name a log of whole binds.")
+        raise UserError(f"No bind in {log.path} has a {_REQUIRED_SEGMENT} segment. Name a log with complete binds.")
     ranks = options.ranks or (max(1, len(binds) // options.rounds) if options.rounds else 1)
     warm = binds if options.keep_cold else binds[ranks:]
     _require_warm(log, warm, len(binds))
     phases, ragged = _by_phase(warm), _ragged(warm)
     counted = [name for name in phases if name in _CONTROL_PLANE or not log.has_binds]
-    whole = [group for group in warm if all(name in group.phases for name in counted)]
-    series = Series([sum(group.phases[name] for name in counted) / 1e6 for group in whole], phases)
+    complete = [group for group in warm if all(name in group.phases for name in counted)]
+    series = Series([sum(group.phases[name] for name in counted) / 1e6 for group in complete], phases)
     facts = {
         "group_sizes": [len(group.phases) for group in log.unkeyed],
         "discarded_groups": len(log.unkeyed) - len(binds),
@@ -100,16 +101,16 @@ def _unkeyed(log: Log, options: Options) -> tuple[dict[str, Series], dict[str, A
         "ranks": ranks,
         "warm": len(warm),
         "ragged": ragged,
-        "phases_ms": _spreads(series),
+        "phases_ms": _describe_phases(series),
     }
     if not log.has_binds:
-        return {POOLED: series}, {**facts, "total_ms": spread(series.totals)}
+        return {POOLED: series}, {**facts, "total_ms": describe(series.totals)}
     return {POOLED: series}, {
         **facts,
         "unknown": sorted(set(phases) - {*_CONTROL_PLANE, *_OTHER_SEGMENTS}),
         "control_plane_absent": [name for name in _CONTROL_PLANE if name not in phases],
         "control_plane_partial": [name for name in _CONTROL_PLANE if name in ragged],
-        "control_plane_ms": spread(series.totals),
+        "control_plane_ms": describe(series.totals),
     }
 
 
@@ -126,11 +127,12 @@ def _by_phase(groups: Iterable[Group]) -> dict[str, list[float]]:
     return phases
 
 
-def _spreads(series: Series) -> dict[str, dict[str, float] | None]:
-    return {name: spread(values) for name, values in series.phases.items()}
+def _describe_phases(series: Series) -> dict[str, dict[str, float] | None]:
+    return {name: describe(values) for name, values in series.phases.items()}
 
 
 def _ragged(groups: list[Group]) -> list[str]:
+    """The phases that only some of the groups have."""
     return sorted(name for name, values in _by_phase(groups).items() if len(values) < len(groups))
 
 

@@ -1,4 +1,4 @@
-"""What `scope_stats.jsonl` says: a tree of scopes per sampled step, and where a run died. Imports no torch."""
+"""Reads `scope_stats.jsonl`: a tree of scopes per sampled step, and where a run failed. Imports no torch."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,8 +13,8 @@ FORMAT_VERSION = 1
 
 
 @dataclass
-class Scope:
-    """All calls of one scope at one place in a step. Bytes are the device's, not only the scope's own."""
+class ScopeNode:
+    """Totals over the calls of one scope at one path in a step. Live and peak bytes are the whole device's."""
 
     path: tuple[str, ...]
     site: str
@@ -25,9 +25,9 @@ class Scope:
     allocated: int = 0
     live_at_exit: int = 0
     peak: int = 0
-    own_peak: int = 0  # the highest peak that it set by allocating, and not through a child
-    rise: int = 0  # the most by which one call's peak lay above what was live at its entry
-    children: dict[str, "Scope"] = field(default_factory=dict)
+    own_peak: int = 0  # the highest level reached by its own allocations, not a child's
+    rise: int = 0  # the largest (peak - live at entry) of any call
+    children: dict[str, "ScopeNode"] = field(default_factory=dict)
 
     @property
     def label(self) -> str:
@@ -38,7 +38,7 @@ class Scope:
     def self_ns(self) -> int:
         return self.total_ns - sum(child.total_ns for child in self.children.values())
 
-    def walk(self) -> Iterator["Scope"]:
+    def walk(self) -> Iterator["ScopeNode"]:
         yield self
         for child in self.children.values():
             yield from child.walk()
@@ -47,35 +47,35 @@ class Scope:
 @dataclass
 class StepSample:
     step: int
-    root: Scope
+    root: ScopeNode
     base: int  # live when the step began: weights, optimiser state, frozen models
     timeline: list[tuple[int, int]]  # (ns, bytes live)
     phases: list[tuple[str, int, int]]  # (name, from ns, to ns)
-    left_open: list[str]  # by a kill
+    left_open: list[str]  # the scopes that were open when the process was killed
 
     @property
-    def summit(self) -> Scope:
+    def peak_scope(self) -> ScopeNode:
         """The innermost scope that was open at the peak."""
         return next(iter(self.highest(1)), self.root)
 
-    def highest(self, count: int) -> list[Scope]:
-        """The scopes that raised memory to the highest levels themselves."""
-        raisers = [scope for scope in self.root.walk() if scope.own_peak]
-        return sorted(raisers, key=lambda scope: -scope.own_peak)[:count]
+    def highest(self, count: int) -> list[ScopeNode]:
+        """The `count` scopes with the highest `own_peak`."""
+        allocating = [scope for scope in self.root.walk() if scope.own_peak]
+        return sorted(allocating, key=lambda scope: -scope.own_peak)[:count]
 
 
 @dataclass(frozen=True)
-class Stats:
+class ScopeStatsFile:
     header: dict[str, Any]
     samples: list[StepSample]
-    death: str | None  # in words
+    failure: str | None  # a message that says where the run failed
 
     @property
     def out_of_memory(self) -> bool:
         return bool(self.header["death"] and self.header["death"]["out_of_memory"])
 
 
-def load(folder: RankDir) -> Stats:
+def load(folder: RankDir) -> ScopeStatsFile:
     header, *records = list(read_jsonl(folder.scope_stats, FORMAT_VERSION)) or [{}]
     if "capacity" not in header:
         raise UserError(f"{folder.scope_stats} lacks its header line. Restore it from a copy.")
@@ -85,7 +85,7 @@ def load(folder: RankDir) -> Stats:
             by_step[record["step"]] = []  # a resume may sample a step again
         by_step[record["step"]].append(record)
     samples = [_sample(by_step[step]) for step in sorted(by_step)]
-    return Stats(header, samples, _death(header, samples, folder.last_scope))
+    return ScopeStatsFile(header, samples, _failure_message(header, samples, folder.last_scope))
 
 
 def size(count: float) -> str:
@@ -94,13 +94,12 @@ def size(count: float) -> str:
 
 
 def _sample(records: list[dict[str, Any]]) -> StepSample:
-    # Live from the start, but seen only later.
+    # Bytes that were live from the start of the step, but were only discovered during it.
     found = next((record["found"] for record in reversed(records) if "found" in record), 0)
     previous = first = records[0]
-    sample = StepSample(
-        first["step"], Scope((first["name"],), first["site"], "scope"), first["live"] + found, [], [], []
-    )
-    opened: list[tuple[Scope, dict[str, Any]]] = []
+    root = ScopeNode((first["name"],), first["site"], "scope")
+    sample = StepSample(first["step"], root, first["live"] + found, [], [], [])
+    opened: list[tuple[ScopeNode, dict[str, Any]]] = []
 
     def close(end: dict[str, Any], peak: int) -> None:
         scope, begin = opened.pop()
@@ -121,8 +120,12 @@ def _sample(records: list[dict[str, Any]]) -> StepSample:
         sample.timeline.append((record["t_ns"], record["live"] + found))
         if record["phase"] == "end":
             close(record, record["peak"])
+        elif opened:
+            parent, name = opened[-1][0], record["name"]
+            child = parent.children.setdefault(name, ScopeNode((*parent.path, name), record["site"], record["kind"]))
+            opened.append((child, record))
         else:
-            opened.append((_child(opened[-1][0], record) if opened else sample.root, record))
+            opened.append((root, record))
         previous = record
     sample.left_open = list(opened[-1][0].path) if opened else []
     while opened:
@@ -131,21 +134,16 @@ def _sample(records: list[dict[str, Any]]) -> StepSample:
     return sample
 
 
-def _child(parent: Scope, begin: dict[str, Any]) -> Scope:
-    name = begin["name"]
-    return parent.children.setdefault(name, Scope((*parent.path, name), begin["site"], begin["kind"]))
-
-
-def _death(header: dict[str, Any], samples: list[StepSample], breadcrumb: Path) -> str | None:
+def _failure_message(header: dict[str, Any], samples: list[StepSample], last_scope: Path) -> str | None:
     rank = header["rank"]
-    if death := header["death"]:
-        how = "ran out of memory" if death["out_of_memory"] else f"ended with {death['error']}"
-        return f"Rank {rank} {how} at step {death['step']}, in {' > '.join(death['scope'])}."
-    if not breadcrumb.exists() or not breadcrumb.stat().st_size:
+    if failure := header["death"]:
+        how = "ran out of memory" if failure["out_of_memory"] else f"ended with {failure['error']}"
+        return f"Rank {rank} {how} at step {failure['step']}, in {' > '.join(failure['scope'])}."
+    if not last_scope.exists() or not last_scope.stat().st_size:
         return None
-    crumb = read_json_file(breadcrumb, FORMAT_VERSION)
-    scope = next((each.left_open for each in samples if each.step == crumb["step"]), None) or crumb["scope"]
+    last = read_json_file(last_scope, FORMAT_VERSION)
+    scope = next((each.left_open for each in samples if each.step == last["step"]), None) or last["scope"]
     return (
-        f"Rank {rank} was last seen at step {crumb['step']}, in {' > '.join(scope) or 'no scope'}. "
-        "Unless it is still running it was killed there, as the kernel does when the host runs out of memory."
+        f"Rank {rank} was last seen at step {last['step']}, in {' > '.join(scope) or 'no scope'}. "
+        "Unless it is still running, it was killed there, possibly by the kernel's out-of-memory killer."
     )

@@ -1,4 +1,4 @@
-"""Two ways to count bytes: the accelerator's own allocator, or on a CPU the storages that operators make."""
+"""Memory meters: the allocator's statistics on an accelerator, and the sizes of tensor storages on a CPU."""
 
 import gc
 import os
@@ -13,11 +13,11 @@ from torch import Tensor, UntypedStorage
 
 from harness.diag.operators import OperatorCall, tensors_in
 
-_ADOPTS_NEW_DATA = "aten.lift_fresh.default"  # torch.tensor() allocates first, and shows us the result as an input
+_LIFT_FRESH = "aten.lift_fresh.default"  # torch.tensor() allocates first, then passes the new tensor as an input
 
 
-class Reading(NamedTuple):
-    allocated: int  # only ever grows
+class MemoryReading(NamedTuple):
+    allocated: int  # cumulative
     live: int
     peak: int  # since the previous reading
 
@@ -25,13 +25,13 @@ class Reading(NamedTuple):
 class Meter(Protocol):
     source: str
     capacity: int
-    found: int  # bytes that were live all along, but came to light only during the step
+    found: int  # bytes that were live before the step, but were only discovered during it
 
     def measuring(self) -> AbstractContextManager[Any]: ...
 
     def count(self, call: OperatorCall) -> None: ...
 
-    def read(self) -> Reading: ...
+    def read(self) -> MemoryReading: ...
 
 
 def meter_for(device: torch.device) -> Meter:
@@ -39,7 +39,7 @@ def meter_for(device: torch.device) -> Meter:
 
 
 class AllocatorMeter:
-    """It sees an operator's scratch space too, and waits for no kernel."""
+    """Reads the allocator's counters, which include operators' scratch memory. It does not synchronise."""
 
     source, found = "allocator", 0
 
@@ -52,16 +52,18 @@ class AllocatorMeter:
         return nullcontext()
 
     def count(self, call: OperatorCall) -> None:
-        """The allocator has."""
+        """Nothing to do: the allocator counts by itself."""
 
-    def read(self) -> Reading:
+    def read(self) -> MemoryReading:
         stats = torch.accelerator.memory_stats(self._device)
         torch.accelerator.reset_peak_memory_stats(self._device)
-        return Reading(*(stats.get(f"allocated_bytes.all.{name}", 0) for name in ("allocated", "current", "peak")))
+        return MemoryReading(
+            *(stats.get(f"allocated_bytes.all.{name}", 0) for name in ("allocated", "current", "peak"))
+        )
 
 
 class StorageMeter:
-    """Exact for tensors, older ones included, but blind to the scratch space inside an operator."""
+    """Counts every tensor, including those made before the step, but not scratch memory inside an operator."""
 
     source = "tensors"
 
@@ -75,7 +77,7 @@ class StorageMeter:
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
-        self._peak = self._live = sum(map(self._growth, self._storages(_all_tensors())))
+        self._peak = self._live = sum(map(self._update_size, self._storages(_all_tensors())))
         resize = UntypedStorage.resize_
 
         def counted_resize(storage: UntypedStorage, size: int) -> Any:
@@ -86,50 +88,50 @@ class StorageMeter:
             self._allocate(storage)
             return result
 
-        # FSDP frees a gathered weight this way, which is no operator.
+        # FSDP frees a gathered weight with resize_, which bypasses the dispatcher.
         UntypedStorage.resize_ = counted_resize  # type: ignore[method-assign, assignment]
         try:
             yield
         finally:
-            del UntypedStorage.resize_  # its base class has the original
+            del UntypedStorage.resize_  # restores the inherited method
             self._held.clear()
 
     def count(self, call: OperatorCall) -> None:
-        self._settle()
-        if str(call.operator) != _ADOPTS_NEW_DATA:
+        self._apply_frees()
+        if str(call.operator) != _LIFT_FRESH:
             for storage in self._storages([call.args, list(call.kwargs.values())]):
                 self._discover(storage)
         for storage in self._storages(call.result):
             self._allocate(storage)
 
-    def read(self) -> Reading:
-        self._settle()
-        reading, self._peak = Reading(self._allocated, self._live, self._peak), self._live
+    def read(self) -> MemoryReading:
+        self._apply_frees()
+        reading, self._peak = MemoryReading(self._allocated, self._live, self._peak), self._live
         return reading
 
     def _storages(self, value: Any) -> Iterator[UntypedStorage]:
         return (tensor.untyped_storage() for tensor in tensors_in(value) if tensor.device == self._device)
 
     def _discover(self, storage: UntypedStorage) -> None:
-        """Such as a DDP bucket, which no Python object refers to. If it is freed, it was a collective's scratch."""
-        self._settle()
+        """Count an unseen input, such as a DDP bucket, as live from the start. Undone if it is freed in the step."""
+        self._apply_frees()
         if storage._cdata not in self._held:
-            self._discovered[storage._cdata] = size = self._growth(storage)
+            self._discovered[storage._cdata] = size = self._update_size(storage)
             self.found += size
 
     def _allocate(self, storage: UntypedStorage) -> None:
-        growth = self._growth(storage)
+        growth = self._update_size(storage)
         self._allocated += max(growth, 0)
         self._live += growth
         self._peak = max(self._peak, self._live)
 
-    def _growth(self, storage: UntypedStorage) -> int:
+    def _update_size(self, storage: UntypedStorage) -> int:
         key, size, freed = storage._cdata, storage.nbytes(), self._freed
         before, reference = self._held.get(key) or (0, weakref.ref(storage, lambda _: freed.append(key)))
         self._held[key] = size, reference
         return size - before
 
-    def _settle(self) -> None:
+    def _apply_frees(self) -> None:
         while self._freed:
             key = self._freed.popleft()
             never_counted = self._discovered.pop(key, 0)
@@ -139,9 +141,9 @@ class StorageMeter:
 
 def _all_tensors() -> list[Tensor]:
     frozen = gc.get_freeze_count()
-    gc.unfreeze()  # the collector does not list frozen objects
+    gc.unfreeze()  # gc.get_objects() leaves out frozen objects
     gc.collect()
-    tensors = [thing for thing in gc.get_objects() if issubclass(type(thing), Tensor)]
+    tensors = [each for each in gc.get_objects() if issubclass(type(each), Tensor)]
     if frozen:
         gc.freeze()
     return tensors

@@ -1,7 +1,7 @@
 """Which rank is slow, and why: a pure function of recorded timings.
 
-A late rank makes its peers wait, so any score that includes waiting blames the peers. Here waiting never
-accuses, and each cause is tested apart, against the other ranks in the same step.
+A slow rank makes its peers wait, so time spent waiting for other ranks is left out of a rank's score. Each cause
+is tested separately, against the other ranks in the same step.
 """
 
 import math
@@ -17,16 +17,16 @@ _SPIKE_SHARE_OF_STEP = 0.25
 _SIGMA_PER_MAD = 1.4826  # turns a median absolute deviation into a standard deviation
 _SPIKE_SIGMAS = 5
 _SLOPE_SIGMAS = 3
-_FEWEST_SPIKES = 3
+_MIN_SPIKES = 3
 _SPIKES_SHARE_OF_WINDOW = 0.05
 _SPIKES_TIMES_PEERS = 3
 _WORK_SPREAD_FOR_A_SLOPE = 1.2
-_MOST_RANKS_FITTED_APART = 32  # beyond this, one rank hardly moves a fit to all of them
+_MAX_RANKS_LEAVE_ONE_OUT = 32  # up to this many ranks, each gets a leave-one-out fit; above, one fit serves all
 
 
 @dataclass(frozen=True)
 class Window:
-    """Seconds, but for `work`, which is in the loss's own unit."""
+    """Timings in seconds, and `work` in the loss's own unit."""
 
     data: Grid
     compute: Grid
@@ -51,11 +51,11 @@ class Suspect:
 
 
 def steps_for_significance(steps: int, ranks: int) -> int | None:
-    """In how many steps a rank must trail for chance to be ruled out. None: the window is too short to tell."""
+    """Sign test: in how many steps a rank must be slower than its peers. None if the window is too short."""
     needed, tail = None, 0.0
     for count in range(steps, -1, -1):
-        ways = math.lgamma(steps + 1) - math.lgamma(count + 1) - math.lgamma(steps - count + 1)
-        tail += math.exp(ways - steps * math.log(2))
+        log_binomial = math.lgamma(steps + 1) - math.lgamma(count + 1) - math.lgamma(steps - count + 1)
+        tail += math.exp(log_binomial - steps * math.log(2))
         if tail > _FALSE_ALARM_RATE / ranks:
             break
         needed = count
@@ -63,22 +63,22 @@ def steps_for_significance(steps: int, ranks: int) -> int | None:
 
 
 def find_suspects(window: Window, threshold: float) -> list[Suspect]:
-    """`threshold` is the share of a typical step by which a rank must persistently trail."""
+    """`threshold` is the fraction of a typical step by which a rank must be consistently slower than its peers."""
     ranks, steps = window.compute.shape
     needed = steps_for_significance(steps, ranks)
     if ranks == 1 or needed is None:
         return []
     typical_step = float(np.median(window.slowest_busy))
     suspects = []
-    for cause, (excess, own) in _excesses(window).items():
+    for cause, (excess, times) in _excesses(window).items():
         usual = np.median(excess, axis=1)
         persistent = (usual >= threshold * typical_step) & ((excess > 0).sum(axis=1) >= needed)
 
-        noise = _SPIKE_SIGMAS * _SIGMA_PER_MAD * np.median(np.abs(own - np.median(own)))
+        noise = _SPIKE_SIGMAS * _SIGMA_PER_MAD * np.median(np.abs(times - np.median(times)))
         spikes = excess > max(_SPIKE_SHARE_OF_STEP * typical_step, noise)
         lost = (excess * spikes).sum(axis=1)
         intermittent = (
-            (spikes.sum(axis=1) >= _FEWEST_SPIKES)
+            (spikes.sum(axis=1) >= _MIN_SPIKES)
             & (lost >= _SPIKES_SHARE_OF_WINDOW * window.slowest_busy.sum())
             & (lost >= _SPIKES_TIMES_PEERS * peers_median(lost[:, None])[:, 0])
         )
@@ -100,9 +100,9 @@ def peers_median(values: Grid) -> Grid:
 
 
 def _excesses(window: Window) -> dict[str, tuple[Grid, Grid]]:
-    """Per cause: each rank's time beyond its peers', and the times themselves."""
+    """Per cause: each rank's time in excess of its peers', and the raw times."""
     ranks = len(window.compute)
-    if ranks > _MOST_RANKS_FITTED_APART:
+    if ranks > _MAX_RANKS_LEAVE_ONE_OUT:
         expected = _expected_compute(window, np.ones(ranks, np.bool_))
         work = expected - peers_median(expected)
         device = window.compute - expected - peers_median(window.compute - expected)
@@ -115,7 +115,7 @@ def _excesses(window: Window) -> dict[str, tuple[Grid, Grid]]:
             expected[rank] = fitted[rank]
             work[rank] = fitted[rank] - np.median(fitted[peers], axis=0)
             device[rank] = unexplained[rank] - np.median(unexplained[peers], axis=0)
-    # The fit may overrate what more work costs, and leaves less work in doubt; neither may pass for lost time.
+    # The fit can overestimate: cap the excess at the measured one, and count it only where the rank had more work.
     work = np.minimum(work, window.compute - peers_median(window.compute))
     work = np.where(window.work > peers_median(window.work), work, np.minimum(work, 0))
     return {
@@ -127,18 +127,18 @@ def _excesses(window: Window) -> dict[str, tuple[Grid, Grid]]:
 
 
 def _expected_compute(window: Window, peers: NDArray[np.bool_]) -> Grid:
-    """What `peers` would need for every rank's work. A step has fixed costs, so time per unit would not do."""
+    """Predict every rank's compute time from its work, by a linear fit (with a fixed cost) to `peers`."""
     order = window.work[peers].ravel().argsort(kind="stable")
     work, compute = window.work[peers].ravel()[order], window.compute[peers].ravel()[order]
     third = max(1, len(work) // 3)
     light, heavy = np.median(work[:third]), np.median(work[-third:])
     if heavy > light and heavy >= _WORK_SPREAD_FOR_A_SLOPE * light:
         slope = max(0.0, (np.median(compute[-third:]) - np.median(compute[:third])) / (heavy - light))
-        fixed, usual = np.median(compute - slope * work), np.median(work)
-        # A slope from noisy, similar steps says little of very different work. The doubt favours the device.
+        fixed, median_work = np.median(compute - slope * work), np.median(work)
+        # Add the slope's uncertainty, so that extrapolating to very different work does not flag the device.
         scatter = _SIGMA_PER_MAD * np.median(np.abs(compute - fixed - slope * work))
-        doubt = _SLOPE_SIGMAS * scatter * math.sqrt(math.pi / third) / (heavy - light)
-        return fixed + slope * window.work + doubt * np.abs(window.work - usual)
-    if np.median(work) == 0:  # idle peers say nothing of how fast work should go, so work explains it all
+        slope_error = _SLOPE_SIGMAS * scatter * math.sqrt(math.pi / third) / (heavy - light)
+        return fixed + slope * window.work + slope_error * np.abs(window.work - median_work)
+    if np.median(work) == 0:  # idle peers give no rate, so attribute all the time to work
         return np.where(window.work > 0, window.compute, np.median(compute))
     return np.median(compute) * np.maximum(1, window.work / np.median(work))

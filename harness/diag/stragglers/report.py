@@ -1,4 +1,4 @@
-"""From windows of timings to reports: suspects, confirmed stragglers, scores, and the words for them."""
+"""Turns windows of timings into reports (suspects, confirmed stragglers, scores) and formats their messages."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -8,20 +8,17 @@ import numpy as np
 
 from harness.diag.config import ScoreThresholds
 from harness.diag.stragglers.analysis import Suspect, Window, find_suspects, steps_for_significance
-from harness.diag.stragglers.scores import Medians, Scorer, section_behind
+from harness.diag.stragglers.scores import Medians, Scorer, slowest_section
 
 TIMES = ("data", "compute", "gc", "wait", "other")
-_COMMUNICATION_BOUND = 0.5  # the share of its step that even the least idle rank waits
+_COMMUNICATION_BOUND = 0.5  # a job is communication-bound if every rank waits for more than this fraction
 
 _CAUSES = {
     "device": (
         "computes slowly for the work it has",
         "Check its clocks, temperature and other processes, or leave the host out.",
     ),
-    "work": (
-        "is dealt more work",
-        "Raise the step size so that examples can be balanced, or lower data.max_length.",
-    ),
+    "work": ("is assigned more work", "Raise the batch size so that ranks can be balanced, or lower data.max_length."),
     "data": ("gets its data late", "Check its storage and free cores, or raise loader.prefetch."),
     "gc": (
         "pauses for garbage collection",
@@ -31,29 +28,28 @@ _CAUSES = {
 
 
 class Detector:
-    """Remembers what spans windows. One window makes a suspect; two in a row, a straggler."""
+    """A rank that is slow in one window is a suspect. If it is slow in two consecutive windows, it is a straggler."""
 
     def __init__(self, hosts: Sequence[str], threshold: float, scores: ScoreThresholds | None = None) -> None:
         self._hosts = hosts
         self._threshold = threshold
-        self._unjudged: list[np.ndarray] = []
+        self._pending: list[np.ndarray] = []
         self._previous: set[tuple[int, str]] = set()
         self._scorer = Scorer(scores or ScoreThresholds())
 
     def report(self, step: int, rows: np.ndarray, sections: Medians | None = None) -> dict[str, Any]:
-        """`rows` is [ranks, steps, column]: `TIMES` in seconds, then work. Short windows are pooled until they tell."""
-        self._unjudged.append(rows)
-        window = Window(*np.concatenate(self._unjudged, axis=1).transpose(2, 0, 1))
+        """`rows` is [ranks, steps, column]: `TIMES` in seconds, then work. A too short window is joined to the next."""
+        self._pending.append(rows)
+        window = Window(*np.concatenate(self._pending, axis=1).transpose(2, 0, 1))
         ranks, steps = window.compute.shape
         judged = steps_for_significance(steps, ranks) is not None
         suspects = find_suspects(window, self._threshold)
         confirmed = [suspect for suspect in suspects if (suspect.rank, suspect.cause) in self._previous]
         if judged:
             self._previous = {(suspect.rank, suspect.cause) for suspect in suspects}
-            self._unjudged.clear()
-        waited = window.wait.sum(axis=1) / np.maximum(
-            np.sum([getattr(window, name) for name in TIMES], axis=(0, 2)), 1e-9
-        )
+            self._pending.clear()
+        total = np.sum([getattr(window, name) for name in TIMES], axis=(0, 2))
+        waited = window.wait.sum(axis=1) / np.maximum(total, 1e-9)
         scores = self._scores(window, sections or {}) if steps else None
         described = {suspect: self._describe(suspect, sections or {}) for suspect in suspects}
         return {
@@ -72,14 +68,14 @@ class Detector:
         return {
             **dataclasses.asdict(suspect),
             "host": self._hosts[suspect.rank],
-            "section": section_behind(suspect.rank, suspect.excess_ms / 1000, sections) if locatable else None,
+            "section": slowest_section(suspect.rank, suspect.excess_ms / 1000, sections) if locatable else None,
             "action": _CAUSES[suspect.cause][1],
         }
 
     def _scores(self, window: Window, sections: Medians) -> dict[str, Any]:
-        own_step = np.median(window.data + window.compute + window.gc + window.other, axis=1)
-        timed = {"step": own_step.tolist(), **sections}
-        return self._scorer.score(np.median(window.compute, axis=1), timed, float(own_step.max()))
+        busy = np.median(window.data + window.compute + window.gc + window.other, axis=1)
+        timed = {"step": busy.tolist(), **sections}
+        return self._scorer.score(np.median(window.compute, axis=1), timed, float(busy.max()))
 
     def _rank_rows(self, window: Window, device: dict[str, list[float]]) -> list[dict[str, Any]]:
         """Means per step, and the device's scores."""
@@ -94,7 +90,7 @@ class Detector:
 
 
 def verdict(report: dict[str, Any]) -> str:
-    """One line, which also says how the time divides."""
+    """The report as one console line, with the compute, wait and data times."""
     if not report["ranks"]:
         return f"Step {report['step']}: still warming up, no timings yet."
     if report["suspects"]:
@@ -107,24 +103,22 @@ def verdict(report: dict[str, Any]) -> str:
         finding = "one rank, no peers to compare"
     elif not report["judged"]:
         finding = "too few steps to judge yet"
+    elif report["communication_bound"]:
+        finding = "no straggler, but all ranks mostly wait for communication"
     else:
-        finding = (
-            "no straggler, but all ranks mostly wait for communication"
-            if report["communication_bound"]
-            else "no straggler"
-        )
-    times = ", ".join(f"{name} {_span(report['ranks'], f'{name}_ms')} ms" for name in ("compute", "wait", "data"))
+        finding = "no straggler"
+    times = ", ".join(f"{name} {_range_of(report['ranks'], f'{name}_ms')} ms" for name in ("compute", "wait", "data"))
     return f"Step {report['step']}: {finding}. Per step: {times}."
 
 
 def alert(straggler: dict[str, Any], report: dict[str, Any]) -> str:
-    """Verdict, evidence and next action, a line each."""
+    """Three lines: the finding, the evidence, and what to do."""
     where = f", mostly in {straggler['section']}" if straggler.get("section") else ""
     return (
         f"Straggler: rank {straggler['rank']} on {straggler['host']} {_CAUSES[straggler['cause']][0]}.\n"
         f"It lost {straggler['excess_ms']:.0f} ms a step to its peers ({straggler['share']:.0%} of a step, "
         f"{straggler['pattern']}{where}) in the {report['steps']} steps up to {report['step']}, "
-        "and trailed before too.\n"
+        "and was slow in the previous window too.\n"
         f"{straggler['action']}"
     )
 
@@ -144,6 +138,6 @@ def section_rows(report: dict[str, Any]) -> list[dict[str, Any]]:
     ]
 
 
-def _span(rows: list[dict[str, Any]], column: str) -> str:
+def _range_of(rows: list[dict[str, Any]], column: str) -> str:
     low, high = (f"{extreme(row[column] for row in rows):.0f}" for extreme in (min, max))
     return low if low == high else f"{low}-{high}"

@@ -1,6 +1,6 @@
-"""The familiar scores: a reference time over a rank's own median, so 1 is best and 0.5 twice as slow.
+"""Performance scores: a reference time divided by a rank's median, so 1 is best and 0.5 is twice as slow.
 
-They are taken without waiting, but they know nothing of work or chance, so they flag and never accuse.
+They exclude waiting, but ignore differences in work and have no significance test, so they never raise an alert.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ from harness.diag.config import ScoreThresholds
 Medians = Mapping[str, Sequence[float | None]]  # section -> seconds per rank; None where a rank never ran it
 _Times = NDArray[np.float64]
 
-_SMALLEST_FLAGGED_LOSS = 0.02  # of a step: a section of microseconds may double by chance
+_SMALLEST_FLAGGED_LOSS = 0.02  # fraction of a step; a section of a few microseconds can double by chance
 _SHARE_THAT_EXPLAINS = 0.5
 
 
@@ -25,25 +25,26 @@ class Scorer:
 
     def score(self, device: _Times, sections: Medians, step_seconds: float) -> dict[str, Any]:
         flagged: list[dict[str, Any]] = []
-        timed = {("device", "device"): device} | {("section", name): _times(own) for name, own in sections.items()}
-        scores = {key: self._score(key, own, step_seconds, flagged) for key, own in timed.items()}
+        timed = {("device", "device"): device}
+        timed |= {("section", name): np.array(times, np.float64) for name, times in sections.items()}
+        scores = {key: self._score(key, times, step_seconds, flagged) for key, times in timed.items()}
         by_section = {name: score for (kind, name), score in scores.items() if kind == "section"}
         return {"device": scores["device", "device"], "sections": by_section, "flagged": flagged}
 
     def _score(
-        self, key: tuple[str, str], own: _Times, step_seconds: float, flagged: list[dict[str, Any]]
+        self, key: tuple[str, str], times: _Times, step_seconds: float, flagged: list[dict[str, Any]]
     ) -> dict[str, list[float | None]]:
-        own = np.maximum(own, 1e-9)
-        self._best[key] = np.fmin(self._best.get(key, own), own)
+        times = np.maximum(times, 1e-9)
+        self._best[key] = np.fmin(self._best.get(key, times), times)
         references = {"individual": self._best[key]}
-        if len(own) > 1:
-            references["relative"] = np.full_like(own, own.min())  # unknown if any rank lacks the section
-        result = {"median_ms": _listed(1000 * own)}
+        if len(times) > 1:
+            references["relative"] = np.full_like(times, times.min())  # unknown if any rank lacks the section
+        result = {"median_ms": _rounded(1000 * times)}
         for kind, reference in references.items():
-            score = reference / own
+            score = reference / times
             low = score < getattr(self._thresholds, f"{key[0]}_{kind}")
-            matters = own - reference >= _SMALLEST_FLAGGED_LOSS * step_seconds
-            result[kind] = _listed(score)
+            matters = times - reference >= _SMALLEST_FLAGGED_LOSS * step_seconds
+            result[kind] = _rounded(score)
             flagged += [
                 {"rank": rank, "kind": f"{key[0]}_{kind}", "name": key[1], "score": result[kind][rank]}
                 for rank in np.flatnonzero(low & matters).tolist()
@@ -51,19 +52,15 @@ class Scorer:
         return result
 
 
-def section_behind(rank: int, excess_seconds: float, sections: Medians) -> str | None:
-    """The shortest, and so innermost, section in which `rank` loses most of its excess."""
+def slowest_section(rank: int, excess_seconds: float, sections: Medians) -> str | None:
+    """The shortest (so innermost) section that accounts for at least half of `rank`'s excess time."""
     explaining = {}
     for name, medians in sections.items():
-        times = np.nan_to_num(_times(medians))
+        times = np.nan_to_num(np.array(medians, np.float64))
         if times[rank] - np.median(np.delete(times, rank)) >= _SHARE_THAT_EXPLAINS * excess_seconds:
             explaining[name] = times[rank]
     return min(explaining, key=explaining.__getitem__, default=None)
 
 
-def _times(values: Sequence[float | None]) -> _Times:
-    return np.array(values, dtype=np.float64)
-
-
-def _listed(values: _Times) -> list[float | None]:
-    return [None if value != value else value for value in values.round(3).tolist()]
+def _rounded(values: _Times) -> list[float | None]:
+    return [None if np.isnan(value) else value for value in values.round(3).tolist()]

@@ -1,6 +1,6 @@
-"""`timings.jsonl`, the raw rows behind each straggler report, and the reports again from them.
+"""`timings.jsonl`: the raw timings from which the straggler reports are computed, and can be rebuilt.
 
-Each launch opens with a line of `start`, `hosts` and thresholds. A line per window follows, in microseconds.
+Each launch writes a header line with `start`, `hosts` and thresholds. A line per window follows, in microseconds.
 """
 
 import dataclasses
@@ -20,16 +20,16 @@ from harness.io.run_folder import DiagDir
 FORMAT_VERSION = 1
 
 
-def opening(start: int, hosts: Sequence[str], config: StragglerConfig) -> dict[str, Any]:
+def header_line(start: int, hosts: Sequence[str], config: StragglerConfig) -> dict[str, Any]:
     thresholds = {"threshold": config.threshold, "scores": dataclasses.asdict(config.scores)}
     return {"start": start, "hosts": list(hosts), "columns": TIMES, **thresholds}
 
 
-def detector_for(launch: dict[str, Any]) -> Detector:
-    return Detector(launch["hosts"], launch["threshold"], ScoreThresholds(**launch["scores"]))
+def detector_for(header: dict[str, Any]) -> Detector:
+    return Detector(header["hosts"], header["threshold"], ScoreThresholds(**header["scores"]))
 
 
-def judge(detector: Detector, window: dict[str, Any]) -> dict[str, Any]:
+def report_window(detector: Detector, window: dict[str, Any]) -> dict[str, Any]:
     """`window` holds `times` [ranks, steps, TIMES], `work` [ranks, steps] and each section's median per rank."""
     work = np.array(window["work"], dtype=np.float64)
     seconds = np.array(window["times"], dtype=np.float64).reshape(*work.shape, len(TIMES)) / 1e6
@@ -45,17 +45,17 @@ def replay(path: Path) -> list[dict[str, Any]]:
     reports: list[dict[str, Any]] = []
     detector = None
     for record in read_jsonl(path, FORMAT_VERSION):
-        if "start" in record:  # a resume takes the later steps again
+        if "start" in record:  # a resumed run repeats the steps after `start`
             detector = detector_for(record)
             reports = [report for report in reports if report["step"] <= record["start"]]
         elif detector is None:
-            raise UserError(f"{path} lacks its opening line. Restore it from a copy.")
+            raise UserError(f"{path} lacks its header line. Restore it from a copy.")
         else:
-            reports.append(judge(detector, record))
+            reports.append(report_window(detector, record))
     return reports
 
 
 def rebuild_reports(diag: DiagDir) -> Path:
-    """A file that is right already is left alone, as a running job may have it open."""
+    """Rewrite `stragglers.jsonl`, unless it is up to date: a running job may have it open."""
     path, text = diag.stragglers, "".join(map(as_line, replay(diag.timings)))
     return path if path.is_file() and path.read_bytes() == text.encode() else write_atomic(path, text)

@@ -1,4 +1,4 @@
-"""Who is to blame for a hang: a pure function of what the ranks said."""
+"""Finds the ranks that caused a hang, from the status of every rank."""
 
 import json
 from collections import defaultdict
@@ -10,18 +10,18 @@ from harness.diag.watchdog.status import RankStatus
 FORMAT_VERSION = 1
 
 
-def judge(ranks: Sequence[RankStatus]) -> dict[str, Any]:
+def hang_report(ranks: Sequence[RankStatus]) -> dict[str, Any]:
     """The contents of `hang_report.json`."""
-    kind, culprits, verdict = _blame(ranks)
+    kind, culprits, verdict = _find_culprits(ranks)
     numbers = [rank["rank"] for rank in culprits]
     return {"version": FORMAT_VERSION, "kind": kind, "culprits": numbers, "verdict": verdict, "ranks": list(ranks)}
 
 
-def _blame(ranks: Sequence[RankStatus]) -> tuple[str, list[RankStatus], str]:
+def _find_culprits(ranks: Sequence[RankStatus]) -> tuple[str, list[RankStatus], str]:
     if silent := [rank for rank in ranks if not rank["answered"]]:
         if frozen := [rank for rank in silent if rank["stack"]]:
-            return "stuck", silent, f"{_who(frozen)} is stuck {_where(frozen[0])}, holding Python's lock."
-        return "dead", silent, f"{_who(silent)} does not answer: it was killed, as for lack of memory, or is frozen."
+            return "stuck", silent, f"{_who(frozen)} is stuck {_where(frozen[0])}, holding the GIL."
+        return "dead", silent, f"{_who(silent)} does not answer: it is frozen, or was killed, perhaps by an OOM."
 
     busy = [rank for rank in ranks if not rank["pending"] and "wait" not in rank["scopes"]]
     fewest = min(rank["collectives"] for rank in ranks)
@@ -33,24 +33,19 @@ def _blame(ranks: Sequence[RankStatus]) -> tuple[str, list[RankStatus], str]:
     by_collective: defaultdict[str, list[RankStatus]] = defaultdict(list)
     for rank in ranks:
         by_collective[json.dumps(rank["pending"])].append(rank)
-    sides = sorted(by_collective.values(), key=len)
-    if len(sides) == 1:
-        words = f"All ranks wait in the same {_collective(ranks[0])} {_where(ranks[0])}"
-        return "transport", [], f"{words}, so suspect the network or a device."
-    has_majority = len(sides[-1]) > len(sides[-2])
-    odd = [rank for side in (sides[:-1] if has_majority else sides) for rank in side]
-    accounts = "; ".join(
-        f"{_who(side).lower()} waits in {_collective(side[0])} {_where(side[0])}" for side in sides[:3]
-    )
-    return (
-        "mismatch",
-        sorted(odd, key=lambda rank: rank["rank"]),
-        f"The ranks are in different collectives: {accounts}.",
-    )
+    groups = sorted(by_collective.values(), key=len)
+    if len(groups) == 1:
+        message = f"All ranks wait in the same {_collective(ranks[0])} {_where(ranks[0])}"
+        return "transport", [], f"{message}, so suspect the network or a device."
+    has_majority = len(groups[-1]) > len(groups[-2])
+    culprits = [rank for group in (groups[:-1] if has_majority else groups) for rank in group]
+    waits = "; ".join(f"{_who(each).lower()} waits in {_collective(each[0])} {_where(each[0])}" for each in groups[:3])
+    culprits.sort(key=lambda rank: rank["rank"])
+    return "mismatch", culprits, f"The ranks are in different collectives: {waits}."
 
 
 def _who(ranks: Sequence[RankStatus]) -> str:
-    more = f" (like {len(ranks) - 1} more)" if len(ranks) > 1 else ""
+    more = f" (and {len(ranks) - 1} more)" if len(ranks) > 1 else ""
     return f"Rank {ranks[0]['rank']}{more}"
 
 

@@ -1,4 +1,4 @@
-"""Where the ranks' watchdogs leave notes for each other. They never use a collective: that may be what hangs."""
+"""A key-value channel between the ranks' watchdogs. It uses no collective, since those may be hanging."""
 
 import json
 import logging
@@ -19,7 +19,7 @@ _STORE_TIMEOUT = timedelta(seconds=5)
 
 
 class StatusChannel:
-    """The launcher's store, through a connection of its own; files in the run folder once the store is gone."""
+    """Uses its own connection to the launcher's store, and files in the run folder if the store is unreachable."""
 
     def __init__(self, store: Store, fallback: Path) -> None:
         self._job = World(store=store.clone())  # type: ignore[attr-defined]
@@ -27,36 +27,36 @@ class StatusChannel:
         self._store.set_timeout(_STORE_TIMEOUT)
         self._fallback = fallback
 
-    def pulse(self, *, alive: bool) -> int:
-        """A number that keeps changing while any rank says that it is alive."""
+    def heartbeat(self, *, alive: bool) -> int:
+        """Returns a number that changes whenever any rank calls this with `alive=True`."""
 
         def by_file() -> int:
             if alive:
                 self._file("pulse").touch()
             return self._file("pulse").stat().st_mtime_ns if self._file("pulse").exists() else 0
 
-        return self._either(lambda store: store.add("pulse", int(alive)), by_file)
+        return self._store_or_file(lambda store: store.add("pulse", int(alive)), by_file)
 
     def post(self, key: str, value: Any) -> None:
         text = json.dumps(value)
-        self._either(lambda store: store.set(key, text), lambda: write_atomic(self._file(key), text))
+        self._store_or_file(lambda store: store.set(key, text), lambda: write_atomic(self._file(key), text))
 
     def read(self, key: str) -> Any:
         def by_file() -> Any:
             with suppress(FileNotFoundError):
                 return json.loads(self._file(key).read_text(encoding="utf-8"))
 
-        return self._either(lambda store: json.loads(store.get(key)) if store.check([key]) else None, by_file)
+        return self._store_or_file(lambda store: json.loads(store.get(key)) if store.check([key]) else None, by_file)
 
     def failure(self) -> str | None:
-        return self._either(lambda _: self._job.first_failure(), lambda: None)
+        return self._store_or_file(lambda _: self._job.first_failure(), lambda: None)
 
-    def _either(self, by_store: Callable[[Store], T], by_file: Callable[[], T]) -> T:
+    def _store_or_file(self, by_store: Callable[[Store], T], by_file: Callable[[], T]) -> T:
         if self._store is not None:
             try:
                 return by_store(self._store)
             except DistError as error:
-                log.info("The launcher's store is gone (%s). The watchdog goes on through %s.", error, self._fallback)
+                log.info("The launcher's store is gone (%s). The watchdog now uses files in %s.", error, self._fallback)
                 self._store = None
         return by_file()
 

@@ -1,4 +1,4 @@
-"""What a rank says of itself when a job hangs. A side thread gathers it, while the training thread is stuck."""
+"""A rank's status during a hang. The watchdog's thread collects it while the training thread is stuck."""
 
 import json
 import re
@@ -25,7 +25,7 @@ _FAULTHANDLER_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 
 def training_stack() -> list[str]:
-    """Innermost last."""
+    """The main thread's stack, innermost frame last."""
     frame = sys._current_frames()[threading.main_thread().ident or 0]
     return [f"{entry.filename}:{entry.lineno} in {entry.name}" for entry in traceback.extract_stack(frame)]
 
@@ -38,7 +38,7 @@ def frozen_stack(dump: Path) -> list[str]:
 
 
 def source_line(stack: list[str]) -> str | None:
-    """The innermost frame that someone can act on: not in a library, and not in our wrappers of collectives."""
+    """The innermost frame that is neither in a library nor in our wrappers of collectives."""
     for frame in reversed(stack):
         if not frame.startswith((*_WRAPPERS, "<")) and (frame.startswith(_HARNESS) or not frame.startswith(_LIBRARIES)):
             return frame
@@ -77,7 +77,7 @@ def _group(entry: dict[str, Any]) -> str:
 
 
 def _recorded_collectives(since_ns: int) -> list[dict[str, Any]]:
-    """From torch's flight recorder, which outlives the jobs of a sweep. It does not cover hccl."""
+    """This job's entries in torch's flight recorder, which also holds a sweep's earlier jobs. HCCL is not recorded."""
     entries = []
     for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json"):
         if dump := getattr(torch._C._distributed_c10d, name, None):

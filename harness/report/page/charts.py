@@ -1,4 +1,4 @@
-"""The geometry of line charts. A long series is drawn as the mean of each stretch, inside the band of its extremes."""
+"""Computes SVG line charts. A long series is split into bins, and drawn as their means with a min-max band."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -13,8 +13,8 @@ from harness.report.page.render import number, short
 Values = NDArray[np.float64]
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 14, 8, 22  # margins, in pixels
-_MOST_POINTS = 240
-_MOST_DOTS = 30
+_MAX_POINTS = 240
+_MAX_DOTS = 30
 
 
 class Curve(NamedTuple):
@@ -28,7 +28,7 @@ class Line:
     path: str  # SVG points
     band: str
     dots: list[tuple[float, float]]
-    readings: list[tuple[float, str, str]]  # for the pointer: pixel, x and y in words
+    readings: list[tuple[float, str, str]]  # for the hover tooltip: x in pixels, formatted x, formatted y
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,12 @@ class Axis:
         share = (np.asarray(values) - self.low) / (self.high - self.low)
         return np.round(self.start + share * (self.end - self.start), 1)
 
-    def ticks(self, words: Callable[[float], str], *, whole: bool = False) -> list[tuple[float, str]]:
+    def ticks(self, formatter: Callable[[float], str], *, integers: bool = False) -> list[tuple[float, str]]:
         rough = (self.high - self.low) / 6
         power = 10 ** math.floor(math.log10(rough))
-        gap = max(next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough), whole)
-        places = range(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)
-        return [(float(self(place * gap)), words(place * gap)) for place in places]
+        gap = max(next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough), integers)
+        multiples = range(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)
+        return [(float(self(multiple * gap)), formatter(multiple * gap)) for multiple in multiples]
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,8 @@ def line_chart(
     width: int = 360,
     height: int = 190,
     from_zero: bool = False,
-    words: Callable[[float], str] | None = None,
-    most_points: int = _MOST_POINTS,
+    formatter: Callable[[float], str] | None = None,
+    max_points: int = _MAX_POINTS,
 ) -> Chart | None:
     """None if there is no finite value to draw."""
     finite = {label: Curve(x[np.isfinite(y)], y[np.isfinite(y)]) for label, (x, y) in curves.items()}
@@ -80,23 +80,23 @@ def line_chart(
     xs, ys = (np.concatenate(values) for values in zip(*finite.values(), strict=True))
     x = Axis(xs.min(), max(xs.max(), xs.min() + 1), _LEFT, width - _RIGHT)
     low, high = min(ys.min(), 0) if from_zero else ys.min(), ys.max()
-    room = max(0.06 * (high - low), 0.005 * abs(high)) or 1.0
-    y = Axis(low if low == 0 else low - room, high + room, height - _BOTTOM, _TOP)
-    lines = [_line(label, curve, x, y, words or number, most_points) for label, curve in finite.items()]
-    return Chart(title, width, height, x, y, x.ticks(short, whole=True), y.ticks(words or short), lines)
+    margin = max(0.06 * (high - low), 0.005 * abs(high)) or 1.0
+    y = Axis(low if low == 0 else low - margin, high + margin, height - _BOTTOM, _TOP)
+    lines = [_line(label, curve, x, y, formatter or number, max_points) for label, curve in finite.items()]
+    return Chart(title, width, height, x, y, x.ticks(short, integers=True), y.ticks(formatter or short), lines)
 
 
-def _line(label: str, curve: Curve, x: Axis, y: Axis, words: Callable[[float], str], most_points: int) -> Line:
-    starts = np.unique(np.linspace(0, len(curve.x), most_points, endpoint=False).astype(int))
+def _line(label: str, curve: Curve, x: Axis, y: Axis, formatter: Callable[[float], str], max_points: int) -> Line:
+    starts = np.unique(np.linspace(0, len(curve.x), max_points, endpoint=False).astype(int))
     counts = np.diff(starts, append=len(curve.x))
     at, mean = (np.add.reduceat(values, starts) / counts for values in curve)
     band = ""
     if len(starts) < len(curve.x):
         lows, highs = np.minimum.reduceat(curve.y, starts), np.maximum.reduceat(curve.y, starts)
         band = f"{_points(x(at), y(highs))} {_points(x(at)[::-1], y(lows)[::-1])}"
-    dots = list(zip(x(at).tolist(), y(mean).tolist(), strict=True)) if len(at) <= _MOST_DOTS else []
+    dots = list(zip(x(at).tolist(), y(mean).tolist(), strict=True)) if len(at) <= _MAX_DOTS else []
     readings = [
-        (float(x(place)), f"{place:,.0f}", words(value)) for place, value in zip(at, mean.tolist(), strict=True)
+        (float(x(step)), f"{step:,.0f}", formatter(value)) for step, value in zip(at, mean.tolist(), strict=True)
     ]
     return Line(label, _points(x(at), y(mean)), band, dots, readings)
 

@@ -1,7 +1,6 @@
-"""Which metrics share a chart."""
+"""Groups a run's metrics into charts."""
 
 import re
-from collections.abc import Iterable
 
 import numpy as np
 
@@ -11,18 +10,15 @@ from harness.report.page.run_data import Metrics
 _BY_POSITION = re.compile(r"(.+)_(\d+)")  # a vector metric, such as ce_position_3
 _SHOWN_ELSEWHERE = ("train/empty_steps", "train/skipped_steps", "eval/examples")
 _FIRST = ("train/grad_norm", "train/lr")
+RATES = ("throughput/tokens_per_second", "throughput/examples_per_second")
 
 
 def leading(metrics: Metrics, quality: str | None) -> list[Chart]:
     """The loss, the loss's own quality metric, and the speed."""
     candidates = (quality or "eval/loss", "train/grad_norm")  # some are measured only at the end
     second = next((name for name in candidates if name != "eval/loss" and _is_curve(metrics, name)), "")
-    rate = next((name for name in rates() if name in metrics), "")
-    return _drawn(_with_partner(metrics, name) for name in ("train/loss", second, rate))
-
-
-def rates() -> list[str]:
-    return [f"throughput/{unit}_per_second" for unit in ("tokens", "examples")]
+    rate = next((name for name in RATES if name in metrics), "")
+    return [chart for name in ("train/loss", second, rate) if (chart := _train_and_eval_chart(metrics, name))]
 
 
 def section(metrics: Metrics, *prefixes: str) -> list[Chart]:
@@ -33,7 +29,7 @@ def section(metrics: Metrics, *prefixes: str) -> list[Chart]:
         if _is_curve(metrics, name):
             title, label = _chart_and_label(metrics, name)
             charts.setdefault(title, {})[label] = metrics[name]
-    return _drawn(line_chart(title, curves) for title, curves in charts.items())
+    return [chart for title, curves in charts.items() if (chart := line_chart(title, curves))]
 
 
 def evaluation_rows(metrics: Metrics) -> list[dict[str, str | float | None]]:
@@ -57,20 +53,15 @@ def _chart_and_label(metrics: Metrics, name: str) -> tuple[str, str]:
     return (vector[1], vector[2]) if vector and f"{vector[1]}_2" in metrics else (name, name)
 
 
-def _with_partner(metrics: Metrics, name: str) -> Chart | None:
+def _train_and_eval_chart(metrics: Metrics, name: str) -> Chart | None:
     kind, _, bare = name.partition("/")
     if kind not in ("train", "eval"):
         return line_chart(bare.replace("_", " "), {bare: metrics[name]}, from_zero=True) if name else None
-    partners = {"training": f"train/{bare}", "held out": f"eval/{bare}"}
-    return line_chart(
-        bare.replace("_", " "), {label: metrics[each] for label, each in partners.items() if each in metrics}
-    )
+    names = {"training": f"train/{bare}", "held out": f"eval/{bare}"}
+    curves = {label: metrics[each] for label, each in names.items() if each in metrics}
+    return line_chart(bare.replace("_", " "), curves)
 
 
 def _is_curve(metrics: Metrics, name: str) -> bool:
-    """Two values are a before and an after, which the tables show."""
+    """A metric with only two values (before and after) is shown in a table instead."""
     return name in metrics and len(metrics[name].x) > 2
-
-
-def _drawn(charts: Iterable[Chart | None]) -> list[Chart]:
-    return [chart for chart in charts if chart]

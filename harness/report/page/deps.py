@@ -17,7 +17,7 @@ def publish_graph(folder: RankDir) -> Findings:
         folder.deps_page,
         "deps.html",
         graph=graph,
-        gradients=text.gradient_words(graph),
+        gradients=text.gradient_message(graph),
         caveat=text.CAVEAT,
         total_ms=graph.milliseconds(range(len(tasks))),
         data=_compact(graph),
@@ -28,29 +28,29 @@ def publish_graph(folder: RankDir) -> Findings:
         f"see {page}."
     )
     if document["parameters_without_gradient"]:
-        findings.alerts.append(f"dep-gen found unused parameters.\n{text.gradient_words(graph)}\nUse or freeze them.")
+        findings.alerts.append(f"dep-gen found unused parameters.\n{text.gradient_message(graph)}\nUse or freeze them.")
     if graph.agreement.same is False:
-        cure = "Make every rank issue every collective, whatever its data."
-        findings.alerts.append(f"dep-gen found ranks out of step.\n{graph.agreement.words}\n{cure}")
+        hint = "Make every rank issue every collective, whatever its data."
+        findings.alerts.append(f"dep-gen found ranks with different collectives.\n{graph.agreement.message}\n{hint}")
     return findings
 
 
 def _compact(graph: analysis.Graph) -> dict[str, Any]:
-    """Each distinct string once, since layers repeat them."""
-    places: dict[str, int] = {}
+    """The graph as data for the page's script. Strings are indices into `words`, since layers repeat them."""
+    indices: dict[str, int] = {}
 
-    def word(string: str) -> int:
-        return places.setdefault(string, len(places))
+    def ref(string: str) -> int:
+        return indices.setdefault(string, len(indices))
 
     tensors = graph.document["tensors"]
     tasks = [
-        [word(task["op"]), word(text.signature(task, tensors)), task["dur_ns"] // 1000, [*map(word, task["scope"])]]
+        [ref(task["op"]), ref(text.signature(task, tensors)), task["dur_ns"] // 1000, [*map(ref, task["scope"])]]
         for task in graph.tasks
     ]
-    edges = [[*pair, int(pair in graph.reduced), word(", ".join(sorted(kinds)))] for pair, kinds in graph.kinds.items()]
+    edges = [[*pair, int(pair in graph.reduced), ref(", ".join(sorted(kinds)))] for pair, kinds in graph.kinds.items()]
     collectives = [collective["task_id"] for collective in graph.document["collectives"]]
     return {
-        "words": [*places],
+        "words": [*indices],
         "tasks": tasks,
         "edges": edges,
         "critical": graph.critical_path,

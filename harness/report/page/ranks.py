@@ -1,4 +1,4 @@
-"""The ranks side by side: who was slow when, and how a step's time divides."""
+"""Data for the report's Ranks section: a heat map of busy time, and each rank's time per phase."""
 
 import io
 import math
@@ -14,12 +14,12 @@ from harness.io.run_folder import DiagDir
 from harness.report.page.charts import Values
 
 _TAIL_BYTES = 200_000  # about 300 steps of a phase log, which may be of any length
-_MOST_ROWS, _MOST_COLUMNS = 64, 100
+_MAX_ROWS, _MAX_COLUMNS = 64, 100
 _IDLE = ("wait", "other")
 
 
 class Busy(NamedTuple):
-    """Each rank's own time, without waiting, in the stretch of steps that ends at `step`."""
+    """Each rank's time per step, excluding waiting, in the window that ends at `step`."""
 
     step: int
     ms: list[float]
@@ -27,7 +27,7 @@ class Busy(NamedTuple):
 
 @dataclass
 class Stragglers:
-    """A summary of `stragglers.jsonl`, which may be too large to hold."""
+    """A summary of `stragglers.jsonl`, which may be too large to keep in memory."""
 
     busy: list[Busy] = field(default_factory=list)
     confirmed: dict[tuple[int, str], list[tuple[dict[str, Any], dict[str, Any]]]] = field(default_factory=dict)
@@ -40,7 +40,7 @@ class Stragglers:
 class Cell(NamedTuple):
     column: int
     row: int
-    excess: float  # over the typical rank, as a share of its time
+    excess: float  # busy time above the median rank's, as a fraction of it
 
 
 @dataclass(frozen=True)
@@ -80,12 +80,12 @@ def recent_steps(diag: DiagDir) -> dict[int, list[Group]]:
 
 
 def breakdown(steps: dict[int, list[Group]]) -> dict[str, dict[str, float]]:
-    """Mean milliseconds per phase, for each rank or for each run of ranks."""
+    """Mean milliseconds per phase, for each rank or for each group of consecutive ranks."""
     phases = list(dict.fromkeys(name for groups in steps.values() for group in groups for name in group.phases))
     means = [[np.mean([group.phases.get(name, 0) for group in own]) / 1e6 for name in phases] for own in steps.values()]
     return {
-        _label([*steps][first : first + size]): dict(zip(phases, np.mean(means[first : first + size], 0), strict=True))
-        for first, size in _stretches(len(steps), _MOST_ROWS)
+        _label([*steps][row]): dict(zip(phases, np.mean(means[row], 0), strict=True))
+        for row in _bins(len(steps), _MAX_ROWS)
     }
 
 
@@ -99,32 +99,32 @@ def busy_by_step(steps: dict[int, list[Group]]) -> list[Busy]:
 
 
 def heat_map(busy: list[Busy]) -> HeatMap | None:
-    """Stretches of time are averaged. A row of several ranks shows its worst."""
+    """A column of several steps shows their mean. A row of several ranks shows the slowest."""
     ranks = max((len(each.ms) for each in busy), default=0)
     if ranks < 2:
         return None
     times = np.full((len(busy), ranks), np.nan)  # a resume may change the number of ranks
-    for place, each in enumerate(busy):
-        times[place, : len(each.ms)] = each.ms
-    rows, columns, cells = _stretches(ranks, _MOST_ROWS), _stretches(len(busy), _MOST_COLUMNS), []
-    for column, (first, size) in enumerate(columns):
-        excess = _excess(times[first : first + size])
-        worst = [np.fmax.reduce(excess[rank : rank + count]) for rank, count in rows]
+    for index, each in enumerate(busy):
+        times[index, : len(each.ms)] = each.ms
+    rows, columns, cells = _bins(ranks, _MAX_ROWS), _bins(len(busy), _MAX_COLUMNS), []
+    for column, steps in enumerate(columns):
+        excess = _excess(times[steps])
+        worst = [np.fmax.reduce(excess[row]) for row in rows]
         cells += [Cell(column, row, float(value)) for row, value in enumerate(worst) if not np.isnan(value)]
-    labels = [_label(list(range(ranks))[rank : rank + count]) for rank, count in rows]
-    return HeatMap(labels, [busy[first + size - 1].step for first, size in columns], cells)
+    labels = [_label(list(range(ranks))[row]) for row in rows]
+    return HeatMap(labels, [busy[steps][-1].step for steps in columns], cells)
 
 
 def _excess(times: Values) -> Values:
-    """[steps, ranks] -> [ranks]. The typical rank is the lower median, so of two it is the faster."""
+    """[steps, ranks] -> [ranks], relative to the lower median: of two ranks, the faster one."""
     counts = np.isfinite(times).sum(axis=0)
     means = np.where(counts > 0, np.nansum(times, axis=0) / np.maximum(counts, 1), np.nan)
     return means / max(np.nanpercentile(means, 50, method="lower"), 1e-9) - 1
 
 
-def _stretches(count: int, most: int) -> list[tuple[int, int]]:
-    size = max(1, math.ceil(count / most))
-    return [(first, min(size, count - first)) for first in range(0, count, size)]
+def _bins(count: int, max_bins: int) -> list[slice]:
+    size = max(1, math.ceil(count / max_bins))
+    return [slice(first, first + size) for first in range(0, count, size)]
 
 
 def _label(ranks: list[int]) -> str:

@@ -1,4 +1,4 @@
-"""Every report again, from the recorded files alone."""
+"""`harness report`: rebuilds every report from the recorded files."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,11 +16,11 @@ from harness.report.ranking import SweepSummary
 
 
 class Rebuild:
-    """A file that cannot be made goes into `problems`, and does not stop the others."""
+    """An error in one report is added to `problems`, and the others are still written."""
 
     def __init__(self) -> None:
         self.problems = Problems()
-        self.silent: list[str] = []  # diagnostics that were enabled but left nothing
+        self.silent: list[str] = []  # warnings about diagnostics that were enabled but wrote nothing
 
     def everything(self, path: Path) -> Iterator[Path]:
         """Yields each report once it is written."""

@@ -1,4 +1,4 @@
-"""Fills the templates. Everything from a run is escaped, and a page can load nothing from anywhere."""
+"""Renders the HTML templates. All values are escaped, and the pages load no external resources."""
 
 import math
 from functools import cache
@@ -28,7 +28,7 @@ def number(value: Any) -> str:
 
 
 def short(value: float) -> str:
-    """For an axis: 25k."""
+    """A short label for an axis tick, such as 25k."""
     if 0 < abs(value) < 1e-3:
         return f"{value * 1e6:.4g}\N{MICRO SIGN}" if abs(value) >= 1e-7 else f"{value:.2g}"
     scale, suffix = next((pair for pair in _SUFFIXES if abs(value) >= pair[0]), (1, ""))

@@ -18,7 +18,7 @@ from harness.report.page.render import duration, number, write_page
 from harness.report.page.run_data import RunData, as_setting
 from harness.report.page.verdicts import TONES, verdicts
 
-_MOST_ROWS = 200
+_MAX_ROWS = 200
 
 
 def write_run_report(folder: RunFolder) -> Path:
@@ -46,12 +46,9 @@ def write_from(run: RunData) -> Path:
         "settings": {key: as_setting(value) for key, value in run.settings.items()},
     }
     name = f"{run.settings.get('loss.name', 'A run')} on {run.settings.get('model.name', 'an unknown model')}"
-    heading = {
-        "name": name,
-        "folder": folder.path.resolve().name,
-        "tone": TONES.get(str(run.metadata.get("status")), "warn"),
-    }
-    found = verdicts(run, stragglers)  # last, as it names what could not be read
+    tone = TONES.get(str(run.metadata.get("status")), "warn")
+    heading = {"name": name, "folder": folder.path.resolve().name, "tone": tone}
+    found = verdicts(run, stragglers)  # last, because it lists the files that could not be read
     return write_page(folder.report, "run.html", metadata=run.metadata, verdicts=found, **heading, **sections)
 
 
@@ -63,7 +60,7 @@ def _tiles(run: RunData, quality: str | None) -> Iterator[tuple[str, str, str]]:
             yield name, number(run.last(name)), start
     if (seconds := run.median("time/step")) is not None:
         yield "median step", duration(seconds), f"{duration(run.total('time/step') or 0)} in all"
-    for name in [name for name in curves.rates() if name in run.metrics][:1]:
+    for name in [name for name in curves.RATES if name in run.metrics][:1]:
         mfu = run.median("throughput/mfu")
         yield name.partition("/")[2].replace("_", " "), number(run.median(name)), f"MFU {mfu:.0%}" if mfu else "median"
     if machines := run.metadata.get("hardware"):
@@ -74,8 +71,8 @@ def _tiles(run: RunData, quality: str | None) -> Iterator[tuple[str, str, str]]:
 def _tables(run: RunData) -> Iterator[tuple[str, list[dict[str, Any]]]]:
     for name, (step, path) in run.latest_media("json").items():
         if name.startswith("eval-") and (rows := read_json_file(path)["rows"]):
-            cut = f", the first {_MOST_ROWS} of {len(rows):,} rows" if len(rows) > _MOST_ROWS else ""
-            yield f"{name.removeprefix('eval-')}, at step {step:,}{cut}", [dict(row) for row in rows[:_MOST_ROWS]]
+            cut = f", the first {_MAX_ROWS} of {len(rows):,} rows" if len(rows) > _MAX_ROWS else ""
+            yield f"{name.removeprefix('eval-')}, at step {step:,}{cut}", [dict(row) for row in rows[:_MAX_ROWS]]
 
 
 def _pictures(run: RunData) -> Iterator[tuple[str, str]]:
@@ -86,17 +83,17 @@ def _pictures(run: RunData) -> Iterator[tuple[str, str]]:
 def _ranks(diag: DiagDir, stragglers: ranks.Stragglers) -> dict[str, Any]:
     recent = ranks.recent_steps(diag)
     by_step = ranks.busy_by_step(recent)
-    # Single steps show more than windows do, where the logs' tails reach back as far as the first window.
-    whole = by_step and (not stragglers.busy or by_step[0].step <= stragglers.busy[0].step)
+    # Prefer per-step times to per-window ones, if the tails of the phase logs reach back to the first window.
+    per_step = by_step and (not stragglers.busy or by_step[0].step <= stragglers.busy[0].step)
     latest = stragglers.latest
     sections = section_rows(latest) if latest and latest.get("scores") else []
     return {
-        "heat": ranks.heat_map(by_step if whole else stragglers.busy),
+        "heat": ranks.heat_map(by_step if per_step else stragglers.busy),
         "breakdown": ranks.breakdown(recent),
         "span": (by_step[0].step, by_step[-1].step) if by_step else None,
         "scored_at": latest and latest["step"],
-        "scores": sorted(latest["ranks"], key=lambda row: -row["compute_ms"])[:_MOST_ROWS] if latest else [],
-        "sections": sorted(sections, key=lambda row: not row["flagged"])[:_MOST_ROWS],
+        "scores": sorted(latest["ranks"], key=lambda row: -row["compute_ms"])[:_MAX_ROWS] if latest else [],
+        "sections": sorted(sections, key=lambda row: not row["flagged"])[:_MAX_ROWS],
     }
 
 
@@ -107,12 +104,11 @@ def _data(run: RunData) -> dict[str, dict[str, Any]]:
         trained["epochs begun"] = epoch + 1
     trained |= {f"{kind} steps": run.last(f"train/{kind}_steps") for kind in ("empty", "skipped") if trained}
     source = {
-        key: value
+        key: value if isinstance(value, int | float) else as_setting(value)
         for key, value in flattened(run.metadata.get("data", {})).items()
         if key != "warnings" and value != {}
     }
-    source = {key: value if isinstance(value, int | float) else as_setting(value) for key, value in source.items()}
-    return {title: metadata for title, metadata in (("As read", source), ("Trained on", trained)) if metadata}
+    return {title: counts for title, counts in (("As read", source), ("Trained on", trained)) if counts}
 
 
 def _links(folder: RunFolder) -> dict[str, dict[str, str]]:
@@ -121,8 +117,15 @@ def _links(folder: RunFolder) -> dict[str, dict[str, str]]:
 
     top = [file for place in (folder.path, folder.diag.path) for file in sorted(place.glob("[!.]*.*"))]
     links = {"run": linked(file for file in top if file != folder.report)}
-    for rank, own in folder.diag.ranks().items():
-        files = [own.deps_page, own.deps_text, own.scope_stats_page, own.phases, *own.profiles(), folder.log(rank)]
+    for rank, rank_dir in folder.diag.ranks().items():
+        files = [
+            rank_dir.deps_page,
+            rank_dir.deps_text,
+            rank_dir.scope_stats_page,
+            rank_dir.phases,
+            *rank_dir.profiles(),
+            folder.log(rank),
+        ]
         links[f"rank {rank}"] = linked(files)
     return links
 

@@ -1,4 +1,4 @@
-"""What a run left in its folder. A file that cannot be read costs its own section of a page, never the page."""
+"""Loads a run folder for the report. An unreadable file drops only its own section of the page."""
 
 import json
 from array import array
@@ -18,12 +18,12 @@ from harness.report.page.charts import Curve
 
 Metrics = dict[str, Curve]
 
-_SPOILED_BY_TRACING = ("time/", "throughput/")
+_SKEWED_BY_TRACING = ("time/", "throughput/")
 
 
 @dataclass
 class Problems:
-    """Collects what could not be read, to be shown."""
+    """Collects a message for each file that could not be read."""
 
     found: list[str] = field(default_factory=list)
 
@@ -36,12 +36,12 @@ class Problems:
         except OSError as error:
             self.found.append(f"{error.filename or path}: {error.strerror}.")
         except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-            self.found.append(f"{path} is not as Lockstep wrote it ({type(error).__name__}: {error}). Restore it.")
+            self.found.append(f"{path} is damaged ({type(error).__name__}: {error}). Restore it.")
 
-    def read(self, path: Path, reader: Callable[[], Any], otherwise: Any) -> Any:
+    def read(self, path: Path, reader: Callable[[], Any], default: Any) -> Any:
         with self.reading(path):
             return reader()
-        return otherwise
+        return default
 
 
 class RunData:
@@ -53,7 +53,7 @@ class RunData:
 
     @property
     def step(self) -> int:
-        """The last that was recorded."""
+        """The last recorded step."""
         return max((int(curve.x[-1]) for curve in self.metrics.values()), default=0)
 
     def last(self, name: str) -> float | None:
@@ -72,13 +72,13 @@ class RunData:
 
 
 def read_curves(folder: RunFolder, problems: Problems, only: set[str] | None = None) -> Metrics:
-    """Up to the first line that cannot be read. A value that was not finite is NaN."""
+    """Reads the metrics up to the first unreadable line. Non-finite values become NaN."""
     columns: defaultdict[str, tuple[array[float], array[float]]] = defaultdict(lambda: (array("d"), array("d")))
     with problems.reading(folder.metrics):
         for row in folder.read_metrics():
             step, traced = float(row.pop("step")), row.pop("time/traced", False)
             for name in row if only is None else only.intersection(row):
-                if name != "version" and not (traced and name.startswith(_SPOILED_BY_TRACING)):
+                if name != "version" and not (traced and name.startswith(_SKEWED_BY_TRACING)):
                     steps, values = columns[name]
                     values.append(np.nan if row[name] is None else row[name])
                     steps.append(step)
@@ -86,5 +86,5 @@ def read_curves(folder: RunFolder, problems: Problems, only: set[str] | None = N
 
 
 def as_setting(value: Any) -> str:
-    """As an override would spell it."""
+    """Format a config value as it would be written in an override."""
     return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)

@@ -11,19 +11,19 @@ from harness.report.page.charts import Curve, line_chart
 from harness.report.page.render import write_page
 
 _SCOPES_SHOWN = 10
-_MOST_POINTS = 4000
+_MAX_POINTS = 4000
 
 
 def publish_scopes(folder: RankDir) -> Findings:
     stats = load(folder)
-    if not stats.samples and not stats.death:
+    if not stats.samples and not stats.failure:
         return Findings()
     samples = sorted(stats.samples, key=lambda sample: (-sample.root.peak, -sample.step))
     views = [_view(sample) for sample in samples]
     page = write_page(folder.scope_stats_page, "scopes.html", stats=stats, views=views)
     findings = Findings(pages={"diag/scope_stats": page})
     if samples:
-        findings.notes.append(f"scope-stats: {peak_words(samples[0])} See {page}.")
+        findings.notes.append(f"scope-stats: {peak_message(samples[0])} See {page}.")
         findings.numbers["memory/sampled_peak_bytes"] = samples[0].root.peak
         findings.tables["memory/peak_scopes"] = [
             {"scope": " > ".join(scope.path), "site": scope.site, "peak": scope.own_peak, "allocated": scope.allocated}
@@ -32,8 +32,8 @@ def publish_scopes(folder: RankDir) -> Findings:
     return findings
 
 
-def peak_words(sample: StepSample) -> str:
-    path = sample.summit.path
+def peak_message(sample: StepSample) -> str:
+    path = sample.peak_scope.path
     where = path[-1] if len(path) < 3 else f"{path[-1]} ({path[1]})"
     return f"{where} set the peak of {size(sample.root.peak)} at step {sample.step}."
 
@@ -42,11 +42,11 @@ def _view(sample: StepSample) -> dict[str, Any]:
     ns, live = np.array(sample.timeline, dtype=np.float64).T
     curves = {"live": Curve(ns / 1e6, live)}
     chart = line_chart(
-        "Bytes live at each scope's edges and peak, by milliseconds",
+        "Live bytes at each scope's entry, peak and exit, against time in ms",
         curves,
         width=1100,
         height=230,
-        words=size,
-        most_points=_MOST_POINTS,
+        formatter=size,
+        max_points=_MAX_POINTS,
     )
-    return {"sample": sample, "chart": chart, "highest": sample.highest(_SCOPES_SHOWN), "summit": sample.summit}
+    return {"sample": sample, "chart": chart, "highest": sample.highest(_SCOPES_SHOWN), "peak_scope": sample.peak_scope}

@@ -14,7 +14,7 @@ from harness.report.page.render import number, write_page
 from harness.report.page.run_data import Problems, as_setting, read_curves
 from harness.report.page.verdicts import TONES, Verdict
 
-_MOST_CURVES = 8
+_MAX_CURVES = 8
 
 
 def write_sweep_report(folder: SweepFolder) -> Path:
@@ -24,7 +24,7 @@ def write_sweep_report(folder: SweepFolder) -> Path:
         rankings = [_ranking(folder, ranking, jobs, problems) for ranking in sweep["rankings"] if ranking["rows"]]
         found = list(_verdicts(jobs, rankings))
     except (LookupError, TypeError, ValueError) as error:
-        raise UserError(f"{folder.summary} is not as Lockstep wrote it ({error!r}). Run the sweep again.") from None
+        raise UserError(f"{folder.summary} is damaged ({error!r}). Run the sweep again.") from None
     found += [Verdict("warn", "Part of this page is missing.", problem) for problem in problems.found]
     settings = [job["settings"] for job in jobs.values() if job["settings"]]
     keys = dict.fromkeys(key for each in settings for key in each)
@@ -55,12 +55,12 @@ def _job(sweep: SweepFolder, job: dict[str, Any], problems: Problems) -> dict[st
 
 
 def _ranking(folder: SweepFolder, ranking: dict[str, Any], jobs: dict[int, Any], problems: Problems) -> dict[str, Any]:
-    """Each row with its mean, spread and seeds placed on one scale, in percent."""
+    """Adds the positions of each row's mean, spread and seeds on a common axis, in percent of its width."""
     values = [[jobs[job]["value"] for job in row["jobs"] if jobs[job]["value"] is not None] for row in ranking["rows"]]
     ends = [[row["mean"] + sign * (row["spread"] or 0) for sign in (-1, 1)] for row in ranking["rows"]]
     extent = [value for group in (*values, *ends) for value in group]
-    room = 0.05 * (max(extent) - min(extent)) or 1.0
-    scale = Axis(min(extent) - room, max(extent) + room, 0, 100)
+    margin = 0.05 * (max(extent) - min(extent)) or 1.0
+    scale = Axis(min(extent) - margin, max(extent) + margin, 0, 100)
     rows = [
         {**row, "at": scale(row["mean"]), "reach": [*map(scale, own_ends)], "dots": [*map(scale, own)]}
         for row, own, own_ends in zip(ranking["rows"], values, ends, strict=True)
@@ -70,11 +70,11 @@ def _ranking(folder: SweepFolder, ranking: dict[str, Any], jobs: dict[int, Any],
 
 
 def _charts(folder: SweepFolder, ranking: dict[str, Any], problems: Problems) -> Iterator[Chart]:
-    """The first job of each of the best settings."""
+    """Curves of the best settings, using the first job of each."""
     names = dict.fromkeys([ranking["metric"], "eval/loss", "train/loss"])
     metrics = {
         f"{row['name']} (job {job})": read_curves(folder.job(int(job)), problems, set(names))
-        for row in ranking["rows"][:_MOST_CURVES]
+        for row in ranking["rows"][:_MAX_CURVES]
         for job in row["jobs"][:1]
     }
     for name in names:
@@ -94,9 +94,8 @@ def _verdicts(jobs: dict[int, Any], rankings: list[dict[str, Any]]) -> Iterator[
             lead, spreads = abs(best["mean"] - rest[0]["mean"]), [best["spread"], rest[0]["spread"]]
             detail += f", ahead of {rest[0]['name']} by {number(lead)}"
             if None in spreads:
-                detail += ". One seed cannot tell that from chance"
+                detail += ". With one seed, that may be noise"
             elif lead <= sum(spreads):
                 detail += ", which is within the spread over seeds"
-        yield Verdict(
-            "good" if rest else "note", f"{'Best' if rest else 'Alone in its metric'}: {best['name']}.", f"{detail}."
-        )
+        tone, title = ("good", "Best") if rest else ("note", "The only setting with this metric")
+        yield Verdict(tone, f"{title}: {best['name']}.", f"{detail}.")

@@ -1,4 +1,4 @@
-// The tree of boxes and where each lies. A box is one call of a scope or module: an unbroken stretch of operators,
+// Builds the tree of boxes and lays it out. A box is one call of a scope or module: a contiguous range of operators,
 // so the edges between siblings all point forwards, and each open box can be laid out by itself.
 const LONGEST_RUN = 6, BUNDLE = 40, WIDEST_ROW = 760;
 const CHARACTER = 7, GAP = 12, ROW_GAP = 22, PADDING = 12, TITLE = 30;
@@ -11,7 +11,7 @@ const tasks = DATA.tasks.map(([op, signature, us, scope], id) => ({
 }));
 const root = { name: "", children: [], open: true };
 
-function growTree() {
+function buildTree() {
   for (const task of tasks) {
     let box = root;
     for (const name of task.scope) {
@@ -24,7 +24,7 @@ function growTree() {
   complete(root);
 }
 
-// A long run of operators that no module groups, such as an optimiser's, folds into bundles.
+// Groups a long run of operators outside any module, such as an optimiser's, into foldable bundles.
 function bundled(children) {
   const bundle = run => ({ name: `operators ${run[0].id}–${run.at(-1).id}`, children: run, bundle: true });
   const runs = [];
@@ -50,16 +50,16 @@ function complete(box) {
   });
 }
 
-const lineage = node => (node.parent ? [...lineage(node.parent), node] : []);
+const ancestry = node => (node.parent ? [...ancestry(node.parent), node] : []);
 
-// An edge is drawn between the two siblings that hold its ends.
+// An edge is drawn between the two sibling boxes that contain its ends.
 function linkSiblings() {
-  const lineages = tasks.map(lineage);
+  const ancestrys = tasks.map(ancestry);
   for (const [pred, succ, reduced, kind] of DATA.edges) {
     tasks[succ].preds.push({ task: tasks[pred], kind: DATA.words[kind], reduced });
     tasks[pred].succs.push({ task: tasks[succ], kind: DATA.words[kind], reduced });
-    const depth = lineages[pred].findIndex((box, place) => box !== lineages[succ][place]);
-    const from = lineages[pred][depth], to = lineages[succ][depth], key = `${from.place} ${to.place}`;
+    const depth = ancestrys[pred].findIndex((box, place) => box !== ancestrys[succ][place]);
+    const from = ancestrys[pred][depth], to = ancestrys[succ][depth], key = `${from.place} ${to.place}`;
     if (!from.parent.links.has(key)) from.parent.links.set(key, { from, to });
     const link = from.parent.links.get(key);
     link[reduced ? "reduced" : "omitted"] = true;
@@ -67,7 +67,7 @@ function linkSiblings() {
   }
 }
 
-// Folding makes new shortcuts: a link between boxes is implied too if a longer chain of boxes joins them.
+// Transitive reduction between boxes: a link is redundant if a longer chain of boxes joins its ends.
 function reduceLinks(box) {
   const reached = box.children.map(() => 0n);
   for (const link of [...box.links.values()].sort((a, b) => a.to.place - b.to.place || b.from.place - a.from.place)) {
@@ -78,7 +78,7 @@ function reduceLinks(box) {
   box.children.filter(child => child.children).forEach(reduceLinks);
 }
 
-// Each child goes below all that it needs, and then as near as it can to what needs it.
+// Places each child below all its predecessors, and then as close as possible to its successors.
 function rowsOf(box) {
   const links = [...box.links.values()].sort((a, b) => a.to.place - b.to.place);
   const level = box.children.map(() => 0), latest = box.children.map(() => Infinity);
@@ -91,25 +91,25 @@ function rowsOf(box) {
   return levels.flatMap(children => {
     const rows = [[]];
     for (const child of children) {
-      if (rows.at(-1).length && breadth([...rows.at(-1), child]) > WIDEST_ROW) rows.push([]);
+      if (rows.at(-1).length && rowWidth([...rows.at(-1), child]) > WIDEST_ROW) rows.push([]);
       rows.at(-1).push(child);
     }
     return rows;
   });
 }
 
-const breadth = row => row.reduce((sum, node) => sum + node.width + GAP, -GAP);
+const rowWidth = row => row.reduce((sum, node) => sum + node.width + GAP, -GAP);
 const milliseconds = us => `${(us / 1000).toFixed(us < 10000 ? 2 : 0)} ms`;
 const detail = box => `${box.count} op${box.count === 1 ? "" : "s"} · ${milliseconds(box.us)}`;
 
-// Sizes a node, and places its children within it. The phases stand side by side; all else runs downwards.
+// Sizes a node, and places its children within it. Phases go left to right; everything else top to bottom.
 function layOut(node) {
   const characters = node.children ? Math.max((node.label ?? "").length + 2, detail(node).length * 0.87) : node.label.length;
   Object.assign(node, { width: characters * CHARACTER + 16, height: node.children ? 38 : 24 });
   if (!node.open) return;
   node.children.forEach(layOut);
   const rows = node === root ? [node.children] : rowsOf(node), gap = node === root ? 3 * GAP : GAP;
-  const span = row => breadth(row) + (gap - GAP) * (row.length - 1);
+  const span = row => rowWidth(row) + (gap - GAP) * (row.length - 1);
   node.width = rows.reduce((widest, row) => Math.max(widest, span(row) + 2 * PADDING), node.width);
   let y = TITLE;
   for (const row of rows) {
@@ -123,6 +123,6 @@ function layOut(node) {
   node.height = y - ROW_GAP + PADDING;
 }
 
-growTree();
+buildTree();
 linkSiblings();
 reduceLinks(root);

@@ -1,5 +1,5 @@
-// Draws the open boxes, and answers the pointer and the search box. Text from the run only ever goes in as text.
-const MOST_LISTED = 40, READABLE_ZOOM = 0.7;
+// Draws the graph, and handles the pointer and the search box. Strings from the run are never parsed as HTML.
+const MAX_LISTED = 40, READABLE_ZOOM = 0.7;
 const PHASE_COLOURS = { forward: "c0", backward: "c2", optimizer: "c3", prepare: "c5" };
 const byId = id => document.getElementById(id);
 const canvas = byId("canvas"), scene = byId("scene"), nodeOf = new WeakMap();
@@ -15,7 +15,7 @@ function shape(parent, tag, attributes, text = "") {
 
 const write = (parent, tag, text) => Object.assign(parent.appendChild(document.createElement(tag)), { textContent: text });
 const classes = flags => Object.keys(flags).filter(name => flags[name]).join(" ");
-const visible = node => lineage(node).find(box => !box.open);
+const visible = node => ancestry(node).find(box => !box.open);
 
 function curve(from, to) {
   if (from.parent === root && to.parent === root) {
@@ -61,17 +61,17 @@ function draw() {
   for (const to of ends(chosen.succs)) shape(scene, "path", { d: curve(chosen, to), class: "own" });
 }
 
-function look(x, y, zoom = view.zoom) {
+function setView(x, y, zoom = view.zoom) {
   Object.assign(view, { x, y, zoom });
   scene.setAttribute("transform", `translate(${x} ${y}) scale(${zoom})`);
 }
 
 function fit(leastZoom = 0) {
   const zoom = Math.max(leastZoom, Math.min(1.2, canvas.clientWidth / root.width, canvas.clientHeight / root.height));
-  look(Math.max(0, (canvas.clientWidth - zoom * root.width) / 2), 0, zoom);
+  setView(Math.max(0, (canvas.clientWidth - zoom * root.width) / 2), 0, zoom);
 }
 
-// A box that holds a single box opens it too.
+// Opens a box, and also its child box if it has only one.
 function unfold(box) {
   box.open = true;
   const boxes = box.children.filter(child => child.children && !child.bundle);
@@ -83,17 +83,17 @@ function toggle(box) {
   if (box.open) box.open = false;
   else unfold(box);
   draw();
-  look(view.x + (left - box.left) * view.zoom, view.y + (top - box.top) * view.zoom);
+  setView(view.x + (left - box.left) * view.zoom, view.y + (top - box.top) * view.zoom);
 }
 
 function list(parent, title, entries) {
   if (entries.length) write(parent, "h3", title);
-  for (const { task, note } of entries.slice(0, MOST_LISTED)) {
+  for (const { task, note } of entries.slice(0, MAX_LISTED)) {
     const link = write(parent, "a", `${task.id} ${task.label} `);
     write(link, "small", `${(task.scope.at(-1) ?? "").split(".").slice(-4).join(".")} · ${note ?? milliseconds(task.us)}`);
     link.addEventListener("click", () => reveal(task));
   }
-  if (entries.length > MOST_LISTED) write(parent, "small", `and ${entries.length - MOST_LISTED} more`);
+  if (entries.length > MAX_LISTED) write(parent, "small", `and ${entries.length - MAX_LISTED} more`);
 }
 
 function choose(task) {
@@ -102,24 +102,24 @@ function choose(task) {
   panel.replaceChildren();
   write(panel, "h3", `${task.id} ${task.name}, ${milliseconds(task.us)}`);
   write(panel, "code", task.signature);
-  write(panel, "p", lineage(task.parent).map(box => box.label).join(" › ")).className = "soft";
+  write(panel, "p", ancestry(task.parent).map(box => box.label).join(" › ")).className = "soft";
   list(panel, "Needs", task.preds.map(noted));
   list(panel, "Feeds", task.succs.map(noted));
   draw();
 }
 
 function reveal(task) {
-  for (const box of lineage(task).slice(0, -1)) box.open = true;
+  for (const box of ancestry(task).slice(0, -1)) box.open = true;
   choose(task);
   const zoom = Math.max(view.zoom, 0.9);
-  look(canvas.clientWidth / 2 - zoom * (task.left + task.width / 2), canvas.clientHeight / 2 - zoom * task.top, zoom);
+  setView(canvas.clientWidth / 2 - zoom * (task.left + task.width / 2), canvas.clientHeight / 2 - zoom * task.top, zoom);
 }
 
 function search() {
   const words = byId("search").value.toLowerCase().split(/\s+/).filter(Boolean);
   const textOf = task => (task.text ??= [task.name, task.signature, ...task.scope].join(" ").toLowerCase());
   const found = words.length ? tasks.filter(task => words.every(word => textOf(task).includes(word))) : [];
-  matches = new Set(found.flatMap(lineage));
+  matches = new Set(found.flatMap(ancestry));
   byId("panel").replaceChildren();
   if (words.length && !found.length) write(byId("panel"), "h3", "Nothing matches");
   list(byId("panel"), `${found.length} found`, found.map(task => ({ task })));
@@ -144,7 +144,7 @@ canvas.addEventListener("wheel", event => {
   event.preventDefault();
   const zoom = Math.min(3, Math.max(0.01, view.zoom * Math.exp(-event.deltaY / 500))), ratio = zoom / view.zoom;
   const frame = canvas.getBoundingClientRect(), x = event.clientX - frame.left, y = event.clientY - frame.top;
-  look(x - (x - view.x) * ratio, y - (y - view.y) * ratio, zoom);
+  setView(x - (x - view.x) * ratio, y - (y - view.y) * ratio, zoom);
 }, { passive: false });
 
 let press = null;
@@ -156,7 +156,7 @@ canvas.addEventListener("pointermove", event => {
   if (!press) return;
   const dx = event.clientX - press.x, dy = event.clientY - press.y;
   if (Math.hypot(dx, dy) > 4) press.node = null; // a drag, not a click
-  if (!press.node) look(press.from.x + dx, press.from.y + dy);
+  if (!press.node) setView(press.from.x + dx, press.from.y + dy);
 });
 canvas.addEventListener("pointerup", () => {
   if (press?.node) (press.node.children ? toggle : choose)(press.node);
