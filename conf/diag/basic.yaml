@@ -3,7 +3,7 @@ straggler:
   level: 2 # 0 is off, 1 times the step, 2 its sections too
   interval: 50 # steps between reports
   warmup: 3 # first steps left out of the timings
-  threshold: 0.1 # share of a step by which a rank must trail its peers
+  threshold: 0.1 # fraction of a step by which a rank must be slower than its peers
   scores: # a score below its threshold is flagged
     device_relative: 0.75
     device_individual: 0.75
@@ -13,7 +13,7 @@ gc:
   every: null # steps between collections on all ranks at once; null leaves it to Python
 dep_gen:
   enabled: false
-  step: 3 # DDP regroups its buckets in the first two
+  step: 3 # DDP rebuilds its buckets during the first two steps
 scope_stats:
   enabled: false
   steps: [1, 4] # the first step builds the optimiser's state
@@ -28,9 +28,9 @@ watchdog:
   enabled: true
   timeout: 300 # seconds without progress in a step before a hang report
   patience: 1800 # the same for start-up, compiling, saving and the end of an evaluation
-fault: # a drill
+fault: # fault injection (a drill)
   kind: null # device, data, gc or work from `step` on; hang, crash, kill or nan at `step`
   rank: 0
   step: 1
   size: null # extra seconds per step; for work, times the rank's share; for nan, steps
-peak_tflops: null # per device, for MFU; null knows A100, H100, H200 and B200 in bf16
+peak_tflops: null # per device, for MFU; null looks up A100, H100, H200 and B200 in bf16
