@@ -12,7 +12,7 @@ _WAIT_FOR_MESSAGE_SECONDS = 30
 
 
 class UserError(Exception):
-    """Something the user can fix. The message names the file, line or key, and the cure."""
+    """Something the user can fix. The message names the file, line or key, and the fix."""
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:

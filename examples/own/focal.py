@@ -3,6 +3,9 @@
 harness verify --config-dir examples/own/conf loss=focal model=tiny
 """
 
+from collections.abc import Mapping
+from pathlib import Path
+
 import torch
 from torch.nn.functional import cross_entropy
 
@@ -12,7 +15,7 @@ from harness.api import BuildContext, LanguageModel, Loss, Output, Prepared, Rat
 class FocalLoss(Loss[TextBatch, tuple[TextBatch, torch.Tensor]]):
     def __init__(self, context: BuildContext, gamma: float, keep: float = 1.0) -> None:
         super().__init__()
-        self.gamma, self.keep = gamma, keep
+        self.gamma, self.keep, self.tokenizer = gamma, keep, context.source.tokenizer
         self.model = LanguageModel.load(context.source, torch.float32, context.world.device, packs=context.packs)
 
     def prepare_batch(self, batch: TextBatch, step: Step) -> Prepared[tuple[TextBatch, torch.Tensor]]:
@@ -34,3 +37,9 @@ class FocalLoss(Loss[TextBatch, tuple[TextBatch, torch.Tensor]]):
 
     def shard_units(self) -> list[torch.nn.Module]:
         return self.model.layers
+
+    def export(self, weights: Mapping[str, torch.Tensor], folder: Path) -> None:
+        """A folder that transformers loads. The model's own weights are under "model.model."."""
+        own = {name.removeprefix("model.model."): weight for name, weight in weights.items()}
+        self.model.model.save_pretrained(folder, state_dict=own)
+        self.tokenizer.save_pretrained(folder)

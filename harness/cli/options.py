@@ -67,8 +67,8 @@ def open_run(path: Path) -> "RunRecord":
 def placement(kind: str, asked: str | None) -> "tuple[torch.device, torch.dtype]":
     import torch
 
-    from harness.distributed.device import DTYPES, precision
     from harness.distributed.rendezvous import device_type
+    from harness.distributed.tensors import DTYPES, precision
 
     device = torch.device(device_type(kind))
     return device, DTYPES[precision(asked, device)]

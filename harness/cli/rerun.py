@@ -74,7 +74,7 @@ def _losses(run: RunFolder) -> dict[int, float | None]:
 
 
 def _differences(record: RunRecord, config: "Config", ranks: int) -> Iterator[tuple[str, str]]:
-    from harness.config.redact import redact
+    from harness.config.record import redact
     from harness.models.source import ModelSource
     from harness.run import provenance
 

@@ -50,7 +50,7 @@ _BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 
 
 def check(schema: type[T], node: Mapping[str, Any]) -> T:
-    """Build `schema` from plain containers, or raise a `UserError` that names the key and the cure."""
+    """Build `schema` from plain containers, or raise a `UserError` that names the key and the fix."""
     try:
         return _validate(schema, "", node)
     except _UnknownKeyError as unknown:
@@ -221,6 +221,6 @@ def _explain(error: Mapping[str, Any], section: _Section, prefix: str, given: Ma
     return UserError(f"{key} is not valid: {error['msg']}.")
 
 
-def _invalid(key: str, value: Any, expected: str, cure: str = "") -> UserError:
+def _invalid(key: str, value: Any, expected: str, fix: str = "") -> UserError:
     shown = value if isinstance(value, str) else json.dumps(value, default=str)
-    return UserError(f"{key}={shown} is not valid: it must be {expected}. {cure}".rstrip())
+    return UserError(f"{key}={shown} is not valid: it must be {expected}. {fix}".rstrip())

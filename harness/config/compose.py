@@ -1,4 +1,4 @@
-"""Parses overrides and composes configs with Hydra, and turns Hydra's errors into messages that name the cure."""
+"""Parses overrides and composes configs with Hydra, and turns Hydra's errors into messages that name the fix."""
 
 import itertools
 import math

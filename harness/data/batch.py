@@ -70,7 +70,7 @@ class TextBatch(Batch):
         """The number of tokens that the model skips because they are in a shared prefix."""
         return len(self.shared.origin) - len(self.shared.distinct) if self.shared else 0
 
-    def at_every_place(self, states: Tensor) -> Tensor:
+    def expand_shared(self, states: Tensor) -> Tensor:
         """Expand the model's states, which hold each shared prefix once, to [rows x width, ...]."""
         return states.index_select(0, self.shared.origin) if self.shared else states
 

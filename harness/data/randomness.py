@@ -1,9 +1,10 @@
-"""Random streams keyed by example or step, never by rank."""
+"""Random streams keyed by example or step, never by rank, and the choice of held-out examples."""
 
 import zlib
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 
 def keyed_rng(seed: int, purpose: str, *keys: int) -> np.random.Generator:
@@ -25,3 +26,28 @@ class StepDraws:
 
     def of_step(self, purpose: str) -> np.random.Generator:
         return self.of_example(self.indices[0], purpose)  # no other step of the epoch holds that example
+
+
+def held_out(opens_group: NDArray[np.bool_], fraction: float, cap: int | None) -> NDArray[np.bool_]:
+    """A mask over whole groups: about `fraction` of the examples, at least one group, and never all of them.
+
+    The choice ignores `seed`, so that all jobs of a sweep evaluate on the same examples.
+    """
+    starts = np.flatnonzero(opens_group)
+    sizes = np.diff(starts, append=len(opens_group))
+    chosen = np.zeros(len(starts), np.bool_)
+    if fraction > 0:
+        wanted = min(round(fraction * len(opens_group)), cap or len(opens_group))
+        candidates = _shuffled(len(starts))[: min(max(wanted, 1), len(starts) - 1)]
+        fitting = np.searchsorted(sizes[candidates].cumsum(), wanted, side="right")
+        chosen[candidates[: max(fitting, 1)]] = True
+    return np.repeat(chosen, sizes)
+
+
+def sample(count: int, cap: int | None) -> NDArray[np.int64]:
+    return np.sort(_shuffled(count)[:cap])
+
+
+def _shuffled(count: int) -> NDArray[np.int64]:
+    # Unlike Generator's, the stream of RandomState is the same in every release of numpy.
+    return np.random.RandomState(0).permutation(count)

@@ -16,9 +16,8 @@ from torch import Tensor
 
 from harness.distributed.world import World
 from harness.engine.config import CheckpointConfig
-from harness.engine.control import Control, Counters, Requests
 from harness.engine.metrics import MetricAccumulator
-from harness.engine.observer import StepRecord
+from harness.engine.observer import Control, Counters, Requests, StepRecord
 from harness.engine.trainer import Trainer
 from harness.errors import UserError
 from harness.io.checkpoints import Checkpoint, CheckpointDir, describe_file

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from harness.data.batch import Batch
 from harness.distributed.world import World
-from harness.engine.control import NO_REQUESTS, Requests
 from harness.engine.loss import Output, Prepared
+from harness.engine.observer import NO_REQUESTS, Requests
 from harness.errors import UserError
 
 _RESERVED_NAMES = {"loss", "lr", "grad_norm", "examples", "empty_steps", "skipped_steps"}  # under train/ or eval/

@@ -1,8 +1,8 @@
-"""How diagnostics and reports watch a run, and the plain values in which results are passed to them."""
+"""How the loop calls out between steps: to observers, and to the control that saves or stops it."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,3 +49,34 @@ class Observer:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """`error` is None when the run finished."""
+
+
+class Requests(NamedTuple):
+    """Flags that only some ranks may have set. They are reduced with the step's metrics, and one rank's is enough."""
+
+    stop: bool = False
+    save: bool = False
+
+
+NO_REQUESTS = Requests()
+
+
+@dataclass
+class Counters:
+    """With the weights and the optimiser, all the state of a run: the plan and the schedules follow from `step`."""
+
+    step: int = 0
+    empty_steps: int = 0
+    skipped_steps: int = 0
+    skipped_in_a_row: int = 0
+
+
+class Control:
+    """The base class never saves or stops."""
+
+    def requests(self) -> Requests:
+        return NO_REQUESTS
+
+    def save_or_stop(self, record: StepRecord, requests: Requests) -> bool:
+        """Called on every rank, with the same requests, once a step has been recorded. True to stop."""
+        return False

@@ -10,14 +10,13 @@ import torch
 
 from harness.data.loader import Loader, RankBatches
 from harness.data.plan import Plan
-from harness.distributed.device import autocast, move
 from harness.distributed.parallel import Parallel
+from harness.distributed.tensors import autocast, move
 from harness.distributed.world import World
-from harness.engine.control import Control, Counters, Requests
 from harness.engine.loss import AnyLoss, Step
 from harness.engine.metrics import MetricAccumulator, StepCounts, StepMeans, step_loss
 from harness.engine.nonfinite import trace_source
-from harness.engine.observer import Findings, Observer, StepRecord
+from harness.engine.observer import Control, Counters, Findings, Observer, Requests, StepRecord
 from harness.engine.optim import Optimizer
 from harness.errors import UserError
 from harness.trace import scope

@@ -10,7 +10,7 @@ from harness.errors import UserError
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
-class Buffer(DynamicLayer):
+class LayerCache(DynamicLayer):
     """One layer's cache. It keeps every position so that it can be rolled back; the mask applies any sliding window."""
 
     def __init__(self, rows: int, capacity: int) -> None:
@@ -35,7 +35,7 @@ class Buffer(DynamicLayer):
 
 class KeyValueCache(Cache):
     def __init__(self, layers: int, capacity: int, rows: int = 1) -> None:
-        self._buffers = [Buffer(rows, capacity) for _ in range(layers)]
+        self._buffers = [LayerCache(rows, capacity) for _ in range(layers)]
         super().__init__(layers=[*self._buffers])
 
     def run(self, model: Any, input_ids: Tensor, **options: Any) -> Tensor:

@@ -3,10 +3,9 @@
 from typing import Any
 
 from harness.data.config import TextConfig
-from harness.data.text.chat import ChatTemplate, Rendered, render_plainly
+from harness.data.text.chat import ChatTemplate, Rendered, render_without_template
 from harness.data.text.encode import start_of_text
-from harness.data.text.records import BrokenRecord, first_non_character
-from harness.data.text.samples import Chat
+from harness.data.text.records import BrokenRecord, Chat, first_surrogate
 from harness.errors import UserError
 
 _PROBE = "lockstepreply"
@@ -21,21 +20,21 @@ class ChatFormat:
     def sequences(self, chat: Chat) -> list[Rendered]:
         if self._template:
             return list(self._template.sequences(chat))
-        return [render_plainly(chat, start_of_text(self.tokenizer), self.tokenizer.eos_token or "")]
+        return [render_without_template(chat, start_of_text(self.tokenizer), self.tokenizer.eos_token or "")]
 
-    def prompt(self, chat: Chat, place: str) -> list[int]:
-        """The token ids that precede the next reply. `place` is the chat's file and line, for error messages."""
+    def prompt(self, chat: Chat, location: str) -> list[int]:
+        """The token ids that precede the next reply. `location` is the chat's file and line, for error messages."""
         try:
             text, spans = self._with_probe(chat)
         except BrokenRecord as problem:
-            raise UserError(f"{place}: {problem}") from None
-        if first_non_character(text) is not None:
-            raise UserError(f"{place}: some bytes of the prompt are not text. Remove them.")
+            raise UserError(f"{location}: {problem}") from None
+        if first_surrogate(text) is not None:
+            raise UserError(f"{location}: some bytes of the prompt are not text. Remove them.")
         return self.tokenizer.backend_tokenizer.encode(text[: spans[-1][0]], add_special_tokens=False).ids
 
     def content(self, reply: list[int]) -> str:
         text = self.tokenizer.backend_tokenizer.decode(reply, skip_special_tokens=False)
-        return text if self._template else text.removeprefix(" ")  # render_plainly adds that space again
+        return text if self._template else text.removeprefix(" ")  # render_without_template adds that space again
 
     def stop_tokens(self, model: Any) -> frozenset[int]:
         return stop_tokens(model, self.tokenizer, self._template.end_of_turn if self._template else "")

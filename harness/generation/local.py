@@ -10,7 +10,7 @@ from torch import Tensor
 
 from harness.generation.cache import KeyValueCache
 from harness.generation.chat import ChatFormat
-from harness.generation.conversation import Conversation, Reply
+from harness.generation.prompts import Conversation, Reply
 from harness.generation.sampling import choose
 
 _SORTED_BATCHES = 8  # sort this many batches at a time, or a stopped job would have only the shortest prompts

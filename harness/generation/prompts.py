@@ -1,16 +1,19 @@
-"""Prompts from records of any format that training reads, with or without answers."""
+"""Prompts from records of any format that training reads, and a conversation's state while it is answered."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from typing import IO, Any
 
+import numpy as np
+
 from harness.data.config import Fields, TextConfig
+from harness.data.randomness import keyed_rng
 from harness.data.text.formats import FormatReader
 from harness.data.text.read import read_records
-from harness.data.text.records import BrokenRecord, Record
-from harness.data.text.samples import Chat, Completion, Message, Sample, Text
+from harness.data.text.records import BrokenRecord, Chat, Completion, Message, Record, Sample, Text
 from harness.data.text.sources import Source
 from harness.errors import UserError
+from harness.generation.chat import ChatFormat
 from harness.io.digests import value_digest
 
 _PROMPT_COLUMNS = ("prompt", "question", "instruction", "query", "problem", "input")
@@ -20,7 +23,7 @@ _NO_FIELDS = Fields(**dict.fromkeys((field.name for field in fields(Fields)), No
 @dataclass(frozen=True)
 class Prompt:
     index: int  # among all prompts, in the order of the files
-    place: str  # its file and line
+    location: str  # its file and line
     turns: list[Message | None]  # None marks each reply to generate
     tools: list[dict[str, Any]] | None
 
@@ -50,10 +53,10 @@ class PromptReader:
                         turns = _turns_to_generate(chat.messages)
                     except BrokenRecord as problem:
                         if not self._config.skip_broken:
-                            raise UserError(f"{source.place(record.line)}: {problem}") from None
+                            raise UserError(f"{source.location(record.line)}: {problem}") from None
                         self.broken += 1
                         continue
-                    yield Prompt(index, source.place(record.line), turns, chat.tools)
+                    yield Prompt(index, source.location(record.line), turns, chat.tools)
                     index += 1
 
     def _records(self, source: Source, file: IO[bytes]) -> Iterator[Record]:
@@ -121,3 +124,53 @@ def _turns_to_generate(messages: list[Message]) -> list[Message | None]:
     if not asked:
         raise BrokenRecord("the record has no user message to answer. Add one, or set data.skip_broken=true.")
     return turns if turns[-1] is None else [*turns, None]
+
+
+@dataclass(frozen=True)
+class Reply:
+    message: dict[str, Any]
+    cut_off: bool
+
+
+@dataclass(frozen=True)
+class LengthLimits:
+    new_tokens: int  # of one reply
+    length: int  # of a conversation
+
+
+class Conversation:
+    def __init__(self, prompt: Prompt, chat_format: ChatFormat, limits: LengthLimits) -> None:
+        self.prompt, self._format, self._limits = prompt, chat_format, limits
+        self.chat = Chat([], prompt.tools)
+        self.replies: list[Reply] = []
+        self.ids: list[int] = []  # the prompt of the next reply
+        self.max_tokens = 0  # the token limit of the next reply; 0 once the conversation is over
+        self._advance()
+
+    @property
+    def hit_length_limit(self) -> bool:
+        """Whether it reached the length limit before all turns were answered."""
+        return not self.max_tokens and len(self.chat.messages) < len(self.prompt.turns)
+
+    def rng(self, seed: int) -> np.random.Generator:
+        """For sampling the next reply. It does not depend on the batch or the server."""
+        return keyed_rng(seed, "answer", self.prompt.index, len(self.replies))
+
+    def add(self, reply: Reply) -> None:
+        self.replies.append(reply)
+        self.chat.messages.append({**reply.message, "cut_off": True} if reply.cut_off else reply.message)
+        self._advance()
+
+    def record(self) -> dict[str, Any]:
+        return {"messages": self.chat.messages, **({"tools": self.chat.tools} if self.chat.tools else {})}
+
+    def _advance(self) -> None:
+        rest = self.prompt.turns[len(self.chat.messages) :]
+        self.max_tokens = 0
+        if not rest:
+            return
+        given = [message for message in rest[: rest.index(None)] if message]
+        self.ids = self._format.prompt(Chat(self.chat.messages + given, self.chat.tools), self.prompt.location)
+        self.max_tokens = max(0, min(self._limits.new_tokens, self._limits.length - len(self.ids)))
+        if self.max_tokens:
+            self.chat.messages.extend(given)

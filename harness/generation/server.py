@@ -14,7 +14,7 @@ import httpx
 from harness.data.text.messages import read_messages
 from harness.data.text.records import BrokenRecord
 from harness.errors import UserError
-from harness.generation.conversation import Conversation, Reply
+from harness.generation.prompts import Conversation, Reply
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 _RETRYABLE_STATUSES = {408, 429, 500, 502, 503, 504}
@@ -110,7 +110,7 @@ class ServerGenerator:
             choices = healthy if healthy and not attempt else self._endpoints
             url = choices[(conversation.prompt.index + attempt) % len(choices)]
             try:
-                reply = self._post(url, body, conversation.prompt.place)
+                reply = self._post(url, body, conversation.prompt.location)
             except _RetryableError as error:
                 self._failed_last[url], problem = True, f"{url}: {error}"
                 wait = min(_FIRST_WAIT_SECONDS * 2 ** min(attempt, 16), _MAX_WAIT_SECONDS)
@@ -120,7 +120,7 @@ class ServerGenerator:
                 self._failed_last[url] = False
                 return reply
         raise UserError(
-            f"No answer to {conversation.prompt.place} in {tries} tries; the last was {problem}. "
+            f"No answer to {conversation.prompt.location} in {tries} tries; the last was {problem}. "
             "Check the server, then repeat the command to resume."
         )
 
@@ -134,7 +134,7 @@ class ServerGenerator:
         }
         return json.dumps(body, default=str).encode()
 
-    def _post(self, url: str, body: bytes, place: str) -> _ReplyAndTokens:
+    def _post(self, url: str, body: bytes, location: str) -> _ReplyAndTokens:
         try:
             response = self._client.post(url, content=body)
         except httpx.RequestError as error:
@@ -144,7 +144,7 @@ class ServerGenerator:
         if not response.is_success:
             hints = dict.fromkeys((401, 403), f"Check ${KEY_VARIABLE}.") | {404: "Check --server and --server-model."}
             hint = hints.get(status, "Check --server, and that data.max_length is within its limit.")
-            raise UserError(f"{url} refused {place} with status {status}: {self._quoted(response.text)}. {hint}")
+            raise UserError(f"{url} refused {location} with status {status}: {self._quoted(response.text)}. {hint}")
         try:
             return _read_reply(response.json())
         except (ValueError, LookupError, TypeError, AttributeError):

@@ -121,7 +121,7 @@ class RunFolder:
         return [(int(step), path) for path, step in steps.items() if step.isdecimal()]
 
     def suggestion(self) -> str:
-        """The cure, for a path that turned out not to be a run."""
+        """The fix, for a path that turned out not to be a run."""
         inner = max(self.path.glob("*/run.json"), default=None) or max(self.path.glob("*/*/run.json"), default=None)
         return f"Did you mean {inner.parent}?" if inner else "Name the run folder that training printed."
 
@@ -159,6 +159,9 @@ class RunRecord:
             folder = RunFolder(path.absolute().parent.parent)
         elif parent.is_run and path in (parent.export, parent.checkpoints.path):
             folder = parent
+        elif RunFolder(path.parent.parent).is_run and not path.exists():
+            saved = ", ".join(each.path.name for each in CheckpointDir(path.parent).checkpoints()) or "no checkpoint"
+            raise UserError(f"{path} does not exist; {path.parent} has {saved}. Name the run, or a checkpoint of it.")
         if not folder.is_run:
             raise UserError(f"{folder.path} is not a run: it has no run.json. {folder.suggestion()}")
         metadata, settings = folder.read_metadata(), folder.read_settings()

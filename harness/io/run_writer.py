@@ -13,8 +13,7 @@ from typing import Any, BinaryIO
 
 from omegaconf import OmegaConf
 
-from harness.config.record import Settings
-from harness.config.redact import redact
+from harness.config.record import Settings, redact
 from harness.errors import UserError
 from harness.io.files import write_atomic
 from harness.io.run_folder import FORMAT_VERSION, RunFolder

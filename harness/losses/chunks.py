@@ -6,7 +6,7 @@ rows of a chunk that go through all elementwise steps together: on a CPU, few en
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -91,3 +91,34 @@ class _KnownGradients(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         gradients = ctx.__dict__.pop("gradients")  # scaled in place, so a second backward must fail
         return None, None, *(gradient.mul_(upstream[..., None]) for gradient in gradients)
+
+
+_WINDOW = 256
+
+
+class RowScores(NamedTuple):
+    """One value per row, without gradient."""
+
+    loss: Tensor  # from `softmax_`, the cross-entropy
+    prediction: Tensor  # the most likely token
+    top_prob: Tensor
+
+
+def softmax_(logits: Tensor, labels: Tensor) -> RowScores:
+    """Turns float32 `logits` into probabilities. `labels` is [rows, 1]."""
+    prediction = argmax(logits)
+    gap = logits.gather(1, prediction) - logits.gather(1, labels)
+    top_prob = torch.softmax(logits, dim=1, out=logits).gather(1, prediction)
+    return RowScores((gap - top_prob.log())[:, 0], prediction[:, 0], top_prob[:, 0])  # q[label] itself may underflow
+
+
+def argmax(values: Tensor) -> Tensor:
+    """[rows, 1]. On a CPU amax is ten times as fast as argmax, so first find the window that holds the maximum."""
+    width = values.shape[1]
+    if not values.is_cpu or width < 16 * _WINDOW:
+        return values.argmax(dim=1, keepdim=True)
+    peaks = values.unfold(1, _WINDOW, _WINDOW).amax(dim=2)
+    if width % _WINDOW:
+        peaks = torch.cat([peaks, values[:, -(width % _WINDOW) :].amax(dim=1, keepdim=True)], dim=1)
+    window = (peaks.argmax(dim=1, keepdim=True) * _WINDOW + torch.arange(_WINDOW)).clamp_(max=width - 1)
+    return window.gather(1, values.gather(1, window).argmax(dim=1, keepdim=True))

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from harness.data.batch import TextBatch
 from harness.data.collators import PackedCollator, SingleCollator
 from harness.data.examples import Document, TextExample
-from harness.distributed.device import move
+from harness.distributed.tensors import move
 from harness.errors import UserError
 from harness.models.packing import IMPLEMENTATION, Packing
 from harness.models.source import ModelSource
@@ -127,7 +127,7 @@ class LanguageModel(nn.Module):
         computed = batch.shared.distinct if batch.shared else slice(None)
         options = {"position_ids": batch.position_ids[:, computed], "packing": packing} if packing else {}
         output = self.model.base_model(input_ids=batch.input_ids[:, computed], use_cache=False, **options)
-        return batch.at_every_place(output.last_hidden_state.flatten(0, 1))
+        return batch.expand_shared(output.last_hidden_state.flatten(0, 1))
 
     def _cannot_pack(self, reason: str) -> UserError:
         return UserError(f"model.name={self.name} cannot use collator=packed: {reason}. Use collator=padded.")

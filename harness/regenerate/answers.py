@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import UserError
-from harness.generation.conversation import Conversation
+from harness.generation.prompts import Conversation
 
 FORMAT_VERSION = 1
 _LINE_START = b'{"messages": '

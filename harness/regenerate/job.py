@@ -13,8 +13,7 @@ from harness.data.config import TextConfig
 from harness.data.text.sources import builtin_source, find_sources
 from harness.errors import UserError
 from harness.generation.chat import ChatFormat
-from harness.generation.conversation import Conversation, LengthLimits
-from harness.generation.prompts import Prompt, PromptReader
+from harness.generation.prompts import Conversation, LengthLimits, Prompt, PromptReader
 from harness.models.source import ModelSource
 from harness.regenerate.answers import AnswerFile
 from harness.report.console import Bar, format_seconds
@@ -82,7 +81,7 @@ class RegenerateJob:
                 self._too_long += not fits
             elif file.digests[prompt.index] != prompt.digest:
                 raise UserError(
-                    f"{prompt.place} is not the prompt that {self._options.output} answers at that index. "
+                    f"{prompt.location} is not the prompt that {self._options.output} answers at that index. "
                     "Use the same data to continue it, or choose another --output."
                 )
         if not (missing or file.digests):

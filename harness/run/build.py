@@ -22,8 +22,8 @@ from harness.diag.scopes.recorder import ScopeStats
 from harness.diag.stragglers.monitor import StragglerMonitor
 from harness.diag.sync_gc import SyncedGc
 from harness.diag.throughput import Throughput, bf16_peak_tflops
-from harness.distributed.device import DTYPES, precision
 from harness.distributed.parallel import DdpParallel, Parallel
+from harness.distributed.tensors import DTYPES, precision
 from harness.distributed.world import World
 from harness.engine.loss import AnyLoss
 from harness.engine.observer import Observer

@@ -45,8 +45,8 @@ def export_run(record: RunRecord, layout: str | None, output: Path | None, overr
     loss = builtin_loss(record)
     layouts = loss.export_layouts if loss else ()
     if layout and layout not in layouts:
-        name, cure = record.settings["loss"]["name"], f"Use {' or '.join(layouts)}" if layouts else "Drop --layout"
-        raise UserError(f"{record.path} trained loss={name}, which has no layout {layout}. {cure}.")
+        name, fix = record.settings["loss"]["name"], f"Use {' or '.join(layouts)}" if layouts else "Drop --layout"
+        raise UserError(f"{record.path} trained loss={name}, which has no layout {layout}. {fix}.")
     checkpoint = choose_checkpoint(record)
     step = f"-step{checkpoint.step}" if checkpoint else ""
     if loss and layouts:

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from torch.distributed import DistError
 
-from harness.config.redact import redact
+from harness.config.record import redact
 from harness.distributed.world import World
 from harness.errors import UserError
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from harness.config.redact import redact
+from harness.config.record import redact
 from harness.diag import autoload
 from harness.diag.watchdog.monitor import Watchdog
 from harness.distributed.rendezvous import join_world
@@ -19,7 +19,7 @@ from harness.engine.checkpointing import CheckpointManager, latest_intact, resto
 from harness.engine.observer import Observer
 from harness.engine.trainer import Trainer
 from harness.io.run_folder import RunFolder
-from harness.report.logs import logging_to
+from harness.report.files import logging_to
 from harness.run import provenance, resume
 from harness.run.build import build_diagnostics, build_trainer, prepare_data
 from harness.run.failure import JobEndedError, StopSignals, expected_message, reporting_failure

@@ -9,16 +9,15 @@ from contextlib import ExitStack
 from typing import Any, Self
 
 from harness.config.compose import as_override
-from harness.config.record import list_changes
-from harness.config.redact import redact
+from harness.config.record import list_changes, redact
 from harness.diag import autoload
-from harness.distributed.device import precision
 from harness.distributed.rendezvous import launch_stamp
+from harness.distributed.tensors import precision
 from harness.distributed.world import World
 from harness.engine.observer import Observer
 from harness.losses.config import BuildContext
 from harness.report.console import TrainingProgress, make_console, show_fields, showing_tasks, shown_path
-from harness.report.metrics_file import MetricsFile
+from harness.report.files import MetricsFile
 from harness.report.wandb_run import Identity, WandbRun, choose_mode
 from harness.run import warnings
 from harness.run.spec import JobSpec

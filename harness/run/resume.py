@@ -4,8 +4,7 @@ import copy
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness.config.record import ConfigChange, Settings, diff_settings, list_changes
-from harness.config.redact import redact
+from harness.config.record import ConfigChange, Settings, diff_settings, list_changes, redact
 from harness.errors import UserError
 from harness.io.paths import absolute_path
 from harness.io.run_folder import RunFolder, RunRecord
@@ -62,10 +61,10 @@ def check_inputs(record: RunRecord, changes: list[ConfigChange], revision: str, 
         if before != after:
             moved = list_changes(change for change in changes if change.key.startswith(f"{section}."))
             changed = f"the contents of {section}.{name}={record.settings[section].get(name)} have changed"
-            cure = f"Set model.revision={before}" if section == "model" and record.hub_commit else "Put it back"
+            fix = f"Set model.revision={before}" if section == "model" and record.hub_commit else "Put it back"
             raise UserError(
                 f"The {section} is not what the run in {record.path} was trained with: {moved or changed}. "
-                f"{cure}, or start a new run."
+                f"{fix}, or start a new run."
             )
 
 

@@ -15,8 +15,7 @@ from omegaconf import DictConfig
 
 from harness.config.check import check
 from harness.config.compose import Composer, UnknownOverrideError, override_key, override_value
-from harness.config.record import Settings, flattened, rebase
-from harness.config.redact import HIDDEN
+from harness.config.record import HIDDEN, Settings, flattened, rebase
 from harness.config.targets import TARGET, find_target
 from harness.diag import autoload
 from harness.diag.autoload import AutoloadRequest

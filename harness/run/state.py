@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from harness.config.record import ConfigChange
-from harness.distributed.device import precision
 from harness.distributed.rendezvous import BACKENDS, launch_stamp
+from harness.distributed.tensors import precision
 from harness.distributed.world import World
 from harness.engine.trainer import Trainer
 from harness.io.run_folder import RunFolder, RunRecord

@@ -12,7 +12,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from harness.config.compose import as_override, override_key, resolve, run_hydra
-from harness.config.redact import redact
+from harness.config.record import redact
 from harness.errors import UserError, exit_with_error
 from harness.io.run_folder import RunRecord, SweepFolder
 from harness.report.config import WandbConfig

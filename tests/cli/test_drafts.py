@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from harness.cli.main import main
 from harness.distributed.world import World
-from harness.losses.draft.decoding.benchmark import Benchmark
+from harness.losses.draft.decoding.command import Benchmark
 from harness.losses.draft.files import read_weights
 from harness.run.build import prepare_data
 from harness.run.spec import load_config

@@ -49,4 +49,4 @@ def test_a_packed_row_runs_each_distinct_beginning_exactly_once(documents):
     beginnings = [tuple(ids[: end + 1]) for ids in documents for end in range(len(ids))]
     ran = batch.shared.distinct if batch.shared else torch.arange(len(beginnings))
     assert len(ran) == len(set(beginnings)) == len(beginnings) - batch.repeats
-    assert [beginnings[position] for position in batch.at_every_place(ran)] == beginnings
+    assert [beginnings[position] for position in batch.expand_shared(ran)] == beginnings

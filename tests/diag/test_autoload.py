@@ -41,7 +41,8 @@ def test_the_record_matches_what_torch_did(tmp_path, value, fields, loaded):
     [("", 'raw="" raw_truncated=false'), ('"\n' + "x" * 63, 'raw="\\"\\n' + "x" * 62 + '" raw_truncated=true')],
 )
 def test_an_odd_value_stays_on_one_bounded_line(raw, shown):
-    assert f"setting=invalid {shown} effective=disabled" in autoload.as_line(autoload.record(autoload.AutoloadRequest(raw), 0))
+    line = autoload.as_line(autoload.record(autoload.AutoloadRequest(raw), 0))
+    assert f"setting=invalid {shown} effective=disabled" in line
 
 
 def test_a_switch_that_comes_too_late_says_so():

@@ -5,8 +5,8 @@ from datetime import timedelta
 import pytest
 from torch.distributed import TCPStore
 
-from harness.diag.watchdog.analysis import hang_report
 from harness.diag.watchdog.channel import StatusChannel
+from harness.diag.watchdog.status import hang_report
 from tests.support.launch import run_ranks
 
 

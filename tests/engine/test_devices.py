@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from harness.config.check import check
-from harness.distributed.device import move
 from harness.distributed.rendezvous import BACKENDS, device_type
+from harness.distributed.tensors import move
 from harness.distributed.world import World
 from harness.engine.metrics import MetricAccumulator, StepCounts, step_loss
 from harness.errors import UserError
@@ -43,7 +43,7 @@ def test_a_micro_batch_stays_on_its_device_and_never_waits_for_it(overrides, mon
     if isinstance(loss, DraftLoss):
         monkeypatch.setattr(Target, "_check_plain_embedding", lambda _: None)
         model, taps = copy.deepcopy(loss.target.model).to(META), loss.draft.architecture.target_layer_ids
-        loss.target = Target(model, taps, teaches=loss.objective.needs_teacher)
+        loss.target = Target(model, taps, needs_last_state=loss.objective.needs_teacher)
         loss.head = type(loss.head)(model.output_weight, loss.draft.tokens, None)
 
     (batch,) = next(context.training.loader.iterate(context.training.plan.steps(1))).batches

@@ -17,8 +17,8 @@ from torch.testing import assert_close
 from harness.data.collators import PackedCollator, PaddedCollator
 from harness.data.loader import Loader
 from harness.data.plan import Plan
-from harness.distributed.device import move, precision
 from harness.distributed.parallel import DdpParallel, Parallel
+from harness.distributed.tensors import move, precision
 from harness.distributed.world import PeerFailedError, World
 from harness.engine.loss import Loss, Output, ParameterGroup, Prepared, Ratio
 from harness.engine.observer import Findings
@@ -26,7 +26,7 @@ from harness.engine.optim import Optimizer, learning_rate
 from harness.engine.trainer import DataFeed, Trainer
 from harness.errors import UserError
 from harness.io.run_folder import RunFolder
-from harness.report.metrics_file import MetricsFile
+from harness.report.files import MetricsFile
 from harness.run.spec import load_config
 from tests.support.launch import read_lines
 from tests.support.scenarios import settings_of, train

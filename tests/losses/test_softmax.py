@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from harness.losses.softmax import argmax, softmax_
+from harness.losses.chunks import argmax, softmax_
 
 
 @pytest.mark.parametrize("width", [1, 300, 4096, 4097, 50257])

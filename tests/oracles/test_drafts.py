@@ -14,6 +14,7 @@ from harness.data.collators import PackedCollator, PaddedCollator
 from harness.data.examples import TextExample
 from harness.losses.draft.decoding.decoder import DecodeOptions, SpeculativeDecoder
 from harness.losses.draft.files import load_draft
+from harness.losses.draft.loss import DraftLoss
 from harness.losses.draft.target import Target
 from harness.models.language_model import LanguageModel
 from tests.losses.draft.reference import Reference
@@ -46,12 +47,12 @@ class Case:
     def target(self):
         model = LanguageModel(AutoModelForCausalLM.from_pretrained(ORACLES / "drafts" / "target"), "oracle")
         model.check_packing()
-        return Target(model, self.draft.architecture.target_layer_ids, teaches=True)
+        return Target(model, self.draft.architecture.target_layer_ids, needs_last_state=True)
 
     def loss(self, **changes):
         given = {key: self.facts[key] for key in SETTINGS_IN_A_CASE if key in self.facts}
         settings = loss_settings(self.facts["method"], **given, **changes)
-        return settings.loss_for(self.draft, self.target)
+        return DraftLoss(self.draft, self.target, settings.objective(), settings)
 
     def prepare(self, loss, collator="padded"):
         batch = COLLATORS[collator](self.examples)

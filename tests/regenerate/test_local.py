@@ -5,7 +5,7 @@ import torch
 from transformers import GenerationConfig
 
 from harness.data.text.load import load_text_data
-from harness.data.text.samples import Chat
+from harness.data.text.records import Chat
 from harness.errors import UserError
 from harness.generation import local
 from harness.generation.chat import ChatFormat

@@ -108,9 +108,9 @@ def test_retries_are_bounded_and_the_job_resumes(serve, regenerate, prompts):
         regenerate(prompts, failing.flag, "--concurrency", 1, "--retries", 2)
     assert len(failing.requests) == 2 + 3
 
-    mended = serve()
-    assert answers(regenerate(prompts, mended.flag)) == [f"{letter} after 1" for letter in "ABCD"]
-    assert len(mended.requests) == 2
+    restarted = serve()
+    assert answers(regenerate(prompts, restarted.flag)) == [f"{letter} after 1" for letter in "ABCD"]
+    assert len(restarted.requests) == 2
 
 
 @pytest.mark.parametrize("status", [302, 400, 401])

@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from harness.config.redact import redact
+from harness.config.record import redact
 from harness.errors import UserError
 from harness.io.run_folder import RunFolder
 from harness.io.run_writer import RunFolderWriter

@@ -201,6 +201,9 @@ def test_rerun_says_what_differs_and_whether_the_losses_matched(train, tmp_path,
     with pytest.raises(SystemExit):
         command(["rerun", "nowhere"])
     assert "is not a run" in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        command(["export", str(tmp_path / "run/checkpoints/step-999")])
+    assert "step-999 does not exist" in capsys.readouterr().err
 
 
 def test_a_live_jobs_folder_is_refused_and_a_dead_ones_taken_over(train, tmp_path):

@@ -6,23 +6,22 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.data.images.arrays import read_idx, read_npz
-from harness.data.images.builtin import patterns
+from harness.data.images.arrays import patterns, read_idx, read_npz
 from harness.data.images.catalog import NONE, FileCatalog, ImageCatalog
-from harness.data.images.check import broken_files
 from harness.data.images.config import ImageConfig, expanded
 from harness.data.images.dataset import SKIP_HINT, ImageDataset, ImageSplits
 from harness.data.images.decode import SUFFIXES, ImageDecoder
 from harness.data.images.folders import read_folder, read_glob
+from harness.data.images.index import broken_files
 from harness.data.images.manifest import read_manifest
-from harness.data.split import held_out, sample
+from harness.data.randomness import held_out, sample
 from harness.errors import UserError
 from harness.io.digests import value_digest
 
 _MAX_PROBLEMS_SHOWN = 5
 
 
-class _Source(NamedTuple):
+class _CheckedCatalog(NamedTuple):
     catalog: ImageCatalog
     usable: NDArray[np.int64]  # indices
     checked: bool  # whether every image is known to decode
@@ -82,7 +81,7 @@ def load_image_data(config: ImageConfig, channels: int) -> ImageSplits:
     return ImageSplits(train, scored, fingerprint, summary, bank, queries, classes.tolist())
 
 
-def _open(key: str, path: str | None, decoder: ImageDecoder) -> _Source:
+def _open(key: str, path: str | None, decoder: ImageDecoder) -> _CheckedCatalog:
     config = decoder.config
     catalog = patterns() if path is None else _catalogue(key, path, decoder)
     if not len(catalog):
@@ -92,9 +91,9 @@ def _open(key: str, path: str | None, decoder: ImageDecoder) -> _Source:
         )
     everything = np.arange(len(catalog))
     if not isinstance(catalog, FileCatalog):
-        return _Source(catalog, everything, True, catalog.warnings)
+        return _CheckedCatalog(catalog, everything, True, catalog.warnings)
     if config.check_up_to is not None and len(catalog) > config.check_up_to:
-        return _Source(catalog, everything, False, catalog.warnings)
+        return _CheckedCatalog(catalog, everything, False, catalog.warnings)
 
     broken = broken_files(catalog, decoder)
     named = "; ".join(list(broken.values())[:_MAX_PROBLEMS_SHOWN])
@@ -103,7 +102,7 @@ def _open(key: str, path: str | None, decoder: ImageDecoder) -> _Source:
     if broken and not config.skip_broken:
         raise UserError(f"{len(broken):,} image(s) of {key}={path} cannot be used: {named}. {SKIP_HINT}")
     skipped = [f"Skipped {len(broken):,} broken image(s): {named}."] if broken else []
-    return _Source(catalog, np.delete(everything, list(broken)), True, catalog.warnings + skipped)
+    return _CheckedCatalog(catalog, np.delete(everything, list(broken)), True, catalog.warnings + skipped)
 
 
 def _catalogue(key: str, path: str, decoder: ImageDecoder) -> ImageCatalog:

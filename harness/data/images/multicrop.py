@@ -1,4 +1,7 @@
-"""`collator=multicrop`: two global crops of each image, some of them masked, and several local ones."""
+"""`collator=multicrop`: two global crops of each image, some of them masked, and several local ones.
+
+Which crops are masked, and how much, is drawn once per step, independently of the ranks.
+"""
 
 import math
 import os
@@ -17,9 +20,8 @@ from torch import Tensor
 from harness.data.batch import Batch, Collator
 from harness.data.examples import FILLER_INDEX
 from harness.data.images import augment
-from harness.data.images.crop_config import CropGeometry, MultiCropConfig
+from harness.data.images.crop_config import CropGeometry, Masks, MultiCropConfig
 from harness.data.images.dataset import ImageExample
-from harness.data.images.masks import block_mask, plan_masks
 from harness.data.randomness import StepDraws
 
 T = TypeVar("T")
@@ -32,13 +34,13 @@ _MAX_WORKERS = 8
 class CropBatch(Batch):
     """Crops are normalised. A filler, or a batch whose images were all skipped, has 0 images."""
 
-    shown: Tensor  # [images]: `index` without fillers and skipped images
+    loaded: Tensor  # [images]: `index` without fillers and skipped images
     global_crops: Tensor  # [2, images, channels, side, side]
     local_crops: Tensor  # [local crops, images, channels, side, side]
     masks: Tensor  # [2, images, patches]
 
     def counts(self) -> dict[str, int]:
-        return {"masked_patches": int(self.masks.sum()), "skipped": len(self.index) - len(self.shown)}
+        return {"masked_patches": int(self.masks.sum()), "skipped": len(self.index) - len(self.loaded)}
 
 
 @dataclass(frozen=True)
@@ -56,11 +58,11 @@ class MultiCropCollator(Collator[ImageExample]):
             return self.for_step(StepDraws(seed=0, epoch=0, training=True, indices=tuple(index)))(offered)
         geometry = self.geometry
         values = geometry.channels * (2 * geometry.global_side**2 + self.config.local_crops * geometry.local_side**2)
-        shown, *parts = zip(*self._in_workers(self._augmented, offered, values), strict=True)
+        loaded, *parts = zip(*self._in_workers(self._augmented, offered, values), strict=True)
         global_crops, local_crops, masks = (torch.from_numpy(np.concatenate(part, axis=1)) for part in parts)
         return CropBatch(
             index=torch.tensor(index),
-            shown=torch.from_numpy(np.concatenate(shown)),
+            loaded=torch.from_numpy(np.concatenate(loaded)),
             global_crops=global_crops,
             local_crops=local_crops,
             masks=masks,
@@ -155,3 +157,39 @@ class MultiCropCollator(Collator[ImageExample]):
 def _cores_per_rank() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1), _MAX_WORKERS)
+
+
+_MAX_REJECTIONS = 10
+
+
+def plan_masks(config: Masks, images: int, patches: int, rng: np.random.Generator) -> NDArray[np.int64]:
+    """How many patches to mask in each global crop, [images, 2]. The ratios are stratified over `config.ratio`."""
+    crops = 2 * images
+    masked = math.floor(config.share * crops)
+    low, high = config.ratio
+    ratios = low + (high - low) * (np.arange(masked) + rng.random(masked)) / max(masked, 1)
+    wanted = np.zeros(crops, np.int64)
+    wanted[rng.permutation(crops)[:masked]] = np.floor(ratios * patches)
+    return wanted.reshape(images, 2)
+
+
+def block_mask(config: Masks, grid: int, wanted: int, rng: np.random.Generator) -> NDArray[np.bool_]:
+    """[grid x grid], with `wanted` patches masked, or fewer if blocks alone fall short and `top_up` is off."""
+    mask = np.zeros((grid, grid), np.bool_)
+    missing, rejections = wanted, 0
+    while missing and rejections < _MAX_REJECTIONS:
+        cap = min(missing, mask.size / 2)
+        size, shape, down, across = rng.random(4).tolist()
+        area, aspect = config.least_block + size * (cap - config.least_block), config.least_aspect ** (2 * shape - 1)
+        height, width = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        rejections += 1
+        if height < grid and width < grid:
+            top, left = int(down * (grid - height + 1)), int(across * (grid - width + 1))
+            block = mask[top : top + height, left : left + width]
+            if 1 <= (new := block.size - int(np.count_nonzero(block))) <= cap:
+                block[:] = True
+                missing, rejections = missing - new, 0
+    flat = mask.ravel()
+    if missing and config.top_up:
+        flat[rng.permutation(np.flatnonzero(~flat))[:missing]] = True
+    return flat

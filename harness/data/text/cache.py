@@ -104,7 +104,7 @@ def _fill(writer: StoreWriter, sources: list[Source], config: TextConfig, encode
                 progress(_TASK, bytes_read, total)
     except RecordRefused as refusal:
         source, line, problem = refusal.args
-        raise UserError(f"{sources[source].place(line)}: {problem}") from None
+        raise UserError(f"{sources[source].location(line)}: {problem}") from None
 
 
 def _record_chunks(sources: list[Source], config: TextConfig) -> Iterator[RecordChunk]:

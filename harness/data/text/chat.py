@@ -9,8 +9,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from harness.data.text.records import BrokenRecord
-from harness.data.text.samples import Chat, Message
+from harness.data.text.records import BrokenRecord, Chat, Message
 
 _MARKER = "lockstepprobe"
 _USER, _REPLY = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
@@ -100,7 +99,7 @@ class ChatTemplate:
             ) from error
 
 
-def render_plainly(chat: Chat, start_of_text: str, end_of_reply: str) -> Rendered:
+def render_without_template(chat: Chat, start_of_text: str, end_of_reply: str) -> Rendered:
     """The format used without a chat template: paragraphs that start with "User:" and "Assistant:"."""
     text = start_of_text + (f"Tools: {_json(chat.tools)}\n\n" if chat.tools else "")
     spans = []

@@ -11,12 +11,10 @@ import numpy as np
 
 from harness.data.config import TextConfig
 from harness.data.examples import Document
-from harness.data.text.chat import ChatTemplate, Rendered, is_target, render_plainly
+from harness.data.text.chat import ChatTemplate, Rendered, is_target, render_without_template
 from harness.data.text.formats import FormatReader
-from harness.data.text.records import BrokenRecord, Record, first_non_character
-from harness.data.text.samples import Chat, Completion, Sample, Text, Tokens
-from harness.data.text.stats import DatasetStats
-from harness.data.text.store import Shard
+from harness.data.text.records import BrokenRecord, Chat, Completion, Record, Sample, Text, Tokens, first_surrogate
+from harness.data.text.store import DatasetStats, Shard
 
 Documents = tuple[Document, ...]
 
@@ -85,7 +83,7 @@ class Encoder:
                 "Keep one reply in each of 'chosen' and 'rejected'."
             )
         texts = [part.text for side in sides for part in side if isinstance(part, Rendered)]
-        if any(first_non_character(text) is not None for text in texts):
+        if any(first_surrogate(text) is not None for text in texts):
             raise BrokenRecord("a message or tool holds half of an escaped surrogate pair. Remove it.")
         if not isinstance(samples[0], Text) or samples[0].opens:
             stats.formats[name] += 1
@@ -118,7 +116,7 @@ class Encoder:
                     notes.add("empty replies")
                 if self._template is None:
                     notes.add("no template")
-                    return [render_plainly(sample, self._start, self._end)]
+                    return [render_without_template(sample, self._start, self._end)]
                 notes.update(self._template.dropped_content(sample))
                 return list(self._template.sequences(sample))
 

@@ -8,8 +8,19 @@ from typing import Any
 from harness.data.config import Fields
 from harness.data.text.chat import shared_length
 from harness.data.text.messages import read_messages, read_tools
-from harness.data.text.records import BrokenRecord, as_text, parse_if_string, preview, wrong_type
-from harness.data.text.samples import Chat, Completion, Message, Sample, Text, Tokens
+from harness.data.text.records import (
+    BrokenRecord,
+    Chat,
+    Completion,
+    Message,
+    Sample,
+    Text,
+    Tokens,
+    as_text,
+    parse_if_string,
+    preview,
+    wrong_type,
+)
 from harness.errors import nearest
 
 IGNORE_INDEX = -100

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from harness.data.config import TextConfig
 from harness.data.examples import FILLER_INDEX, Document, Splits, TextExample
-from harness.data.split import held_out, sample
+from harness.data.randomness import held_out, sample
 from harness.data.text.cache import cached_store, tokenization_digest
 from harness.data.text.sources import Source, builtin_source, find_sources
 from harness.data.text.store import Store

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from harness.data.text.records import BrokenRecord, as_text, parse_if_string, preview, wrong_type
-from harness.data.text.samples import Message
+from harness.data.text.records import BrokenRecord, Message, as_text, parse_if_string, preview, wrong_type
 
 MAX_MESSAGES = 1000  # each reply is rendered with all earlier turns, so the cost is quadratic
 

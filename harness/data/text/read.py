@@ -7,8 +7,7 @@ from harness.data.config import TextConfig
 from harness.data.text.formats import FormatReader
 from harness.data.text.read_json import read_json
 from harness.data.text.read_tables import read_arrow, read_csv
-from harness.data.text.records import NOT_DECODED, BrokenFile, Record, as_user_errors, first_non_character
-from harness.data.text.samples import Text
+from harness.data.text.records import NOT_DECODED, BrokenFile, Record, Text, as_user_errors, first_surrogate
 from harness.data.text.sources import Source
 from harness.errors import UserError
 from harness.io.files import open_file
@@ -66,7 +65,7 @@ def _read_plain(text: IO[str]) -> Iterator[Record]:
 
     line, opens, piece = 1, True, next_piece()
     while piece:
-        if (bad := first_non_character(piece)) is not None:
+        if (bad := first_surrogate(piece)) is not None:
             raise BrokenFile(line + piece.count("\n", 0, bad), NOT_DECODED)
         following = next_piece()
         yield Record(line, Text(piece, opens=opens, closes=not following), len(piece))

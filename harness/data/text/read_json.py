@@ -14,7 +14,7 @@ from harness.data.text.records import (
     BrokenRecord,
     Record,
     check_depth,
-    first_non_character,
+    first_surrogate,
     invalid_json,
     numbered_lines,
     parse_json,
@@ -41,7 +41,7 @@ def _lines(text: IO[str]) -> Iterator[Record]:
         if not (source := line.strip(_PADDING)):
             continue
         try:
-            if first_non_character(source) is not None:
+            if first_surrogate(source) is not None:
                 raise BrokenRecord(NOT_DECODED)
             value = parse_json(source, "the record")
         except BrokenRecord as problem:
@@ -110,7 +110,7 @@ class _Scanner:
         line, source = self.line, self._buffer[self._at : end]
         self._advance(end)
         try:
-            if (bad := first_non_character(source)) is not None:
+            if (bad := first_surrogate(source)) is not None:
                 line += source.count("\n", 0, bad)
                 raise BrokenRecord(NOT_DECODED)
             check_depth(value, source)

@@ -12,7 +12,7 @@ from harness.data.text.records import (
     BrokenFile,
     BrokenRecord,
     Record,
-    first_non_character,
+    first_surrogate,
     numbered_lines,
 )
 from harness.errors import UserError
@@ -68,14 +68,14 @@ def _find_header(head: list[str], is_header: Callable[[list[str]], bool], hint: 
                 raise BrokenFile(number, f"two columns are called {twice[0]!r}. Rename one.")
             return number, delimiter, cells
     number, _, cells = next((split for split in candidates if len(split[2]) > 1), candidates[0])
-    if first_non_character(head[number - 1]) is not None:
+    if first_surrogate(head[number - 1]) is not None:
         raise BrokenFile(number, NOT_DECODED)
     columns = ", ".join(repr(cell[:40]) for cell in cells[:20])
     raise BrokenFile(number, f"the columns {columns} fit no known format. {hint}")
 
 
 def _row(header: list[str], cells: list[str], delimiter: str) -> dict[str, str] | BrokenRecord:
-    if first_non_character("".join(cells)) is not None:
+    if first_surrogate("".join(cells)) is not None:
         return BrokenRecord(NOT_DECODED)
     last_named = max(index for index, name in enumerate(header) if name.strip())
     if any(cell.strip() for cell in cells[last_named + 1 :]):

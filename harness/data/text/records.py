@@ -1,14 +1,51 @@
-"""Raw records, their size limits, and the errors that reading them raises."""
+"""Raw records, their size limits and errors, and the four kinds of sample that they are parsed into."""
 
 import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import chain
 from typing import IO, Any, NamedTuple
 
 from harness.errors import UserError
 from harness.io.files import READ_ERRORS
+
+Message = dict[str, Any]  # as chat templates expect it; `weight` 0 marks a reply that is not a target
+
+
+@dataclass(frozen=True)
+class Text:
+    """A document, or a piece of a long one. Every token is a target."""
+
+    text: str
+    opens: bool = True  # this piece starts the document
+    closes: bool = True  # this piece ends it
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+
+
+@dataclass(frozen=True)
+class Completion:
+    """Text that continues a prompt. With a chat template, `as_chat` is used instead."""
+
+    prompt: str
+    answer: str
+    as_chat: Chat | None = None
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: list[int]
+    targets: list[bool]
+
+
+Sample = Text | Chat | Completion | Tokens
+
 
 MAX_RECORD_CHARS = 16_000_000
 MAX_DEPTH = 64
@@ -46,7 +83,7 @@ def numbered_lines(text: IO[str]) -> Iterator[tuple[int, str]]:
         yield number, line
 
 
-def first_non_character(text: str) -> int | None:
+def first_surrogate(text: str) -> int | None:
     """The index of the first lone surrogate: an undecodable byte, or half of an escaped pair."""
     match = None if text.isascii() else _SURROGATE.search(text)
     return match.start() if match else None
@@ -91,7 +128,7 @@ def as_text(value: Any, field: str) -> str:
         return str(value)
     if not isinstance(value, str):
         raise wrong_type(field, "text", value)
-    if first_non_character(value) is not None:
+    if first_surrogate(value) is not None:
         raise BrokenRecord(f"field {field!r} holds half of an escaped surrogate pair. Remove it.")
     return value
 

@@ -29,7 +29,7 @@ class Source:
     def is_columnar(self) -> bool:
         return self.file_type in ("parquet", "arrow")
 
-    def place(self, line: int) -> str:
+    def location(self, line: int) -> str:
         return f"{self.name}, {'row' if self.is_columnar else 'line'} {line}"
 
 

@@ -1,4 +1,4 @@
-"""The token store on disk: flat arrays that grow one shard at a time, and a manifest with their checksums.
+"""The token store on disk: flat arrays that grow one shard at a time, and a manifest with their checksums and counts.
 
 The manifest is replaced atomically after each shard and holds every array's size and checksum so far. Bytes
 beyond those sizes are truncated when a build resumes. A store is read only once its manifest says `complete`.
@@ -7,6 +7,7 @@ beyond those sizes are truncated when a build resumes. A store is read only once
 import hashlib
 import json
 import os
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,9 +17,41 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.data.examples import Document
-from harness.data.text.stats import DatasetStats
 from harness.io.digests import file_digest, value_digest
 from harness.io.files import write_atomic
+
+_BROKEN_SHOWN = 3
+
+
+@dataclass
+class DatasetStats:
+    """What was kept, truncated and skipped."""
+
+    examples: int = 0
+    tokens: int = 0
+    targets: int = 0
+    truncated: int = 0  # examples
+    split: int = 0  # documents that became several windows
+    formats: Counter[str] = field(default_factory=Counter)  # records of each format
+    skipped: Counter[str] = field(default_factory=Counter)  # by reason
+    notes: Counter[str] = field(default_factory=Counter)  # records that deserve a warning, by kind
+    broken: list[tuple[int, int, str]] = field(default_factory=list)  # the first few: source, line, problem
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> Self:
+        counters: dict[str, Any] = {name: Counter(saved[name]) for name in ("formats", "skipped", "notes")}
+        return cls(**saved | counters)
+
+    def skip_broken(self, source: int, line: int, problem: str) -> None:
+        self.skipped["broken"] += 1
+        if len(self.broken) < _BROKEN_SHOWN:
+            self.broken.append((source, line, problem))
+
+    def add(self, other: Self) -> None:
+        for name, value in vars(other).items():
+            setattr(self, name, getattr(self, name) + value)
+        del self.broken[_BROKEN_SHOWN:]
+
 
 VERSION = 1
 _MANIFEST = "manifest.json"

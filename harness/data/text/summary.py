@@ -6,8 +6,7 @@ import numpy as np
 
 from harness.data.config import TextConfig
 from harness.data.text.sources import Source
-from harness.data.text.stats import DatasetStats
-from harness.data.text.store import Store
+from harness.data.text.store import DatasetStats, Store
 
 _SKIPS = {
     "no_targets": "nothing in them is a target (empty text, no assistant reply, or a mask of zeros). "
@@ -72,7 +71,7 @@ def _skips(stats: DatasetStats, sources: list[Source], config: TextConfig) -> li
         if (count := stats.skipped[name])
     ]
     if stats.broken:
-        first = " ".join(f"{sources[source].place(line)}: {problem}" for source, line, problem in stats.broken)
+        first = " ".join(f"{sources[source].location(line)}: {problem}" for source, line, problem in stats.broken)
         sentences.append(f"Skipped {_plural(stats.skipped['broken'], 'broken record')}, starting with {first}")
     return sentences
 

@@ -16,9 +16,16 @@ from pathlib import Path
 from typing import Any, Self
 
 from harness.diag.config import WatchdogConfig
-from harness.diag.watchdog.analysis import hang_report
 from harness.diag.watchdog.channel import StatusChannel
-from harness.diag.watchdog.status import RankStatus, frozen_stack, phase_of, rank_status, source_line, training_stack
+from harness.diag.watchdog.status import (
+    RankStatus,
+    frozen_stack,
+    hang_report,
+    phase_of,
+    rank_status,
+    source_line,
+    training_stack,
+)
 from harness.distributed.world import World
 from harness.io.run_folder import RunFolder
 from harness.trace import Listener, listening

@@ -1,8 +1,9 @@
-"""A draft's architecture, and the defaults that it takes from its target."""
+"""A draft's architecture and hyperparameters, and the defaults that it takes from its target."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
+from harness.config.fields import Positive, PositiveInt
 from harness.errors import UserError
 
 
@@ -52,6 +53,21 @@ class Architecture:
     @property
     def proposals(self) -> int:
         return self.block_size - 1 + self.shift
+
+
+@dataclass(frozen=True)
+class DraftHyperparameters:
+    """The keys under `loss` that every draft method reads in training."""
+
+    num_anchors: PositiveInt
+    head_lr_scale: Positive
+    attention: Literal["auto", "sdpa", "flex"]
+    chunk_size: PositiveInt | None
+
+    @property
+    def gamma(self) -> float | None:
+        """A slot's loss weight is exp(-(depth - 1) / gamma); None means equal weights."""
+        return getattr(self, "loss_decay_gamma", None)
 
 
 def choose_target_layers(requested: list[int] | None, draft_layers: int, target_layers: int) -> tuple[int, ...]:

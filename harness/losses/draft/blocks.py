@@ -1,6 +1,9 @@
-"""Builds blocks from anchors, on the host: the label and the loss weight of each slot (position in a block)."""
+"""Samples anchors and builds their blocks, on the host: each slot's label and weight. Then the metrics over slots.
 
-from collections.abc import Sequence
+The metrics use the true previous tokens, so real decoding does worse.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +12,45 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from harness.data.batch import TextBatch
+from harness.data.examples import Dataset, TextExample
+from harness.engine.loss import Ratio, Step
+from harness.errors import UserError
+from harness.losses.chunks import RowScores
+
+Eligibility = Callable[[NDArray[np.bool_]], NDArray[np.bool_]]  # a document's loss mask -> its possible anchors
+_MAX_EXAMPLES = 200_000  # evenly spaced; more would hardly change the choice
+
+
+def adjacent_targets(targets: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """An anchor is a target that is followed by a target."""
+    return np.append(targets[:-1] & targets[1:], False)
+
+
+def sample_anchors(batch: TextBatch, step: Step, count: int, eligible: Eligibility) -> list[NDArray[np.int64]]:
+    """For each example, up to `count` sorted positions within it. There may be none."""
+    targets = batch.loss_mask.flatten().numpy()
+    anchors = []
+    for index, span in zip(batch.index.tolist(), batch.spans, strict=True):
+        candidates = np.flatnonzero(eligible(targets[span.where]))
+        anchors.append(np.sort(step.rng(index, "anchors").permutation(candidates)[:count]))
+    return anchors
+
+
+def require_anchors(dataset: Dataset[TextExample], eligible: Eligibility, source: str) -> None:
+    if not any(eligible(dataset[position].documents[0].targets).any() for position in range(len(dataset))):
+        raise UserError(
+            f"{source} has no anchor: no training example has two target tokens in a row, so a draft has nothing "
+            "to learn. `harness data` shows the targets; longer answers or a larger data.max_length give more."
+        )
+
+
+def most_frequent_targets(dataset: Dataset[TextExample], vocab_size: int, count: int) -> NDArray[np.int64]:
+    """Sorted by id. Ties, including unseen tokens, go to the lower id, which is the earlier BPE merge."""
+    seen = np.zeros(vocab_size, np.int64)
+    for position in range(0, len(dataset), -(-len(dataset) // _MAX_EXAMPLES)):
+        (document,) = dataset[position].documents
+        np.add.at(seen, document.ids[document.targets], 1)
+    return np.sort(np.argsort(-seen, kind="stable")[:count])
 
 
 @dataclass(frozen=True)
@@ -96,3 +138,33 @@ def build_blocks(
         supervised=torch.from_numpy(supervised),
         slots=slots,
     )
+
+
+def slot_mean(values: Tensor) -> Ratio:
+    return Ratio(values.sum(), len(values))
+
+
+def weighted_mean(values: Tensor, blocks: Blocks) -> Ratio:
+    return Ratio((blocks.slots.weights * values).sum(), blocks.slots.weights.sum())
+
+
+def position_means(values: Tensor, blocks: Blocks) -> Ratio:
+    return Ratio(blocks.spread(values).sum(dim=0), blocks.supervised.sum(dim=0))
+
+
+def estimated_length(acceptance: Tensor, blocks: Blocks) -> Ratio:
+    """Per block: 1 for the target's own token, plus each slot's probability that it and all before it are accepted."""
+    accept_probs = torch.where(blocks.supervised, blocks.spread(acceptance), 1.0)
+    live_blocks = blocks.supervised.any(dim=1).sum()
+    return Ratio(live_blocks + (accept_probs.cumprod(dim=1) * blocks.supervised).sum(), live_blocks)
+
+
+def token_metrics(scores: RowScores, blocks: Blocks) -> dict[str, Ratio]:
+    correct = scores.prediction == blocks.slots.labels
+    return {
+        "ce": weighted_mean(scores.loss, blocks),
+        "ce_position": position_means(scores.loss, blocks),
+        "accuracy": slot_mean(correct),
+        "accuracy_position": position_means(correct, blocks),
+        "tau_greedy": estimated_length(correct, blocks),
+    }

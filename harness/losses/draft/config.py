@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from annotated_types import Interval
 
-from harness.config.fields import Count, NonNegative, Positive, PositiveInt, UnitInterval
+from harness.config.fields import Count, NonNegative, PositiveInt, UnitInterval
 from harness.config.targets import register
 from harness.errors import UserError
 from harness.losses.config import BuildContext, LossConfig, Panel, Quality, Sizes
 from harness.losses.draft.architecture import (
     Architecture,
+    DraftHyperparameters,
     GruHeadSpec,
     HeadSpec,
     MarkovHeadSpec,
@@ -26,25 +27,18 @@ from harness.losses.draft.layouts import LAYOUTS
 if TYPE_CHECKING:
     from harness.data.config import DataConfig
     from harness.data.examples import Splits
-    from harness.losses.draft.decoding.evaluation import DecodeEvaluation
     from harness.losses.draft.loss import DraftLoss, Objective
-    from harness.losses.draft.model import DraftModel
-    from harness.losses.draft.target import Target
     from harness.models.source import ModelSource
 
 
 @dataclass(frozen=True)
-class DraftConfig(LossConfig):
+class DraftConfig(DraftHyperparameters, LossConfig):
     num_layers: PositiveInt
     target_layer_ids: list[Count] | None
     block_size: PositiveInt
-    num_anchors: PositiveInt
     mask_token_id: Count | None
     draft_vocab_size: PositiveInt | None
     feature_cache: bool
-    head_lr_scale: Positive
-    attention: Literal["auto", "sdpa", "flex"]
-    chunk_size: PositiveInt | None
     warm_start: str | None
     decode_prompts: Count
     decode_tokens: Annotated[int, Interval(ge=2)]
@@ -52,7 +46,6 @@ class DraftConfig(LossConfig):
     quality = Quality("eval/accepted_length", higher_is_better=True)
     demo_keys = ("train.steps", "loader.batch_size", "loss.num_layers", "loss.num_anchors")
     may_change_on_resume = ("chunk_size", "attention", "feature_cache", "decode_prompts", "decode_tokens")
-    path_keys = ("warm_start",)
     export_layouts = LAYOUTS
     dashboard_title = "drafts"
     panels = (
@@ -78,11 +71,6 @@ class DraftConfig(LossConfig):
     def shift(self) -> int:
         return 0
 
-    @property
-    def gamma(self) -> float | None:
-        """A slot's loss weight is exp(-(depth - 1) / gamma); None means equal weights."""
-        return getattr(self, "loss_decay_gamma", None)
-
     def head(self) -> HeadSpec:
         return None
 
@@ -90,7 +78,7 @@ class DraftConfig(LossConfig):
         raise NotImplementedError
 
     def architecture(self, source: ModelSource) -> Architecture:
-        from harness.losses.draft.warm_start import warm_architecture
+        from harness.losses.draft.files import warm_architecture
 
         shape = self._new_architecture(source)
         return shape if self.warm_start is None else warm_architecture(self.warm_start, shape, source)
@@ -103,7 +91,7 @@ class DraftConfig(LossConfig):
         return Sizes(trained=count_parameters(draft), frozen=count_parameters(target))
 
     def load_data(self, data: DataConfig, source: ModelSource) -> Splits[Any]:
-        from harness.losses.draft.anchors import require_anchors
+        from harness.losses.draft.blocks import require_anchors
 
         self.architecture(source)  # refuses a bad layer, mask id or warm start before the data is tokenised
         splits = super().load_data(data, source)
@@ -122,8 +110,9 @@ class DraftConfig(LossConfig):
     def build(self, context: BuildContext) -> DraftLoss:
         from harness.generation.cache import check_cacheable
         from harness.losses.draft.decoding.evaluation import DecodeEvaluation
+        from harness.losses.draft.files import initial_draft
+        from harness.losses.draft.loss import DraftLoss
         from harness.losses.draft.target import Target
-        from harness.losses.draft.warm_start import initial_draft
         from harness.models.language_model import LanguageModel
 
         source, device = context.source, context.world.device
@@ -133,26 +122,11 @@ class DraftConfig(LossConfig):
             check_cacheable(source.config, source.name, "Set loss.decode_prompts=0 to skip decoding.")
         draft = initial_draft(self.architecture(source), self.warm_start, context.splits.train)
         model = LanguageModel.load(source, context.dtype, device, packs=context.packs)
-        target = Target(model, draft.architecture.target_layer_ids, teaches=self.objective().needs_teacher)
+        target = Target(model, draft.architecture.target_layer_ids, needs_last_state=self.objective().needs_teacher)
         if self.feature_cache and context.trains:
             target.use_cache(context)
         final_decode = DecodeEvaluation.on_held_out(context, model, self.decode_prompts, self.decode_tokens)
-        return self.loss_for(draft.to(device), target, final_decode)
-
-    def loss_for(self, draft: DraftModel, target: Target, final_decode: DecodeEvaluation | None = None) -> DraftLoss:
-        from harness.losses.draft.loss import DraftLoss
-
-        return DraftLoss(
-            draft,
-            target,
-            self.objective(),
-            num_anchors=self.num_anchors,
-            gamma=self.gamma,
-            attention=self.attention,
-            chunk_size=self.chunk_size,
-            head_lr_scale=self.head_lr_scale,
-            final_decode=final_decode,
-        )
+        return DraftLoss(draft.to(device), target, self.objective(), self, final_decode)
 
     def convert_export(self, saved: Path, layout: str, source: ModelSource, output: Path) -> str:
         from harness.losses.draft.export import export_draft
@@ -169,7 +143,7 @@ class DraftConfig(LossConfig):
         if (self.draft_vocab_size or 0) >= target.vocab_size:
             raise UserError(
                 f"loss.draft_vocab_size={self.draft_vocab_size} is not below the target's {target.vocab_size} tokens. "
-                "Lower it, or set it to null for the whole vocabulary."
+                "Lower it, or set it to null for the full vocabulary."
             )
         rope = getattr(target, "rope_parameters", None) or {}
         return Architecture(

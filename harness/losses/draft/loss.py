@@ -14,13 +14,12 @@ from torch import Tensor, nn
 from harness.data.batch import TextBatch
 from harness.engine.loss import Loss, Output, ParameterGroup, Prepared, Step
 from harness.engine.observer import Findings
-from harness.losses.draft.anchors import adjacent_targets, sample_anchors
+from harness.losses.draft.architecture import DraftHyperparameters
 from harness.losses.draft.attention import attention_for
-from harness.losses.draft.blocks import Blocks, build_blocks
+from harness.losses.draft.blocks import Blocks, adjacent_targets, build_blocks, sample_anchors, slot_mean
 from harness.losses.draft.decoding.decoder import SpeculativeDecoder
 from harness.losses.draft.decoding.evaluation import DecodeEvaluation
 from harness.losses.draft.files import draft_from, save_draft
-from harness.losses.draft.metrics import slot_mean
 from harness.losses.draft.model import DraftModel
 from harness.losses.draft.target import Features, Target
 from harness.losses.draft.vocabulary import VocabularyHead
@@ -56,22 +55,17 @@ class DraftLoss(Loss[TextBatch, DraftInputs]):
         draft: DraftModel,
         target: Target,
         objective: Objective,
-        *,
-        num_anchors: int,
-        gamma: float | None,
-        attention: str,
-        chunk_size: int | None,
-        head_lr_scale: float,
-        final_decode: DecodeEvaluation | None,
+        config: DraftHyperparameters,
+        final_decode: DecodeEvaluation | None = None,
     ) -> None:
         super().__init__()
-        self.draft, self.target, self.objective, self.final_decode = draft, target, objective, final_decode
-        self.num_anchors, self.gamma, self.attention, self.head_lr_scale = num_anchors, gamma, attention, head_lr_scale
-        self.head = VocabularyHead(target.output_weight, draft.tokens, chunk_size)
+        self.draft, self.target, self.objective = draft, target, objective
+        self.config, self.final_decode = config, final_decode
+        self.head = VocabularyHead(target.output_weight, draft.tokens, config.chunk_size)
         self._layer_weights = sum(parameter.numel() for parameter in draft.layers.parameters())
 
     def prepare_batch(self, batch: TextBatch, step: Step) -> Prepared[DraftInputs]:
-        anchors = sample_anchors(batch, step, self.num_anchors, self.objective.eligible)
+        anchors = sample_anchors(batch, step, self.config.num_anchors, self.objective.eligible)
         return self.prepare_anchored(batch, anchors, step)
 
     def prepare_anchored(
@@ -84,7 +78,7 @@ class DraftLoss(Loss[TextBatch, DraftInputs]):
             block_size=shape.block_size,
             shift=shape.shift,
             stop_at_non_target=self.objective.stop_at_non_target,
-            gamma=self.gamma,
+            gamma=self.config.gamma,
         )
         draft_flops = self._draft_flops(blocks, sum(map(len, anchors)))
         return Prepared(
@@ -104,7 +98,7 @@ class DraftLoss(Loss[TextBatch, DraftInputs]):
 
     def slot_states(self, inputs: DraftInputs, layer_states: Tensor) -> Tensor:
         ids, positions = inputs.batch.input_ids.flatten(), inputs.batch.position_ids.flatten()
-        anchors, attend = inputs.blocks.anchors, attention_for(self.attention, inputs.blocks, positions)
+        anchors, attend = inputs.blocks.anchors, attention_for(self.config.attention, inputs.blocks, positions)
         embedding = self.target.embedding_weight
         return self.draft(layer_states, positions, ids[anchors], positions[anchors], embedding, attend)
 
@@ -113,7 +107,7 @@ class DraftLoss(Loss[TextBatch, DraftInputs]):
         matrices, vectors = super().parameter_groups()
 
         def head_scale(_: Step) -> float:
-            return self.head_lr_scale
+            return self.config.head_lr_scale
 
         return [
             ParameterGroup([weight for weight in matrices.parameters if weight in backbone]),
@@ -136,7 +130,8 @@ class DraftLoss(Loss[TextBatch, DraftInputs]):
         return self.final_decode.run(SpeculativeDecoder(full_draft, self.target.model), evaluation)
 
     def export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
-        save_draft(folder, self.draft.architecture, _draft_weights(weights), self.num_anchors, self.target.model.name)
+        shape, target = self.draft.architecture, self.target.model.name
+        save_draft(folder, shape, _draft_weights(weights), self.config.num_anchors, target)
 
     def _draft_flops(self, blocks: Blocks, anchors: int) -> float:
         """The draft's layers, forward and backward, and the products with the frozen output matrix."""

@@ -9,9 +9,15 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from harness.data.batch import TextBatch
 from harness.engine.loss import Output, Step
-from harness.losses.draft.blocks import Blocks
+from harness.losses.draft.blocks import (
+    Blocks,
+    estimated_length,
+    position_means,
+    slot_mean,
+    token_metrics,
+    weighted_mean,
+)
 from harness.losses.draft.loss import DraftInputs, DraftLoss, Objective
-from harness.losses.draft.metrics import estimated_length, position_means, slot_mean, token_metrics, weighted_mean
 from harness.losses.draft.target import Features
 from harness.losses.draft.vocabulary import Correction
 

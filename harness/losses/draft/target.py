@@ -31,11 +31,11 @@ class _LastLayerReachedError(Exception):
 class Target:
     """Not an nn.Module, which keeps it out of the draft's parameters, broadcasts and saved weights."""
 
-    def __init__(self, model: LanguageModel, layer_ids: Sequence[int], *, teaches: bool) -> None:
+    def __init__(self, model: LanguageModel, layer_ids: Sequence[int], *, needs_last_state: bool) -> None:
         self.model = model.requires_grad_(False)
         self.embedding_weight: Tensor = model.model.get_input_embeddings().weight
         self.output_weight = model.output_weight
-        self._layer_ids, self._needs_last_state = list(layer_ids), teaches
+        self._layer_ids, self._needs_last_state = list(layer_ids), needs_last_state
         self._target_layers = [model.layers[layer] for layer in layer_ids]
         self._caches: dict[bool, FeatureFile] = {}  # by whether the split is the training one
         self._check_plain_embedding()
@@ -78,7 +78,7 @@ class Target:
         outputs: list[Tensor] = []
 
         def keep(_layer: Any, _inputs: Any, output: Any) -> None:
-            outputs.append(batch.at_every_place((output[0] if isinstance(output, tuple) else output).flatten(0, 1)))
+            outputs.append(batch.expand_shared((output[0] if isinstance(output, tuple) else output).flatten(0, 1)))
             if len(outputs) == len(self._target_layers) and not self._needs_last_state:
                 raise _LastLayerReachedError
 

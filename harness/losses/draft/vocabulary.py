@@ -16,16 +16,18 @@ from torch import Tensor
 
 from harness.losses.chunks import (
     Buffers,
+    RowScores,
     add_product,
+    argmax,
     chunk_rows,
     chunks,
     manual_autograd,
     product_dtype,
+    softmax_,
     tiles,
     with_gradients,
 )
 from harness.losses.draft.blocks import Slots
-from harness.losses.softmax import RowScores, argmax, softmax_
 
 
 class Correction(NamedTuple):

@@ -48,9 +48,8 @@ class IbotConfig(IbotHyperparameters, LossConfig):
         from transformers import Dinov2Model
 
         from harness.losses.ibot.network import Network
-        from harness.models.backbone import Backbone
         from harness.models.meta_init import count_parameters
-        from harness.models.vision import vit_config
+        from harness.models.vision import Backbone, vit_config
 
         with torch.device("meta"):
             count = count_parameters(Network(Backbone(Dinov2Model(vit_config(source))), self.head))
@@ -79,8 +78,7 @@ class IbotConfig(IbotHyperparameters, LossConfig):
         from harness.losses.ibot.evaluation import Evaluation
         from harness.losses.ibot.loss import IbotLoss
         from harness.losses.ibot.network import Network
-        from harness.models.backbone import Backbone
-        from harness.models.vision import load_vit
+        from harness.models.vision import Backbone, load_vit
 
         loader = context.training.loader
         collator: Any = loader.collator

@@ -10,16 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from harness.data.images.multicrop import CropBatch
-from harness.distributed.device import move
-from harness.distributed.tensors import full_tensor, local_part
+from harness.distributed.tensors import full_tensor, local_part, move
 from harness.engine.loss import Loss, Output, ParameterGroup, Prepared, Ratio, Step
 from harness.engine.observer import Findings
 from harness.losses.ibot import schedules, terms
 from harness.losses.ibot.evaluation import Evaluation
-from harness.losses.ibot.global_batch import GlobalBatchInfo
 from harness.losses.ibot.hyperparameters import IbotHyperparameters
 from harness.losses.ibot.network import Network, Views
-from harness.losses.ibot.targets import TeacherTargets, make_normalizer
+from harness.losses.ibot.targets import GlobalBatchInfo, TeacherTargets, make_normalizer
 from harness.models.vision import save_vit
 from harness.trace import scope
 
@@ -63,7 +61,7 @@ class IbotLoss(Loss[CropBatch, IbotInputs]):
 
         prepared = []
         for number, batch in enumerate(batches):
-            images, positions = len(batch.shown), global_batch.positions(batch)
+            images, positions = len(batch.loaded), global_batch.positions(batch)
             views = Views.of(batch, self._patch, masked=True, local=True, patches=True, kept=kept[number])
             denominators: dict[str, float] = {
                 "dino": images * (2 + 2 * len(batch.local_crops)),
@@ -132,24 +130,25 @@ class IbotLoss(Loss[CropBatch, IbotInputs]):
         for batch, branches in zip(batches, kept, strict=True):
             views = Views.of(batch, self._patch, masked=True, local=False, patches=False, kept=branches)
             output = self.student(move(views, global_batch.world.device))
-            tokens.append(output.cls_tokens.unflatten(0, (2, len(batch.shown))))
+            tokens.append(output.cls_tokens.unflatten(0, (2, len(batch.loaded))))
         positions = torch.cat([global_batch.positions(batch) for batch in batches])
-        return terms.Koleo.at(global_batch.pool(torch.cat(tokens, dim=1), positions))
+        return terms.Koleo.at(global_batch.all_gather(torch.cat(tokens, dim=1), positions))
 
     def _koleo(self, tokens: Tensor, inputs: IbotInputs) -> Tensor:
         if not self._has_koleo(inputs.global_batch):
             return tokens.new_zeros((), dtype=torch.float32)
         # Without accumulation every rank runs this forward pass exactly once, so it may contain a collective.
-        koleo = inputs.koleo or terms.Koleo.at(inputs.global_batch.pool(tokens, inputs.positions)).of(inputs.positions)
+        own = inputs.positions
+        koleo = inputs.koleo or terms.Koleo.at(inputs.global_batch.all_gather(tokens, own)).of(own)
         return koleo.attach_to(tokens.float())
 
     def _drop_path_scales(self, batch: CropBatch, step: Step) -> Tensor | None:
         """Stochastic depth, drawn per image: [blocks, 2, crops], each 0 or 1 / keep probability."""
         rate = self.config.stochastic_depth
-        if not (rate and step.training and len(batch.shown)):
+        if not (rate and step.training and len(batch.loaded)):
             return None
         shape = (len(self.student.backbone.blocks), 2, 2 + len(batch.local_crops))
-        draws = np.stack([step.rng(index, "depth").random(shape) for index in batch.shown.tolist()], axis=-1)
+        draws = np.stack([step.rng(index, "depth").random(shape) for index in batch.loaded.tolist()], axis=-1)
         return torch.from_numpy(draws >= rate).flatten(2) / (1 - rate)
 
     def after_update(self, step: Step) -> None:

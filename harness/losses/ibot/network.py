@@ -11,7 +11,7 @@ from torch.nn import functional
 from harness.data.images.multicrop import CropBatch
 from harness.losses.ibot.hyperparameters import HeadConfig
 from harness.losses.ibot.terms import FactoredLogits
-from harness.models.backbone import Backbone
+from harness.models.vision import Backbone
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Views:
         if patches:
             crop, patch_index = masks.nonzero(as_tuple=True)
             wanted = torch.cat([starts, starts[crop] + 1 + patch_index])
-        if not len(batch.shown):  # run one blank crop with no outputs, so that every weight gets a zero gradient
+        if not len(batch.loaded):  # run one blank crop with no outputs, so that every weight gets a zero gradient
             crops, masks, kept = (torch.zeros(1, *crops[0].shape[1:]),), masks.new_zeros(1, masks.shape[1]), None
         kept = None if kept is None else kept[..., : len(starts)]
         return cls(crops, masks if masked else None, kept, wanted, len(starts))

@@ -50,7 +50,7 @@ def sinkhorn(
         raise ValueError(f"logits must have the shape [rows, prototypes], not {list(logits.shape)}.")
     if not 0 < temperature < math.inf or iterations < 1:
         raise ValueError(f"temperature must be above 0 and iterations at least 1, not {temperature} and {iterations}.")
-    ranks = _Group(group) if group is None or isinstance(group, dist.ProcessGroup) else group
+    ranks = _Reducer(group) if group is None or isinstance(group, dist.ProcessGroup) else group
     with manual_autograd(logits):
         matrix = logits.detach().to(torch.promote_types(logits.dtype, torch.float32), copy=not overwrite)
         zeros = matrix.new_zeros(matrix.shape[1])
@@ -116,7 +116,7 @@ def _exponentiate(tile: Tensor, peak: Tensor, temperature: float) -> Tensor:
 
 
 @dataclass(frozen=True)
-class _Group:
+class _Reducer:
     group: "dist.ProcessGroup | None"
 
     def sum(self, tensor: Tensor) -> Tensor:

@@ -1,15 +1,44 @@
-"""The teacher's targets for a step, from its bottleneck features. Every rank must call, even with no rows."""
+"""A step's global batch, and the teacher's targets for it. Every rank must call, even with no rows."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from harness.data.images.multicrop import CropBatch
 from harness.distributed.world import World
 from harness.losses.chunks import Buffers, chunk_rows, chunks, manual_autograd
 from harness.losses.ibot.hyperparameters import IbotHyperparameters
 from harness.losses.ibot.sinkhorn import column_scales
+
+
+@dataclass(frozen=True)
+class GlobalBatchInfo:
+    images: NDArray[np.int64]  # their indices, sorted, so that the order is the same on any layout
+    has_masks: bool
+    accumulates: bool  # some rank has several micro-batches
+    world: World
+
+    @classmethod
+    def gather(cls, batches: Sequence[CropBatch], world: World) -> Self:
+        loaded = [index for batch in batches for index in batch.loaded.tolist()]
+        own = (loaded, any(batch.masks.any() for batch in batches), len(batches) > 1)
+        images, has_masks, accumulates = zip(*world.gather(own), strict=True)
+        ordered = np.array(sorted(index for indices in images for index in indices), np.int64)
+        return cls(ordered, any(has_masks), any(accumulates), world)
+
+    def positions(self, batch: CropBatch) -> Tensor:
+        return torch.from_numpy(self.images.searchsorted(batch.loaded.numpy()))
+
+    def all_gather(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        """[crops, own images, width] -> [crops, all images, width] on every rank, without gradient."""
+        full = tokens.new_zeros(len(tokens), len(self.images), tokens.shape[2], dtype=torch.float32)
+        return self.world.sum(full.index_copy_(1, positions.to(tokens.device), tokens.detach().float()))
+
 
 _MIN_ROWS = 128
 

@@ -16,10 +16,10 @@ from harness.losses.chunks import (
     chunks,
     manual_autograd,
     product_dtype,
+    softmax_,
     tiles,
     with_gradients,
 )
-from harness.losses.softmax import softmax_
 
 
 class TokenScores(NamedTuple):
@@ -47,10 +47,10 @@ def summed_cross_entropy(
 
 def token_scores(hidden: Tensor, weight: Tensor, labels: Tensor, chunk_size: int | None) -> TokenScores:
     """For a loss whose per-token weights are not known yet. Backward recomputes all chunks but the last."""
-    return TokenScores(*_TokenScores.apply(hidden, weight, labels, chunk_size))
+    return TokenScores(*_ScoreTokens.apply(hidden, weight, labels, chunk_size))
 
 
-class _TokenScores(torch.autograd.Function):
+class _ScoreTokens(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, chunk_size: int | None) -> tuple[Tensor, ...]:
         ctx.work = work = _ChunkedLogProbs(hidden, weight, labels, chunk_size)

@@ -20,7 +20,7 @@ from torch import Tensor
 from harness.data.collators import PackedCollator, SingleCollator
 from harness.data.examples import Dataset, TextExample
 from harness.data.plan import deal
-from harness.distributed.device import autocast, move
+from harness.distributed.tensors import autocast, move
 from harness.errors import UserError
 from harness.io.files import write_atomic
 from harness.losses.config import BuildContext
@@ -54,7 +54,7 @@ class Reference:
             if step.epoch > 0:
                 break
             planned[step.positions] = True
-        scorer = _Scorer(policy, context, chunk_size)
+        scorer = _ReferenceScorer(policy, context, chunk_size)
         train = scorer.sums("train", splits.train, planned)
         held_out = scorer.sums("held-out", splits.eval, np.ones(len(splits.eval), np.bool_))
         return cls(_Split(splits.train, train), _Split(splits.eval, held_out))
@@ -65,7 +65,7 @@ class Reference:
 
 
 @dataclass(frozen=True)
-class _Scorer:
+class _ReferenceScorer:
     policy: PolicyModel
     context: BuildContext
     chunk_size: int | None

@@ -22,6 +22,7 @@ from harness.distributed.world import World
 from harness.engine.loss import Step
 from harness.losses.draft.export import export_draft
 from harness.losses.draft.files import load_draft, save_draft
+from harness.losses.draft.loss import DraftLoss
 from harness.losses.draft.model import DraftModel
 from harness.losses.draft.target import Features, Target
 from harness.models.language_model import LanguageModel
@@ -85,7 +86,7 @@ def _prepare(work: Work, folder: Path) -> None:
     if work.method == "dflash":
         export_draft(folder / "draft", "speculators", source, work.anchors, folder / "speculators")
     ids = torch.tensor(source.tokenizer(topics["compound"][: 10 * work.tokens]).input_ids[: work.tokens])
-    taps, last = Target(work.target(), shape.target_layer_ids, teaches=True).features(_batch(ids))
+    taps, last = Target(work.target(), shape.target_layer_ids, needs_last_state=True).features(_batch(ids))
     anchors = torch.randperm(work.tokens - BLOCK)[: work.anchors].sort().values
     inputs = {"ids": ids, "taps": taps.contiguous(), "last": last.contiguous(), "anchors": anchors}
     save_file(inputs, folder / "inputs.safetensors")
@@ -100,7 +101,8 @@ def _run(build: Callable[[Path, dict[str, Tensor]], tuple[nn.Module, Pass]], wat
 
 def _ours(work: Work, folder: Path, inputs: dict[str, Tensor]) -> tuple[nn.Module, Pass]:
     draft, settings = load_draft(folder / "draft"), work.config.loss
-    loss = settings.loss_for(draft, Target(work.target(), draft.architecture.target_layer_ids, teaches=True))
+    target = Target(work.target(), draft.architecture.target_layer_ids, needs_last_state=True)
+    loss = DraftLoss(draft, target, settings.objective(), settings)
     batch, step = _batch(inputs["ids"]), Step(1, 100, 0, 0, training=True, world=World())
 
     def run() -> dict[str, Tensor]:

@@ -76,7 +76,7 @@ class Settings:
         return loss.item(), norm.item()
 
     def loss(self, batch: CropBatch) -> Tensor:
-        config, images = self.config, len(batch.shown)
+        config, images = self.config, len(batch.loaded)
         crops, masks = batch.global_crops.flatten(0, 1), batch.masks.flatten(0, 1)
         with torch.no_grad():
             seen = self.teacher.backbone(crops).last_hidden_state

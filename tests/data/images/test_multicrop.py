@@ -11,8 +11,7 @@ from harness.config.check import check
 from harness.config.compose import CONF
 from harness.data.images import augment
 from harness.data.images.crop_config import ModelInput, MultiCropConfig
-from harness.data.images.masks import block_mask, plan_masks
-from harness.data.images.multicrop import MultiCropCollator
+from harness.data.images.multicrop import MultiCropCollator, block_mask, plan_masks
 from harness.data.loader import Loader
 from harness.data.loader_config import LoaderConfig
 from harness.data.plan import PlannedStep
@@ -39,7 +38,7 @@ def crops_by_image(dataset, collator, ranks=1, micro=None, step=None, seed=0):
         loader = Loader(dataset, collator, config, rank, ranks, seed=seed)
         (share,) = loader.iterate([step or PlannedStep(0, np.arange(7)[::-1], number=1)])
         for batch in share.batches:
-            for position, index in enumerate(batch.shown.tolist()):
+            for position, index in enumerate(batch.loaded.tolist()):
                 parts = (batch.global_crops, batch.local_crops, batch.masks)
                 found[index] = torch.cat([part[:, position].flatten() for part in parts])
     return torch.stack([found[index] for index in sorted(found)])

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness import trace
-from harness.data.split import held_out
+from harness.data.randomness import held_out
 from harness.data.text import cache
 from harness.data.text.encode import Encoder
 from harness.errors import UserError

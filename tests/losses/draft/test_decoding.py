@@ -13,7 +13,7 @@ from harness.errors import UserError
 from harness.generation.cache import KeyValueCache
 from harness.generation.sampling import accept_sampled, draw
 from harness.losses.draft.decoding import decoder as decoder_module
-from harness.losses.draft.decoding.benchmark import Benchmark
+from harness.losses.draft.decoding.command import Benchmark
 from harness.losses.draft.decoding.decoder import (
     Decoded,
     DecodeOptions,

@@ -15,8 +15,8 @@ from harness.data.collators import PackedCollator, PaddedCollator, SingleCollato
 from harness.data.examples import TextExample
 from harness.distributed.world import World
 from harness.errors import UserError
-from harness.losses.draft.anchors import adjacent_targets, most_frequent_targets, sample_anchors
 from harness.losses.draft.architecture import choose_mask_token, choose_target_layers
+from harness.losses.draft.blocks import adjacent_targets, most_frequent_targets, sample_anchors
 from harness.run.build import prepare_data
 from harness.run.config import Config
 from tests.losses.draft.reference import Reference, objective

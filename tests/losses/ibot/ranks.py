@@ -83,7 +83,7 @@ def objective(world, oracle, settings, micro_batches):
         rows = torch.arange(2 * images + len(local_cls)).view(-1, images)[:, shown, None, None, None].float()
         return CropBatch(
             index=torch.tensor(some or [FILLER_INDEX]),
-            shown=shown,
+            loaded=shown,
             global_crops=rows[:2].expand(-1, -1, 1, side, side),
             local_crops=rows[2:],
             masks=masks.view(2, images, -1)[:, shown],
@@ -100,7 +100,7 @@ def objective(world, oracle, settings, micro_batches):
     batches, accumulator = [batch(some) for some in micro_batches[world.rank]], MetricAccumulator()
     with torch.no_grad():
         prepared = loss.prepare(batches, Step(1, 1, 0, 0, True, world))
-    accumulator.expect(counts := StepCounts.pool(batches, prepared, world))
+    accumulator.expect(counts := StepCounts.reduce(batches, prepared, world))
     for each, ready in zip(batches, prepared, strict=True):
         accumulator.add(output := loss(ready.inputs), real=not each.is_filler)
         step_loss(output.terms, counts, real=not each.is_filler).backward()

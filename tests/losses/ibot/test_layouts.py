@@ -5,7 +5,7 @@ import pytest
 import torch
 from PIL import Image
 
-from harness.data.images.builtin import patterns
+from harness.data.images.arrays import patterns
 from tests.support.scenarios import settings_of, train_all
 
 SMALL = [

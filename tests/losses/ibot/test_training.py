@@ -16,7 +16,7 @@ from harness.engine.loss import Step
 from harness.errors import UserError
 from harness.losses.ibot import classifiers, monitors
 from harness.losses.ibot.hyperparameters import ProbeConfig
-from harness.models.backbone import Backbone
+from harness.models.vision import Backbone
 from harness.run.build import build_trainer, prepare_data
 from harness.run.config import Config
 from tests.support.scenarios import settings_of

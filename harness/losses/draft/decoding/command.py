@@ -1,17 +1,19 @@
-"""The implementation of `harness decode`."""
+"""`harness decode`: decodes prompts with and without the draft, and summarises speed and acceptance."""
 
 import itertools
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from harness.data.config import TextConfig
+from harness.data.randomness import keyed_rng
 from harness.data.text.load import load_text_data
-from harness.data.text.samples import Chat
+from harness.data.text.records import Chat
 from harness.data.text.sources import find_sources
 from harness.errors import UserError
 from harness.generation.cache import check_cacheable
@@ -20,12 +22,19 @@ from harness.generation.prompts import PromptReader
 from harness.io.run_folder import RunRecord
 from harness.losses.draft.architecture import Architecture, MarkovHeadSpec
 from harness.losses.draft.decoding import calibration
-from harness.losses.draft.decoding.benchmark import Benchmark
-from harness.losses.draft.decoding.decoder import DecodeOptions, SpeculativeDecoder
+from harness.losses.draft.decoding.decoder import (
+    Decoded,
+    DecodeOptions,
+    Round,
+    SpeculativeDecoder,
+    accepted_length,
+    by_position,
+)
 from harness.losses.draft.decoding.evaluation import held_out_prompts
 from harness.losses.draft.files import check_target, load_draft, read_architecture
 from harness.models.language_model import LanguageModel
 from harness.models.source import ModelSource
+from harness.trace import progress
 
 FORMAT_VERSION = 1
 _DEFAULT_LIMIT = 8
@@ -76,7 +85,7 @@ def _prompts(record: RunRecord, options: Namespace, data: TextConfig, chat_forma
             yield chat_format.prompt(Chat([{"role": "user", "content": text}]), "--prompt")
     elif options.prompts is not None:
         for prompt in PromptReader(find_sources("--prompts", options.prompts, data), data):
-            yield chat_format.prompt(prompt.opening, prompt.place)
+            yield chat_format.prompt(prompt.opening, prompt.location)
     else:
         splits = load_text_data(data, chat_format.tokenizer, pairs=False)
         if splits.fingerprint != record.metadata["data"]["fingerprint"]:
@@ -104,3 +113,72 @@ def _check_prompts(prompts: list[list[int]], options: Namespace, shape: Architec
                 f"Prompt {number} has {len(prompt):,} tokens, which leaves no room in the target's "
                 f"{shape.max_positions:,} positions. Shorten it."
             )
+
+
+_WARM_UP_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    options: DecodeOptions
+    drafted: list[Decoded]
+    target_only: list[Decoded]
+
+    @classmethod
+    def run(
+        cls, decoder: SpeculativeDecoder, prompts: Sequence[list[int]], options: DecodeOptions, seed: int
+    ) -> "Benchmark":
+        """The two loops alternate, so that a change in the machine's load affects both."""
+        drafted: list[Decoded] = []
+        target_only: list[Decoded] = []
+        loops = (decoder.speculate, drafted), (decoder.target_only, target_only)
+        for loop, _ in loops:
+            loop(prompts[0], replace(options, max_new_tokens=_WARM_UP_TOKENS), keyed_rng(seed, "warm-up"))
+        for number, prompt in enumerate(prompts):
+            progress("Decoding", number, len(prompts))
+            for loop, results in loops:
+                results.append(loop(prompt, options, keyed_rng(seed, "decode", number)))
+        progress("Decoding", len(prompts), len(prompts))
+        if not all(any(len(each.tokens) > 1 for each in results) for _, results in loops):
+            raise UserError("The target ended every answer at its first token, so nothing was drafted. Try --prompt.")
+        return cls(options, drafted, target_only)
+
+    def summary(self) -> dict[str, Any]:
+        rounds, speed, target_speed = _rounds(self.drafted), _speed(self.drafted), _speed(self.target_only)
+        same = sum(ours.tokens == theirs.tokens for ours, theirs in zip(self.drafted, self.target_only, strict=True))
+        greedy = not self.options.temperature  # sampled answers match only in distribution
+        return {
+            "accepted_length": accepted_length(rounds),
+            "speedup": speed / target_speed,
+            "matches_target": same == len(self.drafted) if greedy else None,
+            "matching_prompts": same if greedy else None,
+            "prompts": len(self.drafted),
+            "rounds": len(rounds),
+            "tokens": sum(each.committed for each in rounds),
+            "verified_per_round": sum(each.verified for each in rounds) / len(rounds),
+            "tokens_per_second": speed,
+            "target_tokens_per_second": target_speed,
+            "positions": by_position(rounds),
+        }
+
+    def calibrate(self) -> dict[str, Any]:
+        """Fit on every other prompt and test on the rest, since the rounds of one answer are correlated."""
+        fitted, tested = _rounds(self.drafted[::2]), _rounds(self.drafted[1::2])
+        if not all(any(each.verified for each in rounds) for rounds in (fitted, tested)):
+            raise UserError("Too few proposals were verified to calibrate. Raise --limit or --max-new-tokens.")
+        scales = calibration.fit(fitted)
+        return {
+            "scales": scales,
+            "error_before": calibration.error(tested, [1.0] * len(scales)),
+            "error_after": calibration.error(tested, scales),
+            "fitted_rounds": len(fitted),
+            "judged_rounds": len(tested),
+        }
+
+
+def _rounds(answers: Sequence[Decoded]) -> list[Round]:
+    return [each for answer in answers for each in answer.rounds]
+
+
+def _speed(answers: Sequence[Decoded]) -> float:
+    return sum(len(answer.tokens) - 1 for answer in answers) / sum(answer.seconds for answer in answers)

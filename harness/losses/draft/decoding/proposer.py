@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, scaled_dot_product_attention
 
-from harness.distributed.device import autocast
-from harness.generation.cache import Buffer
+from harness.distributed.tensors import autocast
+from harness.generation.cache import LayerCache
 from harness.generation.sampling import draw, most_likely, softmax_at
 from harness.losses.draft.architecture import GruHeadSpec, MarkovHeadSpec
 from harness.losses.draft.attention import KeysValues
@@ -38,7 +38,7 @@ class Proposal(NamedTuple):
 class Proposer:
     def __init__(self, draft: DraftModel, target: TargetWeights, capacity: int) -> None:
         self._draft, self._target, self._shape = draft, target, draft.architecture
-        self._caches = [Buffer(1, capacity + self._shape.block_size) for _ in draft.layers]
+        self._caches = [LayerCache(1, capacity + self._shape.block_size) for _ in draft.layers]
 
     def propose(
         self, features: Tensor, anchor: int, depths: int, temperature: float, rng: np.random.Generator
