@@ -74,6 +74,8 @@ class TextBatch(Batch):
         """Expand the model's states, which hold each shared prefix once, to [rows x width, ...]."""
         return states.index_select(0, self.shared.origin) if self.shared else states
 
+    at_every_place = expand_shared  # the name of version 0.1
+
     @property
     def segments(self) -> list[int]:
         """The length of each attention segment, padding included. They add up to rows x width."""

@@ -40,7 +40,8 @@ def test_the_channel_uses_files_once_the_store_is_gone(tmp_path):
         StatusChannel(TCPStore("127.0.0.1", server.port, timeout=timedelta(seconds=5)), tmp_path) for _ in "ab"
     )
     one.post("early", 1)
-    assert (other.read("early"), list(tmp_path.iterdir())) == (1, [])
+    # A store's `set` does not wait for the server, but a read on the same connection comes after it.
+    assert (one.read("early"), other.read("early"), list(tmp_path.iterdir())) == (1, 1, [])
     del server
     assert one.heartbeat(alive=False) == other.heartbeat(alive=False) == 0
     one.post("late", {"a": 2})

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.report.page.render import number, short
-from harness.report.page.run_data import Metrics
 
 Values = NDArray[np.float64]
 
@@ -22,6 +21,9 @@ _MAX_DOTS = 30
 class Curve(NamedTuple):
     x: Values
     y: Values
+
+
+Metrics = dict[str, Curve]
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from harness.diag import autoload
 from harness.diag.stragglers.report import section_rows
 from harness.io.files import read_json_file
 from harness.io.run_folder import DiagDir, RunFolder
-from harness.report.page import curves, ranks
+from harness.report.page import charts, ranks
 from harness.report.page.render import duration, number, write_page
 from harness.report.page.run_data import RunData, as_setting
 from harness.report.page.verdicts import TONES, verdicts
@@ -32,11 +32,11 @@ def write_from(run: RunData) -> Path:
     quality = read(record, lambda: run.metadata.get("quality", {}).get("metric"), None)
     sections = {
         "tiles": read(record, lambda: list(_tiles(run, quality)), []),
-        "leading": curves.leading(run.metrics, quality),
-        "training": curves.section(run.metrics, "train/"),
-        "evaluation": curves.section(run.metrics, "eval/"),
-        "evaluation_rows": curves.evaluation_rows(run.metrics),
-        "speed": curves.section(run.metrics, "time/", "throughput/", "memory/", "data/padding_share", "data/rank_"),
+        "leading": charts.leading(run.metrics, quality),
+        "training": charts.section(run.metrics, "train/"),
+        "evaluation": charts.section(run.metrics, "eval/"),
+        "evaluation_rows": charts.evaluation_rows(run.metrics),
+        "speed": charts.section(run.metrics, "time/", "throughput/", "memory/", "data/padding_share", "data/rank_"),
         "tables": read(folder.media, lambda: dict(_tables(run)), {}),
         "pictures": read(folder.media, lambda: dict(_pictures(run)), {}),
         "ranks": read(diag.path, lambda: _ranks(diag, stragglers), {}),
@@ -60,7 +60,7 @@ def _tiles(run: RunData, quality: str | None) -> Iterator[tuple[str, str, str]]:
             yield name, number(run.last(name)), start
     if (seconds := run.median("time/step")) is not None:
         yield "median step", duration(seconds), f"{duration(run.total('time/step') or 0)} in all"
-    for name in [name for name in curves.RATES if name in run.metrics][:1]:
+    for name in [name for name in charts.RATES if name in run.metrics][:1]:
         mfu = run.median("throughput/mfu")
         yield name.partition("/")[2].replace("_", " "), number(run.median(name)), f"MFU {mfu:.0%}" if mfu else "median"
     if machines := run.metadata.get("hardware"):

@@ -14,9 +14,7 @@ import numpy as np
 from harness.config.record import flattened
 from harness.errors import UserError
 from harness.io.run_folder import RunFolder
-from harness.report.page.charts import Curve
-
-Metrics = dict[str, Curve]
+from harness.report.page.charts import Curve, Metrics
 
 _SKEWED_BY_TRACING = ("time/", "throughput/")
 

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from multiprocessing.connection import ServerOptions
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import numpy as np
@@ -109,7 +109,7 @@ def _entered(side: Side, contest: Contest, folder: Path, laps: int) -> Iterator[
         process.join()
 
 
-def _answer(judge: ServerOptions, side: Side, log: Path) -> Lap:
+def _answer(judge: Connection, side: Side, log: Path) -> Lap:
     try:
         return judge.recv()
     except (EOFError, ConnectionResetError) as error:

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
-from multiprocessing.connection import ServerOptions
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import ClassVar
 
@@ -110,7 +110,7 @@ def _halves_apart(job: list[str], watch: Stopwatch, _: Path) -> None:
         watch.stop()
 
 
-def _other_half(job: list[str], laps: int, leader: ServerOptions) -> None:
+def _other_half(job: list[str], laps: int, leader: Connection) -> None:
     steps = _half_steps(job, laps, rank=1)
     for _ in range(laps):
         leader.recv()
@@ -119,7 +119,7 @@ def _other_half(job: list[str], laps: int, leader: ServerOptions) -> None:
 
 def _half_steps(job: list[str], laps: int, rank: int) -> Iterator[None]:
     trainer = trainer_for(job)
-    loader = dataclasses.replace(trainer.training.loader, rank=rank, ranks=2)
+    loader = dataclasses.replace(trainer.training.loader, dp_rank=rank, dp_size=2)
     shares = loader.iterate(trainer.training.plan.steps(laps))
     for number in range(1, laps + 1):
         trainer.train_step(number, shares)

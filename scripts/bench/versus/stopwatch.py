@@ -5,7 +5,7 @@ import gc
 import time
 from dataclasses import dataclass
 from enum import Enum, auto
-from multiprocessing.connection import ServerOptions
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +30,7 @@ class Lap:
 class Stopwatch:
     """`while watch.start(): ...; watch.stop(loss=...)`. What follows `stop` is not timed."""
 
-    def __init__(self, judge: ServerOptions, laps: int) -> None:
+    def __init__(self, judge: Connection, laps: int) -> None:
         self.laps = laps
         self._judge = judge
         self._last: Lap | None = None

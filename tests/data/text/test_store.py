@@ -61,7 +61,7 @@ def test_the_fingerprint_follows_all_that_changes_examples(load, write, tokenize
 
 
 def test_a_remembered_digest_notices_an_edit(write, tmp_path, monkeypatch):
-    monkeypatch.setattr(digests, "_WORTH_REMEMBERING", 0)
+    monkeypatch.setattr(digests, "_CACHED_FROM", 0)
     monkeypatch.setattr(digests, "_CLOCK_TICK", -1)
     before = digests.file_digest(write("one"), tmp_path)
     assert len(list((tmp_path / "digests").iterdir())) == 1

@@ -14,7 +14,8 @@ from harness.config.check import check
 from harness.distributed.world import World
 from harness.engine.loss import Step
 from harness.errors import UserError
-from harness.losses.ibot import classifiers, monitors
+from harness.losses.ibot import classifiers
+from harness.losses.ibot.evaluation import collapse_warnings
 from harness.losses.ibot.hyperparameters import ProbeConfig
 from harness.models.vision import Backbone
 from harness.run.build import build_trainer, prepare_data
@@ -190,7 +191,7 @@ def test_a_collapsed_teacher_is_reported_in_words():
 @pytest.mark.parametrize(("entropy", "usage", "words"), [(0.0, 0.01, "one prototype"), (2.0, 2.01, "ignore the image")])
 def test_the_collapses_that_centering_allows_are_named(entropy, usage, words):
     numbers = {"cls_entropy": entropy, "cls_usage_entropy": usage, "patch_entropy": 2, "patch_usage_entropy": 5}
-    (warning,) = monitors.collapse_warnings(numbers | {"effective_rank": 9}, prototypes=256, images=100)
+    (warning,) = collapse_warnings(numbers | {"effective_rank": 9}, prototypes=256, images=100)
     assert words in warning
 
 

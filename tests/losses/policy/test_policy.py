@@ -92,8 +92,8 @@ def dpo(tmp_path, monkeypatch):
     """Trains on ten pairs, two of them held out. Returns the metrics, and how many pairs the reference scored."""
     records = [{"prompt": f"Say {n}.", "chosen": f"Gladly: {n}.", "rejected": "No way."} for n in range(10)]
     common = [write_lines(tmp_path / "pairs.jsonl", records), f"data.cache_dir='{tmp_path}'", "data.eval_fraction=0.2"]
-    scored, score = [], reference._Scorer._score
-    monkeypatch.setattr(reference._Scorer, "_score", lambda self, pair: scored.append(1) or score(self, pair))
+    scored, score = [], reference._ReferenceScorer._score
+    monkeypatch.setattr(reference._ReferenceScorer, "_score", lambda self, pair: scored.append(1) or score(self, pair))
 
     def run(*overrides):
         scored.clear()
