@@ -1,4 +1,4 @@
-"""The error that is shown to the user as a message, without a traceback."""
+"""The error that is shown to the user as a message, without a traceback, and helpers for wording messages."""
 
 import difflib
 import os
@@ -20,9 +20,23 @@ def nearest(word: str, choices: Iterable[str]) -> str:
     return max(choices, key=lambda choice: difflib.SequenceMatcher(None, word.lower(), choice.lower()).ratio())
 
 
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(items: Iterable[str], most: int = 20) -> str:
+    names = list(items)
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def printable(text: str) -> str:
+    """Escapes what a terminal would interpret in a user's text."""
+    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
+
+
 def exit_with_error(error: UserError) -> NoReturn:
     """For a mistake that every rank finds. One rank per node prints it, and torchrun then ends the others."""
     if os.environ.get("LOCAL_RANK", "0") != "0" and "TORCHELASTIC_RUN_ID" in os.environ:
         time.sleep(_WAIT_FOR_MESSAGE_SECONDS)
-    print(f"Error: {error}", file=sys.stderr, flush=True)
+    print(printable(f"Error: {error}"), file=sys.stderr, flush=True)
     sys.exit(EXIT_BAD_INPUT)

@@ -1,13 +1,14 @@
 _target_: images
-path: null # a folder, glob, CSV manifest, IDX or NPZ file; null takes generated patterns
+path: null # a folder, glob, CSV manifest, IDX or NPZ file, or a list of them; null takes generated patterns
+limit: null # train on no more than this many images
 
 eval_path: null # evaluate on this instead of a held-out share of path
 eval_fraction: 0.1 # the share of path held out, in whole groups; 0 means none
 eval_max_examples: 2000 # held-out images: the queries of k-NN and the probe; null means no cap
 eval_loss_examples: null # how many of them eval/loss is computed on; null means all
 bank_max_examples: 10000 # labelled training images that k-NN searches and the probe trains on; null means all
-max_examples: null # train on no more than this many
-sample: random # how the caps above choose images: a fixed random sample, or the first ones
+max_examples: null # another name for limit
+sample: random # how the caps choose images: a fixed random sample, or the first ones
 
 fields: # your names for a manifest's columns or an NPZ file's arrays, where they are not recognised
   image: null

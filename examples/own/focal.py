@@ -15,8 +15,9 @@ from harness.api import BuildContext, LanguageModel, Loss, Output, Prepared, Rat
 class FocalLoss(Loss[TextBatch, tuple[TextBatch, torch.Tensor]]):
     def __init__(self, context: BuildContext, gamma: float, keep: float = 1.0) -> None:
         super().__init__()
-        self.gamma, self.keep, self.tokenizer = gamma, keep, context.source.tokenizer
+        self.gamma, self.keep = gamma, keep
         self.model = LanguageModel.load(context.source, torch.float32, context.world.device, packs=context.packs)
+        self.tokenizer = context.prepare_export(self.model.model)
 
     def prepare_batch(self, batch: TextBatch, step: Step) -> Prepared[tuple[TextBatch, torch.Tensor]]:
         """On the host, before any gradient: choose the targets, and say how many there are."""

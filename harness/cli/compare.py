@@ -34,7 +34,7 @@ def main(arguments: list[str]) -> None:
     a, b = ([TimedRun.load(path, log_options(options)) for path in arm] for arm in paths)
     share = None if options.margin is None else options.margin / 100
     result = compare(a, b, margin=share, control=options.control, force=options.force)
-    print(json.dumps(result, default=str) if options.json else shared.printable(_as_text(result)))
+    print(json.dumps(result, default=str) if options.json else shared.for_terminal(_as_text(result)))
     if code := _EXIT_CODES.get(result["verdict"]):
         sys.exit(code)
 

@@ -15,6 +15,10 @@ if TYPE_CHECKING:
 
 _SHOWN_CHARS = 600  # of each segment of the sample
 _SHOWN_CLASSES = 10
+_SOURCE = (
+    "{name} ({format}, weight {weight:g}): in an epoch {examples:,} examples ({example_share:.1%}) "
+    "and {targets:,} targets ({target_share:.1%})"
+)
 _FULL_SIZE = 2**16  # pixels a side, so that the sample is not decoded at a reduced size
 
 
@@ -57,12 +61,13 @@ def describe(splits: Splits[Any], tokenizer: Any, *, as_json: bool) -> None:
         print(json.dumps({**splits.summary, "fingerprint": splits.fingerprint, "sample": shown}))
         return
     lines = [f"{label:<12}{value}" for label, value in _rows(splits.summary).items()]
+    lines += [f"{'Source':<12}{_SOURCE.format_map(source)}" for source in splits.summary["sources"]]
     lines += [f"{'Warning':<12}{warning}" for warning in splits.summary["warnings"]]
     for name, segments in sample.items():
         title = f"Example {example.index}" + (f", {name}" if pairs else "")
         lines += ["", f"{title} (targets are between [[ and ]])", "".join(map(_marked, segments))]
     # Not rich, which would read the user's text as markup.
-    print(shared.printable(lines))
+    print(shared.for_terminal(lines))
 
 
 def describe_images(splits: Splits[Any], *, as_json: bool) -> None:
@@ -98,11 +103,12 @@ def describe_images(splits: Splits[Any], *, as_json: bool) -> None:
         "Sample": ", ".join(f"{key} {value}" for key, value in sample.items()),
     }
     lines = [*rows.items(), *(("Warning", warning) for warning in summary["warnings"])]
-    print(shared.printable(f"{label:<12}{value}" for label, value in lines))
+    print(shared.for_terminal(f"{label:<12}{value}" for label, value in lines))
 
 
 def _rows(summary: dict[str, Any]) -> dict[str, str]:
     reasons = ", ".join(f"{name.replace('_', ' ')}: {n:,}" for name, n in summary["skip_reasons"].items())
+    variables = summary["template_args"] | ({"date": summary["template_date"]} if summary["template_date"] else {})
     rows = {
         "Format": summary["format"],
         "Records": "{records:,} in {files:,} file".format_map(summary) + "s" * (summary["files"] != 1),
@@ -112,7 +118,9 @@ def _rows(summary: dict[str, Any]) -> dict[str, str]:
         "Lengths": ", ".join(f"{name} {length:,}" for name, length in summary["lengths"].items()),
         "Truncated": f"{summary['truncated']:,}",
         "Skipped": f"{summary['skipped']:,}" + (f" ({reasons})" if reasons else ""),
-        "Template": ", ".join(f"{name}={value}" for name, value in summary["template_args"].items()),
+        "Eval sets": ", ".join(f"{name} ({count:,})" for name, count in summary["eval_sets"].items()),
+        "Template": ", ".join(f"{name}={value}" for name, value in variables.items()),
+        "Stops at": " ".join(summary["stop_tokens"]),
         "Cache": summary["cache"],
     }
     return {label: value for label, value in rows.items() if value}

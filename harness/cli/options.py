@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from harness.errors import printable
+
 if TYPE_CHECKING:
     import torch
 
@@ -74,8 +76,7 @@ def placement(kind: str, asked: str | None) -> "tuple[torch.device, torch.dtype]
     return device, DTYPES[precision(asked, device)]
 
 
-def printable(lines: Iterable[str]) -> str:
+def for_terminal(lines: Iterable[str]) -> str:
     """Joins lines of a user's text, and escapes what a terminal would interpret or could not encode."""
-    text = "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in "\n".join(lines))
     encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
+    return printable("\n".join(lines)).encode(encoding, "backslashreplace").decode(encoding)

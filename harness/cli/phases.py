@@ -16,7 +16,7 @@ def main(arguments: list[str]) -> None:
     add_log_options(parser)
     options = parser.parse_args(arguments)
     facts = summarise(read_log(options.log), log_options(options)).facts
-    print(json.dumps(facts) if options.json else shared.printable(_as_text(facts)))
+    print(json.dumps(facts) if options.json else shared.for_terminal(_as_text(facts)))
 
 
 def add_log_options(parser: argparse.ArgumentParser) -> None:

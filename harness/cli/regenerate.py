@@ -52,6 +52,9 @@ def _served(config: "Config", options: argparse.Namespace) -> "Answerer":
     data = config.data.as_kind(TextConfig)
     if not data.use_template:
         raise UserError("A server always applies the chat template. Drop data.use_template=false, or --server.")
+    if config.model.chat_template or data.template_date:
+        key = "model.chat_template" if config.model.chat_template else "data.template_date"
+        raise UserError(f"A server applies its own chat template, so {key} would be ignored. Drop it, or --server.")
     model = options.server_model or config.model.name
     connection = ServerOptions(options.server, model, options.concurrency, options.retries, options.timeout)
     return ServerGenerator(connection, data.template_args, temperature=options.temperature, seed=config.seed).answer

@@ -98,7 +98,7 @@ def _differences(record: RunRecord, config: "Config", ranks: int) -> Iterator[tu
     if (source := ModelSource(config.model)).revision != record.revision:
         yield "Model", f"{source.name} has other weights"
     if config.load_data(source).fingerprint != metadata["data"]["fingerprint"]:
-        yield "Data", f"{config.data.path or 'the built-in data'} gives other examples"
+        yield "Data", f"{config.data.describe() or 'the built-in data'} gives other examples"
     if ranks != metadata["world_size"]:
         yield "Ranks", f"{metadata['world_size']} -> {ranks}"
     if midway := [change for resume in metadata["resumes"] for change in resume["changed"]]:

@@ -28,6 +28,7 @@ from typing import (
 from pydantic import AllowInfNan, BeforeValidator, PlainValidator, Strict, TypeAdapter, ValidationError, with_config
 from typing_extensions import TypedDict
 
+from harness.config.fields import Paths
 from harness.config.targets import TARGET, Plugin, PluginCall, find_target
 from harness.errors import UserError, nearest
 
@@ -73,6 +74,8 @@ class _Section(NamedTuple):
 
 
 def _validate(schema: Any, prefix: str, node: Any) -> Any:
+    if not isinstance(node, Mapping) and hasattr(schema, "shorthand"):
+        node = {schema.shorthand: node}
     if not isinstance(node, Mapping):
         example = f"+{prefix}NAME" if get_origin(schema) else next(_known_keys(schema, prefix, {}), f"+{prefix}NAME")
         raise _invalid(prefix[:-1], node, "a section of keys", f"Set one, such as {example}.")
@@ -82,7 +85,9 @@ def _validate(schema: Any, prefix: str, node: Any) -> Any:
         return {name: _validate(kind, f"{prefix}{name}.", item) if is_section else item for name, item in node.items()}
 
     section = _select(schema, prefix, node)
-    given = {**(section.schema.defaults() if section.target else {}), **node}
+    own = _own_fields(section)
+    defaults = section.schema.defaults() if section.target else {}
+    given = {**{name: value for name, value in defaults.items() if name in own}, **node}
     given.pop(TARGET, None)
     try:
         values = _adapter(section, prefix).validate_python(given)
@@ -91,7 +96,7 @@ def _validate(schema: Any, prefix: str, node: Any) -> Any:
         raise _explain(first, section, prefix, given) from None
     if section.target is None:
         return section.schema(**values)
-    own, parameters = _fields(_Section(section.schema)), inspect.signature(section.target).parameters
+    parameters = inspect.signature(section.target).parameters
     arguments = {name: value for name, value in values.items() if name not in own or name in parameters}
     call = PluginCall(section.target, arguments, prefix + TARGET)
     return section.schema(call=call, **{name: value for name, value in values.items() if name in own})
@@ -120,10 +125,18 @@ def _fields(section: _Section) -> dict[str, tuple[Any, bool]]:
     for each in inspect.signature(section.target).parameters.values() if section.target else ():
         if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY) and each.name not in section.provided:
             fields[each.name] = _annotation_of(each, section.target), each.default is each.empty
-    hints = get_type_hints(section.schema, include_extras=True)
+    return fields | _own_fields(section)
+
+
+@cache
+def _own_fields(section: _Section) -> dict[str, tuple[Any, bool]]:
+    """Those of the config class. One with a default is newer than users' code, so a target's parameter hides it."""
+    hints, fields = get_type_hints(section.schema, include_extras=True), {}
+    parameters = inspect.signature(section.target).parameters if section.target else ()
     for field in dataclasses.fields(section.schema):
-        if hints[field.name] is not PluginCall:
-            fields[field.name] = hints[field.name], field.default is field.default_factory is dataclasses.MISSING
+        required = field.default is field.default_factory is dataclasses.MISSING
+        if hints[field.name] is not PluginCall and (required or field.name not in parameters):
+            fields[field.name] = hints[field.name], required
     return fields
 
 
@@ -156,6 +169,8 @@ def _takes_any_key(target: Any) -> bool:
 
 def _pydantic_type(hint: Any, prefix: str) -> Any:
     """Any value passes for an annotation that YAML cannot express, such as a tensor or a union."""
+    if hint == Paths:
+        return Annotated[Any, PlainValidator(partial(_paths, prefix[:-1]))]
     hint, *constraints = get_args(hint) if get_origin(hint) is Annotated else [hint]
     origin, arguments = get_origin(hint), get_args(hint)
     if origin in (Union, UnionType) and len(arguments) == 2 and NoneType in arguments:
@@ -169,6 +184,13 @@ def _pydantic_type(hint: Any, prefix: str) -> Any:
     return Annotated[hint, *constraints, *_SCALARS[hint]] if hint in list(_SCALARS) else Any
 
 
+def _paths(key: str, value: Any) -> Paths:
+    paths = value if isinstance(value, list) else [value]
+    if not (paths and all(type(path) in (str, int) for path in paths)):
+        raise _invalid(key, value, "a path or a list of paths", f"Write {key}=FILE or '{key}=[A,B]'.")
+    return list(map(str, value)) if isinstance(value, list) else str(value)
+
+
 def _without_none(hint: Any) -> Any:
     return next(each for each in get_args(hint) if each is not NoneType)
 
@@ -177,6 +199,8 @@ def _known_keys(schema: Any, prefix: str, node: Any) -> Iterator[str]:
     """Every valid dotted key, given the `_target_`s that `node` selects."""
     if not isinstance(node, Mapping):
         return
+    if get_origin(schema) in (Union, UnionType):
+        schema = _without_none(schema)
     if get_origin(schema) is dict:
         for name, item in node.items():
             yield from _known_keys(get_args(schema)[1], f"{prefix}{name}.", item)

@@ -29,6 +29,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # a wheel, or a checkout
 _HYDRA_VERSION = "1.3"
 _SWEEPER_PARAMS = "hydra.sweeper.params"
+_NAMED_BY_THE_USER = ("data.mix.", "data.mix=", "data.eval_sets.", "data.eval_sets=")
 
 
 class UnknownOverrideError(UserError):
@@ -144,6 +145,7 @@ class Composer:
 
 def run_hydra(task: Callable[[DictConfig], float | None]) -> None:
     """Hand `sys.argv` to Hydra, which runs its callbacks, sweeper and launcher around `task`."""
+    sys.argv[1:] = map(with_new_names_added, sys.argv[1:])
     hydra.main(config_path=str(CONF), config_name="config", version_base=_HYDRA_VERSION)(task)()
 
 
@@ -175,10 +177,15 @@ def as_override(key: str, text: str) -> str:
     return f"{key}={QuotedString(text, Quote.single).with_quotes()}"
 
 
+def with_new_names_added(override: str) -> str:
+    """Hydra wants a `+` before a key that no file has, and no file can have a name that the user picks."""
+    return f"++{override}" if override.startswith(_NAMED_BY_THE_USER) else override
+
+
 def _parse(overrides: Sequence[str]) -> list[Override]:
     instance = GlobalHydra.instance()
     parser, parsed = OverridesParser.create(instance.config_loader() if instance.is_initialized() else None), []
-    for override in overrides:
+    for override in map(with_new_names_added, overrides):
         key, equals, value = override.partition("=")
         if not equals and not key.startswith("~"):
             raise UserError(f"'{override}' is not an override. Write key=value, with no space around the =.")

@@ -1,4 +1,4 @@
-"""Number types for config keys."""
+"""Types for config keys."""
 
 from typing import Annotated
 
@@ -11,3 +11,8 @@ Positive = Annotated[float, Interval(gt=0)]
 Fraction = Annotated[float, Interval(ge=0, lt=1)]
 UnitInterval = Annotated[float, Interval(ge=0, le=1)]
 PositiveFraction = Annotated[float, Interval(gt=0, le=1)]
+Paths = Annotated[str | list[str], "one or several"]
+
+
+def as_list(paths: Paths | None) -> list[str]:
+    return [paths] if isinstance(paths, str) else paths or []

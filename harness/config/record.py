@@ -30,7 +30,7 @@ def diff_settings(
 ) -> list[ConfigChange]:
     """A built-in key that `before` lacks is no change: it was added later, with the old behaviour as its default."""
     changes = []
-    user_keys |= prefix.endswith("template_args.") or "." in before.get(TARGET, "")
+    user_keys |= prefix.endswith(("template_args.", "data.mix.", "data.eval_sets.")) or "." in before.get(TARGET, "")
     for name in {**before, **after} if user_keys else before:
         old, new = before.get(name, _ABSENT), after.get(name, _ABSENT)
         if isinstance(old, dict) and isinstance(new, dict):

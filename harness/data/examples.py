@@ -1,10 +1,14 @@
 """The dataset interface that the loader reads, and text examples."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from datetime import datetime
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+
+from harness.data.mixture import Mixture
 
 FILLER_INDEX = -1
 
@@ -37,12 +41,42 @@ class Dataset(Protocol[E_co]):
         """The cheapest valid example, with `FILLER_INDEX` and no targets, for a rank that got no example."""
 
 
+class ConcatDataset(Generic[E_co]):
+    def __init__(self, parts: Sequence[Dataset[E_co]]) -> None:
+        self._parts, self._starts = parts, np.cumsum([0, *map(len, parts)])
+        self.indices = np.concatenate([part.indices for part in parts])
+        self.lengths = np.concatenate([part.lengths for part in parts])
+
+    @staticmethod
+    def of(parts: Sequence[Dataset[E_co]]) -> Dataset[E_co]:
+        return parts[0] if len(parts) == 1 else ConcatDataset(parts)
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, position: int) -> E_co:
+        part = int(self._starts[:-1].searchsorted(position, side="right")) - 1
+        return self._parts[part][position - int(self._starts[part])]
+
+    def filler(self) -> E_co:
+        return self._parts[0].filler()
+
+
 @dataclass(frozen=True)
 class Splits(Generic[E_co]):
     train: Dataset[E_co]
     eval: Dataset[E_co]  # may be empty
     fingerprint: str  # changes whenever an example or the split changes
     summary: dict[str, Any]  # what was read, truncated and skipped, as JSON values
+    _: KW_ONLY
+    eval_sets: Mapping[str, Dataset[E_co]] = field(default_factory=dict)  # no held-out index occurs twice
+    mixture: Mixture | None = None
+    # For a run of version 0.1, given its summary and its start: whether that version may have read this data wrongly.
+    may_have_been_misread: Callable[[dict[str, Any], datetime], bool] | None = None
+
+    @property
+    def all_held_out(self) -> Dataset[E_co]:
+        return ConcatDataset.of([self.eval, *self.eval_sets.values()])
 
 
 @dataclass(frozen=True)

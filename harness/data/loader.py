@@ -1,6 +1,6 @@
 """Turns planned steps into this rank's micro-batches, prefetching in a background thread."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from torch import Tensor
 from harness.data.batch import Batch, Collator
 from harness.data.examples import Dataset, Example
 from harness.data.loader_config import LoaderConfig
+from harness.data.mixture import Mixture
 from harness.data.plan import PlannedStep, deal
 from harness.data.randomness import StepDraws
 from harness.errors import UserError
@@ -35,6 +36,7 @@ class Loader:
     dp_size: int
     redeal: Callable[[PlannedStep, list[list[int]]], list[list[int]]] | None = None  # overrides the assignment to ranks
     seed: int = 0  # for the collator's randomness
+    mixture: Mixture | None = None  # a micro-batch then holds one source, so that the loss of each can be told apart
 
     def iterate(self, steps: Iterable[PlannedStep]) -> Generator[RankBatches, None, None]:
         if self.config.prefetch == 0:
@@ -73,7 +75,11 @@ class Loader:
         own = (self.redeal(step, assigned) if self.redeal else assigned)[self.dp_rank]
         indices = self.dataset.indices[step.positions].tolist()
         draws = StepDraws(self.seed, step.epoch, training=step.number > 0, indices=tuple(indices))
-        return RankBatches(step.epoch, indices, self.collate([self.dataset[position] for position in own], draws))
+        by_source = defaultdict[int, list[Example]](list)
+        for example in map(self.dataset.__getitem__, own):
+            by_source[self.mixture.source_of(example.index) if self.mixture else 0].append(example)
+        batches = [batch for examples in by_source.values() for batch in self.collate(examples, draws)]
+        return RankBatches(step.epoch, indices, batches)
 
     def _taken(self, batch: Batch, offered: list[Example]) -> set[int]:
         name, choices = type(self.collator).__name__, [example.index for example in offered]

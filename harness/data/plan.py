@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.data.loader_config import LoaderConfig
+from harness.data.mixture import Mixture
 from harness.data.randomness import keyed_rng
 from harness.errors import UserError
 
@@ -32,6 +33,7 @@ class Plan:
     lengths: NDArray[np.int64]
     config: LoaderConfig
     seed: int
+    mixture: Mixture | None = None
 
     def __post_init__(self) -> None:
         longest = int(self.lengths.max(initial=0))
@@ -42,7 +44,7 @@ class Plan:
             )
 
     def epoch(self, epoch: int) -> Iterator[PlannedStep]:
-        """Every example once. The last step may be smaller."""
+        """Every example once, or as often as a mixture says. The last step may be smaller."""
         order = self._order(epoch)
         for start, end in itertools.pairwise(self._step_boundaries(order)):
             yield PlannedStep(epoch, order[start:end])
@@ -55,12 +57,12 @@ class Plan:
 
     def steps_in(self, epochs: int) -> int:
         if self.config.batch_size is not None:
-            return epochs * -(-len(self.lengths) // self.config.batch_size)
+            return epochs * -(-len(self._order(0)) // self.config.batch_size)
         return sum(sum(1 for _ in self._step_boundaries(self._order(epoch))) - 1 for epoch in range(epochs))
 
     def _order(self, epoch: int) -> Positions:
-        count = len(self.lengths)
-        return keyed_rng(self.seed, "order", epoch).permutation(count) if self.config.shuffle else np.arange(count)
+        shown = self.mixture.positions(epoch, self.seed) if self.mixture else np.arange(len(self.lengths))
+        return keyed_rng(self.seed, "order", epoch).permutation(shown) if self.config.shuffle else shown
 
     def _step_boundaries(self, order: Positions) -> Iterator[int]:
         """Where each step starts in `order`, then where the last one ends."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from harness.data.batch import Batch
+from harness.data.mixture import Mixture
 from harness.distributed.world import World
 from harness.engine.loss import Output, Prepared
 from harness.engine.observer import NO_REQUESTS, Requests
@@ -63,7 +64,9 @@ class StepMeans:
 class MetricAccumulator:
     """Running sums in one flat vector, which takes one all-reduce and one copy to the host."""
 
-    def __init__(self) -> None:
+    def __init__(self, mixture: Mixture | None = None) -> None:
+        self._mixture = mixture
+        self._by_source: list[Tensor] = []  # each [numerator or denominator, terms]
         self._denominators: Counter[str] = Counter()
         self._layout: tuple[list[str], dict[str, torch.Size]] | None = None
         self._sums = torch.zeros(())
@@ -85,6 +88,19 @@ class MetricAccumulator:
         flat = torch.cat([part.detach().float().flatten() for part in parts])
         self._sums = self._sums + (flat if real else torch.zeros_like(flat))
 
+    def add_to_source(self, batch: Batch, prepared: Prepared[Any], output: Output) -> None:
+        """In a mixture, all examples of a micro-batch are from one source."""
+        if self._mixture is None:
+            return
+        terms = sorted(output.terms)
+        numerators = torch.stack([output.terms[term].detach().float() for term in terms])
+        denominators = torch.tensor([float(prepared.denominators[term]) for term in terms])
+        sums = torch.stack([numerators, denominators.to(numerators.device, non_blocking=True)])
+        self._by_source = self._by_source or [torch.zeros_like(sums)] * len(self._mixture.names)
+        if not batch.is_filler:
+            source = self._mixture.source_of(int(batch.index[0]))
+            self._by_source[source] = self._by_source[source] + sums
+
     def own_terms(self) -> dict[str, float]:
         """This rank's numerators."""
         return dict(zip(sorted(self._denominators), self._sums.tolist(), strict=False))
@@ -92,7 +108,7 @@ class MetricAccumulator:
     def means(self, world: World, requests: Requests = NO_REQUESTS) -> StepMeans:
         assert self._layout is not None, "every rank runs at least one micro-batch"
         flags = torch.tensor(requests, dtype=torch.float32).to(self._sums.device, non_blocking=True)
-        sums = iter(world.sum(torch.cat([self._sums, flags])).tolist())
+        sums = iter(world.sum(torch.cat([self._sums, *(each.flatten() for each in self._by_source), flags])).tolist())
         terms, shapes = self._layout
         term_means = {term: next(sums) / (self._denominators[term] or 1.0) for term in terms}
         metrics = {}
@@ -102,6 +118,12 @@ class MetricAccumulator:
             for full_name, numerator, denominator in zip(names, numerators, denominators, strict=True):
                 if denominator:
                     metrics[full_name] = numerator / denominator
+        for name in self._mixture.names if self._mixture else ():
+            numerators, denominators = ([next(sums) for _ in terms] for _ in range(2))
+            if any(denominators):
+                metrics[f"{name}/loss"] = sum(
+                    each / total for each, total in zip(numerators, denominators, strict=True) if total
+                )
         return StepMeans(term_means, metrics, Requests(*map(bool, sums)))
 
     def _check(self, layout: tuple[list[str], dict[str, torch.Size]]) -> None:

@@ -43,6 +43,7 @@ class Trainer:
     dtype: torch.dtype  # of matrix products; weights stay float32
     skip_limit: int = 0  # non-finite steps in a row that are skipped before the run fails
     counters: Counters = field(default_factory=Counters)
+    eval_sets: Mapping[str, DataFeed] = field(default_factory=dict)
 
     @property
     def loss(self) -> AnyLoss:
@@ -78,7 +79,7 @@ class Trainer:
     def train_step(
         self, number: int, shares: Iterator[RankBatches], control: Control = _NO_CONTROL
     ) -> tuple[StepRecord, Requests]:
-        metrics, skipped, started = MetricAccumulator(), None, time.perf_counter()
+        metrics, skipped, started = MetricAccumulator(self.training.loader.mixture), None, time.perf_counter()
         with scope("step"):
             with scope("data"):
                 share = next(shares)
@@ -121,6 +122,7 @@ class Trainer:
                 with scope("forward"), precision:
                     output = parallel.wrapped(move(ready.inputs, world.device))
                     metrics.add(output, real=not batch.is_filler)
+                    metrics.add_to_source(batch, ready, output)
                 if step.training:
                     with scope("backward"):
                         parallel.backward(step_loss(output.terms, counts, real=not batch.is_filler))
@@ -134,17 +136,21 @@ class Trainer:
         self.counters.skipped_in_a_row = 0
 
     def evaluate(self, number: int) -> Findings:
-        loss, world, metrics = self.loss, self.world, MetricAccumulator()
-        step, findings, examples = self.step_at(number), Findings(), 0.0
+        step, findings = self.step_at(number), Findings()
         with scope("evaluate"), torch.no_grad():
-            loss.eval()
-            for share in self.held_out.loader.iterate(self.held_out.plan.epoch(0)):
-                examples += self.accumulate(step, share, metrics).data["examples"]
-            if metrics.has_weight:
-                findings.numbers = {**metrics.means(world).as_numbers(), "examples": round(examples)}
-            findings.include(loss.evaluate(step), "")
-            loss.train()
+            self.loss.eval()
+            findings.numbers = self._held_out_means(step, self.held_out)
+            for name, feed in self.eval_sets.items():
+                findings.include(Findings(self._held_out_means(step, feed)), f"{name}/")
+            findings.include(self.loss.evaluate(step), "")
+            self.loss.train()
         return findings
+
+    def _held_out_means(self, step: Step, feed: DataFeed) -> dict[str, float]:
+        metrics, examples = MetricAccumulator(), 0.0
+        for share in feed.loader.iterate(feed.plan.epoch(0)):
+            examples += self.accumulate(step, share, metrics).data["examples"]
+        return {**metrics.means(self.world).as_numbers(), "examples": round(examples)} if metrics.has_weight else {}
 
     def last_evaluation(self) -> Findings:
         findings, step = self.evaluate(self.steps), self.step_at(self.steps)

@@ -1,7 +1,7 @@
 """Prompts from records of any format that training reads, and a conversation's state while it is answered."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import IO, Any
 
 import numpy as np
@@ -10,14 +10,14 @@ from harness.data.config import Fields, TextConfig
 from harness.data.randomness import keyed_rng
 from harness.data.text.formats import FormatReader
 from harness.data.text.read import read_records
-from harness.data.text.records import BrokenRecord, Chat, Completion, Message, Record, Sample, Text
+from harness.data.text.records import BrokenRecord, Chat, Completion, Message, Record, Sample, Text, parse_if_string
 from harness.data.text.sources import Source
 from harness.errors import UserError
 from harness.generation.chat import ChatFormat
 from harness.io.digests import value_digest
 
-_PROMPT_COLUMNS = ("prompt", "question", "instruction", "query", "problem", "input")
-_NO_FIELDS = Fields(**dict.fromkeys((field.name for field in fields(Fields)), None))
+_TO_ANSWER = {"role": "assistant", "content": ""}
+_PROMPT_COLUMNS = ("turns", "prompt", "question", "instruction", "query", "problem", "input")
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,6 @@ class Prompt:
     tools: list[dict[str, Any]] | None
 
     @property
-    def opening(self) -> Chat:
-        """The messages before the first reply to generate."""
-        return Chat([message for message in self.turns[: self.turns.index(None)] if message], self.tools)
-
-    @property
     def digest(self) -> str:
         return value_digest(repr((self.turns, self.tools)))[:16]
 
@@ -40,7 +35,7 @@ class Prompt:
 class PromptReader:
     def __init__(self, sources: list[Source], config: TextConfig) -> None:
         self._sources, self._config = sources, config
-        self._formats = FormatReader(config.fields, pairs=False)
+        self._formats = FormatReader(config, pairs=False)
         self.broken = 0  # records skipped under data.skip_broken
 
     def __iter__(self) -> Iterator[Prompt]:
@@ -72,7 +67,7 @@ class PromptReader:
         """Map the prompt column to `fields.text`: the CSV reader accepts a header only if it matches a known format."""
         named = self._config.fields.prompt
         columns = [named] if named else _PROMPT_COLUMNS
-        for config in (replace(self._config, fields=replace(_NO_FIELDS, text=column)) for column in columns):
+        for config in (replace(self._config, fields=Fields(text=column)) for column in columns):
             with source.open() as file:
                 try:
                     next(read_records(source, file, config), None)
@@ -95,6 +90,13 @@ class PromptReader:
         if isinstance(value, BrokenRecord):
             raise value
         if isinstance(value, dict):
+            if questions := self._questions(value):
+                return Chat(
+                    [message for text in questions for message in ({"role": "user", "content": text}, _TO_ANSWER)]
+                )
+            value = {
+                key: item for key, item in value.items() if key not in ("label", "kto_tag")
+            }  # about the old answer
             if "messages" in value:  # some files carry both
                 value = {key: item for key, item in value.items() if key != "input_ids"}
             keys = [key for key, item in value.items() if item is not None]
@@ -107,7 +109,16 @@ class PromptReader:
                         f"the record has the fields {keys[:20]}, and none is known as a prompt. "
                         "Name yours with data.fields.prompt or data.fields.messages."
                     )
-        return self._formats.read(value)[1][0]
+        parsed = self._formats.read(value)
+        self._formats.refuse_media(parsed.format, parsed.unread)
+        return parsed.samples[0]
+
+    def _questions(self, record: dict[str, Any]) -> list[str] | None:
+        """A list of user turns, as in MT-Bench and Spec-Bench."""
+        names = [self._config.fields.prompt] if self._config.fields.prompt else _PROMPT_COLUMNS
+        key = next((key for name in names for key in record if key.strip().lower() == name.lower()), "")
+        value = parse_if_string(record[key], key) if key.strip().lower() == "turns" else record.get(key)
+        return value if isinstance(value, list) and all(isinstance(text, str) for text in value) else None
 
 
 def _turns_to_generate(messages: list[Message]) -> list[Message | None]:

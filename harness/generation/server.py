@@ -13,6 +13,7 @@ import httpx
 
 from harness.data.text.messages import read_messages
 from harness.data.text.records import BrokenRecord
+from harness.data.text.template import with_arguments_as_text
 from harness.errors import UserError
 from harness.generation.prompts import Conversation, Reply
 
@@ -159,11 +160,8 @@ def _for_the_api(message: dict[str, Any]) -> dict[str, Any]:
     """Templates take a call's arguments as an object, and the API takes them as JSON text."""
     message = {key: value for key, value in message.items() if key not in _INTERNAL_KEYS}
     if calls := message.get("tool_calls"):
-        message["tool_calls"] = [
-            {"id": f"call{number:05}", **call}
-            | {"function": {**call["function"], "arguments": json.dumps(call["function"]["arguments"])}}
-            for number, call in enumerate(calls)
-        ]
+        numbered = ({"id": f"call{number:05}", **call} for number, call in enumerate(calls))
+        message["tool_calls"] = list(map(with_arguments_as_text, numbered))
     return message
 
 

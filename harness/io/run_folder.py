@@ -4,6 +4,7 @@ import io
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -181,6 +182,15 @@ class RunRecord:
     def revision(self) -> str:
         """Of the model: a commit of the hub, `sha256:...` for a folder, or `builtin:...`."""
         return self.metadata.get("model", {}).get("revision", "")
+
+    @property
+    def started(self) -> datetime:
+        return datetime.fromisoformat(self.metadata["started"])
+
+    @property
+    def template_date(self) -> str | None:
+        """The date that the chat template was given, if it may show one. Version 0.1 gave it that of the day."""
+        return self.metadata.get("data", {}).get("template_date", self.started.astimezone().date().isoformat())
 
     @property
     def has_local_model(self) -> bool:

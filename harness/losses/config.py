@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
@@ -39,10 +39,28 @@ class BuildContext:
     seed: int
     shards: bool  # whether FSDP will split the loss, so that large weights are best left on the meta device
     trains: bool = True  # false when the loss is built only to export a checkpoint
+    eval_sets: dict[str, DataFeed] = field(default_factory=dict)
 
     @property
     def packs(self) -> bool:
         return self.training.loader.collator.packs
+
+    def prepare_export(self, model: Any) -> Any:
+        """Declares the trained stop tokens in a transformers model. Returns the tokeniser to save with it.
+
+        That one's chat template renders, by default, what the run trains on.
+        """
+        from harness.data.text.template import plain_template
+        from harness.models.vocabulary import declare_stop_tokens, with_defaults
+
+        summary, source = self.splits.summary, self.source
+        tokenizer = with_defaults(source.tokenizer, summary.get("template_args", {}))
+        if summary.get("chats_without_template"):
+            tokenizer.chat_template = plain_template(tokenizer)
+        declare_stop_tokens(
+            model, tokenizer, summary.get("stop_tokens", ()), source.new_rows.pieces if source.new_rows else ()
+        )
+        return tokenizer
 
 
 class Quality(NamedTuple):
@@ -104,7 +122,9 @@ class LossConfig:
         data = data.as_kind(TextConfig)
         positions = getattr(source.config, "max_position_embeddings", None) or data.max_length
         splits = load_text_data(data, source.tokenizer, pairs=self.reads_pairs)
-        if positions < min(data.max_length, max(part.lengths.max(initial=0) for part in (splits.train, splits.eval))):
+        if positions < min(
+            data.max_length, max(part.lengths.max(initial=0) for part in (splits.train, splits.all_held_out))
+        ):
             raise UserError(
                 f"data.max_length={data.max_length} lets in examples longer than the {positions} positions of "
                 f"{source.name}. Did you mean data.max_length={positions}?"

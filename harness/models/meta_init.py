@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from harness.models.source import ModelSource
+from harness.models.vocabulary import NewRows
 
 _INDEX, _SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 _MIN_PARTS, _MAX_PART_BYTES = 8, 2 * 10**9
@@ -57,7 +58,8 @@ def count_parameters(module: nn.Module) -> int:
 
 
 class WeightFiles:
-    def __init__(self, files: dict[str, tuple[Path, str]]) -> None:
+    def __init__(self, files: dict[str, tuple[Path, str]], resized: dict[str, NewRows]) -> None:
+        self._resized = resized  # the embedding and the output matrix, if there are new tokens
         self._files = files  # by the model's name of a parameter: its file, and its name there
 
     @classmethod
@@ -70,18 +72,25 @@ class WeightFiles:
         aliases: dict[int, list[str]] = {}  # a tied weight is stored under any one of its names
         for name, parameter in model.named_parameters(remove_duplicate=False):
             aliases.setdefault(id(parameter), []).extend([name, name.removeprefix(f"{model.base_model_prefix}.")])
-        files = {}
+        files, resized = {}, {}
+        by_token = {id(layer.weight) for layer in (model.get_input_embeddings(), model.get_output_embeddings())}
         for name, parameter in model.named_parameters():
             found = next((alias for alias in aliases[id(parameter)] if alias in stored), None)
-            if found is None or stored[found][1] != list(parameter.shape):
+            if source.new_rows and id(parameter) in by_token:
+                resized[name] = source.new_rows
+            fixed = slice(name in resized, None)
+            if found is None or stored[found][1][fixed] != list(parameter.shape)[fixed]:
                 return None
             files[name] = stored[found][0], found
-        return cls(files)
+        return cls(files, resized)
 
     def rows(self, name: str, rows: slice) -> Tensor:
         path, stored_name = self._files[name]
         with safe_open(path, "pt") as file:  # opened for each, so that no mapped page stays resident
-            return file.get_tensor(stored_name)[rows].to(torch.float32, copy=True)
+            weight = file.get_tensor(stored_name)
+            if new_rows := self._resized.get(name):
+                return new_rows.applied(weight, rows, torch.float32)
+            return weight[rows].to(torch.float32, copy=True)
 
 
 def _safetensors(source: ModelSource) -> list[Path]:

@@ -1,5 +1,6 @@
 """Loads a model and its tokeniser from the Hugging Face hub, a local folder, or a built-in definition."""
 
+import copy
 import hashlib
 import json
 from collections.abc import Iterator
@@ -12,13 +13,14 @@ import torch
 
 from harness.errors import UserError
 from harness.models.config import NEW_VIT, TINY, ModelConfig
+from harness.models.vocabulary import NewRows, add_tokens, read_template, tokens_of_template
 
 
 class ModelSource:
     """Loads each part on first use, so that data can be checked before any weight is read."""
 
-    def __init__(self, settings: ModelConfig) -> None:
-        self.name = settings.name
+    def __init__(self, settings: ModelConfig, key: str = "name") -> None:
+        self.name, self._key = settings.name, key
         self.settings = settings
         self._folder = Path(settings.name).expanduser()
 
@@ -37,19 +39,80 @@ class ModelSource:
 
     @cached_property
     def tokenizer(self) -> Any:
+        """The model's own, or `model.tokenizer`; with `model.chat_template` and any added tokens."""
+        settings = self.settings
+        tokenizer = self._other("tokenizer")._required_tokenizer() if settings.tokenizer else self._required_tokenizer()
+        if not settings.text_keys:
+            return tokenizer
+        tokenizer, tokens = copy.deepcopy(tokenizer), settings.added_tokens
+        if settings.chat_template:
+            tokenizer.chat_template, needed = self._chat_template(settings.chat_template)
+            tokens = [*needed, *tokens]
+        add_tokens(tokenizer, tokens)
+        return tokenizer
+
+    @cached_property
+    def new_rows(self) -> NewRows | None:
+        """None if the model knows every token of `tokenizer`."""
+        if not self.settings.text_keys or (
+            not self.settings.tokenizer and len(self.tokenizer) == len(self._own_tokenizer)
+        ):
+            return None
+        rows = NewRows.between(self._own_tokenizer, self.tokenizer, self._own_config.vocab_size)
+        return rows if rows.pieces else None
+
+    def require_own_vocabulary(self) -> None:
+        """For a model that is not trained."""
+        if self.new_rows:
+            token = self.tokenizer.convert_ids_to_tokens(min(self.new_rows.pieces))
+            raise UserError(
+                f"{' and '.join(self.settings.text_keys)} would give {self.name} tokens that it does not know, such as "
+                f"{token!r}, and here it is not trained. Teach it those with loss=sft first, and use that export."
+            )
+
+    @cached_property
+    def config(self) -> Any:
+        if not self.new_rows:
+            return self._own_config
+        config = copy.deepcopy(self._own_config)
+        config.vocab_size = self.new_rows.size
+        return config
+
+    def _chat_template(self, name: str) -> tuple[Any, list[str]]:
+        """Also the tokens that it needs, if it comes from a model."""
+        if (path := Path(name).expanduser()).is_file():
+            return read_template(path), []
+        other = self._other("chat_template")._required_tokenizer()
+        if not other.chat_template:
+            raise UserError(f"model.chat_template={name} has no chat template. Name a chat model, or a Jinja file.")
+        return other.chat_template, tokens_of_template(other)
+
+    def _other(self, key: str) -> "ModelSource":
+        name = getattr(self.settings, key)
+        if (path := Path(name).expanduser()).is_file():  # such as its tokenizer.json
+            name = str(path.parent)
+        return ModelSource(ModelConfig(name, None, self.settings.trust_remote_code and name != TINY), key)
+
+    def _required_tokenizer(self) -> Any:
+        if self._own_tokenizer is None:
+            raise UserError(f"model.{self._key}={self.name} has no tokeniser. Save one there, or set model.tokenizer.")
+        return self._own_tokenizer
+
+    @cached_property
+    def _own_tokenizer(self) -> Any:
         if self.name == TINY:
             from harness.models.tiny import tiny_tokenizer
 
             return tiny_tokenizer()
         from transformers import AutoTokenizer
 
+        if self._folder.is_dir() and not any(any(self._folder.glob(name)) for name in ("*token*", "vocab*", "*.model")):
+            return None
         tokenizer = self.from_pretrained(AutoTokenizer)
-        if len(tokenizer) <= len(tokenizer.all_special_ids):  # the result when the files are missing
-            raise UserError(f"model.name={self.name} has no tokeniser. Save one there with `save_pretrained`.")
-        return tokenizer
+        return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None  # as when its files are missing
 
     @cached_property
-    def config(self) -> Any:
+    def _own_config(self) -> Any:
         if self.name == TINY:
             from harness.models.tiny import tiny_config
 
@@ -70,10 +133,14 @@ class ModelSource:
         if self.name == TINY:
             from harness.models.tiny import tiny_model
 
-            return tiny_model().to(dtype)
-        from transformers import AutoModelForCausalLM
+            model = tiny_model().to(dtype)
+        else:
+            from transformers import AutoModelForCausalLM
 
-        return self.weights(AutoModelForCausalLM, dtype, "a causal language model")
+            model = self.weights(AutoModelForCausalLM, dtype, "a causal language model")
+        if self.new_rows:
+            self.new_rows.apply_to(model)
+        return model
 
     def weights(self, kind: Any, dtype: torch.dtype, described: str) -> Any:
         """A pretrained model of this transformers class, with no weight left random."""
@@ -107,7 +174,8 @@ class ModelSource:
         from huggingface_hub import hf_hub_download
 
         with self._reporting_load_errors():
-            return Path(hf_hub_download(self.name, "config.json", revision=self.settings.revision)).parent.name
+            file = "config.json" if self._key == "name" else "tokenizer_config.json"
+            return Path(hf_hub_download(self.name, file, revision=self.settings.revision)).parent.name
 
     def from_pretrained(self, kind: Any, **options: Any) -> Any:
         name, revision = self._location()
@@ -133,7 +201,7 @@ class ModelSource:
                 hint = "The folder must hold config.json, weights in safetensors format and, for text, a tokeniser."
             else:
                 hint = "Check the name, the network and `hf auth login`, or try model=tiny, which needs no download."
-            raise UserError(f"Could not load model.name={self.name}: {cause}\n{hint}") from error
+            raise UserError(f"Could not load model.{self._key}={self.name}: {cause}\n{hint}") from error
 
 
 def save_pretrained(model: Any, folder: Path, **options: Any) -> None:

@@ -10,8 +10,9 @@ from pathlib import Path
 from rich.console import Console
 
 from harness.data.config import TextConfig
-from harness.data.text.sources import builtin_source, find_sources
-from harness.errors import UserError
+from harness.data.text.sources import Listing, builtin_source, find_sources
+from harness.data.text.summary import listing_warnings
+from harness.errors import UserError, printable
 from harness.generation.chat import ChatFormat
 from harness.generation.prompts import Conversation, LengthLimits, Prompt, PromptReader
 from harness.models.source import ModelSource
@@ -38,11 +39,17 @@ class RegenerateJob:
     def __init__(self, config: Config, options: RegenerateOptions, console: Console) -> None:
         self._config, self._options, self._console = config, options, console
         self._data = data = config.data.as_kind(TextConfig)
-        sources = find_sources("data.path", data.path, data) if data.path else [builtin_source("instructions")]
+        if data.mix:
+            raise UserError("data.mix applies to training. Answer each source by itself, with data.path.")
+        listing = find_sources("data.path", data.path, data) if data.path else Listing([builtin_source("instructions")])
+        sources = listing.sources
+        for warning in listing_warnings(listing, for_training=False):
+            console.print(printable(f"Warning: {warning}"))
         if any(Path(source.name).resolve() == options.output.resolve() for source in sources):
             raise UserError(f"--output {options.output} is among the files of data.path. Write it elsewhere.")
         self._reader = PromptReader(sources, data)
         self.source = ModelSource(config.model)
+        self.source.require_own_vocabulary()
         self.chat_format = ChatFormat(data, self.source.tokenizer)
         positions = getattr(self.source.config, "max_position_embeddings", data.max_length)
         self._limits = LengthLimits(options.max_new_tokens, min(data.max_length, positions))
@@ -63,6 +70,8 @@ class RegenerateJob:
         return {
             "model.name": config.model.name,
             "model.revision": self.source.revision,
+            "model.chat_template": config.model.chat_template,
+            "model.tokenizer": config.model.tokenizer,
             "data.use_template": self._data.use_template,
             "data.template_args": self._data.template_args,
             "data.max_length": self._data.max_length,
@@ -91,8 +100,8 @@ class RegenerateJob:
         return missing
 
     def _prompts(self) -> Iterator[Prompt]:
-        part, parts = self._options.part
-        return itertools.islice(self._reader, part - 1, self._options.limit, parts)
+        (part, parts), limits = self._options.part, (self._options.limit, self._data.limit)
+        return itertools.islice(self._reader, part - 1, min(filter(None, limits), default=None), parts)
 
     def _conversation(self, prompt: Prompt) -> Conversation:
         return Conversation(prompt, self.chat_format, self._limits)

@@ -9,13 +9,14 @@ from pathlib import Path
 
 from harness.config.record import redact
 from harness.engine.observer import Observer, StepRecord
+from harness.errors import printable
 from harness.io.files import JsonLines
 from harness.io.run_folder import FORMAT_VERSION, RunFolder
 
 
 class _RedactingFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return redact(super().format(record))
+        return printable(redact(super().format(record)))
 
 
 class _TerminalHandler(logging.Handler):

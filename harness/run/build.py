@@ -8,6 +8,7 @@ import torch
 
 from harness.data.examples import Dataset
 from harness.data.loader import Loader
+from harness.data.mixture import Mixture
 from harness.data.plan import Plan
 from harness.diag.clock import StepClock
 from harness.diag.config import DiagConfig
@@ -47,12 +48,16 @@ def prepare_data(config: Config, world: World, *, trains: bool = True) -> BuildC
         check_memory(config, source, world, dtype)
     splits = config.load_data(source)
 
-    def feed(dataset: Dataset[Any], *, shuffle: bool) -> DataFeed:
+    def feed(dataset: Dataset[Any], *, shuffle: bool = False, mixture: Mixture | None = None) -> DataFeed:
         collator.check_longest(int(dataset.lengths.max(initial=0)))
-        plan = Plan(dataset.lengths, dataclasses.replace(config.loader, shuffle=shuffle), config.seed)
-        return DataFeed(plan, Loader(dataset, collator, config.loader, world.dp_rank, world.dp_size, seed=config.seed))
+        plan = Plan(dataset.lengths, dataclasses.replace(config.loader, shuffle=shuffle), config.seed, mixture)
+        loader = Loader(
+            dataset, collator, config.loader, world.dp_rank, world.dp_size, seed=config.seed, mixture=mixture
+        )
+        return DataFeed(plan, loader)
 
-    training, held_out = feed(splits.train, shuffle=config.loader.shuffle), feed(splits.eval, shuffle=False)
+    training, held_out = feed(splits.train, shuffle=config.loader.shuffle, mixture=splits.mixture), feed(splits.eval)
+    eval_sets = {name: feed(dataset) for name, dataset in splits.eval_sets.items()}
     steps = config.train.steps if config.train.epochs is None else training.plan.steps_in(config.train.epochs)
     config.check_length(steps)
 
@@ -64,7 +69,9 @@ def prepare_data(config: Config, world: World, *, trains: bool = True) -> BuildC
         )
     shards = not trains or (config.parallel.kind == "fsdp" and world.dp_size > 1)  # an export reads no initial weights
     cache = config.data.cache_root()
-    return BuildContext(source, splits, training, held_out, steps, dtype, cache, world, config.seed, shards, trains)
+    return BuildContext(
+        source, splits, training, held_out, steps, dtype, cache, world, config.seed, shards, trains, eval_sets
+    )
 
 
 def build_trainer(config: Config, context: BuildContext) -> Trainer:
@@ -84,6 +91,7 @@ def build_trainer(config: Config, context: BuildContext) -> Trainer:
         seed=config.seed,
         dtype=context.dtype,
         skip_limit=config.train.skip_limit,
+        eval_sets=context.eval_sets,
     )
 
 

@@ -79,8 +79,11 @@ def run_inputs(record: RunRecord, overrides: Sequence[str] = (), *, other_files:
     model, data = settings["model"], settings["data"]
     if record.hub_commit:
         model["revision"] = record.hub_commit
-    if other_files is not None:
+    if other_files is None:
+        data["template_date"] = record.template_date
+    else:
         data |= {"path": other_files, "eval_path": None, "file_type": "auto", "encoding": None}
+        data |= {"mix": {}, "eval_sets": {}, "limit": None, "format": "auto"}
         data["fields"] = dict.fromkeys(data["fields"])
     inputs = check(RunInputs, _overridden({"model": model, "data": data}, overrides))
     if inputs.model.revision == record.revision and Path(inputs.model.name).expanduser().is_dir():

@@ -6,6 +6,7 @@ import shlex
 import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor
@@ -84,6 +85,8 @@ class _Job:
             if self.reporter:
                 self.watchdog.on_abort = self.reporter.abort
         self.commit = world.broadcast(self.state.record_launch(self.machines) if self.state else None)
+        if settled := world.broadcast(self.state.data_settings() if self.state else None):
+            self.config = replace(self.config, data=replace(self.config.data, **settled))
         return None
 
     def _build(self) -> Trainer:

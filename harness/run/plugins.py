@@ -30,7 +30,10 @@ if TYPE_CHECKING:
     from harness.models.source import ModelSource
 
 _FROM_TARGET = ("quality", "reads_pairs", "may_change_on_resume", "path_keys")
-_ONLY_FOR_RECORDS = ("eval_path", "eval_fraction", "eval_max_examples", "overlong", "skip_broken", "use_template")
+_ONLY_FOR_RECORDS = (
+    *("eval_path", "eval_sets", "eval_fraction", "eval_max_examples", "limit", "overlong", "skip_broken"),
+    *("use_template", "format"),
+)
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,8 @@ class PluginData(Plugin, TextConfig):
         return yaml.safe_load((CONF / "data" / "text.yaml").read_text(encoding="utf-8"))
 
     def __post_init__(self) -> None:
+        if self.mix:
+            raise UserError(f"{self.call.key} is the only source, so data.mix would be ignored. Drop one of them.")
         if self.path is not None and "path" not in self.call.arguments:
             raise UserError(f"{self.call.key} takes no `path`, so data.path would be ignored. Drop one of them.")
 

@@ -15,6 +15,7 @@ from harness.distributed.rendezvous import launch_stamp
 from harness.distributed.tensors import precision
 from harness.distributed.world import World
 from harness.engine.observer import Observer
+from harness.errors import printable
 from harness.losses.config import BuildContext
 from harness.report.console import TrainingProgress, make_console, show_fields, showing_tasks, shown_path
 from harness.report.files import MetricsFile
@@ -43,9 +44,10 @@ class RunReporter:
     def print_header(self, context: BuildContext) -> None:
         config, splits, world = self._config, context.splits, self._world
         held_out = splits.summary.get("eval_examples", len(splits.eval))
-        counts = [f"{len(splits.train):,} to train on", f"{held_out:,} held out"]
+        trained = splits.mixture.epoch_size if splits.mixture else len(splits.train)
+        counts = [f"{trained:,} to train on", f"{held_out:,} held out"]
         counts += [f"{splits.summary[kind]:,} {kind}" for kind in ("truncated", "skipped") if splits.summary.get(kind)]
-        source = config.data.path or splits.summary.get("source", "built in")
+        source = config.data.describe() or splits.summary.get("source", "built in")
         dtype = precision(config.train.precision, world.device)
         fields = {
             "Ranks": f"{world.size} x {world.device.type}, {config.parallel.kind}, {dtype}",
@@ -53,8 +55,9 @@ class RunReporter:
             "Folder": shown_path(self._folder.path),
         }
         self._console.print(f"Lockstep: {config.loss.name} on {config.model.name}", style="bold")
-        show_fields(self._console, redact(fields))
+        show_fields(self._console, {name: printable(redact(text)) for name, text in fields.items()})
         _warn(splits.summary.get("warnings", []))
+        _warn(filter(None, [self._state.data_change]))
         if config.resume == "auto" and launch_stamp()["name"] in str(self._folder.path):
             _warn(["resume=auto continues in hydra.run.dir, which by default is new for each launch. Set it too."])
         _warn(warnings.idle_override_warnings(config, self._spec.overrides))

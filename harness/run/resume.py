@@ -3,12 +3,17 @@
 import copy
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from harness.config.compose import override_key
 from harness.config.record import ConfigChange, Settings, diff_settings, list_changes, redact
 from harness.errors import UserError
 from harness.io.paths import absolute_path
 from harness.io.run_folder import RunFolder, RunRecord
 from harness.run.config import Config
+
+if TYPE_CHECKING:
+    from harness.data.examples import Splits
 
 ATTEMPT_KEYS = ("resume", "repeat", "train.stop_after")  # they say how an attempt was started, not what it trains
 
@@ -16,16 +21,27 @@ ATTEMPT_KEYS = ("resume", "repeat", "train.stop_after")  # they say how an attem
 _FIXED = ("seed", "loss.", "model.", "data.", "collator.", "loader.")
 # ...except for these, which change only locations, speed or memory. Files are compared by their contents instead.
 _MAY_CHANGE = (
-    *("model.name", "model.revision", "model.trust_remote_code"),
-    *("data.path", "data.eval_path", "data.cache_dir", "data.workers"),
+    *("model.name", "model.revision", "model.trust_remote_code", "model.tokenizer", "model.chat_template"),
+    *("data.path", "data.eval_path", "data.cache_dir", "data.workers", "data.template_date"),
     *("collator._target_", "collator.max_tokens", "collator.fixed_length", "collator.workers"),
     *("loader.micro_batch_size", "loader.prefetch"),
 )
 # A resume may change these too, but the result may then differ.
 _CHANGE_THE_RESULT = (
     *("optim.", "train.steps", "train.epochs", "train.precision"),
-    *("model.name", "data.path", "data.eval_path"),
+    *(
+        "model.name",
+        "model.tokenizer",
+        "model.chat_template",
+        "data.path",
+        "data.eval_path",
+        "data.mix",
+        "data.eval_sets",
+    ),
 )
+# Today's defaults of these differ from what version 0.1 did. Its runs go on without them, which restores that.
+_ADDED_DATA_KEYS = ("rewritten_turns", "ignore_fields")
+_COUNTS = ("files", "examples", "tokens", "targets", "labelled", "skipped")
 
 
 def check_settings(record: RunRecord, config: Config, settings: Settings, *, strict: bool) -> list[ConfigChange]:
@@ -33,12 +49,17 @@ def check_settings(record: RunRecord, config: Config, settings: Settings, *, str
     paths = path_keys(record, config.loss.path_keys)
     before = with_absolute_paths(record.settings, paths, record.working_directory)
     after = with_absolute_paths(redact(settings), paths, Path.cwd())
+    pinned = {"model.revision": record.revision, "data.template_date": record.template_date}
     changes = [
         change
         for change in diff_settings(before, after)
-        if change.key not in ATTEMPT_KEYS and (change.key, change.after) != ("model.revision", record.revision)
+        if change.key not in ATTEMPT_KEYS and (change.key, change.after) not in pinned.items()
     ]
-    may_change = {*_MAY_CHANGE, *(f"loss.{key}" for key in config.loss.may_change_on_resume)}
+    may_change = {
+        *_MAY_CHANGE,
+        *_source_keys(record.settings),
+        *(f"loss.{key}" for key in config.loss.may_change_on_resume),
+    }
 
     def is_refused(key: str) -> bool:
         return (key.startswith(_FIXED) and key not in may_change) or (strict and key.startswith(_CHANGE_THE_RESULT))
@@ -52,20 +73,43 @@ def check_settings(record: RunRecord, config: Config, settings: Settings, *, str
     return changes
 
 
-def check_inputs(record: RunRecord, changes: list[ConfigChange], revision: str, fingerprint: str) -> None:
-    """The model and the data may have moved, but their contents must be the same."""
-    for section, name, before, after in (
-        ("model", "name", record.revision, revision),
-        ("data", "path", record.metadata["data"]["fingerprint"], fingerprint),
-    ):
-        if before != after:
-            moved = list_changes(change for change in changes if change.key.startswith(f"{section}."))
-            changed = f"the contents of {section}.{name}={record.settings[section].get(name)} have changed"
-            fix = f"Set model.revision={before}" if section == "model" and record.hub_commit else "Put it back"
-            raise UserError(
-                f"The {section} is not what the run in {record.path} was trained with: {moved or changed}. "
-                f"{fix}, or start a new run."
-            )
+def with_old_defaults(record: RunRecord, settings: Settings, overrides: Sequence[str]) -> Settings:
+    typed = set(map(override_key, overrides))
+    lacking = [key for key in _ADDED_DATA_KEYS if key not in record.settings["data"] and f"data.{key}" not in typed]
+    return settings | {"data": {key: value for key, value in settings["data"].items() if key not in lacking}}
+
+
+def check_inputs(record: RunRecord, changes: list[ConfigChange], revision: str, splits: "Splits[Any]") -> str | None:
+    """The model and the data may have moved, but their contents must be the same.
+
+    Returns a line for the user if the same files now give other examples, because their reading has been corrected.
+    """
+    if record.revision != revision:
+        fix = f"Set model.revision={record.revision}" if record.hub_commit else "Put it back"
+        raise _changed(record, changes, "model", f"model.name={record.settings['model']['name']}", fix)
+    before, now = record.metadata["data"], splits.summary
+    if before["fingerprint"] == splits.fingerprint:
+        return None
+    if "inputs" in before:
+        is_corrected = before["inputs"] == now.get("inputs")
+    else:
+        is_corrected = splits.may_have_been_misread is not None and splits.may_have_been_misread(before, record.started)
+    if not is_corrected:
+        named = "data.mix" if record.settings["data"].get("mix") else f"data.path={record.settings['data'].get('path')}"
+        raise _changed(
+            record, changes, "data", f"{named}, of the evaluation data or of the chat template", "Put it back"
+        )
+    counts = [key for key in _COUNTS if key in before and before[key] != now[key]]
+    detail = ", ".join(f"{key} {before[key]:,} -> {now[key]:,}" for key in counts) or "with the same counts"
+    return f"The version that began this run misread its data. It goes on with the corrected reading ({detail})."
+
+
+def _changed(record: RunRecord, changes: list[ConfigChange], section: str, subject: str, fix: str) -> UserError:
+    moved = list_changes(change for change in changes if change.key.startswith(f"{section}."))
+    return UserError(
+        f"The {section} is not what the run in {record.path} was trained with: "
+        f"{moved or f'the contents of {subject} have changed'}. {fix}, or start a new run."
+    )
 
 
 def check_length(config: Config, folder: RunFolder, done: int, steps: int) -> None:
@@ -82,12 +126,33 @@ def check_length(config: Config, folder: RunFolder, done: int, steps: int) -> No
 def path_keys(record: RunRecord, of_loss: Sequence[str] = ()) -> list[str]:
     """The keys whose values are paths."""
     model = ["model.name"] if record.has_local_model else []
-    return [*model, "data.path", "data.eval_path", "data.cache_dir", *(f"loss.{key}" for key in of_loss)]
+    for key in ("tokenizer", "chat_template"):  # each may be a name on the hub instead
+        name = record.settings["model"].get(key)
+        model += [f"model.{key}"] * bool(name and (record.working_directory / name).exists())
+    data = ["data.path", "data.eval_path", "data.cache_dir", *_source_keys(record.settings)]
+    return [*model, *data, *(f"loss.{key}" for key in of_loss)]
+
+
+def _source_keys(settings: Settings) -> list[str]:
+    """The keys that hold the paths of a mixture's sources and of the evaluation sets."""
+    data = settings["data"]
+    return [
+        f"data.{section}.{name}" + ".path" * isinstance(source, dict)
+        for section in ("mix", "eval_sets")
+        if isinstance(data.get(section), dict)
+        for name, source in data[section].items()
+    ]
 
 
 def with_absolute_paths(settings: Settings, keys: Sequence[str], working_directory: Path) -> Settings:
     result = copy.deepcopy(settings)
-    for section, _, name in (key.partition(".") for key in keys):
-        if isinstance(path := result[section].get(name), str):
-            result[section][name] = absolute_path(path, working_directory)
+    for *sections, name in (key.split(".") for key in keys):
+        section: Any = result
+        for part in sections:
+            section = section.get(part) if isinstance(section, dict) else None
+        paths = section.get(name) if isinstance(section, dict) else None
+        if isinstance(paths, str):
+            section[name] = absolute_path(paths, working_directory)
+        elif isinstance(paths, list):
+            section[name] = [absolute_path(str(path), working_directory) for path in paths]
     return result

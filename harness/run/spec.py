@@ -135,6 +135,9 @@ def load_recorded_job(record: RunRecord, overrides: Sequence[str], composer: Com
 
     asked = _request_autoload(rebased(record.settings))  # before `_portable` imports the loss's `_target_`
     settings = rebased(_portable(record, same_model=wanted["model"]["name"] == record.settings["model"]["name"]))
+    settings = resume.with_old_defaults(record, settings, overrides)
+    if "template_date" in settings["data"]:
+        settings["data"]["template_date"] = settings["data"]["template_date"] or record.template_date
     for key, value in flattened(settings).items():
         if isinstance(value, str) and HIDDEN in value:
             raise UserError(f"{key} looked like a secret, so {record.path} does not record it. Set it again.")

@@ -4,10 +4,12 @@ import dataclasses
 import secrets
 import shutil
 import sys
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
 from harness.config.record import ConfigChange
+from harness.data.config import TextConfig
 from harness.distributed.rendezvous import BACKENDS, launch_stamp
 from harness.distributed.tensors import precision
 from harness.distributed.world import World
@@ -28,6 +30,7 @@ class RunStateWriter:
         self.folder, self.writer = folder, RunFolderWriter(folder)
         self._earlier: RunRecord | None = None  # the run that this job continues
         self.changes: list[ConfigChange] = []  # against that run
+        self.data_change: str | None = None  # if the same data is now read differently
         self.result: JobResult | None = None  # set on entering if the folder already holds this run, finished
 
     @property
@@ -70,10 +73,22 @@ class RunStateWriter:
         )
         return code.commit
 
+    def data_settings(self) -> dict[str, Any]:
+        """The keys of `data` that are settled only now, for all ranks alike: by the earlier run, or by today's date."""
+        data, earlier = self._config.data, self._earlier
+        if not isinstance(data, TextConfig):
+            return {}
+        today = datetime.fromisoformat(self.writer.metadata["started"]).astimezone().date().isoformat()
+        settled: dict[str, Any] = {"template_date": data.template_date or (earlier and earlier.template_date) or today}
+        if earlier:
+            kept = resume.with_old_defaults(earlier, self._spec.settings, self._spec.overrides)["data"]
+            settled |= {key: getattr(TextConfig, key) for key in self._spec.settings["data"].keys() - kept.keys()}
+        return settled
+
     def record_inputs(self, context: BuildContext) -> None:
         splits, source = context.splits, context.source
         if self._earlier:
-            resume.check_inputs(self._earlier, self.changes, source.revision, splits.fingerprint)
+            self.data_change = resume.check_inputs(self._earlier, self.changes, source.revision, splits)
         self.writer.update(
             data={"fingerprint": splits.fingerprint, **splits.summary},
             model={"name": source.name, "revision": source.revision},
@@ -86,6 +101,7 @@ class RunStateWriter:
         earlier, changed = self._earlier.metadata, list(map(str, self.changes))
         before = {name: earlier.get(name) for name in ("status", "error", "world_size", "commit", "diff", "versions")}
         entry = {"step": step, "world_size": self._world.size, "at": timestamp(), "changed": changed, "before": before}
+        entry |= {"data": self.data_change} if self.data_change else {}
         self.writer.update(resumes=[*earlier["resumes"], entry])
         self.writer.commit_resume(step, keep_export=step == steps)  # an attempt may have died after its export
 
@@ -123,12 +139,13 @@ class RunStateWriter:
             self.writer.create(spec.settings)
             return
         finished = earlier.status == "finished"
-        self.changes = resume.check_settings(earlier, spec.config, spec.settings, strict=finished or bool(spec.sweep))
+        settings = resume.with_old_defaults(earlier, spec.settings, spec.overrides)
+        self.changes = resume.check_settings(earlier, spec.config, settings, strict=finished or bool(spec.sweep))
         if finished:
             self.result = JobResult("finished", self._quality())
         else:
             self._earlier = earlier
-            self.writer.reopen(earlier.metadata, spec.settings)
+            self.writer.reopen(earlier.metadata, settings)
 
     def _quality(self) -> float | None:
         return self.folder.last_metrics().get(self._config.loss.quality.metric)

@@ -46,7 +46,7 @@ def idle_override_warnings(config: Config, overrides: list[str]) -> Iterator[str
         "model.vit.": config.model.name != NEW_VIT and f"{config.model.name} has its own sizes. Drop one of them",
         "optim.min_lr": config.optim.schedule == "constant" and "the rate is constant. Set optim.schedule=cosine",
         **config.loss.idle_keys(),
-        "data.builtin": data.path and "data.path is set. Drop one of them",
+        "data.builtin": data.describe() and "data.path or data.mix is set. Drop one of them",
         "data.eval_fraction": data.eval_path and "data.eval_path is set. Drop one of them",
     }
     for key in (override.lstrip("+").partition("=")[0] for override in overrides):

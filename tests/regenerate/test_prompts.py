@@ -13,7 +13,7 @@ USER, REPLY = {"role": "user", "content": "Why?"}, {"role": "assistant", "conten
 def read(path, content, *overrides):
     path.write_text(content if isinstance(content, str) else json.dumps(content))
     data = load_config(["model=tiny", f"data.path='{path}'", *overrides]).data
-    return [prompt.turns for prompt in PromptReader(find_sources("data.path", data.path, data), data)]
+    return [prompt.turns for prompt in PromptReader(find_sources("data.path", data.path, data).sources, data)]
 
 
 @pytest.mark.parametrize(

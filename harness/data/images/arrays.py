@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.data.images.catalog import ArrayCatalog, Categorical
-from harness.data.images.decode import ImageDecoder
+from harness.data.images.decode import NOTES, ImageDecoder
 from harness.errors import UserError
 from harness.io.files import READ_ERRORS, open_file
 
@@ -23,6 +23,7 @@ _NPZ_NAMES = {
 }
 _READ_FAILURES = (*READ_ERRORS, ValueError, MemoryError, zipfile.BadZipFile)
 _IMAGES_AT_ONCE = 256
+_MAX_BANDS = 256
 
 
 def read_idx(path: Path, decoder: ImageDecoder) -> ArrayCatalog:
@@ -84,19 +85,24 @@ def _check_size(path: Path, size: int) -> None:
 
 
 def _arrays(kind: str, path: Path, found: dict[str, Any], decoder: ImageDecoder) -> ArrayCatalog:
-    pixels = _as_bytes(path, _channels_last(path, found["image"], decoder.config.max_pixels), decoder)
+    images = _channels_last(path, found["image"], decoder.config.max_pixels)
+    notes = ["bands"] * (images.shape[3:] > (3,))
+    pixels = _as_bytes(path, images[..., :3] if images.shape[3:] > (4,) else images, decoder)
+    notes += ["dark"] * (images.dtype.itemsize > 1 and decoder.is_dark(pixels, white=255))
+    warnings = [NOTES[note].format(images=f"the images of {path}") for note in notes]
     labels, groups = (_categorical(path, role, found.get(role), len(pixels)) for role in ("label", "group"))
-    return ArrayCatalog(format=kind, pixels=pixels, labels=labels, groups=groups)
+    return ArrayCatalog(format=kind, pixels=pixels, labels=labels, groups=groups, warnings=warnings)
 
 
 def _channels_last(path: Path, images: NDArray[Any], max_pixels: int) -> NDArray[Any]:
     shape = images.shape
-    if images.ndim == 4 and shape[3] > 4 >= shape[1]:
+    if images.ndim == 4 and shape[3] > 4 and (shape[1] <= 4 or shape[1] < min(shape[2:])):
         images = images.transpose(0, 2, 3, 1)
-    if images.dtype.kind not in "buif" or not images.size or images.ndim not in (3, 4) or images.shape[3:] > (4,):
+    has_no_band_axis = images.ndim == 4 and images.shape[3] > max(4, min(*images.shape[1:3], _MAX_BANDS + 1) - 1)
+    if images.dtype.kind not in "buif" or not images.size or images.ndim not in (3, 4) or has_no_band_axis:
         raise UserError(
             f"{path} holds {images.dtype} of shape {shape}, not images. "
-            "They must be numbers of shape (images, height, width), with or without an axis of up to 4 channels."
+            "They must be numbers of shape (images, height, width), with or without a short axis of channels."
         )
     if images.shape[1] * images.shape[2] > max_pixels:
         raise UserError(f"The images of {path} have more pixels than data.max_pixels={max_pixels}. Raise it.")

@@ -96,6 +96,41 @@ class FileCatalog(ImageCatalog):
         return np.flatnonzero(self.paths == 0)
 
 
+@dataclass(frozen=True, kw_only=True)
+class JoinedCatalog(ImageCatalog):
+    """Classes of the same name are one class. Groups stay within their part."""
+
+    parts: list[ImageCatalog]
+    starts: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, parts: list[ImageCatalog]) -> Self:
+        names = np.unique(np.concatenate([part.labels.names for part in parts]))
+        labels = Categorical(np.concatenate([part.labels.codes_in(names) for part in parts]), names)
+        codes = [
+            np.where(part.groups.codes == NONE, NONE, part.groups.codes * len(parts) + at)
+            for at, part in enumerate(parts)
+        ]
+        groups = Categorical(np.concatenate(codes), np.array([], np.str_))
+        formats = "+".join(sorted({part.format for part in parts}))
+        return cls(format=formats, labels=labels, groups=groups, parts=parts, starts=np.cumsum([0, *map(len, parts)]))
+
+    def read(self, index: int, decoder: ImageDecoder, min_side: int) -> Image.Image:
+        part, inner = self._locate(index)
+        return part.read(inner, decoder, min_side)
+
+    def name(self, index: int) -> str:
+        part, inner = self._locate(index)
+        return part.name(inner)
+
+    def content(self) -> NDArray[np.uint8]:
+        return pack_strings(part.digest() for part in self.parts)
+
+    def _locate(self, index: int) -> tuple[ImageCatalog, int]:
+        at = int(self.starts.searchsorted(index, side="right")) - 1
+        return self.parts[at], index - int(self.starts[at])
+
+
 def pack_strings(paths: Iterable[str]) -> NDArray[np.uint8]:
     return np.frombuffer(os.fsencode("\0".join([*paths, ""])), np.uint8)
 

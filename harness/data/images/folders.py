@@ -3,6 +3,7 @@
 import glob
 import itertools
 import os
+import re
 import time
 from collections import Counter
 from pathlib import Path
@@ -12,12 +13,24 @@ import numpy as np
 from harness.data.images.catalog import Categorical, FileCatalog, pack_strings, unpack_strings
 from harness.data.images.decode import SUFFIXES
 from harness.data.images.index import Index, cached
-from harness.errors import UserError
+from harness.errors import UserError, listed, plural
 from harness.trace import progress
 
 _TASK = "Listing images"
 _IGNORED_PREFIXES = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
-_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing", "unlabeled"}
+_SPLIT_NAMES = {
+    "train",
+    "training",
+    "val",
+    "valid",
+    "validation",
+    "dev",
+    "eval",
+    "test",
+    "testing",
+    "unlabeled",
+    "trainval",
+}
 _UNSUPPORTED = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".dcm", ".dng", ".cr2", ".nef", ".arw", ".ppm", ".pgm")
 _CLOCK_TICK = 0.02  # seconds; a folder modified this recently could change again and keep its mtime
 
@@ -46,7 +59,7 @@ def read_glob(pattern: Path) -> FileCatalog:
     for match in map(Path, glob.iglob(str(pattern), recursive=True)):  # noqa: PTH207
         inside = [match / name for name in _walk(match)[0]] if match.is_dir() else [match]
         paths |= {path.relative_to(fixed).as_posix() for path in inside}
-    return _files(fixed.resolve(), _build_index([path for path in paths if not _is_ignored(path)]))
+    return _files(fixed.resolve(), _build_index(list(paths)))
 
 
 def _is_ignored(path: str) -> bool:
@@ -69,9 +82,7 @@ def _walk(root: Path) -> tuple[list[str], dict[str, int]]:
             stamps[folder] = status.st_mtime_ns
             with os.scandir(root / folder) as entries:
                 for entry in entries:
-                    if entry.name.startswith(_IGNORED_PREFIXES):
-                        continue
-                    if entry.is_dir():
+                    if entry.is_dir() and not entry.name.startswith(_IGNORED_PREFIXES):
                         pending.append((f"{folder}{entry.name}/", ancestors | {identity}))
                     else:
                         paths.append(folder + entry.name)
@@ -83,11 +94,13 @@ def _walk(root: Path) -> tuple[list[str], dict[str, int]]:
 
 
 def _build_index(paths: list[str]) -> Index:
-    images = sorted(path for path in paths if path.lower().endswith(SUFFIXES))
+    images = sorted(path for path in paths if path.lower().endswith(SUFFIXES) and not _is_ignored(path))
     labels = Categorical.of([path.partition("/")[0] if "/" in path else "" for path in images])
     unread = Counter(Path(path).suffix.lower() for path in paths if path.lower().endswith(_UNSUPPORTED))
     warnings = [f"Ignored {n:,} {suffix} file(s). Convert them to JPEG or PNG." for suffix, n in sorted(unread.items())]
-    if len(labels.names) and {name.lower() for name in labels.names} <= _SPLIT_NAMES:
+    if others := sorted(path for path in set(paths).difference(images) if not path.lower().endswith(_UNSUPPORTED)):
+        warnings.append(f"Passed over {plural(len(others), 'file')}, hidden or not named as images: {listed(others)}.")
+    if _are_splits(labels.names.tolist()):
         warnings.append(
             f"The subfolders {', '.join(labels.names)} look like splits, not classes, so they give no labels and "
             "are all trained on. To keep them apart, name one in data.path and another in data.eval_path."
@@ -99,6 +112,13 @@ def _build_index(paths: list[str]) -> Index:
         "classes": labels.names,
         "warnings": np.array(warnings, np.str_),
     }
+
+
+def _are_splits(folders: list[str]) -> bool:
+    """Such as train2017, or seg_train beside seg_test. But freight_train and steam_train are classes."""
+    words = [set(re.findall("[a-z]+", folder.lower())) for folder in folders]
+    splits = [frozenset(each & _SPLIT_NAMES) for each in words]
+    return bool(folders) and all(splits) and (words == splits or len(set(splits)) > 1)
 
 
 def _files(root: Path, index: Index) -> FileCatalog:

@@ -6,14 +6,14 @@ import zipfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 import numpy as np
 from numpy.typing import NDArray
 
 from harness.data.images.catalog import FileCatalog, pack_strings, unpack_strings
-from harness.data.images.decode import BrokenImage, ImageDecoder
+from harness.data.images.decode import NOTES, BrokenImage, ImageDecoder
 from harness.errors import UserError
 from harness.io.digests import source_digest, value_digest
 from harness.io.files import write_atomic
@@ -63,29 +63,40 @@ _TASK = "Checking images"
 _MAX_THREADS = 16
 
 
-def broken_files(files: FileCatalog, decoder: ImageDecoder) -> dict[int, str]:
-    """The error message of each broken file, by index. Cached until one of the files changes."""
-    config, names = decoder.config, [files.name(index) for index in range(len(files))]
+class FileChecks(NamedTuple):
+    broken: dict[int, str]  # the error message, by index
+    notes: dict[str, list[int]]  # the indices that each note applies to
 
-    def problem(name: str) -> str:
+
+def check_files(files: FileCatalog, indices: list[int], decoder: ImageDecoder) -> FileChecks:
+    """Cached until one of the files changes."""
+    config, names = decoder.config, list(map(files.name, indices))
+
+    def check(name: str) -> tuple[str, set[str]]:
         try:
-            decoder.from_file(name, min_side=1)
+            decoder.from_file(name, 1, notes := set[str]())
         except BrokenImage as error:
-            return str(error)
-        return ""
+            return str(error), set()
+        return "", notes
 
     def build() -> Index:
-        found = {}
+        broken, noted = {}, {note: list[int]() for note in NOTES}
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
-            for index, text in enumerate(pool.map(problem, names)):
-                progress(_TASK, index + 1, len(names))
-                if text:
-                    found[index] = text.replace("\0", "")
-        return {"indices": np.array(list(found), np.int64), "problems": pack_strings(found.values())}
+            for done, (index, (problem, notes)) in enumerate(
+                zip(indices, pool.map(check, names), strict=True), start=1
+            ):
+                progress(_TASK, done, len(names))
+                if problem:
+                    broken[index] = problem.replace("\0", "")
+                for note in notes:
+                    noted[note].append(index)
+        found = {name: np.array(each, np.int64) for name, each in (noted | {"broken": list(broken)}).items()}
+        return found | {"problems": pack_strings(broken.values())}
 
-    key = ["check", names, list(map(_stamp, names)), config.max_pixels, config.window]
+    key = ["check", indices, names, list(map(_stamp, names)), config.max_pixels, config.window]
     index = cached(config.cache_root(), key, build)
-    return dict(zip(index["indices"].tolist(), unpack_strings(index["problems"]), strict=True))
+    broken = dict(zip(index["broken"].tolist(), unpack_strings(index["problems"]), strict=True))
+    return FileChecks(broken, {note: index[note].tolist() for note in NOTES if len(index[note])})
 
 
 def _stamp(name: str) -> tuple[int, int] | None:

@@ -1,24 +1,28 @@
 """Finds the images and splits them. Every rank calls `load_image_data` independently, without collectives."""
 
 import hashlib
-from typing import NamedTuple
+from datetime import datetime
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.config.fields import Paths, as_list
 from harness.data.images.arrays import patterns, read_idx, read_npz
-from harness.data.images.catalog import NONE, FileCatalog, ImageCatalog
+from harness.data.images.catalog import NONE, FileCatalog, ImageCatalog, JoinedCatalog
 from harness.data.images.config import ImageConfig, expanded
 from harness.data.images.dataset import SKIP_HINT, ImageDataset, ImageSplits
-from harness.data.images.decode import SUFFIXES, ImageDecoder
+from harness.data.images.decode import NOTES, SUFFIXES, ImageDecoder
 from harness.data.images.folders import read_folder, read_glob
-from harness.data.images.index import broken_files
+from harness.data.images.index import check_files
 from harness.data.images.manifest import read_manifest
 from harness.data.randomness import held_out, sample
 from harness.errors import UserError
 from harness.io.digests import value_digest
 
 _MAX_PROBLEMS_SHOWN = 5
+_SAMPLE_CHECKED = 32  # of a set that is too large to check in full
 
 
 class _CheckedCatalog(NamedTuple):
@@ -33,9 +37,9 @@ class _CheckedCatalog(NamedTuple):
 
 def load_image_data(config: ImageConfig, channels: int) -> ImageSplits:
     decoder = ImageDecoder(config, channels)
-    sources = [_open("data.path", config.path, decoder)]
+    sources = [_open_all("data.path", config.path, decoder)]
     if config.eval_path:
-        sources.append(_open("data.eval_path", config.eval_path, decoder))
+        sources.append(_open_all("data.eval_path", config.eval_path, decoder))
     classes = np.unique(np.concatenate([source.catalog.labels.names for source in sources]))
     warnings = [*sources[0].warnings, *(f"In data.eval_path: {text}" for each in sources[1:] for text in each.warnings)]
 
@@ -52,7 +56,7 @@ def load_image_data(config: ImageConfig, channels: int) -> ImageSplits:
         train, evaluation = full.part(~held), full.part(held)
         if config.eval_fraction and not evaluation:
             warnings.append("There are too few images or groups to hold any out, so none is evaluated.")
-    train = capped(config.max_examples, train)
+    train = capped(config.limit, capped(config.max_examples, train))
 
     bank, queries = capped(config.bank_max_examples, train.labelled()), evaluation.labelled()
     if len(np.unique(bank.labels)) < 2 or not queries:
@@ -77,8 +81,28 @@ def load_image_data(config: ImageConfig, channels: int) -> ImageSplits:
     chosen = [hashlib.sha256(part.indices.astype("<i8").data).hexdigest() for part in (train, evaluation)]
     contents = [source.catalog.digest() for source in sources]
     fingerprint = value_digest([contents, chosen, config.window, config.background])
+    summary["inputs"] = fingerprint  # which covers the files' names, not what is read from them
     scored = capped(config.eval_loss_examples, evaluation)
-    return ImageSplits(train, scored, fingerprint, summary, bank, queries, classes.tolist())
+    return ImageSplits(
+        train,
+        scored,
+        fingerprint,
+        summary,
+        bank,
+        queries,
+        classes.tolist(),
+        may_have_been_misread=partial(_may_have_been_misread, summary),
+    )
+
+
+def _open_all(key: str, paths: Paths | None, decoder: ImageDecoder) -> _CheckedCatalog:
+    parts = [_open(key, path, decoder) for path in as_list(paths)] or [_open(key, None, decoder)]
+    if len(parts) == 1:
+        return parts[0]
+    catalog = JoinedCatalog.of([part.catalog for part in parts])
+    usable = np.concatenate([part.usable + start for part, start in zip(parts, catalog.starts, strict=False)])
+    warnings = [warning for part in parts for warning in part.warnings]
+    return _CheckedCatalog(catalog, usable, all(part.checked for part in parts), warnings)
 
 
 def _open(key: str, path: str | None, decoder: ImageDecoder) -> _CheckedCatalog:
@@ -92,17 +116,31 @@ def _open(key: str, path: str | None, decoder: ImageDecoder) -> _CheckedCatalog:
     everything = np.arange(len(catalog))
     if not isinstance(catalog, FileCatalog):
         return _CheckedCatalog(catalog, everything, True, catalog.warnings)
-    if config.check_up_to is not None and len(catalog) > config.check_up_to:
-        return _CheckedCatalog(catalog, everything, False, catalog.warnings)
 
-    broken = broken_files(catalog, decoder)
+    checks_all = config.check_up_to is None or len(catalog) <= config.check_up_to
+    checked = sample(len(catalog), None if checks_all else min(_SAMPLE_CHECKED, config.check_up_to or 0)).tolist()
+    broken, notes = check_files(catalog, checked, decoder)
+    warnings = catalog.warnings + [
+        NOTES[note].format(
+            images=f"{len(found):,} of {len(checked):,} checked images (such as {catalog.name(found[0])})"
+        )
+        for note, found in notes.items()
+    ]
+    if not checks_all:
+        return _CheckedCatalog(catalog, everything, False, warnings)
     named = "; ".join(list(broken.values())[:_MAX_PROBLEMS_SHOWN])
     if len(broken) == len(catalog):
         raise UserError(f"None of the images of {key}={path} can be used: {named}.")
     if broken and not config.skip_broken:
         raise UserError(f"{len(broken):,} image(s) of {key}={path} cannot be used: {named}. {SKIP_HINT}")
     skipped = [f"Skipped {len(broken):,} broken image(s): {named}."] if broken else []
-    return _CheckedCatalog(catalog, np.delete(everything, list(broken)), True, catalog.warnings + skipped)
+    return _CheckedCatalog(catalog, np.delete(everything, list(broken)), True, warnings + skipped)
+
+
+def _may_have_been_misread(summary: dict[str, Any], recorded: dict[str, Any], started: datetime) -> bool:
+    """Version 0.1 skipped images with faulty metadata, and took more folders of splits for classes."""
+    same_files = summary["examples"] + summary["skipped"] == recorded["examples"] + recorded["skipped"]
+    return same_files and (summary["skipped"] < recorded["skipped"] or summary["classes"] < recorded["classes"])
 
 
 def _catalogue(key: str, path: str, decoder: ImageDecoder) -> ImageCatalog:

@@ -13,7 +13,7 @@ from harness.data.images.config import ImageConfig, expanded
 from harness.data.images.index import Index, cached
 from harness.data.text.read_tables import read_csv
 from harness.data.text.records import BrokenRecord, Record, as_user_errors
-from harness.errors import UserError
+from harness.errors import UserError, listed
 from harness.io.digests import file_digest
 from harness.io.files import open_file, open_raw
 from harness.trace import progress
@@ -118,8 +118,9 @@ class _ManifestReader:
         if len({name.casefold() for name in labels.names}) < len(labels.names):
             yield "Some labels differ only in letter case, and count as different classes."
         unused = [cell.strip() for cell in self._header if cell.strip() and cell not in self._columns.values()]
-        if unused and (roles := [f"data.fields.{role}" for role in _COLUMNS if role not in self._columns]):
-            yield f"The columns {', '.join(unused[:10])} are not used. To use one, set {' or '.join(roles)}."
+        roles = [f"data.fields.{role}" for role in _COLUMNS if role not in self._columns] or ["it in data.fields"]
+        if unused:
+            yield f"The columns {listed(unused)} are not used. To use one, set {' or '.join(roles)}."
 
 
 def _column_key(name: str) -> str:

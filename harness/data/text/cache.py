@@ -1,6 +1,7 @@
 """The token cache: opens the store for some data, or builds it under a lock while other processes wait."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from itertools import islice
@@ -10,12 +11,13 @@ from typing import Any
 import filelock
 
 from harness.data.config import TextConfig
-from harness.data.text.encode import Encoder, RecordChunk, RecordRefused, start_of_text
+from harness.data.text.encode import Encoder, RecordChunk, RecordRefused
 from harness.data.text.read import read_records
-from harness.data.text.records import Record
+from harness.data.text.records import Record, Text
 from harness.data.text.sources import Source
 from harness.data.text.store import VERSION, Manifest, Store, StoreWriter
-from harness.data.text.summary import empty_data_message
+from harness.data.text.summary import describe_sources, empty_data_message
+from harness.data.text.template import ChatTemplate, start_of_text
 from harness.data.text.workers import encode_all, worker_count
 from harness.errors import UserError
 from harness.io.digests import source_digest, value_digest
@@ -23,6 +25,7 @@ from harness.trace import progress
 
 SHARD_RECORDS = 2048
 SHARD_CHARS = 1 << 19
+_USUAL_RECORD_BYTES = 2000
 _TASK = "Tokenising"
 
 
@@ -41,12 +44,17 @@ def tokenization_digest(config: TextConfig, tokenizer: Any, *, pairs: bool) -> s
     return value_digest([vocabulary, template, settings])
 
 
-def cached_store(sources: list[Source], config: TextConfig, tokenizer: Any, *, pairs: bool) -> Store:
-    root = config.cache_root()
+def input_digest(sources: list[Source], config: TextConfig, tokenizer: Any, *, pairs: bool) -> str:
+    """A digest of the files, and of all but our own code that determines their store."""
     contents = [(source.file_type, source.digest()) for source in sources]
-    reading = [config.file_type, config.encoding, config.skip_broken]
-    tokenization = tokenization_digest(config, tokenizer, pairs=pairs)
-    key = value_digest([contents, reading, tokenization, source_digest(Path(__file__).parent)])
+    reading = [config.file_type, config.encoding, config.skip_broken, config.limit, config.format, config.ignore_fields]
+    rendering = [config.rewritten_turns, ChatTemplate(config, tokenizer).date]
+    return value_digest([contents, reading, rendering, tokenization_digest(config, tokenizer, pairs=pairs)])
+
+
+def cached_store(sources: list[Source], config: TextConfig, tokenizer: Any, inputs: str, *, pairs: bool) -> Store:
+    """`inputs` is their `input_digest`."""
+    root, key = config.cache_root(), value_digest([inputs, source_digest(Path(__file__).parent)])
     folder = root / "tokens" / f"v{VERSION}-{key[:32]}"
     try:
         if store := Store.open(folder, root):
@@ -55,11 +63,12 @@ def cached_store(sources: list[Source], config: TextConfig, tokenizer: Any, *, p
             if store := Store.open(folder, root):
                 return store
             writer = StoreWriter(folder)
-            _fill(writer, sources, config, Encoder(config, tokenizer, pairs=pairs))
-            for source, (_, digest) in zip(sources, contents, strict=True):
-                if source.digest() != digest:
-                    writer.reset()
-                    raise UserError(f"{source.name} changed while it was read. Run again when it is complete.")
+            _fill(writer, sources, config, Encoder(config, tokenizer, pairs=pairs), pairs=pairs)
+            if input_digest(sources, config, tokenizer, pairs=pairs) != inputs:
+                writer.reset()
+                raise UserError(
+                    f"{describe_sources(sources)} changed while it was read. Run again when it is complete."
+                )
             if not writer.manifest.stats.examples:
                 raise UserError(empty_data_message(writer.manifest.stats, sources, config))
             writer.finish()
@@ -92,11 +101,12 @@ def _locked(folder: Path, total: int) -> Iterator[None]:
         progress(_TASK, total, total)
 
 
-def _fill(writer: StoreWriter, sources: list[Source], config: TextConfig, encoder: Encoder) -> None:
+def _fill(writer: StoreWriter, sources: list[Source], config: TextConfig, encoder: Encoder, *, pairs: bool) -> None:
     total = _total(sources)
     progress(_TASK, writer.manifest.bytes_read, total)
-    remaining = islice(_record_chunks(sources, config), writer.manifest.shards, None)
-    workers = config.workers or worker_count(total - writer.manifest.bytes_read)
+    remaining = islice(_record_chunks(sources, config, pairs=pairs), writer.manifest.shards, None)
+    to_read = min(total - writer.manifest.bytes_read, (config.limit or total) * _USUAL_RECORD_BYTES)
+    workers = config.workers or worker_count(to_read)
     try:
         with closing(encode_all(encoder, remaining, workers)) as shards:
             for shard, bytes_read in shards:
@@ -107,15 +117,16 @@ def _fill(writer: StoreWriter, sources: list[Source], config: TextConfig, encode
         raise UserError(f"{sources[source].location(line)}: {problem}") from None
 
 
-def _record_chunks(sources: list[Source], config: TextConfig) -> Iterator[RecordChunk]:
+def _record_chunks(sources: list[Source], config: TextConfig, *, pairs: bool) -> Iterator[RecordChunk]:
     """Chunk boundaries depend only on the content, so a resumed build gets the same chunks."""
-    bytes_before = 0
+    bytes_before, wanted = 0, config.limit or math.inf
     for number, source in enumerate(sources):
         records, size = list[Record](), 0
-        with source.open() as file, closing(read_records(source, file, config)) as reader:
-            for record in reader:
+        with source.open() as file, closing(read_records(source, file, config, pairs=pairs)) as reader:
+            while wanted and (record := next(reader, None)):
                 records.append(record)
                 size += record.size
+                wanted -= not isinstance(record.value, Text) or record.value.closes
                 if len(records) == SHARD_RECORDS or size >= SHARD_CHARS:
                     yield RecordChunk(number, records, bytes_before + min(file.tell(), source.size))
                     records, size = [], 0

@@ -1,41 +1,18 @@
-"""Renders a chat, and finds the characters that the assistant wrote, under any chat template.
+"""Joins a chat's turns into training sequences, and counts what the template keeps from being trained."""
 
-A reply is the text that rendering the chat through that turn adds to rendering its generation prompt. This needs no
-`{% generation %}` tags, and works for templates that rewrite earlier turns.
-"""
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import json
-from collections.abc import Iterator, Sequence
-from functools import cached_property
-from typing import Any, NamedTuple
-
+from harness.data.text.messages import KNOWN_KEYS, OF_A_MESSAGE, REASONING_KEYS, is_target
 from harness.data.text.records import BrokenRecord, Chat, Message
+from harness.data.text.template import ChatTemplate
+from harness.data.text.turns import CLOSE, OPEN, ReplyText, Turn, render_turn
 
-_MARKER = "lockstepprobe"
-_USER, _REPLY = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
-
-
-def _tool_chat(call: str = "f", result: str = "r", tool: str = "f") -> Chat:
-    identifier = "call00001"  # Mistral's templates insist on nine letters and digits
-    calls = [{"id": identifier, "type": "function", "function": {"name": call, "arguments": {}}}]
-    schema = {"name": tool, "description": "d", "parameters": {"type": "object", "properties": {}}}
-    messages: list[Message] = [
-        _USER,
-        {"role": "assistant", "content": "", "tool_calls": calls},
-        {"role": "tool", "tool_call_id": identifier, "content": result},
-        _REPLY,
-    ]
-    return Chat(messages, [{"type": "function", "function": schema}])
-
-
-# For each kind of content that a template may silently drop, a chat with the marker in that content.
-_PROBES = {
-    "system messages": Chat([{"role": "system", "content": _MARKER}, _USER, _REPLY]),
-    "reasoning": Chat([_USER, {**_REPLY, "reasoning_content": _MARKER}]),
-    "tool definitions": _tool_chat(tool=_MARKER),
-    "tool calls": _tool_chat(call=_MARKER),
-    "tool results": _tool_chat(result=_MARKER),
-}
+_MAX_SHAPES = 4096
+_KINDS = {"system": "system messages", "user": "user messages", "tool": "tool results", "assistant": "reply text"}
 
 
 class Rendered(NamedTuple):
@@ -43,107 +20,183 @@ class Rendered(NamedTuple):
     spans: list[tuple[int, int]]  # the characters that are targets, as (start, end)
 
 
-class ChatTemplate:
-    def __init__(self, tokenizer: Any, arguments: dict[str, Any]) -> None:
-        self._tokenizer = tokenizer
-        self._arguments = arguments
+@dataclass
+class ChatReport:
+    """What became of one record."""
 
-    def sequences(self, chat: Chat) -> Iterator[Rendered]:
-        """Usually one sequence. A new one starts wherever the template rewrites earlier turns."""
-        text, spans = "", list[tuple[int, int]]()
-        for turn, message in enumerate(chat.messages):
-            if not is_target(message):
-                continue
-            through = self._render(Chat(chat.messages[: turn + 1], chat.tools))
-            if not through.startswith(text):
-                yield Rendered(text, spans)
-                spans = []
-            text = through
-            written = text.rstrip().removesuffix(self.end_of_turn if message.get("cut_off") else "")
-            spans.append((shared_length(self._prompt(chat, turn), text), len(written)))
-        yield Rendered(text, spans)
+    notes: set[str] = field(default_factory=set)
+    left_out: set[str] = field(default_factory=set)  # kinds of text
+    unread: set[str] = field(default_factory=set)  # fields
+    untrained: Counter[str] = field(default_factory=Counter)  # replies, by reason
+    stops: set[str] = field(default_factory=set)  # the stop tokens that are targets
 
-    @cached_property
-    def end_of_turn(self) -> str:
-        return self._render(Chat([_USER, {**_REPLY, "content": _MARKER}])).rpartition(_MARKER)[2].rstrip()
 
-    def dropped_content(self, chat: Chat) -> list[str]:
-        """The kinds of content in this chat that the template does not render."""
-        return [kind for kind in self._ignored if kind in _contents(chat)]
+class _MessageShape(NamedTuple):
+    role: str
+    has_text: bool
+    reasoning: str  # its key, "content" if it is inline, or empty
+    calls: int
+    is_target: bool
+    cut_off: bool
 
-    @cached_property
-    def _ignored(self) -> list[str]:
-        return [kind for kind, probe in _PROBES.items() if self._ignores(probe)]
 
-    def _ignores(self, probe: Chat) -> bool:
-        try:
-            return _MARKER not in self._render(probe)
-        except BrokenRecord:
-            return False  # not a silent drop: such a record raises too
+class _Shown(NamedTuple):
+    """The texts that one turn holds, each as its message's position and its kind."""
 
-    def _prompt(self, chat: Chat, turn: int) -> str:
-        if turn:
-            return self._render(Chat(chat.messages[:turn], chat.tools), for_generation=True)
-        # An empty chat cannot be rendered, so render a lone reply and take the text before it.
-        return self._render(Chat([{**_REPLY, "content": _MARKER}], chat.tools)).partition(_MARKER)[0]
+    context: set[tuple[int, str]]
+    target: set[tuple[int, str]]
 
-    def _render(self, chat: Chat, *, for_generation: bool = False) -> str:
-        try:
-            return self._tokenizer.apply_chat_template(
-                chat.messages, tools=chat.tools, add_generation_prompt=for_generation, tokenize=False, **self._arguments
+
+class ChatRenderer:
+    def __init__(self, template: ChatTemplate, *, split: bool, max_chars: int) -> None:
+        """With `split`, turns that cannot share a sequence get their own. No sequence of `max_chars` can fit."""
+        self._template, self._split, self._max_chars = template, split, max_chars
+        self._by_shape: dict[object, tuple[set[tuple[int, str]], dict[int, _Shown]]] = {}
+
+    def sequences(self, chat: Chat, report: ChatReport) -> list[Rendered]:
+        turns = dict(self._turns(chat, self._max_chars))
+        if not turns:
+            return [Rendered("", [])]
+        texts, shown = self._shown(Chat(chat.messages[: max(turns) + 1], chat.tools), report)
+        for position in list(turns):
+            if shown and (reason := _why_unusable(position, texts, shown[position])):
+                report.untrained[reason] += 1
+                del turns[position]
+        groups = _groups(turns)
+        if len(groups) > 1 and not self._split:
+            report.untrained["rewritten"] += len(turns) - len(groups[-1])
+            groups = groups[-1:]
+        self._describe(chat, {position: turns[position] for group in groups for position in group}, report)
+
+        missing = texts - {text for turn in shown.values() for text in (*turn.context, *turn.target)}
+        missing |= {text for at in shown for text in texts if text[0] == at and text not in shown[at].target}
+        report.left_out.update(kind for _, kind in missing)
+        return [_sequence([turns[position] for position in group]) for group in groups] or [Rendered("", [])]
+
+    def _turns(self, chat: Chat, max_chars: float) -> Iterator[tuple[int, Turn]]:
+        for position, message in enumerate(chat.messages):
+            if is_target(message):
+                turn = render_turn(self._template, Chat(chat.messages[:position], chat.tools), message)
+                yield position, turn
+                if len(turn.context) > max_chars:
+                    return
+
+    def _describe(self, chat: Chat, trained: dict[int, Turn], report: ChatReport) -> None:
+        template = self._template
+        if template.is_plain:
+            report.notes.add("no template")
+        elif any(template.headers.search(message["content"]) for message in chat.messages):
+            report.notes.add("templated twice")
+        if trained and chat.messages[-1]["role"] != "assistant":
+            report.notes.add("unanswered")
+        for message in chat.messages:
+            unknown = (key for key in message.keys() - KNOWN_KEYS if message[key] and key not in template.source)
+            report.unread.update(key + OF_A_MESSAGE for key in unknown)
+        for position, turn in trained.items():
+            reply = chat.messages[position]
+            answer = ReplyText.of(reply, is_open=turn.context.rstrip().endswith(OPEN)).answer.strip()
+            if answer not in turn.target:  # some templates act on what the text says
+                report.left_out.add(_kind_of_text("assistant", "tool_calls" in reply))
+            if not (reply["content"].strip() or "tool_calls" in reply or turn.stop is None):
+                report.notes.add("empty replies")
+            if turn.stop is not None:
+                report.stops.add(turn.stop)
+
+    def _shown(self, chat: Chat, report: ChatReport) -> tuple[set[tuple[int, str]], dict[int, _Shown]]:
+        """All texts of a chat, and where each turn shows them.
+
+        Searching for the real texts would miss an escaped one and find a short one by chance, so a chat of the same
+        shape is rendered with a marker for each. Shapes repeat, which makes this nearly free.
+        """
+        shape = tuple(map(_shape, chat.messages)), bool(chat.tools)
+        if shape not in self._by_shape:
+            if len(self._by_shape) == _MAX_SHAPES:
+                self._by_shape.clear()
+            marked, markers = _marked_chat(*shape)
+            try:
+                turns = dict(self._turns(marked, math.inf))
+            except BrokenRecord:  # it accepts only certain texts, such as JSON from a tool
+                turns, markers = {}, {}
+            self._by_shape[shape] = (
+                set(markers),
+                {
+                    position: _Shown(
+                        *({text for text, marker in markers.items() if marker in part} for part in turn[:2])
+                    )
+                    for position, turn in turns.items()
+                },
             )
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise BrokenRecord(
-                f"the model's chat template refuses the messages ({error}). "
-                "Change them, or set data.use_template=false."
-            ) from error
+        report.notes.update(["unchecked"] * (not self._by_shape[shape][1]))
+        return self._by_shape[shape]
 
 
-def render_without_template(chat: Chat, start_of_text: str, end_of_reply: str) -> Rendered:
-    """The format used without a chat template: paragraphs that start with "User:" and "Assistant:"."""
-    text = start_of_text + (f"Tools: {_json(chat.tools)}\n\n" if chat.tools else "")
-    spans = []
-    for message in chat.messages:
-        calls = [_json(call["function"]) for call in message.get("tool_calls", [])]
-        body = "\n".join(part for part in (_reasoning(message), message["content"], *calls) if part)
-        text += f"{message['role'].capitalize()}:"
-        start = len(text)
-        text += f" {body}{end_of_reply if message['role'] == 'assistant' else ''}"
-        if is_target(message):
-            spans.append((start, len(text.removesuffix(end_of_reply if message.get("cut_off") else ""))))
-        text += "\n\n"
-    return Rendered(text[: spans[-1][1]] if spans else start_of_text, spans)
+def _kind_of_text(role: str, has_calls: bool) -> str:
+    return "text beside tool calls" if has_calls else _KINDS[role]
 
 
-def is_target(message: Message) -> bool:
-    return message["role"] == "assistant" and message.get("weight", 1) != 0
+def _why_unusable(position: int, texts: set[tuple[int, str]], shown: _Shown) -> str | None:
+    if any(at != position for at, _ in shown.target):
+        return "mixed"
+    if not shown.target and any(at == position for at, _ in texts):
+        return "emptied"
+    return None
 
 
-def _contents(chat: Chat) -> Iterator[str]:
-    if chat.tools:
-        yield "tool definitions"
-    for message in chat.messages:
-        if message["role"] == "system":
-            yield "system messages"
-        if message["role"] == "tool":
-            yield "tool results"
-        if "tool_calls" in message:
-            yield "tool calls"
-        if _reasoning(message):
-            yield "reasoning"
+def _groups(turns: dict[int, Turn]) -> list[list[int]]:
+    """Turns can share a sequence if each one's context and target begin the context of the last."""
+    groups: list[list[int]] = []
+    while turns:
+        last = max(turns)
+        context = turns[last].context
+        groups.append(
+            [at for at, turn in turns.items() if at == last or context.startswith(turn.context + turn.target)]
+        )
+        turns = {at: turn for at, turn in turns.items() if at not in groups[-1]}
+    return groups[::-1]
 
 
-def _reasoning(message: Message) -> str:
-    return str(message.get("reasoning_content") or message.get("thinking") or message.get("reasoning") or "")
+def _sequence(turns: list[Turn]) -> Rendered:
+    spans = [(len(turn.context), len(turn.context) + len(turn.target)) for turn in turns]
+    return Rendered(turns[-1].context + turns[-1].target + turns[-1].after, spans)
 
 
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+def _shape(message: Message) -> _MessageShape:
+    text = ReplyText.of(message) if message["role"] == "assistant" else ReplyText("", message["content"])
+    key = "content" if text.inline else next((key for key in REASONING_KEYS if message.get(key)), "")
+    calls, cut_off = len(message.get("tool_calls", ())), bool(message.get("cut_off"))
+    return _MessageShape(
+        message["role"], bool(text.answer.strip()), key if text.reasoning else "", calls, is_target(message), cut_off
+    )
 
 
-def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """The length of the longest common prefix."""
-    if second[: len(first)] == first:
-        return len(first)
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (one, other) in pairs if one != other), len(second))
+def _marked_chat(shapes: tuple[_MessageShape, ...], has_tools: bool) -> tuple[Chat, dict[tuple[int, str], str]]:
+    markers: dict[tuple[int, str], str] = {}
+
+    def marker(position: int, kind: str) -> str:
+        return markers.setdefault((position, kind), f"lockstep{len(markers)}x")
+
+    messages, unanswered = list[Message](), list[str]()
+    for at, shape in enumerate(shapes):
+        kind = _kind_of_text(shape.role, shape.calls > 0)
+        message: Message = {"role": shape.role, "content": marker(at, kind) if shape.has_text else ""}
+        if shape.reasoning == "content":
+            message["content"] = f"{OPEN}{marker(at, 'reasoning')}{CLOSE}{message['content']}"
+        elif shape.reasoning:
+            message[shape.reasoning] = marker(at, "reasoning")
+        if shape.calls:
+            unanswered = [f"c{at:04}{number:04}" for number in range(shape.calls)]
+            message["tool_calls"] = [
+                {"id": name, "type": "function", "function": {"name": marker(at, kind), "arguments": {}}}
+                for name, kind in zip(unanswered, ["tool calls", *["parallel tool calls"] * shape.calls], strict=False)
+            ]
+        if shape.role == "tool":
+            message["tool_call_id"] = unanswered.pop(0) if unanswered else "c00000000"
+        messages.append(message | {"weight": int(shape.is_target), "cut_off": shape.cut_off})
+    if not has_tools:
+        return Chat(messages), markers
+    schema = {
+        "name": marker(-1, "tool definitions"),
+        "description": "d",
+        "parameters": {"type": "object", "properties": {}},
+    }
+    return Chat(messages, [{"type": "function", "function": schema}]), markers

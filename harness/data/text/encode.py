@@ -1,22 +1,23 @@
 """Turns a chunk of records into a shard of tokens: parse, apply the template, tokenise, enforce the length limit."""
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from harness.data.config import TextConfig
 from harness.data.examples import Document
-from harness.data.text.chat import ChatTemplate, Rendered, is_target, render_without_template
+from harness.data.text.chat import ChatRenderer, ChatReport, Rendered
 from harness.data.text.formats import FormatReader
 from harness.data.text.records import BrokenRecord, Chat, Completion, Record, Sample, Text, Tokens, first_surrogate
 from harness.data.text.store import DatasetStats, Shard
+from harness.data.text.template import ChatTemplate, start_of_text
+from harness.data.text.tokens import Request, SpanTokenizer
 
 Documents = tuple[Document, ...]
+
+_CHECKED_CHATS = 8  # of each chunk
 
 
 class RecordChunk(NamedTuple):
@@ -43,10 +44,12 @@ class Encoder:
 
     def __init__(self, config: TextConfig, tokenizer: Any, *, pairs: bool) -> None:
         self._config = config
-        self._tokenizer = tokenizer
-        self._formats = FormatReader(config.fields, pairs=pairs)
-        has_template = config.use_template and tokenizer.chat_template
-        self._template = ChatTemplate(tokenizer, config.template_args) if has_template else None
+        self._formats = FormatReader(config, pairs=pairs)
+        self._template, self._tokenizer = ChatTemplate(config, tokenizer), tokenizer
+        max_chars = config.max_length * max(map(len, tokenizer.get_vocab()))
+        self._chats = ChatRenderer(
+            self._template, split=pairs or config.rewritten_turns == "split", max_chars=max_chars
+        )
         self._vocab_size = len(tokenizer)
         self._start, self._end = start_of_text(tokenizer), tokenizer.eos_token or ""
 
@@ -54,29 +57,46 @@ class Encoder:
         stats, records = DatasetStats(), []
         for record in chunk.records:
             try:
-                records.append(self._render_record(record, stats))
+                records += self._render_record(record, stats)
             except BrokenRecord as problem:
                 if not self._config.skip_broken:
                     raise RecordRefused(chunk.source, record.line, str(problem)) from None
                 stats.skip_broken(chunk.source, record.line, str(problem))
 
-        parts = [part for item in records for example in item.examples for part in example]
-        texts = [part.text for part in parts if isinstance(part, Rendered)]
-        encodings = iter(self._tokenizer.backend_tokenizer.encode_batch(texts, add_special_tokens=False))
+        tokenizer = SpanTokenizer(self._tokenizer)
+        documents = tokenizer.documents(
+            Request(part, None if self._splits(item) else self._config.max_length + 1)
+            for item in records
+            for example in item.examples
+            for part in example
+            if isinstance(part, Rendered)
+        )
         examples, opens_group = list[Documents](), list[bool]()
         for item in records:
-            tokenised = [tuple(_document(part, encodings) for part in example) for example in item.examples]
+            tokenised = [
+                tuple(next(documents) if isinstance(part, Rendered) else _given(part) for part in example)
+                for example in item.examples
+            ]
+            if stats.checked < _CHECKED_CHATS and isinstance(item.sample, Chat | Completion):
+                self._check(tokenizer, item.examples[0][0], tokenised[0][0], stats)
             fitted = [piece for example in tokenised for piece in self._fit_length(example, item, chunk.source, stats)]
             examples += fitted
             opens_group += [index == 0 or isinstance(item.sample, Text) for index in range(len(fitted))]
         return Shard.of(examples, opens_group, stats)
 
-    def _render_record(self, record: Record, stats: DatasetStats) -> _RenderedRecord:
+    def _check(
+        self, tokenizer: SpanTokenizer, part: Rendered | Tokens, document: Document, stats: DatasetStats
+    ) -> None:
+        if isinstance(part, Rendered) and part.spans:
+            stats.checked += 1
+            stats.notes.update(["other tokens"] * (not tokenizer.has_served_contexts(part, document)))
+
+    def _render_record(self, record: Record, stats: DatasetStats) -> list[_RenderedRecord]:
         if isinstance(record.value, BrokenRecord):
             raise record.value
-        name, samples = self._formats.read(record.value)
-        notes = set[str]()
-        sides = [self._render(sample, notes) for sample in samples]
+        parsed = self._formats.read(record.value)
+        report = ChatReport(notes=set(parsed.notes), unread=set(parsed.unread))
+        sides = [self._render(sample, report) for sample in parsed.samples]
         if len(sides) == 2 and any(len(side) > 1 for side in sides):
             raise BrokenRecord(
                 "an answer has several replies, which the chat template cannot show in one sequence. "
@@ -85,12 +105,18 @@ class Encoder:
         texts = [part.text for side in sides for part in side if isinstance(part, Rendered)]
         if any(first_surrogate(text) is not None for text in texts):
             raise BrokenRecord("a message or tool holds half of an escaped surrogate pair. Remove it.")
-        if not isinstance(samples[0], Text) or samples[0].opens:
-            stats.formats[name] += 1
-        stats.notes.update(notes)
-        return _RenderedRecord(record.line, samples[0], list(zip(*sides, strict=True)))
+        if report.unread:
+            report.unread = {field for field in report.unread if not self._formats.ignores(field)}
+            self._formats.refuse_media(parsed.format, report.unread)
+        if not isinstance(record.value, Text) or record.value.opens:
+            stats.formats[parsed.format] += 1
+        stats.count(report)
+        if not sides:
+            stats.skipped["marked_bad"] += 1
+            return []
+        return [_RenderedRecord(record.line, parsed.samples[0], list(zip(*sides, strict=True)))]
 
-    def _render(self, sample: Sample, notes: set[str]) -> list[Rendered | Tokens]:
+    def _render(self, sample: Sample, report: ChatReport) -> list[Rendered | Tokens]:
         match sample:
             case Tokens(ids):
                 if outside := [token for token in ids if not 0 <= token < self._vocab_size]:
@@ -105,25 +131,21 @@ class Encoder:
                 text = self._with_bos_eos(text, opens=opens, closes=closes)
                 return [Rendered(text, [(-1, len(text) + 1)])]
             case Completion(prompt, answer, as_chat):
-                if as_chat and self._template:
-                    return self._render(as_chat, notes)
-                notes.update(["empty replies"] * (not answer.strip()))
+                if as_chat and not self._template.is_plain:
+                    return self._render(as_chat, report)
+                report.notes.update(["empty replies"] * (not answer.strip()))
                 text = self._with_bos_eos(prompt + answer)
                 return [Rendered(text, [(len(self._with_bos_eos(prompt, closes=False)), len(text))])]
-            case Chat(messages):
-                replies = [message for message in messages if is_target(message)]
-                if any(not (reply["content"].strip() or "tool_calls" in reply) for reply in replies):
-                    notes.add("empty replies")
-                if self._template is None:
-                    notes.add("no template")
-                    return [render_without_template(sample, self._start, self._end)]
-                notes.update(self._template.dropped_content(sample))
-                return list(self._template.sequences(sample))
+            case Chat():
+                return [*self._chats.sequences(sample, report)]
 
     def _with_bos_eos(self, text: str, *, opens: bool = True, closes: bool = True) -> str:
         start = self._start if opens and not text.startswith(self._start) else ""
         end = self._end if closes and not text.endswith(self._end) else ""
         return start + text + end
+
+    def _splits(self, item: _RenderedRecord) -> bool:
+        return self._config.overlong == "split" and isinstance(item.sample, Text)
 
     def _fit_length(
         self, example: Documents, item: _RenderedRecord, source: int, stats: DatasetStats
@@ -132,10 +154,10 @@ class Encoder:
         limit, policy = self._config.max_length, self._config.overlong
         if isinstance(item.sample, Text) and not item.sample.opens and policy != "split":
             return []  # the document's first piece was already truncated or dropped, and counted
-        if not _has_targets(example):
+        length = max(len(document.ids) for document in example)
+        if (length <= limit or isinstance(item.sample, Tokens)) and not _has_targets(example):
             stats.skipped["no_targets"] += 1
             return []
-        length = max(len(document.ids) for document in example)
         continues = isinstance(item.sample, Text) and not item.sample.closes
         if length > limit or continues:
             if policy == "refuse":
@@ -157,21 +179,8 @@ class Encoder:
         return [example]
 
 
-def start_of_text(tokenizer: Any) -> str:
-    """The BOS token if this tokeniser adds it to plain text, else "". Many define one and never add it."""
-    return tokenizer.bos_token if tokenizer("a").input_ids[0] == tokenizer.bos_token_id else ""
-
-
-def _document(part: Rendered | Tokens, encodings: Iterator[Any]) -> Document:
-    if isinstance(part, Tokens):
-        return Document(np.array(part.ids, np.int64), np.array(part.targets, np.bool_))
-    encoding = next(encodings)
-    offsets, targets = encoding.offsets, np.zeros(len(encoding), np.bool_)
-    for start, end in part.spans:  # a token that overlaps a span is a target
-        first = bisect_right(offsets, start, key=itemgetter(1))
-        last = bisect_left(offsets, end, key=itemgetter(0))
-        targets[first:last] = start < end
-    return Document(np.array(encoding.ids, np.int64), targets)
+def _given(tokens: Tokens) -> Document:
+    return Document(np.array(tokens.ids, np.uint32), np.array(tokens.targets, np.bool_))
 
 
 def _has_targets(example: Documents) -> bool:

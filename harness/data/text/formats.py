@@ -3,11 +3,10 @@
 import re
 from collections.abc import Iterable
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
-from harness.data.config import Fields
-from harness.data.text.chat import shared_length
-from harness.data.text.messages import read_messages, read_tools
+from harness.data.config import TextConfig
+from harness.data.text.messages import OF_A_MESSAGE, holds_messages, read_history, read_messages, read_tools
 from harness.data.text.records import (
     BrokenRecord,
     Chat,
@@ -19,8 +18,10 @@ from harness.data.text.records import (
     as_text,
     parse_if_string,
     preview,
+    shared_length,
     wrong_type,
 )
+from harness.data.text.transcripts import split_pair
 from harness.errors import nearest
 
 IGNORE_INDEX = -100
@@ -32,92 +33,158 @@ _NAMES = {
     "system": ("system", "system_prompt"),
     "prompt": ("instruction", "prompt", "question", "query", "problem", "input", "inputs"),
     "context": ("input", "context"),
+    "second_context": ("context",),
+    "question": ("question", "query", "problem"),
+    "history": ("history",),
     "completion": ("completion", "output", "response", "solution", "answer", "target", "targets"),
     "chosen": ("chosen", "preferred_output"),
     "rejected": ("rejected", "non_preferred_output"),
+    "is_good": ("kto_tag", "label"),
     "tools": ("tools", "functions"),
     "input_ids": ("input_ids",),
     "labels": ("labels",),
     "loss_mask": ("loss_mask", "assistant_masks", "completion_mask"),
+    "attention_mask": ("attention_mask",),
 }
+_AROUND_A_PROMPT = ("context", "second_context", "question", "history", "system", "tools")
 # Each format's required fields, then its optional ones. The first format that fits is taken.
 _FORMATS = {
-    "tokens": (("input_ids",), ("labels", "loss_mask")),
-    "preference": (("chosen", "rejected"), ("messages", "prompt", "context", "completion", "system", "tools")),
-    "messages": (("messages",), ("system", "tools")),
-    "prompt_completion": (("prompt", "completion"), ("context", "system", "tools")),
+    "tokens": (("input_ids",), ("labels", "loss_mask", "attention_mask")),
+    "preference": (("chosen", "rejected"), ("messages", "prompt", "completion", *_AROUND_A_PROMPT)),
+    "messages": (("messages",), ("system", "tools", "is_good")),
+    "prompt_completion": (("prompt", "completion"), ("is_good", *_AROUND_A_PROMPT)),
     "text": (("text",), ()),
 }
 _DIALECTS = {("messages", "conversations"): "sharegpt", ("prompt_completion", "instruction"): "alpaca"}
 _USUAL_PARTNERS = {"instruction": "output", "output": "instruction", "question": "answer", "answer": "question"}
 _MAY_BE_ABSENT = {"system", "context", "tools"}
+_MEDIA_FIELD = re.compile(r"(image|img|video|audio)s?(_(url|path|file)s?)?")
+_OUR_OWN = ("regenerated",)  # where `harness regenerate` records an answer's origin
 
-FieldMap = dict[str, str]  # from the name of a field in data.fields to its key in the record
+FieldMap = dict[str, str]  # from a field's role to its key in the record
+
+
+class ParsedRecord(NamedTuple):
+    format: str
+    samples: tuple[Sample, ...]  # one, the two of a pair, or none for an answer that is marked as bad
+    unread: Iterable[str] = ()  # fields that hold something
+    notes: Iterable[str] = ()
+
+
+class _Record:
+    """A record's fields by role. It remembers which were read."""
+
+    def __init__(self, values: dict[str, Any], keys: FieldMap) -> None:
+        self.values, self.keys = values, keys
+        self.read = set(_OUR_OWN)
+        self.notes: list[str] = []
+
+    def __contains__(self, role: str) -> bool:
+        return role in self.keys
+
+    def peek(self, role: str) -> Any:
+        return self.values[self.keys[role]]
+
+    def take(self, role: str) -> tuple[Any, str]:
+        """The value, and its key for messages."""
+        self.read.add(self.keys[role])
+        return self.peek(role), self.keys[role]
 
 
 class FormatReader:
-    def __init__(self, fields: Fields, *, pairs: bool) -> None:
-        self._named = {role: _normalise_key(name) for role, name in fields.named().items()}
-        self._pairs = pairs
+    def __init__(self, config: TextConfig, *, pairs: bool) -> None:
+        self._named = {role: _normalise_key(name) for role, name in config.fields.named().items()}
+        self._ignored = set(map(_normalise_key, config.ignore_fields or ()))
+        self._formats = {name: roles for name, roles in _FORMATS.items() if config.format in ("auto", name)}
+        self._pairs, self._refuses_media = pairs, config.ignore_fields is not None
         self._last_keys: list[str] | None = None
-        self._last_match: tuple[str, FieldMap] | None = None
+        self._last_match: tuple[str, FieldMap, list[str]] | None = None
+
+    @property
+    def naming_hint(self) -> str:
+        if self._pairs:
+            return "data.fields.chosen and data.fields.rejected, and any prompt with data.fields.prompt"
+        return "data.fields.prompt and data.fields.completion, or with data.fields.messages or data.fields.text"
 
     def recognises(self, keys: list[str]) -> bool:
         return self._match(keys) is not None
 
-    def read(self, record: Any) -> tuple[str, tuple[Sample, ...]]:
-        """The format's name, and one sample or the two of a pair."""
-        if isinstance(record, Text):
-            if not (self._pairs or self._named.keys() - {"text"}):
-                return "text", (record,)
-            record = {"text": record.text}
-        if isinstance(record, str):
-            record = {"text": record}
-        if not isinstance(record, dict):
-            raise BrokenRecord(f'a record must be an object such as {{"text": "..."}}, not {preview(record)}.')
-        keys = [key for key, value in record.items() if value is not None]
+    def read(self, values: Any) -> ParsedRecord:
+        if isinstance(values, Text):
+            if not (self._pairs or self._named.keys() - {"text"}) and "text" in self._formats:
+                return ParsedRecord("text", (values,))
+            values = {"text": values.text}
+        if isinstance(values, str):
+            values = {"text": values}
+        if not isinstance(values, dict):
+            raise BrokenRecord(f'a record must be an object such as {{"text": "..."}}, not {preview(values)}.')
+        keys = [key for key, value in values.items() if value is not None]
         if keys != self._last_keys:
             self._last_keys, self._last_match = keys, self._match(keys)
         if self._last_match is None:
             raise BrokenRecord(self._unknown_format_message(keys))
-        name, field_map = self._last_match
+        name, field_map, wanted = self._last_match
         dialect = _DIALECTS.get((name, _normalise_key(field_map[_FORMATS[name][0][0]])), name)
         if self._pairs and name != "preference":
             raise BrokenRecord(
                 f"this loss needs preference pairs, but the record is in the {dialect} format. Use data with "
                 "the fields 'chosen' and 'rejected', or set data.fields.chosen and data.fields.rejected."
             )
-        return dialect, self._samples(name, record, field_map)
+        record = _Record(values, field_map)
+        if "is_good" in record and _is_marked_bad(record):
+            return ParsedRecord(dialect, ())
+        samples = self._samples(name, record)
+        unread = [key for key in wanted if key not in record.read and values[key] not in ("", [], {})]
+        return ParsedRecord(dialect, samples, unread, record.notes)
 
-    def _samples(self, name: str, record: dict[str, Any], field_map: FieldMap) -> tuple[Sample, ...]:
+    def refuse_media(self, record_format: str, unread: Iterable[str]) -> None:
+        """An answer about a picture must not be learnt without it. Plain text may be."""
+        for field in sorted(unread) if self._refuses_media and record_format != "text" else ():
+            name = field.removesuffix(OF_A_MESSAGE)
+            if _MEDIA_FIELD.fullmatch(_normalise_key(name)):
+                raise BrokenRecord(
+                    f"field {name!r} holds pictures or sound, and only text is read. Remove such records, "
+                    f"or set 'data.ignore_fields=[{name}]' to use their text alone."
+                )
+
+    def ignores(self, field: str) -> bool:
+        return _normalise_key(field.removesuffix(OF_A_MESSAGE)) in self._ignored
+
+    def _samples(self, name: str, record: _Record) -> tuple[Sample, ...]:
         if name == "text":
-            return (Text(as_text(record[field_map["text"]], field_map["text"])),)
+            return (Text(as_text(*record.take("text"))),)
         if name == "tokens":
-            return (_tokens(record, field_map),)
+            return (_tokens(record),)
         if name == "messages":
-            return (_chat(record, field_map, read_messages(record[field_map["messages"]], field_map["messages"])),)
-        has_prompt = "prompt" in field_map or "messages" in field_map
-        if not self._pairs and has_prompt and "completion" in field_map and "chosen" not in self._named:
-            return (_prompt_and_answer(record, field_map, "completion"),)
-        pair = _pair(record, field_map)
-        return pair if self._pairs else pair[:1]
+            return (_chat(record, read_messages(*record.take("messages"))),)
+        has_prompt = "prompt" in record or "messages" in record
+        if not self._pairs and has_prompt and "completion" in record and "chosen" not in self._named:
+            return (_prompt_and_answer(record, "completion", trains_history=True),)
+        pair = _pair(record)
+        if self._pairs:
+            return pair
+        record.read.discard(record.keys["rejected"])
+        return pair[:1]
 
     def _field_map(self, keys: Iterable[str]) -> FieldMap:
         free = {_normalise_key(key): key for key in keys}
         field_map = {role: free[name] for role, name in self._named.items() if name in free}
-        free = {name: key for name, key in free.items() if key not in field_map.values()}
+        free = {name: key for name, key in free.items() if key not in field_map.values() and name not in self._ignored}
         for role, names in _NAMES.items():
-            if role not in self._named and (name := next((name for name in names if name in free), None)):
+            is_chosen = role in self._named or (role == "question" and "prompt" in self._named)
+            if not is_chosen and (name := next((name for name in names if name in free), None)):
                 field_map[role] = free.pop(name)
         return field_map
 
-    def _match(self, keys: list[str]) -> tuple[str, FieldMap] | None:
+    def _match(self, keys: list[str]) -> tuple[str, FieldMap, list[str]] | None:
+        """The format, its fields, and all keys that data.ignore_fields does not name."""
         field_map = self._field_map(keys)
         if self._named.keys() - _MAY_BE_ABSENT <= field_map.keys():
-            for name, (required, optional) in _FORMATS.items():
+            for name, (required, optional) in self._formats.items():
                 roles = {*required, *optional}
                 if field_map.keys() >= set(required) and self._named.keys() <= roles:
-                    return name, {role: key for role, key in field_map.items() if role in roles}
+                    wanted = [key for key in keys if not self.ignores(key)]
+                    return name, {role: key for role, key in field_map.items() if role in roles}, wanted
         return None
 
     def _unknown_format_message(self, keys: list[str]) -> str:
@@ -128,7 +195,11 @@ class FormatReader:
                 suggestion = f" Did you mean {nearest(name, keys[:100])!r}?" if keys else ""
                 missing = f"field {name!r} (data.fields.{role}) is missing or empty"
                 return f"{missing}; the record has {present}.{suggestion}"
-        for roles in (("chosen", "rejected"), ("prompt", "completion")):
+        if len(self._formats) == 1:
+            ((name, (required, _)),) = self._formats.items()
+            fields = " and ".join(f"data.fields.{role}" for role in required)
+            return f"the record has {present}, which does not fit data.format={name}. Name its fields with {fields}."
+        for roles in (("chosen", "rejected"), *[("prompt", "completion")] * (not self._pairs)):
             for role, other in (roles, roles[::-1]):
                 if role in field_map and other not in field_map:
                     usual = _USUAL_PARTNERS.get(_normalise_key(field_map[role]), other)
@@ -136,50 +207,63 @@ class FormatReader:
                         f"field {usual!r} is missing or empty; the record has {present}. "
                         f"Add it, or name it with data.fields.{other}."
                     )
-        return (
-            f"the record has {present}, which fits no known format (such as 'text' or 'messages'). Name your "
-            "fields with data.fields.prompt and data.fields.completion, or with data.fields.text."
-        )
+        return f"the record has {present}, which fits no known format. Name your fields with {self.naming_hint}."
 
 
 def _normalise_key(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
-def _chat(record: dict[str, Any], field_map: FieldMap, messages: list[Message]) -> Chat:
-    has_system = any(message["role"] == "system" for message in messages[:1])
-    if not has_system and (key := field_map.get("system")) and (system := as_text(record[key], key)):
-        messages = [{"role": "system", "content": system}, *messages]
-    return Chat(messages, read_tools(record[key], key) if (key := field_map.get("tools")) else None)
+def _is_marked_bad(record: _Record) -> bool:
+    """As in KTO's data. A label of 0 or 1 may be a class, so it counts only in KTO's own layouts."""
+    label = str(record.peek("is_good")).strip().lower()
+    is_kto = {"kto_tag", "completion"} & set(map(_normalise_key, record.keys.values()))
+    if label not in ("true", "false", *(("0", "1") if is_kto else ())):
+        return False
+    record.take("is_good")
+    return label in ("false", "0")
 
 
-def _is_chat(value: Any) -> bool:
-    """Whether a field holds messages, possibly as a JSON string, as in a CSV cell."""
-    return isinstance(value, (list, dict)) or bool(re.match(r'\[\s*\{\s*"(role|from)"', str(value)))
+def _chat(record: _Record, messages: list[Message]) -> Chat:
+    if "system" in record:
+        system = as_text(record.peek("system"), record.keys["system"])
+        if system and not any(message["role"] == "system" for message in messages[:1]):
+            messages = [{"role": "system", "content": system}, *messages]
+        if messages and messages[0]["content"] == system:
+            record.take("system")
+    return Chat(messages, read_tools(*record.take("tools")) if "tools" in record else None)
 
 
 def _turns(value: Any, field: str, role: str) -> list[Message]:
-    if _is_chat(value):
-        return read_messages(value, field)
-    return [{"role": role, "content": as_text(value, field)}]
+    return read_messages(value, field) if holds_messages(value) else [{"role": role, "content": as_text(value, field)}]
 
 
-def _prompt_and_answer(record: dict[str, Any], field_map: FieldMap, answer_role: str) -> Sample:
-    """The record's prompt and one of its answers, of which only the answer is a target."""
-    prompt_key, answer_key = field_map.get("messages") or field_map["prompt"], field_map[answer_role]
-    value = record[prompt_key]
+def _question(record: _Record) -> str:
+    """The prompt's text, then any context, then a question that it does not hold already."""
+    text = as_text(*record.take("prompt"))
+    for role in ("second_context", "context", "question"):
+        more = as_text(*record.take(role)) if role in record else ""
+        if more.strip() and (role == "context" or more.strip() not in text):
+            text += f"\n\n{more}"
+    return text
+
+
+def _prompt_and_answer(record: _Record, answer_role: str, *, trains_history: bool = False) -> Sample:
+    """The record's prompt and one of its answers. Replies within the prompt are no targets."""
+    value, prompt_key = record.take("messages" if "messages" in record else "prompt")
+    tools = None
     if isinstance(value, dict) and "messages" in value:  # OpenAI's preference format
-        record, field_map = {**record, "tools": value.get("tools")}, {**field_map, "tools": "tools"}
+        tools = read_tools(value.get("tools"), f"{prompt_key}.tools")
         value, prompt_key = value["messages"], f"{prompt_key}.messages"
-    prompt = read_messages(value, prompt_key) if "messages" in field_map else _turns(value, prompt_key, "user")
-    is_text = "messages" not in field_map and not _is_chat(value)
-    if is_text and (key := field_map.get("context")) and (context := as_text(record[key], key)).strip():
-        prompt[0]["content"] += f"\n\n{context}"
-    answer = _turns(record[answer_key], answer_key, "assistant")
+    is_text = "messages" not in record and not holds_messages(value)
+    prompt = [{"role": "user", "content": _question(record)}] if is_text else read_messages(value, prompt_key)
+    answer = _turns(*record.take(answer_role), "assistant")
     if answer[: len(prompt)] == prompt:
         answer = answer[len(prompt) :]
-    chat = _chat(record, field_map, _without_targets(prompt) + answer)
-    if not is_text or _is_chat(record[answer_key]) or len(chat.messages) != 2 or chat.tools:
+    history = read_history(*record.take("history")) if "history" in record else []
+    chat = _chat(record, (history if trains_history else _without_targets(history)) + _without_targets(prompt) + answer)
+    chat = Chat(chat.messages, tools or chat.tools)
+    if not is_text or holds_messages(record.peek(answer_role)) or len(chat.messages) != 2 or chat.tools:
         return chat
     question, reply = prompt[0]["content"], answer[0]["content"]
     # A field called "prompt" is continued verbatim; after a question or an instruction, a newline is added.
@@ -191,55 +275,52 @@ def _without_targets(messages: list[Message]) -> list[Message]:
     return [{**message, "weight": 0} if message["role"] == "assistant" else message for message in messages]
 
 
-def _pair(record: dict[str, Any], field_map: FieldMap) -> tuple[Sample, ...]:
-    keys = field_map["chosen"], field_map["rejected"]
-    has_prompt = "prompt" in field_map or "messages" in field_map
-    if all(_is_chat(record[key]) for key in keys):
-        sides = [read_messages(record[key], key) for key in keys]
+def _pair(record: _Record) -> tuple[Sample, ...]:
+    given = record.take("chosen"), record.take("rejected")
+    names = " and ".join(repr(key) for _, key in given)
+    has_prompt = "prompt" in record or "messages" in record
+    if all(holds_messages(value) for value, _ in given):
+        sides = [read_messages(*side) for side in given]
         holds_prompt = all(side and side[0]["role"] in ("system", "user") for side in sides)
         if holds_prompt or not has_prompt:
             shared = shared_length(sides[0][:-1], sides[1][:-1])  # each side keeps at least its last message
             if not shared:
-                raise BrokenRecord(f"fields {keys[0]!r} and {keys[1]!r} do not start with the same prompt. Add one.")
-            return tuple(_chat(record, field_map, _without_targets(side[:shared]) + side[shared:]) for side in sides)
+                raise BrokenRecord(f"fields {names} do not start with the same prompt. Add one.")
+            if "prompt" in record and any(message["content"] == record.peek("prompt") for message in sides[0]):
+                record.take("prompt")
+            return tuple(_chat(record, _without_targets(side[:shared]) + side[shared:]) for side in sides)
     if has_prompt:
-        return _prompt_and_answer(record, field_map, "chosen"), _prompt_and_answer(record, field_map, "rejected")
-    texts = [as_text(record[key], key) for key in keys]
-    shared = _shared_words(*texts)
-    if not shared:
+        return _prompt_and_answer(record, "chosen"), _prompt_and_answer(record, "rejected")
+    pair, is_guess = split_pair(*(as_text(*side) for side in given))
+    if not pair[0].prompt:
         raise BrokenRecord(
-            f"the record has no 'prompt', and fields {keys[0]!r} and {keys[1]!r} do not start alike. "
+            f"the record has no 'prompt', and fields {names} do not start alike. "
             "Add a prompt, or name it with data.fields.prompt."
         )
-    return tuple(Completion(text[:shared], text[shared:]) for text in texts)
+    record.notes += ["prompt guessed"] * is_guess
+    return pair
 
 
-def _shared_words(chosen: str, rejected: str) -> int:
-    """The length of the common prefix, cut back to a word boundary: 0 for "blue" and "black"."""
-    shared = chosen[: shared_length(chosen, rejected)]
-    if not any(character.isspace() for character in shared):
-        return len(shared) if not shared.isascii() else 0  # a script that is written without spaces
-    return len(shared.rstrip() if shared[-1].isspace() else "".join(shared.rsplit(maxsplit=1)[:-1]))
-
-
-def _tokens(record: dict[str, Any], field_map: FieldMap) -> Tokens:
-    ids = _integers(record, field_map["input_ids"])
+def _tokens(record: _Record) -> Tokens:
+    ids = _integers(*record.take("input_ids"))
     targets = [True] * len(ids)
-    if key := field_map.get("labels"):
-        labels = _integers(record, key, len(ids))
+    if "labels" in record:
+        labels = _integers(*record.take("labels"), len(ids))
         targets = [label != IGNORE_INDEX for label in labels]
         if any(label not in (token, IGNORE_INDEX) for token, label in zip(ids, labels, strict=True)):
+            key = record.keys["labels"]
             raise BrokenRecord(f"field {key!r} must repeat each input id or be -100. Do not shift the labels.")
-    if key := field_map.get("loss_mask"):
-        targets = [target and kept for target, kept in zip(targets, _mask(record, key, len(ids)), strict=True)]
-    if record.get("attention_mask") is None:
+    if "loss_mask" in record:
+        kept = _mask(*record.take("loss_mask"), len(ids))
+        targets = [target and keep for target, keep in zip(targets, kept, strict=True)]
+    if "attention_mask" not in record:
         return Tokens(ids, targets)
-    real = _mask(record, "attention_mask", len(ids))
+    real = _mask(*record.take("attention_mask"), len(ids))
     return Tokens(list(compress(ids, real)), list(compress(targets, real)))
 
 
-def _integers(record: dict[str, Any], key: str, length: int | None = None) -> list[int]:
-    values = parse_if_string(record[key], key)
+def _integers(value: Any, key: str, length: int | None = None) -> list[int]:
+    values = parse_if_string(value, key)
     if not (isinstance(values, list) and all(isinstance(value, int) for value in values)):
         raise wrong_type(key, "a list of integers", values)
     if length is not None and len(values) != length:
@@ -247,8 +328,8 @@ def _integers(record: dict[str, Any], key: str, length: int | None = None) -> li
     return values
 
 
-def _mask(record: dict[str, Any], key: str, length: int) -> list[bool]:
-    values = _integers(record, key, length)
+def _mask(value: Any, key: str, length: int) -> list[bool]:
+    values = _integers(value, key, length)
     if not set(values) <= {0, 1}:
         raise wrong_type(key, "a list of 0 and 1", values)
     return [bool(value) for value in values]

@@ -2,93 +2,180 @@
 
 import hashlib
 import inspect
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.data.config import TextConfig
-from harness.data.examples import FILLER_INDEX, Document, Splits, TextExample
+from harness.data.config import SourceConfig, TextConfig
+from harness.data.examples import FILLER_INDEX, ConcatDataset, Document, Splits, TextExample
+from harness.data.mixture import Mixture
 from harness.data.randomness import held_out, sample
-from harness.data.text.cache import cached_store, tokenization_digest
-from harness.data.text.sources import Source, builtin_source, find_sources
-from harness.data.text.store import Store
-from harness.data.text.summary import counts, stats_warnings
+from harness.data.text.cache import cached_store, input_digest, tokenization_digest
+from harness.data.text.sources import Listing, builtin_source, find_sources
+from harness.data.text.store import DatasetStats, Store
+from harness.data.text.summary import counts, listing_warnings, stats_warnings
+from harness.data.text.template import ChatTemplate
+from harness.data.text.version_0_1 import may_have_been_misread
 from harness.errors import UserError
 from harness.io.digests import value_digest
 
 
 class TextDataset:
-    """A subset of a store's examples."""
+    """Some rows of a store. An example's index is its row plus `offset`."""
 
-    def __init__(self, store: Store, indices: NDArray[np.int64]) -> None:
-        self.store = store
-        self.indices = indices
-        self.lengths = store.lengths()[indices]
+    def __init__(self, store: Store, rows: NDArray[np.int64], offset: int = 0) -> None:
+        self.store, self.rows = store, rows
+        self.indices = rows + offset
+        self.lengths = store.lengths()[rows]
 
     def __len__(self) -> int:
-        return len(self.indices)
+        return len(self.rows)
 
     def __getitem__(self, position: int) -> TextExample:
-        index = int(self.indices[position])
-        return TextExample(index, self.store.documents(index))
+        return TextExample(int(self.indices[position]), self.store.documents(int(self.rows[position])))
 
     def filler(self) -> TextExample:
         document = Document(np.zeros(2, np.int64), np.zeros(2, np.bool_))
         return TextExample(FILLER_INDEX, (document,) * self.store.documents_per_example)
 
 
+@dataclass(frozen=True)
+class _LoadedSource:
+    listing: Listing
+    store: Store
+    inputs: str  # a digest of its files and of all settings that decide their tokens
+    warnings: list[str]
+
+
 def load_text_data(config: TextConfig, tokenizer: Any, *, pairs: bool) -> Splits[TextExample]:
     warnings = _check_template_args(config, tokenizer)
-    sources = _training_sources(config, pairs=pairs)
-    store = cached_store(sources, config, tokenizer, pairs=pairs)
-    warnings += stats_warnings(store.manifest.stats, sources, config)
+    load = partial(_load_source, tokenizer=tokenizer, pairs=pairs)
+    named_sets = {f"data.eval_sets.{name}": source for name, source in config.eval_sets.items()}
+    eval_path = {"data.eval_path": SourceConfig(config.eval_path)} if config.eval_path else {}
+    for_eval = {key: load(key, config.of_source(source)) for key, source in (eval_path | named_sets).items()}
+    taken = {file: key for key, source in for_eval.items() for file in source.listing.files}
+    fraction = 0.0 if config.eval_path else config.eval_fraction
+    wanted = {f"data.mix.{name}": config.of_source(source) for name, source in config.mix.items()}
+    training = {
+        key: load(key, _with_reserve(each, fraction), taken=taken)
+        for key, each in (wanted or {"data.path": config}).items()
+    }
+    for key, source in (training | for_eval).items():
+        warnings += [text if key == "data.path" else f"In {key}: {text}" for text in source.warnings]
 
-    held = held_out(store.opens_group, 0 if config.eval_path else config.eval_fraction, config.eval_max_examples)
-    train, evaluation = TextDataset(store, np.flatnonzero(~held)), TextDataset(store, np.flatnonzero(held))
-    left_out = 0
-    if config.eval_path:
-        eval_sources = find_sources("data.eval_path", config.eval_path, config)
-        eval_store = cached_store(eval_sources, config, tokenizer, pairs=pairs)
-        evaluation = TextDataset(eval_store, sample(len(eval_store), config.eval_max_examples))
-        about_eval = stats_warnings(eval_store.manifest.stats, eval_sources, config)
-        warnings += [f"In data.eval_path: {sentence}" for sentence in about_eval]
-        if left_out := len(eval_store) - len(evaluation):
+    stores = [source.store for source in training.values()]
+    held = [held_out(store.opens_group, fraction, config.eval_max_examples) for store in stores]
+    offsets = np.cumsum([0, *map(len, stores)]).tolist()
+    mixture = Mixture.of(config.mix, [int((~mask).sum()) for mask in held], offsets) if config.mix else None
+    train = [
+        TextDataset(stores[source], np.flatnonzero(~held[source]), offset)
+        for source, offset in (mixture.copies() if mixture else [(0, 0)])
+    ]
+    held_parts = [TextDataset(*each) for each in zip(stores, map(np.flatnonzero, held), offsets, strict=False)]
+
+    sets, offset = dict[str, TextDataset](), 0 if config.eval_path else offsets[-1]  # held-out indices are distinct
+    for key, source in for_eval.items():
+        sets[key] = TextDataset(source.store, sample(len(source.store), config.eval_max_examples), offset)
+        offset += len(source.store)
+        if left_out := len(source.store) - len(sets[key]):
             warnings.append(
-                f"Evaluation uses a fixed sample of {len(evaluation):,} examples from data.eval_path and "
+                f"Evaluation uses a fixed sample of {len(sets[key]):,} examples from {key} and "
                 f"leaves out {left_out:,}. Set data.eval_max_examples=null to use all."
             )
-    elif config.eval_fraction and not evaluation:
-        warnings.append("There is too little data to hold any out, so nothing is evaluated.")
+    evaluation = [sets["data.eval_path"]] if config.eval_path else held_parts
+    if fraction and not any(evaluation):
+        warnings.append("There is too little data to hold any out, so eval/loss is not measured.")
 
-    split = hashlib.sha256(evaluation.indices.astype("<i8").tobytes()).hexdigest()
-    contents = [dataset.store.manifest.digests for dataset in (train, evaluation)]
+    stats, sources = (
+        DatasetStats.total(store.manifest.stats for store in stores),
+        [*training.values(), *for_eval.values()],
+    )
     summary = {
-        **counts(store),
-        "files": len(sources),
-        "train_examples": len(train),
-        "eval_examples": len(evaluation),
-        "eval_left_out": left_out,
+        **counts(stats, np.concatenate([store.lengths() for store in stores])),
+        "files": sum(len(source.listing.sources) for source in training.values()),
+        "passed_over": {name: why for source in sources for name, why in source.listing.passed_over.items()},
+        "train_examples": mixture.epoch_size if mixture else len(train[0]),
+        "eval_examples": sum(map(len, evaluation)),
+        "eval_left_out": len(for_eval["data.eval_path"].store) - len(evaluation[0]) if config.eval_path else 0,
+        "eval_sets": {name: len(sets[f"data.eval_sets.{name}"]) for name in config.eval_sets},
+        "sources": _source_rows(mixture, stores, held) if mixture else [],
         "template_args": config.template_args,
-        "cache": str(store.folder),
+        "template_date": ChatTemplate(config, tokenizer).date,
+        "cache": str(stores[0].folder.parent if mixture else stores[0].folder),
+        "inputs": value_digest([source.inputs for source in sources]),
         "warnings": warnings,
     }
-    fingerprint = value_digest([contents, tokenization_digest(config, tokenizer, pairs=pairs), split])
-    return Splits(train, evaluation, fingerprint, summary)
+    identity: list[Any] = [
+        [dataset.store.manifest.digests for dataset in (train[0], evaluation[0])],
+        tokenization_digest(config, tokenizer, pairs=pairs),
+        hashlib.sha256(np.concatenate([each.indices for each in evaluation]).astype("<i8").tobytes()).hexdigest(),
+    ]
+    if mixture or named_sets:  # appended, so that other data keeps the fingerprint that its runs recorded
+        identity += [[source.store.manifest.digests for source in sources], mixture and mixture.per_epoch]
+        identity += [[each.rows.tolist() for each in sets.values()]]
+    return Splits(
+        ConcatDataset.of(train),
+        ConcatDataset.of(evaluation),
+        value_digest(identity),
+        summary,
+        eval_sets={name: sets[f"data.eval_sets.{name}"] for name in config.eval_sets},
+        mixture=mixture,
+        may_have_been_misread=partial(
+            may_have_been_misread, config, tokenizer, [each.listing for each in sources], summary
+        ),
+    )
 
 
-def _training_sources(config: TextConfig, *, pairs: bool) -> list[Source]:
+def _load_source(
+    key: str, config: TextConfig, tokenizer: Any, *, pairs: bool, taken: dict[Any, str] | None = None
+) -> _LoadedSource:
+    """`taken` is given for training data: the files that are evaluated on, each with the key that names it."""
     if config.path is not None:
-        return find_sources("data.path", config.path, config)
-    if pairs and config.builtin not in ("auto", "preferences"):
+        listing = find_sources(key, config.path, config, taken)
+    elif pairs and config.builtin not in ("auto", "preferences"):
         raise UserError(f"This loss needs pairs, and data.builtin={config.builtin} has none. Use preferences.")
-    automatic = "preferences" if pairs else "passages"
-    return [builtin_source(automatic if config.builtin == "auto" else config.builtin)]
+    else:
+        automatic = "preferences" if pairs else "passages"
+        listing = Listing([builtin_source(automatic if config.builtin == "auto" else config.builtin)])
+    inputs = input_digest(listing.sources, config, tokenizer, pairs=pairs)
+    store = cached_store(listing.sources, config, tokenizer, inputs, pairs=pairs)
+    warnings = listing_warnings(listing, for_training=taken is not None)
+    warnings += stats_warnings(store.manifest.stats, listing.sources, config, tokenizer)
+    return _LoadedSource(listing, store, inputs, warnings)
+
+
+def _with_reserve(config: TextConfig, fraction: float) -> TextConfig:
+    """`data.limit` counts training records, so those that will be held out are read on top."""
+    if not (config.limit and fraction):
+        return config
+    reserve = max(round(config.limit * fraction / (1 - fraction)), 1)
+    return replace(config, limit=config.limit + min(reserve, config.eval_max_examples or reserve))
+
+
+def _source_rows(mixture: Mixture, stores: list[Store], held: list[NDArray[np.bool_]]) -> list[dict[str, Any]]:
+    """What each source gives to an epoch. With a fractional weight its targets are the mean over epochs."""
+    means = [store.target_counts()[~mask].mean() for store, mask in zip(stores, held, strict=True)]
+    targets = [round(mean * count) for mean, count in zip(means, mixture.per_epoch, strict=True)]
+    return [
+        {
+            "name": mixture.names[source],
+            "format": "+".join(sorted(store.manifest.stats.formats)),
+            "weight": mixture.weights[source],
+            "examples": mixture.per_epoch[source],
+            "example_share": mixture.per_epoch[source] / mixture.epoch_size,
+            "targets": targets[source],
+            "target_share": targets[source] / sum(targets),
+        }
+        for source, store in enumerate(stores)
+    ]
 
 
 def _check_template_args(config: TextConfig, tokenizer: Any) -> list[str]:
     """An unused argument only warns, because a sweep over models may set one that only some templates use."""
-    reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
+    reserved = {"messages", "strftime_now", *inspect.signature(tokenizer.apply_chat_template).parameters}
     if taken := sorted(reserved.intersection(config.template_args)):
         raise UserError(f"data.template_args.{taken[0]} is not a template variable that can be set. Drop it.")
     return [

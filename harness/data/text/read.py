@@ -21,7 +21,9 @@ _UNREADABLE = {
 }
 
 
-def read_records(source: Source, raw: IO[bytes], config: TextConfig) -> Generator[Record, None, None]:
+def read_records(
+    source: Source, raw: IO[bytes], config: TextConfig, *, pairs: bool = False
+) -> Generator[Record, None, None]:
     with (
         as_user_errors(source.name),
         open_file(raw, text=not source.is_columnar, encoding=config.encoding) as file,
@@ -33,16 +35,17 @@ def read_records(source: Source, raw: IO[bytes], config: TextConfig) -> Generato
         if source.is_columnar:
             yield from read_arrow(file, source.name, parquet=source.file_type == "parquet")
         else:
-            yield from _read_text(source, file, config)
+            yield from _read_text(source, file, config, FormatReader(config, pairs=pairs))
 
 
-def _read_text(source: Source, text: IO[str], config: TextConfig) -> Iterator[Record]:
+def _read_text(source: Source, text: IO[str], config: TextConfig, formats: FormatReader) -> Iterator[Record]:
     start = text.read(1024)
     text.seek(0)
     if "\0" in start:
         raise UserError(f"{source.name} holds NUL bytes, so it is not text. Check the file, or set data.encoding.")
     if source.file_type == "csv":
-        return read_csv(text, FormatReader(config.fields, pairs=False).recognises)
+        hint = f"Start the table with a row of column names, and name yours with {formats.naming_hint}."
+        return read_csv(text, formats.recognises, hint)
     if source.file_type == "json" or (config.file_type == "auto" and _looks_like_json(start)):
         return read_json(text)
     if source.file_type == "text":

@@ -1,11 +1,12 @@
-"""Streaming readers for JSON Lines, a JSON array, and concatenated indented objects."""
+"""Streaming readers for JSON Lines, a JSON array, concatenated indented objects, and pandas' tables."""
 
 import json
 import re
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, Any
 
 from harness.data.text.records import (
+    JSON_DECODER,
     MAX_RECORD_CHARS,
     NOT_DECODED,
     TOO_DEEP,
@@ -21,7 +22,6 @@ from harness.data.text.records import (
 )
 
 _BLOCK = 1 << 16
-_DECODER = json.JSONDecoder(strict=False)
 _PADDING = " \t\n\ufeff\x1a"  # concatenated files have byte-order and end-of-file marks between records
 _CONTENT = re.compile(f"[^{_PADDING}]")
 
@@ -33,7 +33,33 @@ def read_json(text: IO[str]) -> Iterator[Record]:
         return _array(_Scanner(text))
     first_line, _, rest = head.partition("\n")
     spans_lines = first_line.rstrip().endswith(("{", "[", ",")) and not rest.startswith("{")
-    return _objects(_Scanner(text)) if spans_lines else _lines(text)
+    return _with_tables_as_rows(_objects(_Scanner(text)) if spans_lines else _lines(text))
+
+
+def _with_tables_as_rows(records: Iterator[Record]) -> Iterator[Record]:
+    for record in records:
+        if (rows := _table_rows(record.value)) is None:
+            yield record
+        else:
+            yield from (Record(record.line, row, record.size // len(rows)) for row in rows)
+
+
+def _table_rows(table: Any) -> list[Any] | None:
+    """The rows of a whole table as pandas' `to_json` writes it, or None for anything else."""
+    if not (isinstance(table, dict) and table and all(isinstance(part, dict | list) for part in table.values())):
+        return None
+    if table.keys() == {"schema", "data"} and isinstance(table["data"], list):
+        return table["data"]
+    if table.keys() - {"index"} == {"columns", "data"} and all(isinstance(row, list) for row in table["data"]):
+        return [dict(zip(map(str, table["columns"]), row, strict=False)) for row in table["data"]]
+    if not all(isinstance(part, dict) and part for part in table.values()):
+        return None
+    if all(map(str.isdecimal, table)):
+        return list(table.values())
+    labels = dict.fromkeys(label for column in table.values() for label in column)
+    if all(map(str.isdecimal, labels)):
+        return [{name: column.get(label) for name, column in table.items()} for label in labels]
+    return None
 
 
 def _lines(text: IO[str]) -> Iterator[Record]:
@@ -94,7 +120,7 @@ class _Scanner:
     def record(self) -> Record:
         while True:
             try:
-                value, end = _DECODER.raw_decode(self._buffer, self._at)
+                value, end = JSON_DECODER.raw_decode(self._buffer, self._at)
                 break
             except RecursionError:
                 raise BrokenFile(self.line, TOO_DEEP) from None

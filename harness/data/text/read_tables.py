@@ -2,8 +2,10 @@
 
 import csv
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterator
-from typing import IO
+from functools import partial
+from typing import IO, Any
 
 from harness.data.text.records import (
     MAX_RECORD_CHARS,
@@ -19,30 +21,35 @@ from harness.errors import UserError
 
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 20
+_ROWS_AT_ONCE = 256
 _QUOTING = 'Put the whole cell in quotes, and double each " inside it.'
-_NAME_FIELDS = (
-    "Start the table with a row of column names, and name yours with data.fields.prompt and "
-    "data.fields.completion, or with data.fields.text."
-)
+_NO_DELIMITER = "\x1f"  # in a table of one column, a comma is text
 
 NEEDS_EXTRA = "needs the optional datasets extra: pip install datasets."
 
 
-def read_csv(
-    text: IO[str], is_header: Callable[[list[str]], bool], header_hint: str = _NAME_FIELDS
-) -> Iterator[Record]:
+def read_csv(text: IO[str], is_header: Callable[[list[str]], bool], header_hint: str) -> Iterator[Record]:
     """Rows as dictionaries of strings. An empty cell is treated as a missing field."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
-    lines = (line for _, line in numbered_lines(text))
-    head = list(itertools.islice(lines, _HEADER_SEARCH_LINES))
+
+    def lines_after(count: int) -> Iterator[str]:
+        text.seek(0)
+        return (line for number, line in numbered_lines(text) if number > count)
+
+    head = list(itertools.islice(lines_after(0), _HEADER_SEARCH_LINES))
     if not any(line.strip() for line in head):
         return
     header_line, delimiter, header = _find_header(head, is_header, header_hint)
     line = header_line + 1
     # A header typed as "question, answer" shows that the space belongs to the delimiter, not to the cells.
     spaced = len(header) > 1 and not header[0].startswith(" ") and all(name.startswith(" ") for name in header[1:])
-    body = itertools.chain(head[header_line:], lines)
-    rows = csv.reader(body, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    delimiter = delimiter if len(header) > 1 else _NO_DELIMITER
+    may_be_unquoted = delimiter in ("\t", _NO_DELIMITER) and '"' not in head[header_line - 1]
+    is_unquoted = may_be_unquoted and _quotes_are_text(partial(lines_after, header_line), delimiter, len(header))
+    quoting: Any = csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL
+    rows = csv.reader(
+        lines_after(header_line), delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True
+    )
     try:
         for cells in rows:
             joined = "".join(cells)
@@ -53,6 +60,17 @@ def read_csv(
             line = header_line + rows.line_num + 1
     except csv.Error as error:
         raise BrokenFile(line, f"the row's quotes do not match ({error}). {_QUOTING}") from None
+
+
+def _quotes_are_text(lines: Callable[[], Iterator[str]], delimiter: str, columns: int) -> bool:
+    """Many tools write tab-separated text unquoted: some quote then breaks CSV's rules, and each line is a row."""
+    try:
+        deque(csv.reader(lines(), delimiter=delimiter, strict=True), maxlen=0)
+    except csv.Error as error:
+        if columns == 1 and "end of data" in str(error):  # it may as well be a quoted cell that was cut short
+            return False
+        return all(line.count(delimiter) == columns - 1 for line in lines() if line.strip())
+    return False
 
 
 def _find_header(head: list[str], is_header: Callable[[list[str]], bool], hint: str) -> tuple[int, str, list[str]]:
@@ -83,7 +101,7 @@ def _row(header: list[str], cells: list[str], delimiter: str) -> dict[str, str] 
     return {name: cell for name, cell in zip(header, cells, strict=False) if cell}
 
 
-def read_arrow(file: IO[bytes], name: str, *, parquet: bool) -> Iterator[Record]:
+def read_arrow(file: Any, name: str, *, parquet: bool) -> Iterator[Record]:
     try:
         import pyarrow
         import pyarrow.parquet
@@ -92,11 +110,30 @@ def read_arrow(file: IO[bytes], name: str, *, parquet: bool) -> Iterator[Record]
 
     rows = itertools.count(1)
     try:
-        batches = pyarrow.parquet.ParquetFile(file).iter_batches(256) if parquet else pyarrow.ipc.open_stream(file)
-        for batch in batches:
-            for index, value in enumerate(batch.to_pylist()):
-                size = batch.slice(index, 1).nbytes
-                yield Record(next(rows), BrokenRecord(TOO_LARGE) if size > MAX_RECORD_CHARS else value, size)
+        if parquet:
+            batches = pyarrow.parquet.ParquetFile(file).iter_batches(_ROWS_AT_ONCE)
+        elif file.peek(6).startswith(b"ARROW1"):  # the file format, also called Feather; `datasets` writes streams
+            reader = pyarrow.ipc.open_file(file)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            batches = pyarrow.ipc.open_stream(file)
+        for part in (batch.slice(at, _ROWS_AT_ONCE) for batch in batches for at in range(0, len(batch), _ROWS_AT_ONCE)):
+            for index, value in enumerate(part.to_pylist(maps_as_pydicts="lossy")):
+                size = part.slice(index, 1).nbytes
+                yield Record(
+                    next(rows), BrokenRecord(TOO_LARGE) if size > MAX_RECORD_CHARS else _without_nulls(value), size
+                )
     except pyarrow.ArrowException as error:
-        kind = "Parquet file" if parquet else "Arrow stream"
-        raise UserError(f"{name} is not a readable {kind} ({error}). Copy or export it again.") from error
+        kind = "Parquet" if parquet else "Arrow"
+        raise UserError(f"{name} is not a readable {kind} file ({error}). Copy or export it again.") from error
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each object of a column the keys of all the others, as nulls: one tool's arguments to every call."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None or key == "content"}
+    return (
+        list(map(_without_nulls, value))
+        if isinstance(value, list) and value and isinstance(value[0], dict | list)
+        else value
+    )

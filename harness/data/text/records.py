@@ -1,8 +1,9 @@
 """Raw records, their size limits and errors, and the four kinds of sample that they are parsed into."""
 
+import ast
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
@@ -49,13 +50,25 @@ Sample = Text | Chat | Completion | Tokens
 
 MAX_RECORD_CHARS = 16_000_000
 MAX_DEPTH = 64
-TOO_LARGE = f"the record is longer than the limit of {MAX_RECORD_CHARS:,} characters. Split it."
+BY_COLUMN = " If the file holds a table by column, save it by row: to_json(orient='records', lines=True)."
+TOO_LARGE = f"the record is longer than the limit of {MAX_RECORD_CHARS:,} characters. Split it.{BY_COLUMN}"
 TOO_DEEP = f"the record nests deeper than the limit of {MAX_DEPTH} levels. Flatten it."
 NOT_DECODED = (
     "some bytes are not text in the encoding that was assumed. "
     "Save the file as UTF-8, or set data.encoding (Excel on Windows often uses cp1252)."
 )
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_MAX_PYTHON_CHARS = 1_000_000  # Python's parser needs far more memory than JSON's
+
+
+class JsonFloat(float):
+    """Keeps its spelling, since 1.10 in a field of text is not 1.1."""
+
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
+
+
+JSON_DECODER = json.JSONDecoder(strict=False, parse_float=JsonFloat)
 
 
 class BrokenRecord(Exception):
@@ -102,7 +115,7 @@ def check_depth(value: Any, source: str) -> None:
 
 def parse_json(source: str, subject: str) -> Any:
     try:
-        value = json.loads(source, strict=False)
+        value = JSON_DECODER.decode(source)
     except RecursionError:
         raise BrokenRecord(TOO_DEEP) from None
     except ValueError as error:
@@ -119,22 +132,43 @@ def invalid_json(subject: str, error: ValueError) -> str:
 
 
 def parse_if_string(value: Any, field: str) -> Any:
-    """Parse a list or object that was saved as a JSON string, as tables and some exporters do."""
-    return parse_json(value, f"field {field!r}") if isinstance(value, str) else value
+    """Parse a list or object that was saved as text: as JSON, or as Python prints it, which is what pandas saves."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return parse_json(value, f"field {field!r}")
+    except BrokenRecord as not_json:
+        if len(value) > _MAX_PYTHON_CHARS:
+            raise
+        try:  # NumPy separates the items of an array by line breaks
+            literal = ast.literal_eval(value.strip().replace("}\n ", "},"))
+            return parse_json(json.dumps(literal), f"field {field!r}")
+        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            raise not_json from None
 
 
 def as_text(value: Any, field: str) -> str:
+    if isinstance(value, JsonFloat):
+        return value.spelling
     if type(value) in (int, float) and value == value:  # not NaN, which pandas writes for a missing value
         return str(value)
     if not isinstance(value, str):
-        raise wrong_type(field, "text", value)
+        raise wrong_type(field, "text", value, BY_COLUMN * isinstance(value, list | dict))
     if first_surrogate(value) is not None:
         raise BrokenRecord(f"field {field!r} holds half of an escaped surrogate pair. Remove it.")
     return value
 
 
-def wrong_type(field: str, expected: str, value: Any) -> BrokenRecord:
-    return BrokenRecord(f"field {field!r} must be {expected}, but it is {preview(value)}.")
+def wrong_type(field: str, expected: str, value: Any, hint: str = "") -> BrokenRecord:
+    return BrokenRecord(f"field {field!r} must be {expected}, but it is {preview(value)}.{hint}")
+
+
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """The length of the longest common prefix."""
+    if second[: len(first)] == first:
+        return len(first)
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (one, other) in pairs if one != other), len(second))
 
 
 def preview(value: Any) -> str:

@@ -2,12 +2,15 @@
 
 import io
 import json
+import os
+import re
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
+from harness.config.fields import Paths, as_list
 from harness.data.config import TextConfig
 from harness.data.text.builtin import BUILTIN
 from harness.data.text.read_tables import NEEDS_EXTRA
@@ -15,6 +18,8 @@ from harness.errors import UserError
 from harness.io.digests import file_digest
 from harness.io.files import open_raw
 from harness.io.paths import HUB_PREFIX, HubName, file_type_of, find_files
+
+_TEST_WORDS = {"test", "testing", "val", "valid", "validation", "dev", "eval", "evaluation", "heldout", "holdout"}
 
 
 @dataclass(frozen=True)
@@ -33,13 +38,48 @@ class Source:
         return f"{self.name}, {'row' if self.is_columnar else 'line'} {line}"
 
 
-def find_sources(key: str, path: str, config: TextConfig) -> list[Source]:
-    if path.startswith(HUB_PREFIX):
-        files = _download(key, path)
-        return [_file(file, f"{path} ({file.name})", "arrow", config) for file in files]
-    stated = None if config.file_type == "auto" else config.file_type
-    files = find_files(key, path, any_suffix=stated is not None)
-    return [_file(file, str(file), stated or file_type_of(file), config) for file in files]
+@dataclass(frozen=True)
+class Listing:
+    """What some paths name."""
+
+    sources: list[Source]
+    given_files: list[Path] = field(default_factory=list)  # the local ones, as the paths spell them
+    passed_over: dict[str, str] = field(default_factory=dict)  # from a file to the reason
+    test_files: list[Path] = field(default_factory=list)  # found among others, though their names say test or the like
+
+    @property
+    def files(self) -> list[Path]:
+        return [file.resolve() for file in self.given_files]
+
+
+def find_sources(key: str, paths: Paths, config: TextConfig, taken: dict[Path, str] | None = None) -> Listing:
+    """`taken` maps each file that is evaluated on to its key. Such a file is passed over if found among others."""
+    listing, stated = Listing([]), None if config.file_type == "auto" else config.file_type
+    for path in as_list(paths):
+        if path.startswith(HUB_PREFIX):
+            listing.sources.extend(
+                _file(file, f"{path} ({file.name})", "arrow", config) for file in _download(key, path)
+            )
+            continue
+        files, passed_over = find_files(key, path, any_suffix=stated is not None)
+        evaluated = {file: f"it is in {taken[file.resolve()]}" for file in files if taken and file.resolve() in taken}
+        if len(evaluated) < len(files):
+            files, passed_over = [file for file in files if file not in evaluated], passed_over | evaluated
+        listing.sources.extend(_file(file, str(file), stated or file_type_of(file), config) for file in files)
+        listing.given_files.extend(files)
+        listing.passed_over.update({str(file): reason for file, reason in passed_over.items()})
+        listing.test_files.extend(_test_files(files))
+    return listing
+
+
+def _test_files(files: list[Path]) -> list[Path]:
+    common = Path(os.path.commonpath([file.absolute().parent for file in files]))
+    named = [
+        file
+        for file in files
+        if _TEST_WORDS & set(re.findall("[a-z]+", str(file.absolute().relative_to(common)).lower()))
+    ]
+    return named if len(named) < len(files) else []
 
 
 def builtin_source(name: str) -> Source:

@@ -8,7 +8,7 @@ import hashlib
 import json
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -17,10 +17,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.data.examples import Document
+from harness.data.text.chat import ChatReport
 from harness.io.digests import file_digest, value_digest
 from harness.io.files import write_atomic
 
+VERSION = 1
+_MANIFEST = "manifest.json"
+_STATS = "tally"  # the key of the stats in format version 1
+_ARRAYS = {
+    "ids": "<u4",  # per token
+    "targets": "?",  # per token
+    "ends": "<i8",  # per document: its end offset in `ids`
+    "opens_group": "?",  # per example: false if it must stay in the same split as the one before
+}
+_COUNTED_AT_ONCE = 4096  # documents; NumPy widens each mask to 8 bytes a token
 _BROKEN_SHOWN = 3
+_MAX_FIELDS = 100
 
 
 @dataclass
@@ -32,15 +44,32 @@ class DatasetStats:
     targets: int = 0
     truncated: int = 0  # examples
     split: int = 0  # documents that became several windows
+    checked: int = 0  # examples whose contexts were compared with a server's, token by token
     formats: Counter[str] = field(default_factory=Counter)  # records of each format
     skipped: Counter[str] = field(default_factory=Counter)  # by reason
     notes: Counter[str] = field(default_factory=Counter)  # records that deserve a warning, by kind
+    left_out: Counter[str] = field(default_factory=Counter)  # records, by the kind of text that the template omits
+    unread: Counter[str] = field(default_factory=Counter)  # records, by field
+    untrained: Counter[str] = field(default_factory=Counter)  # replies, by reason
+    stops: Counter[str] = field(default_factory=Counter)  # records, by the stop token that is a target; "" for none
     broken: list[tuple[int, int, str]] = field(default_factory=list)  # the first few: source, line, problem
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
-        counters: dict[str, Any] = {name: Counter(saved[name]) for name in ("formats", "skipped", "notes")}
-        return cls(**saved | counters)
+        values: dict[str, Any] = {name: Counter(value) for name, value in saved.items() if isinstance(value, dict)}
+        return cls(**saved | values)
+
+    @classmethod
+    def total(cls, parts: Iterable[Self]) -> Self:
+        result = cls()
+        for part in parts:
+            result.add(part)
+        return result
+
+    def count(self, report: ChatReport) -> None:
+        for name, found in vars(report).items():
+            if found:
+                getattr(self, name).update(found)
 
     def skip_broken(self, source: int, line: int, problem: str) -> None:
         self.skipped["broken"] += 1
@@ -51,17 +80,8 @@ class DatasetStats:
         for name, value in vars(other).items():
             setattr(self, name, getattr(self, name) + value)
         del self.broken[_BROKEN_SHOWN:]
-
-
-VERSION = 1
-_MANIFEST = "manifest.json"
-_STATS = "tally"  # the key of the stats in format version 1
-_ARRAYS = {
-    "ids": "<u4",  # per token
-    "targets": "?",  # per token
-    "ends": "<i8",  # per document: its end offset in `ids`
-    "opens_group": "?",  # per example: false if it must stay in the same split as the one before
-}
+        for name, _ in self.unread.most_common()[_MAX_FIELDS:]:  # some files use their data as keys
+            self.unread["other fields"] += self.unread.pop(name) if name != "other fields" else 0
 
 
 @dataclass(frozen=True)
@@ -73,7 +93,7 @@ class Shard:
     def of(cls, examples: Sequence[Sequence[Document]], opens_group: list[bool], stats: DatasetStats) -> Self:
         documents = [document for example in examples for document in example]
         lengths = np.array([len(document.ids) for document in documents], np.int64)
-        ids = np.concatenate([np.empty(0, np.int64), *(document.ids for document in documents)])
+        ids = np.concatenate([np.empty(0, np.uint32), *(document.ids for document in documents)])
         targets = np.concatenate([np.empty(0, np.bool_), *(document.targets for document in documents)])
         ends = lengths.cumsum()
         stats.examples, stats.tokens = len(examples), len(ids)
@@ -123,7 +143,7 @@ class StoreWriter:
         manifest = self.manifest
         arrays = {**shard.arrays, "ends": shard.arrays["ends"] + manifest.stats.tokens}
         for name, dtype in _ARRAYS.items():
-            content = arrays[name].astype(dtype).tobytes()
+            content = arrays[name].astype(dtype, copy=False).tobytes()
             with _array_path(self._folder, name).open("ab") as file:
                 file.write(content)
                 manifest.sizes[name] = file.tell()
@@ -188,6 +208,17 @@ class Store:
     def lengths(self) -> NDArray[np.int64]:
         """The number of tokens in each example."""
         return np.diff(self._ends[self.documents_per_example - 1 :: self.documents_per_example], prepend=0)
+
+    def target_counts(self) -> NDArray[np.int64]:
+        """The number of targets in each example. A document's first token is none, since nothing predicts it."""
+        starts = np.concatenate([[0], self._ends[:-1]])
+        blocks = range(0, len(starts), _COUNTED_AT_ONCE)
+        counts = np.concatenate([self._count_targets(starts[at : at + _COUNTED_AT_ONCE], at) for at in blocks])
+        return (counts - self._targets[starts]).reshape(len(self), -1).sum(axis=1)
+
+    def _count_targets(self, starts: NDArray[np.int64], first: int) -> NDArray[np.int64]:
+        targets = self._targets[starts[0] : self._ends[first + len(starts) - 1]]
+        return np.add.reduceat(targets, starts - starts[0], dtype=np.int64)
 
     def documents(self, index: int) -> tuple[Document, ...]:
         first = index * self.documents_per_example

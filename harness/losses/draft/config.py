@@ -93,9 +93,10 @@ class DraftConfig(DraftHyperparameters, LossConfig):
     def load_data(self, data: DataConfig, source: ModelSource) -> Splits[Any]:
         from harness.losses.draft.blocks import require_anchors
 
+        source.require_own_vocabulary()
         self.architecture(source)  # refuses a bad layer, mask id or warm start before the data is tokenised
         splits = super().load_data(data, source)
-        require_anchors(splits.train, self.objective().eligible, data.path or "The built-in data")
+        require_anchors(splits.train, self.objective().eligible, data.describe() or "The built-in data")
         return splits
 
     def idle_keys(self) -> dict[str, str]:

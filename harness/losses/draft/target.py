@@ -65,7 +65,7 @@ class Target:
         width = (len(self._target_layers) + self._needs_last_state) * self.output_weight.shape[1]
         train, held_out = (
             FeatureFile(folder / f"{name}.bin", dataset, width, context.dtype)
-            for name, dataset in (("train", context.splits.train), ("eval", context.splits.eval))
+            for name, dataset in (("train", context.splits.train), ("eval", context.splits.all_held_out))
         )
         if context.world.is_main:
             log.info("Feature cache: %.2f GB in %s", (train.size + held_out.size) / 1e9, folder, extra={"show": True})

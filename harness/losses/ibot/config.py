@@ -67,6 +67,8 @@ class IbotConfig(IbotHyperparameters, LossConfig):
         from harness.data.images.load import load_image_data
         from harness.models.vision import vit_config
 
+        if keys := source.settings.text_keys:
+            raise UserError(f"{keys[0]} applies to text, and loss={self.name} reads images. Drop it.")
         return load_image_data(data.as_kind(ImageConfig), vit_config(source).num_channels)
 
     def next_commands(self, run: str) -> dict[str, str]:

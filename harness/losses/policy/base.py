@@ -61,7 +61,8 @@ class PolicyModel(NamedTuple):
                 log.warning("%s cannot be read shard by shard, so each rank loads all of it first.", source.name)
         if files is None:
             model = source.causal_lm(torch.float32)
-        return cls(LanguageModel(model, source.name), source.tokenizer, context.packs, checkpointed, files)
+        tokenizer = context.prepare_export(model)
+        return cls(LanguageModel(model, source.name), tokenizer, context.packs, checkpointed, files)
 
     def head_inputs(self, targets: TargetTokens) -> tuple[Tensor, Tensor, Tensor]:
         """Hidden states, output matrix and labels."""

@@ -51,13 +51,14 @@ class Reference:
         splits = context.splits
         planned = np.zeros(len(splits.train), np.bool_)
         for step in context.training.plan.steps(context.steps):
-            if step.epoch > 0:
+            if step.epoch > 0 and not splits.mixture:  # later epochs of a mixture may show other pairs
                 break
             planned[step.positions] = True
         scorer = _ReferenceScorer(policy, context, chunk_size)
         train = scorer.sums("train", splits.train, planned)
-        held_out = scorer.sums("held-out", splits.eval, np.ones(len(splits.eval), np.bool_))
-        return cls(_Split(splits.train, train), _Split(splits.eval, held_out))
+        held_out = splits.all_held_out
+        sums = scorer.sums("held-out", held_out, np.ones(len(held_out), np.bool_))
+        return cls(_Split(splits.train, train), _Split(held_out, sums))
 
     def lookup(self, index: Tensor, *, training: bool) -> Tensor:
         split = self.train if training else self.held_out

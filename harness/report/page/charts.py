@@ -151,6 +151,9 @@ def evaluation_rows(metrics: Metrics) -> list[dict[str, str | float | None]]:
 def _chart_and_label(metrics: Metrics, name: str) -> tuple[str, str]:
     if name.startswith("time/phase/"):
         return "time/phase, on rank 0", name.rpartition("/")[2]
+    if name.count("/") == 2 and name.startswith(("train/", "eval/")):  # of a mixture's source, or an evaluation set
+        kind, data, metric = name.split("/")
+        return f"{kind}/{metric}, by {'source' if kind == 'train' else 'set'}", data
     vector = _BY_POSITION.fullmatch(name)
     return (vector[1], vector[2]) if vector and f"{vector[1]}_2" in metrics else (name, name)
 

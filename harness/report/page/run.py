@@ -41,6 +41,7 @@ def write_from(run: RunData) -> Path:
         "pictures": read(folder.media, lambda: dict(_pictures(run)), {}),
         "ranks": read(diag.path, lambda: _ranks(diag, stragglers), {}),
         "data": read(record, lambda: _data(run), {}),
+        "sources": read(record, lambda: _sources(run), []),
         "links": _links(folder),
         "provenance": read(record, lambda: _provenance(run.metadata), {}),
         "settings": {key: as_setting(value) for key, value in run.settings.items()},
@@ -106,9 +107,25 @@ def _data(run: RunData) -> dict[str, dict[str, Any]]:
     source = {
         key: value if isinstance(value, int | float) else as_setting(value)
         for key, value in flattened(run.metadata.get("data", {})).items()
-        if key != "warnings" and value != {}
+        if key not in ("warnings", "sources", "inputs") and value not in ({}, [], None)
     }
     return {title: counts for title, counts in (("As read", source), ("Trained on", trained)) if counts}
+
+
+def _sources(run: RunData) -> list[dict[str, Any]]:
+    return [
+        {
+            "source": source["name"],
+            "format": source["format"],
+            "weight": source["weight"],
+            "examples": source["examples"],
+            "share of examples": f"{source['example_share']:.1%}",
+            "targets": source["targets"],
+            "share of targets": f"{source['target_share']:.1%}",
+            "latest loss": run.last(f"train/{source['name']}/loss"),
+        }
+        for source in run.metadata.get("data", {}).get("sources", [])
+    ]
 
 
 def _links(folder: RunFolder) -> dict[str, dict[str, str]]:

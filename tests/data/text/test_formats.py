@@ -122,7 +122,7 @@ def test_given_masks_are_kept(load, write):
         ({"input_ids": [5, 9], "labels": [9, -100]}, "Do not shift"),
         ({"messages": [said("narrator", "Q")]}, r"'messages\[0\].from' must be system, user"),
         ({"messages": [{"role": "user", "contents": "Q"}]}, r"'messages\[0\]' has no 'content'"),
-        ({"messages": [user([{"type": "image_url"}])]}, "only text is read"),
+        ({"messages": [user([{"type": "image_url"}])]}, "only text, reasoning and tool calls are read"),
         ({"messages": [user("Q")] * 1001}, "limit of 1,000 messages"),
         ({"messages": [user("Q")]}, "No example is left.*no assistant reply"),
         ({"instruction": "Q", "output": None}, "'output' is missing"),
@@ -133,19 +133,25 @@ def test_a_bad_record_names_its_field(record, message, load, write):
         load(write([record]))
 
 
-def test_a_template_that_rewrites_history_gives_an_example_for_each_reply(tokenizer, load, write, marked):
+def test_a_template_that_rewrites_history_trains_the_last_reply_or_each_by_itself(tokenizer, load, write, marked):
     tokenizer.chat_template = (
         "{% for m in messages %}{{ m.role[0] }}:{% if loop.last and m.role == 'assistant' %}{{ think }}"
         "{% endif %}{{ m.content }}|{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
     )
-    splits = load(write([{"messages": TWO_REPLIES}] * 2), template_args={"think": "hm "}, eval_fraction=0.01)
+    path, think = write([{"messages": TWO_REPLIES}] * 2), {"think": "hm "}
+    splits = load(path, template_args=think)
+    assert marked(splits.train) == ["u:P|a:R|u:Q|a:«hm A|»"] * 2
+    assert splits.summary["untrained_replies"] == {"rewritten": 2}
+    assert "Set data.rewritten_turns=split" in splits.summary["warnings"][0]
+
+    splits = load(path, template_args=think, rewritten_turns="split", eval_fraction=0.01)
     assert marked(splits.train) == marked(splits.eval) == ["u:P|a:«hm R|»", "u:P|a:R|u:Q|a:«hm A|»"]
-    assert splits.summary["warnings"] == []
+    assert splits.summary["untrained_replies"] == {}
 
 
 def test_what_a_template_ignores_is_reported(tokenizer, load, write):
-    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}|{% endfor %}"
-    path = write([{"messages": [user("Q"), reply(None, function_call=CALL)]}])
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
+    path = write([{"messages": [user("Q"), reply("A", function_call=CALL)]}])
     unused, dropped = load(path, template_args={"thinking": False}).summary["warnings"]
     assert "data.template_args.thinking has no effect" in unused
     assert "leaves out the tool calls of 1 record." in dropped

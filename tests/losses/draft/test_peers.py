@@ -1,24 +1,23 @@
-"""SpecForge and speculators load our exports and give our logits. They are installed into .peers/."""
+"""SpecForge and speculators load our exports and give our logits."""
 
-import shutil
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from filelock import FileLock
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from harness.losses.draft.decoding.proposer import Proposer, TargetWeights
 from harness.losses.draft.export import export_draft
 from tests.losses.draft.small import KINDS, local_source, random_draft, saved
-from tests.support.launch import ROOT, environment, run
+from tests.support.launch import environment, run
+from tests.support.peers import installed_peers
 
 pytestmark = pytest.mark.slow
 
-HERE, PEERS = Path(__file__).parent, ROOT / ".peers"
+HERE = Path(__file__).parent
 CASES = [
     *(("sglang", kind, None) for kind in KINDS),
     *(("speculators", kind, tokens) for kind in ("dflash", "dspark") for tokens in (None, [0, 2, 3, 7, 100, 263])),
@@ -26,21 +25,8 @@ CASES = [
 ANCHOR = 9
 
 
-@pytest.fixture
-def peers():
-    pins, packages, stamp = HERE / "peers.txt", PEERS / "packages", PEERS / "installed.txt"
-    wanted = sys.version + pins.read_text()
-    PEERS.mkdir(exist_ok=True)
-    with FileLock(PEERS / "lock"):
-        if not stamp.exists() or stamp.read_text() != wanted:
-            shutil.rmtree(packages, ignore_errors=True)
-            run([sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", "--target", packages, "-r", pins])
-            stamp.write_text(wanted)
-    return packages
-
-
 @torch.no_grad()
-def test_the_peers_give_our_logits(peers, tmp_path):
+def test_the_peers_give_our_logits(tmp_path):
     source = local_source(tmp_path / "target", "qwen3", head_dim=8, num_hidden_layers=4)
     model, context = source.causal_lm(torch.float32), list(range(20, 21 + ANCHOR))
     embedding, output = model.get_input_embeddings().weight, model.lm_head.weight
@@ -61,7 +47,7 @@ def test_the_peers_give_our_logits(peers, tmp_path):
         given = {"ids": ids, "anchor": torch.tensor(ANCHOR), "states": states, "embedding": embedding, "output": output}
         save_file(given, case / "given.safetensors")
 
-    run([sys.executable, HERE / "peer_logits.py", *ours], env=environment(peers, HF_HUB_OFFLINE="1"))
+    run([sys.executable, HERE / "peer_logits.py", *ours], env=environment(installed_peers(), HF_HUB_OFFLINE="1"))
     for case, expected in ours.items():
         theirs = load_file(case / "logits.safetensors")["logits"][-len(expected) :].log_softmax(-1)
         assert_close(theirs, expected, atol=1e-4, rtol=1e-4, msg=lambda words, case=case: f"{case.name}: {words}")

@@ -15,10 +15,11 @@ from harness.data.randomness import keyed_rng
 from harness.data.text.load import load_text_data
 from harness.data.text.records import Chat
 from harness.data.text.sources import find_sources
-from harness.errors import UserError
+from harness.data.text.summary import listing_warnings
+from harness.errors import UserError, printable
 from harness.generation.cache import check_cacheable
 from harness.generation.chat import ChatFormat
-from harness.generation.prompts import PromptReader
+from harness.generation.prompts import Conversation, LengthLimits, PromptReader, Reply
 from harness.io.run_folder import RunRecord
 from harness.losses.draft.architecture import Architecture, MarkovHeadSpec
 from harness.losses.draft.decoding import calibration
@@ -59,14 +60,17 @@ def decode(
 
     chat_format = ChatFormat(data, source.tokenizer)
     limit = options.limit or len(options.prompt or ()) or _DEFAULT_LIMIT
-    prompts = list(itertools.islice(_prompts(record, options, data, chat_format), limit))
-    _check_prompts(prompts, options, shape)
+    lengths = LengthLimits(options.max_new_tokens, shape.max_positions)
+    asked = list(itertools.islice(_prompts(record, options, data, chat_format, lengths), limit))
+    _check_prompts([each.ids if isinstance(each, Conversation) else each for each in asked], options, shape)
     target = LanguageModel(source.causal_lm(dtype).to(device), source.name)
     stops = chat_format.stop_tokens(target.model)
     decoding = DecodeOptions(
         options.max_new_tokens, options.temperature, stops, options.proposals, options.threshold, scales
     )
-    benchmark = Benchmark.run(SpeculativeDecoder(load_draft(draft), target), prompts, decoding, options.seed)
+    decoder = SpeculativeDecoder(load_draft(draft), target)
+    prompts = [ids for each in asked for ids in _turns(each, decoder, decoding, chat_format, options.seed)]
+    benchmark = Benchmark.run(decoder, prompts, decoding, options.seed)
 
     result = {"version": FORMAT_VERSION, **benchmark.summary(), "device": device.type}
     result |= {"precision": str(dtype).removeprefix("torch."), "temperature": options.temperature}
@@ -79,18 +83,46 @@ def decode(
     return result
 
 
-def _prompts(record: RunRecord, options: Namespace, data: TextConfig, chat_format: ChatFormat) -> Iterator[list[int]]:
+def _prompts(
+    record: RunRecord, options: Namespace, data: TextConfig, chat_format: ChatFormat, lengths: LengthLimits
+) -> Iterator[list[int] | Conversation]:
     if options.prompt:
         for text in options.prompt:
             yield chat_format.prompt(Chat([{"role": "user", "content": text}]), "--prompt")
     elif options.prompts is not None:
-        for prompt in PromptReader(find_sources("--prompts", options.prompts, data), data):
-            yield chat_format.prompt(prompt.opening, prompt.location)
+        listing = find_sources("--prompts", options.prompts, data)
+        for warning in listing_warnings(listing, for_training=False):
+            print(printable(f"Warning: {warning}"), file=sys.stderr)
+        yield from (Conversation(prompt, chat_format, lengths) for prompt in PromptReader(listing.sources, data))
     else:
         splits = load_text_data(data, chat_format.tokenizer, pairs=False)
         if splits.fingerprint != record.metadata["data"]["fingerprint"]:
-            print("The data has changed since the run, so these prompts may have been trained on.", file=sys.stderr)
+            print(
+                "The data has changed or is now read differently, so the run may have trained on these prompts.",
+                file=sys.stderr,
+            )
         yield from held_out_prompts(splits.eval)
+
+
+def _turns(
+    asked: list[int] | Conversation,
+    decoder: SpeculativeDecoder,
+    options: DecodeOptions,
+    chat_format: ChatFormat,
+    seed: int,
+) -> Iterator[list[int]]:
+    """The prompt of each turn. Later ones hold the target's own answers, and both timed loops get the same."""
+    if not isinstance(asked, Conversation):
+        yield asked
+        return
+    while asked.max_tokens > 1:
+        yield asked.ids
+        if len(asked.replies) + 1 == asked.prompt.turns.count(None):
+            return
+        tokens = decoder.target_only(asked.ids, options, asked.rng(seed)).tokens
+        stopped = tokens[-1] in options.stop_tokens
+        content = chat_format.content(tokens[:-1] if stopped else tokens)
+        asked.add(Reply({"role": "assistant", "content": content}, cut_off=not stopped))
 
 
 def _check_options(options: Namespace, shape: Architecture) -> None:

@@ -38,7 +38,8 @@ class DecodeEvaluation:
     def on_held_out(cls, context: BuildContext, target: LanguageModel, count: int, new_tokens: int) -> Self | None:
         """None if there is no prompt to decode."""
         prompts = list(itertools.islice(held_out_prompts(context.splits.eval), count))
-        options = DecodeOptions(new_tokens, stop_tokens=stop_tokens(target.model, context.source.tokenizer))
+        stops = stop_tokens(target.model, context.source.tokenizer, context.splits.summary.get("stop_tokens", ()))
+        options = DecodeOptions(new_tokens, stop_tokens=stops)
         return cls(prompts, options) if prompts else None
 
     def run(self, decoder: SpeculativeDecoder, evaluation: Mapping[str, float]) -> Findings:
