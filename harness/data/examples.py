@@ -71,8 +71,8 @@ class Splits(Generic[E_co]):
     _: KW_ONLY
     eval_sets: Mapping[str, Dataset[E_co]] = field(default_factory=dict)  # no held-out index occurs twice
     mixture: Mixture | None = None
-    # For a run of version 0.1, given its summary and its start: whether that version may have read this data wrongly.
-    may_have_been_misread: Callable[[dict[str, Any], datetime], bool] | None = None
+    # Whether version 0.1 may have read this data wrongly, given a run's summary and, if it read these paths, its start.
+    may_have_been_misread: Callable[[dict[str, Any], datetime | None], bool] | None = None
 
     @property
     def all_held_out(self) -> Dataset[E_co]:

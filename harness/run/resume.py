@@ -29,15 +29,8 @@ _MAY_CHANGE = (
 # A resume may change these too, but the result may then differ.
 _CHANGE_THE_RESULT = (
     *("optim.", "train.steps", "train.epochs", "train.precision"),
-    *(
-        "model.name",
-        "model.tokenizer",
-        "model.chat_template",
-        "data.path",
-        "data.eval_path",
-        "data.mix",
-        "data.eval_sets",
-    ),
+    *("model.name", "model.tokenizer", "model.chat_template"),
+    *("data.path", "data.eval_path", "data.mix", "data.eval_sets"),
 )
 # Today's defaults of these differ from what version 0.1 did. Its runs go on without them, which restores that.
 _ADDED_DATA_KEYS = ("rewritten_turns", "ignore_fields")
@@ -93,7 +86,9 @@ def check_inputs(record: RunRecord, changes: list[ConfigChange], revision: str, 
     if "inputs" in before:
         is_corrected = before["inputs"] == now.get("inputs")
     else:
-        is_corrected = splits.may_have_been_misread is not None and splits.may_have_been_misread(before, record.started)
+        moved = any(change.key.startswith(("data.", "model.")) for change in changes)
+        check = splits.may_have_been_misread
+        is_corrected = check is not None and check(before, None if moved else record.started)
     if not is_corrected:
         named = "data.mix" if record.settings["data"].get("mix") else f"data.path={record.settings['data'].get('path')}"
         raise _changed(

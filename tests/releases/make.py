@@ -4,6 +4,7 @@ The archive holds small runs as the release left them, their inputs, the release
 what the release itself got by resuming, exporting, decoding and comparing copies of those runs.
 """
 
+import csv
 import hashlib
 import inspect
 import json
@@ -34,6 +35,12 @@ STOPPED = {
     "dpo": ["loss=dpo", *TEXT, "data.path=pairs.jsonl", "optim.lr=1e-3"],
     "fsdp": ["loss=sft", "parallel=fsdp", "collator=padded", *CHATS],
     "own": ["--config-dir", "own-code/conf", "loss=focal", "collator=single", *CHATS],
+}
+# Their data holds what the release read wrongly: Alpaca's history, Python literals in cells, and a Zstandard file.
+MISREAD = {
+    "alpaca": ["loss=sft", *TEXT, "data.path=history.jsonl"],
+    "cells": ["loss=dpo", *TEXT, "data.path=cells.csv"],
+    "folder": ["loss=dflash", *TEXT, "data.path=shards"],
 }
 FINISHED = ["loss=domino", "loss.gru_hidden_dim=8", "loss.emb_dim=4", "diag.straggler.interval=6", *CHATS]
 SWEEP = ["-m", "loss=sft", "seed=0,1,2", *CHATS, *COMMON, "hydra.sweep.dir=sweep"]
@@ -78,6 +85,7 @@ def write_inputs():
     import numpy as np
     import torch
     from transformers import Qwen3Config, Qwen3ForCausalLM
+    from xopen import xopen
 
     from harness.models.tiny import tiny_tokenizer
 
@@ -92,6 +100,17 @@ def write_inputs():
         "pairs": [{"prompt": question, "chosen": answer, "rejected": "No idea."} for question, answer in sums],
     }.items():
         Path(f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    history = [{"instruction": question, "output": answer, "history": [["Hi", "Hello"]]} for question, answer in sums]
+    Path("history.jsonl").write_text("".join(json.dumps(record) + "\n" for record in history))
+    cells = [
+        [question, *([{"role": "assistant", "content": text}] for text in (answer, "No"))] for question, answer in sums
+    ]
+    with Path("cells.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([["prompt", "chosen", "rejected"], *cells])
+    Path("shards").mkdir()
+    shutil.copy("chats.jsonl", "shards/a.jsonl")
+    with xopen("shards/b.jsonl.zst", "w") as file:
+        file.write(json.dumps({"prompt": "Hi", "completion": "Hello"}) + "\n")
     images = np.random.default_rng(0).integers(256, size=(24, 4, 4, 3), dtype=np.uint8).repeat(4, 1).repeat(4, 2)
     np.savez_compressed("images.npz", images=images, labels=np.arange(24) % 2)
 
@@ -107,7 +126,7 @@ def harness(*arguments):
 
 
 def make_runs():
-    for name, overrides in STOPPED.items():
+    for name, overrides in (STOPPED | MISREAD).items():
         assert train(2, *overrides, *COMMON, "train.stop_after=3", f"hydra.run.dir={name}").wait() == 0
     assert train(2, *FINISHED, *COMMON, "hydra.run.dir=finished").wait() == 0
     sweep = train(1, *SWEEP, "checkpoint.every=2", "diag.fault.kind=data", "diag.fault.size=1")
@@ -120,7 +139,7 @@ def make_runs():
 
 def expected_results():
     expected = {"api": public_api(), "exports": {}, "decoded": {}, "resumed": {}}
-    for name in (*STOPPED, "finished"):
+    for name in (*STOPPED, *MISREAD, "finished"):
         harness("export", name, "--output", f"{name}-export")
         expected["exports"][name] = tensor_digests(Path(f"{name}-export"))
     for name in ("draft", "finished"):

@@ -54,6 +54,26 @@ def test_a_stopped_run_resumes(expected, name):
     assert_same_numbers(name, expected["resumed"][name])
 
 
+@pytest.mark.parametrize("name", make.MISREAD)
+def test_a_run_whose_data_was_misread_resumes_and_says_so(expected, name):
+    for file in [Path("history.jsonl"), Path("cells.csv"), *Path("shards").iterdir()] * (name != "alpaca"):
+        file.touch()  # as after a copy to another machine
+    done = run_ranks(1, TRAIN, f"resume={name}")
+    record = run_json(Path(name))
+    assert record["status"] == "finished"
+    assert re.search(r"misread its data.*tokens [\d,]+ -> [\d,]+", record["resumes"][0]["data"])
+    assert (done.stdout + done.stderr).count("misread its data") == 1
+
+
+def test_other_data_is_not_taken_for_a_corrected_reading(expected):
+    Path("chats.jsonl").write_text(Path("chats.jsonl").read_text().replace("It is 4", "It is 5"))
+    os.utime(shutil.copy("chats.jsonl", "older.jsonl"), (0, 0))
+    for overrides in ([], ["data.path=older.jsonl"]):
+        done = run_ranks(1, TRAIN, "resume=fsdp", *overrides, check=False)
+        assert done.returncode
+        assert "The data is not what the run in" in done.stderr
+
+
 def test_an_fsdp_checkpoint_resumes_on_one_rank_from_another_folder(expected):
     run_ranks(1, TRAIN, "resume=../fsdp", cwd="model")
     assert_same_numbers("fsdp", expected["resumed"]["fsdp"])

@@ -19,17 +19,8 @@ from harness.trace import progress
 _TASK = "Listing images"
 _IGNORED_PREFIXES = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
 _SPLIT_NAMES = {
-    "train",
-    "training",
-    "val",
-    "valid",
-    "validation",
-    "dev",
-    "eval",
-    "test",
-    "testing",
-    "unlabeled",
-    "trainval",
+    *("train", "training", "trainval", "unlabeled"),
+    *("val", "valid", "validation", "dev", "eval", "test", "testing"),
 }
 _UNSUPPORTED = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".dcm", ".dng", ".cr2", ".nef", ".arw", ".ppm", ".pgm")
 _CLOCK_TICK = 0.02  # seconds; a folder modified this recently could change again and keep its mtime

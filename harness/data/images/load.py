@@ -137,7 +137,7 @@ def _open(key: str, path: str | None, decoder: ImageDecoder) -> _CheckedCatalog:
     return _CheckedCatalog(catalog, np.delete(everything, list(broken)), True, warnings + skipped)
 
 
-def _may_have_been_misread(summary: dict[str, Any], recorded: dict[str, Any], started: datetime) -> bool:
+def _may_have_been_misread(summary: dict[str, Any], recorded: dict[str, Any], started: datetime | None) -> bool:
     """Version 0.1 skipped images with faulty metadata, and took more folders of splits for classes."""
     same_files = summary["examples"] + summary["skipped"] == recorded["examples"] + recorded["skipped"]
     return same_files and (summary["skipped"] < recorded["skipped"] or summary["classes"] < recorded["classes"])

@@ -137,9 +137,9 @@ def _kind_of_text(role: str, has_calls: bool) -> str:
 def _why_unusable(position: int, texts: set[tuple[int, str]], shown: _Shown) -> str | None:
     if any(at != position for at, _ in shown.target):
         return "mixed"
-    if not shown.target and any(at == position for at, _ in texts):
-        return "emptied"
-    return None
+    own = {text for text in texts if text[0] == position}
+    essential = own - {(position, "reasoning")} or own  # reasoning alone would teach the model to give no answer
+    return "emptied" if essential and not essential & shown.target else None
 
 
 def _groups(turns: dict[int, Turn]) -> list[list[int]]:

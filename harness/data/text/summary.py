@@ -21,7 +21,7 @@ _SKIPS = {
 _UNTRAINED = {
     "rewritten": "the chat template rewrites them or their context once later turns follow. "
     "Set data.rewritten_turns=split to train each in an example of its own",
-    "emptied": "the chat template shows nothing of them. Set model.chat_template to one that does",
+    "emptied": "the chat template shows neither their text nor their calls. Set model.chat_template to one that does",
     "mixed": "the chat template puts other messages' text inside them. Set model.chat_template to another",
 }
 _NOTES = {
@@ -113,9 +113,10 @@ def _skips(stats: DatasetStats, sources: list[Source], config: TextConfig) -> It
     for name, count in sorted(stats.untrained.items()):
         yield f"Not training on {plural(count, 'assistant turn')}: {_UNTRAINED[name]}."
     for kind, count in sorted(stats.left_out.items()):
+        switch = "Turn it on with data.template_args, if the template has a switch such as enable_thinking, or set"
         yield (
             f"The chat template leaves out the {kind} of {plural(count, 'record')}. "
-            "Set model.chat_template to one that shows them, or set data.use_template=false."
+            f"{switch if kind == 'reasoning' else 'Set'} model.chat_template to one that does not."
         )
 
 

@@ -112,7 +112,7 @@ class ChatTemplate:
 
     @cached_property
     def _tags(self) -> re.Pattern[str]:
-        own = [token for token in self._added_tokens if token.strip() and token in self.source]
+        own = [token for token in self._added_tokens if token.strip()]
         tokens = sorted(filter(None, [*own, self.tokenizer.eos_token]), key=len, reverse=True)
         return re.compile("|".join([*map(re.escape, tokens), _TAG]))
 

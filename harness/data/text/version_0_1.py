@@ -28,10 +28,11 @@ def may_have_been_misread(
     listings: list[Listing],
     summary: dict[str, Any],
     recorded: dict[str, Any],
-    started: datetime,
+    started: datetime | None,
 ) -> bool:
     files = [file for listing in listings for file in listing.files]
-    if all(file.stat().st_mtime <= started.timestamp() + 1 for file in files) and summary["files"] == recorded["files"]:
+    untouched = started is not None and all(file.stat().st_mtime <= started.timestamp() + 1 for file in files)
+    if untouched and summary["files"] == recorded["files"]:
         return True
     if summary["files"] != recorded["files"]:
         linked = any(folder.is_symlink() for file in listings[0].given_files for folder in file.parents)

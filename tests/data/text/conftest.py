@@ -22,7 +22,11 @@ def configure(tmp_path):
     """The shipped defaults, with a private cache and nothing held out."""
 
     def configure(path=None, **settings):
-        ours = {"path": path and str(path), "cache_dir": str(tmp_path / "cache"), "eval_fraction": 0}
+        ours = {
+            "path": str(path) if isinstance(path, Path) else path,
+            "cache_dir": str(tmp_path / "cache"),
+            "eval_fraction": 0,
+        }
         return check(TextConfig, OmegaConf.to_container(OmegaConf.merge(DEFAULTS, ours, settings)))
 
     return configure

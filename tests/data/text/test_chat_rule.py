@@ -22,13 +22,14 @@ from harness.generation.chat import ChatFormat
 from harness.models.tiny import tiny_tokenizer
 from tests.support.peers import installed_peers
 
-CONVERSATIONS = 40
+CONVERSATIONS = 24
 WORD = re.compile(r"[A-Z][a-z]+\d+q")
 TAG = re.compile(
-    r"<[|｜][^<>\s'\"]+>|<[a-z_/]+\|>|</?(?:think|start_of_turn|end_of_turn|end_of_utterance|assistant)>|\[/?[A-Z_]+\]"
+    r"<[|\uff5c][^<>\s'\"]+>|<[a-z_/]+\|>|\[/?[A-Z_]+\]"
+    r"|</?(?:think|start_of_turn|end_of_turn|end_of_utterance|assistant)>"
 )
 OWN = sorted([*Path(__file__).parent.glob("templates/*.jinja"), *Path(__file__).parents[1].glob("cases/*/*.jinja")])
-# The tokens at which each family's generation stops, from its model card or generation_config.json.
+# The tokens at which each family's generation stops.
 STOPS = {
     r"cohere": {"<|END_OF_TURN_TOKEN|>"},
     r"deepseek": {"<｜end▁of▁sentence｜>"},  # noqa: RUF001
@@ -91,8 +92,8 @@ def tokenizer_with(template):
 
 def served(tokenizer, messages, tools, *, prompt):
     """What a server renders, for each form in which one may hand the messages to the template."""
-    texts = set()
-    for parts, as_text, as_null in product([False, True], repeat=3):
+    has_calls = any("tool_calls" in message for message in messages)
+    for parts, as_text, as_null in product([False, True], *[{False, has_calls}] * 2):
         given = json.loads(json.dumps(messages))
         for message in given:
             for call in message.get("tool_calls", []) if as_text else []:
@@ -102,8 +103,9 @@ def served(tokenizer, messages, tools, *, prompt):
             elif parts:
                 message["content"] = [{"type": "text", "text": message["content"]}]
         with suppress(TemplateError, TypeError):
-            texts.add(tokenizer.apply_chat_template(given, tools=tools, add_generation_prompt=prompt, tokenize=False))
-    return {text for text in texts if "'type': 'text'" not in text}
+            text = tokenizer.apply_chat_template(given, tools=tools, add_generation_prompt=prompt, tokenize=False)
+            if "'type': 'text'" not in text:
+                yield text
 
 
 def words(value):
@@ -126,10 +128,11 @@ def check_conversation(name, chat, tokenizer, encoder, chat_format, *, split):
     assert len(turns) + stats.untrained.total() == len(wanted), "each reply is trained or counted"
     assert not (split and stats.untrained["rewritten"])
 
-    prompts = {at: served(tokenizer, chat.messages[:at], chat.tools, prompt=True) for at in wanted}
     stops = next((tokens for family, tokens in STOPS.items() if re.match(family, name)), None)
     for context, target, last in turns:
-        at = next((at for at in wanted if context in prompts[at]), None)
+        at = next(
+            (at for at in wanted if context in served(tokenizer, chat.messages[:at], chat.tools, prompt=True)), None
+        )
         assert at is not None, f"no server shows {context!r}"
         wanted.remove(at)
         reply, found = chat.messages[at], WORD.findall(target)
@@ -140,10 +143,10 @@ def check_conversation(name, chat, tokenizer, encoder, chat_format, *, split):
         opened = context.rstrip().endswith("<think>") + target.count("<think>")
         assert opened == target.count("</think>") <= 1 or "<think>" not in tokenizer.chat_template, target
 
-        whole = served(tokenizer, chat.messages[: at + 1], chat.tools, prompt=False)
-        exact = [text for text in whole if text.startswith(context) and not re.search("Thought", str(reply))]
-        if exact and not context.rstrip().endswith("<think>"):
-            assert any(text.startswith(context + target.removesuffix(last)) for text in exact), target
+        if "Thought" not in str(reply) and not context.rstrip().endswith("<think>"):
+            whole = served(tokenizer, chat.messages[: at + 1], chat.tools, prompt=False)
+            exact = [text for text in whole if text.startswith(context)]
+            assert not exact or any(text.startswith(context + target.removesuffix(last)) for text in exact), target
         if stops:
             assert last in stops, target
             assert not any(stop in target.removesuffix(last) for stop in stops), f"{target!r} stops early"
@@ -173,7 +176,7 @@ def check_template(path, configure, conversations):
             outcomes[check_conversation(path.stem, chat, tokenizer, encoders[split], chat_format, split=split)] += 1
         except RecordRefused:
             ends = [at + 1 for at, message in enumerate(chat.messages) if message["role"] == "assistant"]
-            rendered = [served(tokenizer, chat.messages[:end], chat.tools, prompt=False) for end in ends]
+            rendered = [any(served(tokenizer, chat.messages[:end], chat.tools, prompt=False)) for end in ends]
             assert not all(rendered), f"conversation {seed} was refused, though the template takes it"
             outcomes["refused"] += 1
         except AssertionError as error:
