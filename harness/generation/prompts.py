@@ -17,6 +17,7 @@ from harness.generation.chat import ChatFormat
 from harness.io.digests import value_digest
 
 _TO_ANSWER = {"role": "assistant", "content": ""}
+_ABOUT_THE_OLD_ANSWER = ("label", "kto_tag")
 _PROMPT_COLUMNS = ("turns", "prompt", "question", "instruction", "query", "problem", "input")
 
 
@@ -94,9 +95,7 @@ class PromptReader:
                 return Chat(
                     [message for text in questions for message in ({"role": "user", "content": text}, _TO_ANSWER)]
                 )
-            value = {
-                key: item for key, item in value.items() if key not in ("label", "kto_tag")
-            }  # about the old answer
+            value = {key: item for key, item in value.items() if key not in _ABOUT_THE_OLD_ANSWER}
             if "messages" in value:  # some files carry both
                 value = {key: item for key, item in value.items() if key != "input_ids"}
             keys = [key for key, item in value.items() if item is not None]

@@ -15,7 +15,7 @@ from harness.distributed.rendezvous import launch_stamp
 from harness.distributed.tensors import precision
 from harness.distributed.world import World
 from harness.engine.observer import Observer
-from harness.errors import printable
+from harness.errors import plural, printable
 from harness.losses.config import BuildContext
 from harness.report.console import TrainingProgress, make_console, show_fields, showing_tasks, shown_path
 from harness.report.files import MetricsFile
@@ -54,6 +54,10 @@ class RunReporter:
             "Data": f"{source} ({', '.join(counts)})",
             "Folder": shown_path(self._folder.path),
         }
+        if config.model.text_keys and (new := context.source.new_rows):
+            fields["Vocabulary"] = (
+                f"{new.size:,}, with {plural(len(new.pieces), 'token')} that the model has yet to learn"
+            )
         self._console.print(f"Lockstep: {config.loss.name} on {config.model.name}", style="bold")
         show_fields(self._console, {name: printable(redact(text)) for name, text in fields.items()})
         _warn(splits.summary.get("warnings", []))

@@ -79,6 +79,14 @@ def test_given_prompts(decode, tmp_path):
     assert decode("--prompts", table, "data.fields.prompt=mine", "--show")["answers"] == typed
 
 
+def test_each_turn_of_a_prompt_is_answered(decode, tmp_path):
+    write_lines(table := tmp_path / "questions.jsonl", [{"question_id": 81, "turns": ["One", "Two"]}])
+    first, second = decode("--prompts", table, "--show")["answers"]
+    alone = decode("--prompt", "One", "--prompt", "Two", "--show")["answers"]
+    assert first == alone[0]
+    assert second != alone[1], "it must see the first exchange"
+
+
 def test_sampling_follows_its_seed_and_claims_no_match(decode):
     first, again, other = (decode("--temperature", 1, "--seed", seed, "--show", "--limit", 1) for seed in (0, 0, 1))
     assert first["answers"] == again["answers"] != other["answers"]

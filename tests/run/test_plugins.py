@@ -7,6 +7,7 @@ import pytest
 from harness.cli.main import main
 from harness.config.check import check
 from harness.config.compose import Composer
+from harness.data.config import DataConfig
 from harness.distributed.world import World
 from harness.errors import UserError
 from harness.losses.config import LossConfig
@@ -100,3 +101,12 @@ def has_a_default(workshop, context=8):
 def test_a_parameter_named_context_may_be_a_config_key(target, keys, expected):
     config = check(LossConfig, {"_target_": f"{__name__}.{target}", "name": "own", **keys})
     assert config.invoke(context="ours", workshop="ours") == expected
+
+
+def takes_newer_keys(limit: float, format: str = "csv"):
+    return limit, format
+
+
+def test_a_targets_parameter_hides_a_key_that_is_newer_than_it():
+    config = check(DataConfig, {"_target_": f"{__name__}.takes_newer_keys", "limit": 0.5})
+    assert (config.invoke(), config.limit, config.format) == ((0.5, "csv"), None, "auto")

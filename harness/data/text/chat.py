@@ -17,7 +17,7 @@ _KINDS = {"system": "system messages", "user": "user messages", "tool": "tool re
 
 class Rendered(NamedTuple):
     text: str
-    spans: list[tuple[int, int]]  # the characters that are targets, as (start, end)
+    spans: list[tuple[int, int]] | None  # the characters that are targets, as (start, end); None for all tokens
 
 
 @dataclass
@@ -126,7 +126,8 @@ class ChatRenderer:
                     for position, turn in turns.items()
                 },
             )
-        report.notes.update(["unchecked"] * (not self._by_shape[shape][1]))
+        if not self._by_shape[shape][1]:
+            report.notes.add("unchecked")
         return self._by_shape[shape]
 
 

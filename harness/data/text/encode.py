@@ -129,7 +129,7 @@ class Encoder:
                 if opens and closes and not text.strip():
                     return [Rendered("", [])]
                 text = self._with_bos_eos(text, opens=opens, closes=closes)
-                return [Rendered(text, [(-1, len(text) + 1)])]
+                return [Rendered(text, None)]
             case Completion(prompt, answer, as_chat):
                 if as_chat and not self._template.is_plain:
                     return self._render(as_chat, report)

@@ -35,7 +35,7 @@ class _Dialect(NamedTuple):
 
     content_as_parts: bool = False
     arguments_as_text: bool = False
-    no_content_as_null: bool = False  # beside a tool call
+    omits_empty_content: bool = False  # beside a tool call
     reasoning_key: str | None = None
 
 
@@ -55,7 +55,7 @@ class ChatTemplate:
         self.source = self._plain or _all_text(tokenizer.chat_template)
         self.date = config.template_date or date.today().isoformat() if "strftime_now" in self.source else None
         self._preamble = _fixed_date(self.source, date.fromisoformat(self.date)) if self.date else ""
-        self._variables = config.template_args
+        self._variables = tokenizer.special_tokens_map | config.template_args
 
     def render(self, chat: Chat, *, for_generation: bool = False) -> str:
         return self._render(chat, self._dialect, for_generation=for_generation)
@@ -147,8 +147,8 @@ class ChatTemplate:
             self._render(Chat(exchanges[0]), _Dialect())  # raises, if the template has a reason to give
             raise BrokenRecord("the chat template does not show what user and assistant say. Set model.chat_template.")
         for_calls = (
-            dialect._replace(arguments_as_text=as_text, no_content_as_null=as_null)
-            for as_null in (False, True)
+            dialect._replace(arguments_as_text=as_text, omits_empty_content=omits)
+            for omits in (False, True)
             for as_text in (False, True)
         )
         dialect = next((each for each in for_calls if self._shows([_user("a"), _call(MARKER)], each)), dialect)
@@ -166,15 +166,18 @@ class ChatTemplate:
         return MARKER in text and f"': '{MARKER}'}}" not in text
 
     def _render(self, chat: Chat, dialect: _Dialect, *, for_generation: bool = False) -> str:
+        # What `apply_chat_template` calls in the end. Its own conversions would add a third to the time.
+        from transformers.utils.chat_template_utils import render_jinja_template
+
         try:
-            return self.tokenizer.apply_chat_template(
-                [_in_dialect(message, dialect) for message in chat.messages],
+            (text,), _ = render_jinja_template(
+                [[_in_dialect(message, dialect) for message in chat.messages]],
                 tools=chat.tools,
                 chat_template=self._preamble + (self._plain or self.tokenizer.get_chat_template(tools=chat.tools)),
                 add_generation_prompt=for_generation,
-                tokenize=False,
                 **self._variables,
             )
+            return text
         except Exception as error:  # a template can fail in any way
             raise BrokenRecord(
                 f"the model's chat template refuses the messages ({error}). "
@@ -210,8 +213,8 @@ def _in_dialect(message: Message, dialect: _Dialect) -> Message:
             message = message | {dialect.reasoning_key: reasoning}
         if "tool_calls" in message and dialect.arguments_as_text:
             message = message | {"tool_calls": list(map(with_arguments_as_text, message["tool_calls"]))}
-        if "tool_calls" in message and dialect.no_content_as_null and not message["content"]:
-            return message | {"content": None}
+        if "tool_calls" in message and dialect.omits_empty_content and not message["content"]:
+            return {key: value for key, value in message.items() if key != "content"}
     if dialect.content_as_parts:
         return message | {"content": [{"type": "text", "text": message["content"]}]}
     return message

@@ -4,7 +4,6 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,7 +42,7 @@ class SpanTokenizer:
 
     def has_served_contexts(self, rendered: Rendered, document: Document) -> bool:
         """Whether the tokens before the first and the last reply are those of that prompt tokenised by itself."""
-        for start in {rendered.spans[0][0], rendered.spans[-1][0]}:
+        for start in {rendered.spans[at][0] for at in (0, -1) if rendered.spans}:
             prompt = self._encode(rendered.text[:start]).ids if start < _PIECE_CHARS else []
             count = len(prompt)
             if 0 < count < len(document.ids) and not (
@@ -53,7 +52,9 @@ class SpanTokenizer:
         return True
 
     def _batch(self, batch: list[Request]) -> Iterator[Document]:
-        encodings = self._backend.encode_batch([request.rendered.text for request in batch], add_special_tokens=False)
+        needs_offsets = any(request.rendered.spans for request in batch)
+        encode = self._backend.encode_batch if needs_offsets else self._backend.encode_batch_fast
+        encodings = encode([request.rendered.text for request in batch], add_special_tokens=False)
         for (rendered, enough), encoding in zip(batch, encodings, strict=True):
             document, straddled = _masked(rendered, encoding)
             if straddled:  # a server tokenises the prompt alone, so no token may hold the start of the reply too
@@ -65,9 +66,8 @@ class SpanTokenizer:
     def _in_pieces(self, rendered: Rendered, cuts: Iterable[int], enough: int | None) -> Document:
         pieces, count = list[Document](), 0
         for start, end in pairwise([0, *cuts, len(rendered.text)]):
-            piece = Rendered(
-                rendered.text[start:end], [(first - start, last - start) for first, last in rendered.spans]
-            )
+            spans = rendered.spans and [(first - start, last - start) for first, last in rendered.spans]
+            piece = Rendered(rendered.text[start:end], spans)
             pieces.append(_masked(piece, self._encode(piece.text))[0])
             count += len(pieces[-1].ids)
             if enough and count >= enough:
@@ -84,12 +84,14 @@ class SpanTokenizer:
 
 def _masked(rendered: Rendered, encoding: Any) -> tuple[Document, list[int]]:
     """Also returns the spans' starts that lie inside a token. Such a token is a target if it adds only white space."""
-    offsets, targets, straddled = encoding.offsets, np.zeros(len(encoding), np.bool_), []
-    for start, end in rendered.spans:
-        first, last = bisect_right(offsets, start, key=itemgetter(1)), bisect_left(offsets, end, key=itemgetter(0))
-        if first < last and offsets[first][0] < start:
+    tokens, offsets = range(len(encoding)), encoding.token_to_chars  # listing all offsets would take longer
+    targets, straddled = np.full(len(tokens), rendered.spans is None), []
+    for start, end in rendered.spans or ():
+        first = bisect_right(tokens, start, key=lambda token: offsets(token)[1])
+        last = bisect_left(tokens, end, key=lambda token: offsets(token)[0])
+        if first < last and offsets(first)[0] < start:
             straddled.append(start)
-            first += not rendered.text[offsets[first][0] : start].isspace()
+            first += not rendered.text[offsets(first)[0] : start].isspace()
         targets[first:last] = start < end
     return Document(np.array(encoding.ids, np.uint32), targets), straddled
 

@@ -133,8 +133,11 @@ class DraftConfig(DraftHyperparameters, LossConfig):
         from harness.losses.draft.export import export_draft
 
         command = shlex.join(export_draft(saved, layout, source, self.num_anchors, output))
-        use = "Evaluate it from DeepSpec's repository" if layout == "deepspec" else "Serve it"
-        return f"Wrote {output}. {use} with:\n\n  {command}"
+        if layout != "deepspec":
+            return f"Wrote {output}. Serve it with:\n\n  {command}"
+        ignored = " and ".join(source.settings.text_keys)
+        caveat = f"\n\nIt uses the target's own tokeniser and template, not {ignored}." if ignored else ""
+        return f"Wrote {output}. Evaluate it from DeepSpec's repository with:\n\n  {command}{caveat}"
 
     def _new_architecture(self, source: ModelSource) -> Architecture:
         """Sizes are the target's. One without RoPE, GQA or a gated MLP, such as GPT-2, gets common defaults."""

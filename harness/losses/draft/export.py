@@ -39,7 +39,15 @@ def export_draft(saved: Path, layout: str, source: ModelSource, num_anchors: int
         write_files(folder, config, weights, target)
         if source.name == TINY:
             _save_tiny_target(source, folder / "target")
-    return command(layout, shape, target, revision, output)
+        elif source.settings.text_keys:
+            source.tokenizer.save_pretrained(folder / "tokenizer")
+    return command(layout, shape, target, revision, output) + _tokenizer_option(layout, output / "tokenizer")
+
+
+def _tokenizer_option(layout: str, saved: Path) -> list[str]:
+    """A server must show the target the prompts that the draft was trained on."""
+    option = {"speculators": "--tokenizer", "sglang": "--tokenizer-path"}.get(layout)
+    return [option, str(saved)] if option and saved.is_dir() else []
 
 
 def _target_for_servers(source: ModelSource, output: Path) -> tuple[str, str | None]:

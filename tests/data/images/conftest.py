@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from omegaconf import OmegaConf
 
@@ -15,7 +17,7 @@ def configure(tmp_path_factory):
     cache = str(tmp_path_factory.mktemp("cache"))
 
     def configure(path=None, **settings):
-        ours = {"path": path and str(path), "cache_dir": cache, "eval_fraction": 0}
+        ours = {"path": str(path) if isinstance(path, Path) else path, "cache_dir": cache, "eval_fraction": 0}
         return check(ImageConfig, OmegaConf.to_container(OmegaConf.merge(DEFAULTS, ours, settings)))
 
     return configure

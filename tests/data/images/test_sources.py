@@ -44,7 +44,26 @@ def test_subfolders_are_classes_and_stray_files_are_ignored(load, tmp_path):
     splits = load(tmp_path)
     assert listing(splits) == {"a.PNG": "cat", "b.jpeg": "cat", "c.Tiff": "dög", "d.webp": None}
     assert "Ignored 1 .heic file(s)" in splits.summary["warnings"][0]
+    assert all(name in splits.summary["warnings"][1] for name in ("Passed over 5 files", "notes.txt", "._a.PNG"))
     assert listing(load(tmp_path / "*" / "*.[PT]*")) == {"a.PNG": "cat", "c.Tiff": "dög"}
+
+
+def test_a_list_of_paths_shares_its_classes_and_can_be_limited(load, tmp_path):
+    save(tmp_path, "one/cat/a.png", "one/dog/b.png", "two/dog/c.png", "two/emu/d.png")
+    paths = [str(tmp_path / name) for name in ("one", "two")]
+    assert listing(load(paths)) == {"a.png": "cat", "b.png": "dog", "c.png": "dog", "d.png": "emu"}
+    assert list(listing(load(paths, limit=3, sample="first"))) == ["a.png", "b.png", "c.png"]
+
+
+def test_bands_beyond_three_draw_a_warning(load, tmp_path):
+    bands = np.broadcast_to(np.uint8([10, 20, 30, 0, 50, 60]), (2, 8, 8, 6))
+    np.savez(tmp_path / "six.npz", images=bands)
+    (tmp_path / "four").mkdir()
+    Image.frombytes("RGBX", (8, 8), bands[0, ..., :4].tobytes()).save(tmp_path / "four" / "infrared.tif")
+    for name in ("six.npz", "four"):
+        splits = load(tmp_path / name)
+        assert "more than three bands" in splits.summary["warnings"][0]
+        assert images(splits)[0, 0, 0].tolist() == [10, 20, 30]
 
 
 def test_without_labels_there_is_no_knn_and_splits_are_not_classes(load, tmp_path):

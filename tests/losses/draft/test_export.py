@@ -6,11 +6,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
+from transformers import AutoTokenizer
 
 from harness.errors import UserError
 from harness.losses.draft.export import export_draft
 from harness.losses.draft.files import load_draft
 from harness.losses.draft.layouts import LAYOUTS
+from harness.models.source import ModelSource
 from tests.losses.draft.small import KINDS, local_source, random_draft, saved
 from tests.support.oracles import ORACLES
 
@@ -96,3 +98,11 @@ def test_files_of_the_user_are_never_overwritten(tmp_path, source):
 def test_speculators_cannot_read_gpt2(tmp_path):
     with pytest.raises(UserError, match="--layout sglang"):
         export(tmp_path, local_source(tmp_path / "target", "gpt2"), "speculators")
+
+
+@pytest.mark.parametrize(("layout", "option"), [("sglang", "--tokenizer-path"), ("speculators", "--tokenizer")])
+def test_the_server_is_given_the_template_that_the_draft_was_trained_with(tmp_path, source, layout, option):
+    (tmp_path / "t.jinja").write_text("{{ messages[0].content }}!")
+    _, command = export(tmp_path, ModelSource(replace(source.settings, chat_template=f"{tmp_path}/t.jinja")), layout)
+    tokenizer = AutoTokenizer.from_pretrained(command[command.index(option) + 1])
+    assert tokenizer.apply_chat_template([{"role": "user", "content": "Q"}], tokenize=False) == "Q!"
