@@ -20,7 +20,7 @@ GROUPS = [path.name for path in CONF.iterdir() if path.is_dir()]
 FILES = (".py", ".json", ".jsonl", ".safetensors", ".yaml")
 NEEDS = {  # overrides without which those that start so make no sense
     "experiment=": ["data.path=x", "model.name=x/y"],
-    ("data.fields.", "data.encoding", "data.window"): ["data.path=x"],
+    ("data.fields.", "data.encoding", "data.window", "data.format"): ["data.path=x"],
 }
 
 
