@@ -128,7 +128,7 @@ def test_an_old_run_and_its_repeat_differ_in_no_target(expected, capsys):
     run_ranks(2, TRAIN, "repeat=finished", "hydra.run.dir=again")
     assert_same_numbers("again", make.numbers(Path("finished")))
     compared = printed_json(capsys, "compare", "--json", "--force", "--margin", "1e6", "finished", "again")
-    assert compared["config_difference"].keys() <= {"repeat", "commit"}
+    assert compared["config_difference"].keys() <= {"repeat", "commit", "data.template_date"}  # the old run's day
 
 
 @pytest.mark.slow

@@ -112,7 +112,7 @@ def test_data_may_move_but_not_change(train, tmp_path):
     train("--config-dir", OWN_CONF, "loss=bigram", "model=tiny", "data.path=a.jsonl", *SMALL, "train.stop_after=3")
     shutil.copy(tmp_path / "a.jsonl", tmp_path / "b.jsonl")
     write_lines(tmp_path / "a.jsonl", [{"text": f"Line {number} of those."} for number in range(30)])
-    assert "the contents of data.path=a.jsonl have changed" in train("resume=run")[1]
+    assert "the contents of data.path=a.jsonl, of the evaluation data" in train("resume=run")[1]
     assert train("resume=run", "data.path=b.jsonl", "optim.lr=0.01", "collator=single")[0] == 0
     assert "optim.lr (0.05 -> 0.01)" in run_json(tmp_path / "run")["resumes"][0]["changed"]
 

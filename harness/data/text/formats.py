@@ -71,7 +71,7 @@ class ParsedRecord(NamedTuple):
     notes: Iterable[str] = ()
 
 
-class _Record:
+class _RecordFields:
     """A record's fields by role. It remembers which were read."""
 
     def __init__(self, values: dict[str, Any], keys: FieldMap) -> None:
@@ -130,7 +130,7 @@ class FormatReader:
                 f"this loss needs preference pairs, but the record is in the {dialect} format. Use data with "
                 "the fields 'chosen' and 'rejected', or set data.fields.chosen and data.fields.rejected."
             )
-        record = _Record(values, field_map)
+        record = _RecordFields(values, field_map)
         if "is_good" in record and _is_marked_bad(record):
             return ParsedRecord(dialect, ())
         samples = self._samples(name, record)
@@ -150,7 +150,7 @@ class FormatReader:
     def ignores(self, field: str) -> bool:
         return _normalise_key(field.removesuffix(OF_A_MESSAGE)) in self._ignored
 
-    def _samples(self, name: str, record: _Record) -> tuple[Sample, ...]:
+    def _samples(self, name: str, record: _RecordFields) -> tuple[Sample, ...]:
         if name == "text":
             return (Text(as_text(*record.take("text"))),)
         if name == "tokens":
@@ -214,7 +214,7 @@ def _normalise_key(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
-def _is_marked_bad(record: _Record) -> bool:
+def _is_marked_bad(record: _RecordFields) -> bool:
     """As in KTO's data. A label of 0 or 1 may be a class, so it counts only in KTO's own layouts."""
     label = str(record.peek("is_good")).strip().lower()
     is_kto = {"kto_tag", "completion"} & set(map(_normalise_key, record.keys.values()))
@@ -224,7 +224,7 @@ def _is_marked_bad(record: _Record) -> bool:
     return label in ("false", "0")
 
 
-def _chat(record: _Record, messages: list[Message]) -> Chat:
+def _chat(record: _RecordFields, messages: list[Message]) -> Chat:
     if "system" in record:
         system = as_text(record.peek("system"), record.keys["system"])
         if system and not any(message["role"] == "system" for message in messages[:1]):
@@ -238,7 +238,7 @@ def _turns(value: Any, field: str, role: str) -> list[Message]:
     return read_messages(value, field) if holds_messages(value) else [{"role": role, "content": as_text(value, field)}]
 
 
-def _question(record: _Record) -> str:
+def _question(record: _RecordFields) -> str:
     """The prompt's text, then any context, then a question that it does not hold already."""
     text = as_text(*record.take("prompt"))
     for role in ("second_context", "context", "question"):
@@ -248,7 +248,7 @@ def _question(record: _Record) -> str:
     return text
 
 
-def _prompt_and_answer(record: _Record, answer_role: str, *, trains_history: bool = False) -> Sample:
+def _prompt_and_answer(record: _RecordFields, answer_role: str, *, trains_history: bool = False) -> Sample:
     """The record's prompt and one of its answers. Replies within the prompt are no targets."""
     value, prompt_key = record.take("messages" if "messages" in record else "prompt")
     tools = None
@@ -275,7 +275,7 @@ def _without_targets(messages: list[Message]) -> list[Message]:
     return [{**message, "weight": 0} if message["role"] == "assistant" else message for message in messages]
 
 
-def _pair(record: _Record) -> tuple[Sample, ...]:
+def _pair(record: _RecordFields) -> tuple[Sample, ...]:
     given = record.take("chosen"), record.take("rejected")
     names = " and ".join(repr(key) for _, key in given)
     has_prompt = "prompt" in record or "messages" in record
@@ -301,7 +301,7 @@ def _pair(record: _Record) -> tuple[Sample, ...]:
     return pair
 
 
-def _tokens(record: _Record) -> Tokens:
+def _tokens(record: _RecordFields) -> Tokens:
     ids = _integers(*record.take("input_ids"))
     targets = [True] * len(ids)
     if "labels" in record:

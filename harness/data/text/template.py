@@ -7,7 +7,7 @@ import json
 import re
 from datetime import date
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from harness.data.config import TextConfig
 from harness.data.text.messages import REASONING_KEYS, reasoning_field
@@ -35,7 +35,7 @@ class _Dialect(NamedTuple):
 
     content_as_parts: bool = False
     arguments_as_text: bool = False
-    omits_empty_content: bool = False  # beside a tool call
+    omits_empty_content: bool = False  # beside a tool call, as transformers does with a null one
     reasoning_key: str | None = None
 
 
@@ -92,7 +92,9 @@ class ChatTemplate:
         result = {"role": "tool", "tool_call_id": _CALL_ID, "content": "b"}
         if self.ending.is_missing:
             return self._next_header(_call(MARKER), result)
-        written = self._after_marker(_user("a"), _call(MARKER)).removesuffix(self.ending.trailer).rstrip()
+        # DeepSeek-V3 closes the turn only after two calls. What ends a lone call also stands between them.
+        call = _call("a", MARKER) if self._shows([_user("a"), _call("a", MARKER)], self._dialect) else _call(MARKER)
+        written = self._after_marker(_user("a"), call).removesuffix(self.ending.trailer).rstrip()
         last = next((tag for tag in self._tags.findall(written)[-1:] if written.endswith(tag)), "")
         return self.ending._replace(stop=last)
 
@@ -170,14 +172,14 @@ class ChatTemplate:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         try:
-            (text,), _ = render_jinja_template(
+            texts, _ = cast(Any, render_jinja_template)(  # its annotations are wrong
                 [[_in_dialect(message, dialect) for message in chat.messages]],
                 tools=chat.tools,
                 chat_template=self._preamble + (self._plain or self.tokenizer.get_chat_template(tools=chat.tools)),
                 add_generation_prompt=for_generation,
                 **self._variables,
             )
-            return text
+            return texts[0]
         except Exception as error:  # a template can fail in any way
             raise BrokenRecord(
                 f"the model's chat template refuses the messages ({error}). "
@@ -233,6 +235,6 @@ def _reply(content: str) -> Message:
     return {"role": "assistant", "content": content}
 
 
-def _call(argument: str) -> Message:
-    function = {"name": "f", "arguments": {"x": argument}}
-    return _reply("") | {"tool_calls": [{"id": _CALL_ID, "type": "function", "function": function}]}
+def _call(*arguments: str) -> Message:
+    functions = [{"name": "f", "arguments": {"x": argument}} for argument in arguments]
+    return _reply("") | {"tool_calls": [{"id": _CALL_ID, "type": "function", "function": each} for each in functions]}

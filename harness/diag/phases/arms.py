@@ -34,6 +34,8 @@ class TimedRun:
 
 Arm = Sequence[TimedRun]
 
+_UNSET: tuple[Any, ...] = (None, [], {}, "auto")
+
 # These must be equal in all runs. None means unknown, as for a log outside a run folder.
 _CONDITIONS: dict[str, Callable[[TimedRun], Any]] = {
     "world size": lambda run: run.metadata.get("world_size", run.summary.facts["ranks"]),
@@ -73,6 +75,10 @@ def differences(a: Arm, b: Arm) -> dict[str, dict[str, Any]]:
         values = {
             name: list({repr(each.get(key)): each.get(key) for each in arm}.values()) for name, arm in arms.items()
         }
+        # A run of an earlier version lacks the keys added since. Left unset, they are no difference.
+        given = [each[key] for arm in arms.values() for each in arm if key in each]
+        if len(given) < len(a) + len(b) and all(value in _UNSET for value in given):
+            continue
         if values["a"] != values["b"] or len(values["a"]) > 1:
             result[key] = {name: found[0] if len(found) == 1 else found for name, found in values.items()}
     return result

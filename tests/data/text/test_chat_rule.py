@@ -32,7 +32,7 @@ OWN = sorted([*Path(__file__).parent.glob("templates/*.jinja"), *Path(__file__).
 # The tokens at which each family's generation stops.
 STOPS = {
     r"cohere": {"<|END_OF_TURN_TOKEN|>"},
-    r"deepseek": {"<｜end▁of▁sentence｜>"},  # noqa: RUF001
+    r"deepseek|closes-only": {"<｜end▁of▁sentence｜>"},  # noqa: RUF001
     r"gemma3?(_training)?$": {"<end_of_turn>"},
     r"gemma4|diffusion_gemma": {"<turn|>", "<|tool_response>"},
     r"glm": {"<|user|>", "<|observation|>"},
@@ -147,8 +147,12 @@ def check_conversation(name, chat, tokenizer, encoder, chat_format, *, split):
             whole = served(tokenizer, chat.messages[: at + 1], chat.tools, prompt=False)
             exact = [text for text in whole if text.startswith(context)]
             assert not exact or any(text.startswith(context + target.removesuffix(last)) for text in exact), target
-        if stops:
-            assert last in stops, target
+        if stops and last not in stops:
+            whole = list(served(tokenizer, chat.messages[: at + 1], chat.tools, prompt=False))
+            assert any(text.endswith(last) for text in whole), f"{target!r} lacks the stop token that follows it"
+            assert "" in stats.stops, f"{target!r} has no stop token, in silence"
+            assert last not in stats.stops, f"the export would stop at {last}"
+        elif stops:
             assert not any(stop in target.removesuffix(last) for stop in stops), f"{target!r} stops early"
         else:
             assert last in stats.stops or "" in stats.stops, target
