@@ -1,9 +1,9 @@
 """Time and memory to fill the token cache, against an earlier commit.
 
-python scripts/bench/tokenising.py COMMIT FILE... [--rounds 3]
+python scripts/bench/tokenising.py COMMIT FILE... [--rounds 21]
 
-Each side runs `harness data` in a fresh process with one thread, after a first call that loads its imports. The sides
-alternate, and must store the same tokens and targets. A chat with one reply of 15 million characters is added.
+Each side runs `harness data` in a process of its own with one thread, after a first call that loads its imports. The
+sides alternate, and must store the same tokens and targets. A reply of 15 million characters is added, once.
 """
 
 import argparse
@@ -18,39 +18,47 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO, cast
 
 ROOT = Path(__file__).resolve().parents[2]
 HUGE_CHARS = 15_000_000
 
 
-def measure(file: str) -> dict[str, Any]:
+def measure(override: str) -> dict[str, Any]:
     from harness.cli.main import main
 
     with tempfile.TemporaryDirectory() as cache:
-        command = ["data", "--json", "loss=sft", "data.workers=1", f"data.cache_dir={cache}"]
-        for overrides in (["data.builtin=instructions"], [f"data.path={file}"]):
-            began = time.perf_counter()
-            with contextlib.redirect_stdout(io.StringIO()) as printed:
-                main([*command, *overrides])
-            seconds = time.perf_counter() - began
+        began = time.perf_counter()
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            main(["data", "--json", "loss=sft", "data.workers=1", f"data.cache_dir={cache}", override])
+        seconds = time.perf_counter() - began
         store = Path(json.loads(printed.getvalue())["cache"])
         digest = hashlib.sha256((store / "ids.bin").read_bytes() + (store / "targets.bin").read_bytes()).hexdigest()
     return {"seconds": seconds, "megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3, "digest": digest}
 
 
-def measure_with(code: Path, file: Path) -> dict[str, Any]:
+@contextlib.contextmanager
+def side(code: Path) -> Iterator[Callable[[str], dict[str, Any]]]:
+    """`measure`, in a process that imports Lockstep from `code`."""
     variables = os.environ | {"PYTHONPATH": str(code), "TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, __file__, "--measure", str(file)]
-    return json.loads(subprocess.run(command, env=variables, stdout=subprocess.PIPE, check=True).stdout)
+    command, pipe = [sys.executable, __file__, "--measure"], subprocess.PIPE
+    with subprocess.Popen(command, env=variables, stdin=pipe, stdout=pipe, text=True) as process:
+
+        def call(override: str) -> dict[str, Any]:
+            print(override, file=process.stdin, flush=True)
+            return json.loads(cast(TextIO, process.stdout).readline())
+
+        call("data.builtin=instructions")
+        yield call
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("commit")
     parser.add_argument("files", nargs="+", type=Path)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=21)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         old, huge = Path(folder), Path(folder, "huge.jsonl")
@@ -58,20 +66,23 @@ def main() -> None:
         subprocess.run(["tar", "-x", "-C", old], input=archive.stdout, check=True)
         huge.write_text(json.dumps({"prompt": "Go on.", "completion": "The tide rises." * (HUGE_CHARS // 15)}))
         for file in (*arguments.files, huge):
-            rounds = [[measure_with(code, file) for code in (old, ROOT)] for _ in range(arguments.rounds)]
-            if len({side["digest"] for sides in rounds for side in sides}) > 1:
+            with side(old) as before, side(ROOT) as now:
+                count = 1 if file == huge else arguments.rounds
+                rounds = [[call(f"data.path={file}") for call in (before, now)] for _ in range(count)]
+            if len({result["digest"] for results in rounds for result in results}) > 1:
                 sys.exit(f"{file} is now read differently, so the times do not compare.")
-            for name, side in zip((arguments.commit, "now"), zip(*rounds, strict=True), strict=True):
-                seconds = sorted(each["seconds"] for each in side)
+            for name, results in zip((arguments.commit, "now"), zip(*rounds, strict=True), strict=True):
+                seconds = sorted(each["seconds"] for each in results)
                 spread = f"{statistics.median(seconds):.2f} s ({seconds[0]:.2f} to {seconds[-1]:.2f})"
                 print(
-                    f"{file.name:<30}{name:<10}{spread:<28}{max(each['megabytes'] for each in side):,.0f} MB",
+                    f"{file.name:<30}{name:<10}{spread:<28}{max(each['megabytes'] for each in results):,.0f} MB",
                     flush=True,
                 )
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--measure"]:
-        print(json.dumps(measure(sys.argv[2])))
+        for line in sys.stdin:
+            print(json.dumps(measure(line.rstrip("\n"))), flush=True)
     else:
         main()

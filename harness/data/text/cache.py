@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 
@@ -44,16 +44,27 @@ def tokenization_digest(config: TextConfig, tokenizer: Any, *, pairs: bool) -> s
     return value_digest([vocabulary, template, settings])
 
 
-def input_digest(sources: list[Source], config: TextConfig, tokenizer: Any, *, pairs: bool) -> str:
-    """A digest of the files, and of all but our own code that determines their store."""
-    contents = [(source.file_type, source.digest()) for source in sources]
+class InputDigests(NamedTuple):
+    """All but our own code that determines a store."""
+
+    files: str
+    settings: str
+
+
+def input_digests(sources: list[Source], config: TextConfig, tokenizer: Any, *, pairs: bool) -> InputDigests:
     reading = [config.file_type, config.encoding, config.skip_broken, config.limit, config.format, config.ignore_fields]
     rendering = [config.rewritten_turns, ChatTemplate(config, tokenizer).date]
-    return value_digest([contents, reading, rendering, tokenization_digest(config, tokenizer, pairs=pairs)])
+    settings = [reading, rendering, tokenization_digest(config, tokenizer, pairs=pairs)]
+    return InputDigests(_files_digest(sources), value_digest(settings))
 
 
-def cached_store(sources: list[Source], config: TextConfig, tokenizer: Any, inputs: str, *, pairs: bool) -> Store:
-    """`inputs` is their `input_digest`."""
+def _files_digest(sources: list[Source]) -> str:
+    return value_digest([(source.file_type, source.digest()) for source in sources])
+
+
+def cached_store(
+    sources: list[Source], config: TextConfig, tokenizer: Any, inputs: InputDigests, *, pairs: bool
+) -> Store:
     root, key = config.cache_root(), value_digest([inputs, source_digest(Path(__file__).parent)])
     folder = root / "tokens" / f"v{VERSION}-{key[:32]}"
     try:
@@ -64,7 +75,7 @@ def cached_store(sources: list[Source], config: TextConfig, tokenizer: Any, inpu
                 return store
             writer = StoreWriter(folder)
             _fill(writer, sources, config, Encoder(config, tokenizer, pairs=pairs), pairs=pairs)
-            if input_digest(sources, config, tokenizer, pairs=pairs) != inputs:
+            if _files_digest(sources) != inputs.files:
                 writer.reset()
                 raise UserError(
                     f"{describe_sources(sources)} changed while it was read. Run again when it is complete."

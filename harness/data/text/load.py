@@ -13,7 +13,7 @@ from harness.data.config import SourceConfig, TextConfig
 from harness.data.examples import FILLER_INDEX, ConcatDataset, Document, Splits, TextExample
 from harness.data.mixture import Mixture
 from harness.data.randomness import held_out, sample
-from harness.data.text.cache import cached_store, input_digest, tokenization_digest
+from harness.data.text.cache import InputDigests, cached_store, input_digests, tokenization_digest
 from harness.data.text.sources import Listing, builtin_source, find_sources
 from harness.data.text.store import DatasetStats, Store
 from harness.data.text.summary import counts, listing_warnings, stats_warnings
@@ -46,7 +46,7 @@ class TextDataset:
 class _LoadedSource:
     listing: Listing
     store: Store
-    inputs: str  # a digest of its files and of all settings that decide their tokens
+    inputs: InputDigests
     warnings: list[str]
 
 
@@ -140,7 +140,7 @@ def _load_source(
     else:
         automatic = "preferences" if pairs else "passages"
         listing = Listing([builtin_source(automatic if config.builtin == "auto" else config.builtin)])
-    inputs = input_digest(listing.sources, config, tokenizer, pairs=pairs)
+    inputs = input_digests(listing.sources, config, tokenizer, pairs=pairs)
     store = cached_store(listing.sources, config, tokenizer, inputs, pairs=pairs)
     warnings = listing_warnings(listing, for_training=taken is not None)
     warnings += stats_warnings(store.manifest.stats, listing.sources, config, tokenizer)

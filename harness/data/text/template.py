@@ -55,7 +55,8 @@ class ChatTemplate:
         self.source = self._plain or _all_text(tokenizer.chat_template)
         self.date = config.template_date or date.today().isoformat() if "strftime_now" in self.source else None
         self._preamble = _fixed_date(self.source, date.fromisoformat(self.date)) if self.date else ""
-        self._variables = tokenizer.special_tokens_map | config.template_args
+        variables = tokenizer.special_tokens_map | config.template_args
+        self._variables = {name: value for name, value in variables.items() if name in self.source}  # each costs time
 
     def render(self, chat: Chat, *, for_generation: bool = False) -> str:
         return self._render(chat, self._dialect, for_generation=for_generation)
