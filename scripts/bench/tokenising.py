@@ -1,9 +1,9 @@
 """Time and memory to fill the token cache, against an earlier commit.
 
-python scripts/bench/tokenising.py COMMIT FILE... [--rounds 21]
+python scripts/bench/tokenising.py COMMIT FILE... [--rounds 30]
 
 Each side runs `harness data` in a process of its own with one thread, after a first call that loads its imports. The
-sides alternate, and must store the same tokens and targets. A reply of 15 million characters is added, once.
+sides alternate, and must store the same tokens and targets. A reply of 15 million characters is added.
 """
 
 import argparse
@@ -54,11 +54,30 @@ def side(code: Path) -> Iterator[Callable[[str], dict[str, Any]]]:
         yield call
 
 
+def compare(old: Path, file: Path, rounds: int) -> None:
+    from versus.scoreboard import ratio
+
+    before, now = list[dict[str, Any]](), list[dict[str, Any]]()
+    with side(old) as call_old, side(ROOT) as call_new:
+        turns = [(before, call_old), (now, call_new)]
+        for _ in range(rounds):
+            for results, call in turns:
+                results.append(call(f"data.path={file}"))
+            turns.reverse()
+    if len({result["digest"] for result in before + now}) > 1:
+        sys.exit(f"{file} is now read differently, so the times do not compare.")
+    seconds = [[result["seconds"] for result in results] for results in (before, now)]
+    times = " -> ".join(f"{statistics.mean(each):.2f} s" for each in seconds)
+    memory = " -> ".join(f"{results[0]['megabytes']:,.0f} MB" for results in (before, now))
+    speed, error = ratio(*seconds)
+    print(f"{file.name:<30}{times:<22}speed {speed:.2f} ± {error:.2f}    peak {memory}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("commit")
     parser.add_argument("files", nargs="+", type=Path)
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--rounds", type=int, default=30)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         old, huge = Path(folder), Path(folder, "huge.jsonl")
@@ -66,18 +85,7 @@ def main() -> None:
         subprocess.run(["tar", "-x", "-C", old], input=archive.stdout, check=True)
         huge.write_text(json.dumps({"prompt": "Go on.", "completion": "The tide rises." * (HUGE_CHARS // 15)}))
         for file in (*arguments.files, huge):
-            with side(old) as before, side(ROOT) as now:
-                count = 1 if file == huge else arguments.rounds
-                rounds = [[call(f"data.path={file}") for call in (before, now)] for _ in range(count)]
-            if len({result["digest"] for results in rounds for result in results}) > 1:
-                sys.exit(f"{file} is now read differently, so the times do not compare.")
-            for name, results in zip((arguments.commit, "now"), zip(*rounds, strict=True), strict=True):
-                seconds = sorted(each["seconds"] for each in results)
-                spread = f"{statistics.median(seconds):.2f} s ({seconds[0]:.2f} to {seconds[-1]:.2f})"
-                print(
-                    f"{file.name:<30}{name:<10}{spread:<28}{max(each['megabytes'] for each in results):,.0f} MB",
-                    flush=True,
-                )
+            compare(old, file, 2 if file == huge else arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ _USUAL_RECORD_BYTES = 2000
 _TASK = "Tokenising"
 
 
-def tokenization_digest(config: TextConfig, tokenizer: Any, *, pairs: bool) -> str:
+def _tokenization_digest(config: TextConfig, tokenizer: Any, *, pairs: bool) -> str:
     """A digest of everything that determines how a record is tokenised."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise UserError(
@@ -48,14 +48,15 @@ class InputDigests(NamedTuple):
     """All but our own code that determines a store."""
 
     files: str
+    tokenization: str
     settings: str
 
 
 def input_digests(sources: list[Source], config: TextConfig, tokenizer: Any, *, pairs: bool) -> InputDigests:
     reading = [config.file_type, config.encoding, config.skip_broken, config.limit, config.format, config.ignore_fields]
     rendering = [config.rewritten_turns, ChatTemplate(config, tokenizer).date]
-    settings = [reading, rendering, tokenization_digest(config, tokenizer, pairs=pairs)]
-    return InputDigests(_files_digest(sources), value_digest(settings))
+    tokenization = _tokenization_digest(config, tokenizer, pairs=pairs)
+    return InputDigests(_files_digest(sources), tokenization, value_digest([reading, rendering]))
 
 
 def _files_digest(sources: list[Source]) -> str:

@@ -11,6 +11,8 @@ from harness.data.text.records import BrokenRecord, Chat, Message
 from harness.data.text.template import ChatTemplate
 from harness.data.text.turns import CLOSE, OPEN, ReplyText, Turn, render_turn
 
+_Text = tuple[int, str]  # one of a chat's texts: its message's position, and its kind
+
 _MAX_SHAPES = 4096
 _KINDS = {"system": "system messages", "user": "user messages", "tool": "tool results", "assistant": "reply text"}
 
@@ -40,37 +42,35 @@ class _MessageShape(NamedTuple):
     cut_off: bool
 
 
-class _Shown(NamedTuple):
-    """The texts that one turn holds, each as its message's position and its kind."""
+class _Findings(NamedTuple):
+    """What the template does to any chat of one shape."""
 
-    context: set[tuple[int, str]]
-    target: set[tuple[int, str]]
+    unusable: dict[int, str]  # why a reply cannot be trained, by its position
+    left_out: set[str]  # kinds of text
 
 
 class ChatRenderer:
     def __init__(self, template: ChatTemplate, *, split: bool, max_chars: int) -> None:
         """With `split`, turns that cannot share a sequence get their own. No sequence of `max_chars` can fit."""
         self._template, self._split, self._max_chars = template, split, max_chars
-        self._by_shape: dict[object, tuple[set[tuple[int, str]], dict[int, _Shown]]] = {}
+        self._by_shape: dict[object, _Findings | None] = {}
 
     def sequences(self, chat: Chat, report: ChatReport) -> list[Rendered]:
         turns = dict(self._turns(chat, self._max_chars))
         if not turns:
             return [Rendered("", [])]
-        texts, shown = self._shown(Chat(chat.messages[: max(turns) + 1], chat.tools), report)
-        for position in list(turns):
-            if shown and (reason := _why_unusable(position, texts, shown[position])):
+        if findings := self._findings(tuple(map(_shape, chat.messages[: max(turns) + 1])), bool(chat.tools)):
+            report.left_out |= findings.left_out
+            for position, reason in findings.unusable.items():
                 report.untrained[reason] += 1
                 del turns[position]
+        else:
+            report.notes.add("unchecked")
         groups = _groups(turns)
         if len(groups) > 1 and not self._split:
             report.untrained["rewritten"] += len(turns) - len(groups[-1])
             groups = groups[-1:]
         self._describe(chat, {position: turns[position] for group in groups for position in group}, report)
-
-        missing = texts - {text for turn in shown.values() for text in (*turn.context, *turn.target)}
-        missing |= {text for at in shown for text in texts if text[0] == at and text not in shown[at].target}
-        report.left_out.update(kind for _, kind in missing)
         return [_sequence([turns[position] for position in group]) for group in groups] or [Rendered("", [])]
 
     def _turns(self, chat: Chat, max_chars: float) -> Iterator[tuple[int, Turn]]:
@@ -102,45 +102,43 @@ class ChatRenderer:
             if turn.stop is not None:
                 report.stops.add(turn.stop)
 
-    def _shown(self, chat: Chat, report: ChatReport) -> tuple[set[tuple[int, str]], dict[int, _Shown]]:
-        """All texts of a chat, and where each turn shows them.
+    def _findings(self, shapes: tuple[_MessageShape, ...], has_tools: bool) -> _Findings | None:
+        if (shapes, has_tools) not in self._by_shape:
+            if len(self._by_shape) == _MAX_SHAPES:
+                self._by_shape.clear()
+            self._by_shape[shapes, has_tools] = self._examine(*_marked_chat(shapes, has_tools))
+        return self._by_shape[shapes, has_tools]
+
+    def _examine(self, marked: Chat, markers: dict[_Text, str]) -> _Findings | None:
+        """Finds where each turn shows each text.
 
         Searching for the real texts would miss an escaped one and find a short one by chance, so a chat of the same
         shape is rendered with a marker for each. Shapes repeat, which makes this nearly free.
         """
-        shape = tuple(map(_shape, chat.messages)), bool(chat.tools)
-        if shape not in self._by_shape:
-            if len(self._by_shape) == _MAX_SHAPES:
-                self._by_shape.clear()
-            marked, markers = _marked_chat(*shape)
-            try:
-                turns = dict(self._turns(marked, math.inf))
-            except BrokenRecord:  # it accepts only certain texts, such as JSON from a tool
-                turns, markers = {}, {}
-            self._by_shape[shape] = (
-                set(markers),
-                {
-                    position: _Shown(
-                        *({text for text, marker in markers.items() if marker in part} for part in turn[:2])
-                    )
-                    for position, turn in turns.items()
-                },
-            )
-        if not self._by_shape[shape][1]:
-            report.notes.add("unchecked")
-        return self._by_shape[shape]
+        try:
+            turns = dict(self._turns(marked, math.inf))
+        except BrokenRecord:  # it accepts only certain texts, such as JSON from a tool
+            return None
+        unusable, never_shown, not_written = {}, set(markers), set[_Text]()
+        for position, turn in turns.items():
+            context, target = ({text for text, marker in markers.items() if marker in part} for part in turn[:2])
+            own = {text for text in markers if text[0] == position}
+            never_shown -= context | target
+            not_written |= own - target
+            if reason := _why_unusable(position, own, target):
+                unusable[position] = reason
+        return _Findings(unusable, {kind for _, kind in never_shown | not_written})
 
 
 def _kind_of_text(role: str, has_calls: bool) -> str:
     return "text beside tool calls" if has_calls else _KINDS[role]
 
 
-def _why_unusable(position: int, texts: set[tuple[int, str]], shown: _Shown) -> str | None:
-    if any(at != position for at, _ in shown.target):
+def _why_unusable(position: int, own: set[_Text], target: set[_Text]) -> str | None:
+    if target - own:
         return "mixed"
-    own = {text for text in texts if text[0] == position}
     essential = own - {(position, "reasoning")} or own  # reasoning alone would teach the model to give no answer
-    return "emptied" if essential and not essential & shown.target else None
+    return "emptied" if essential and not essential & target else None
 
 
 def _groups(turns: dict[int, Turn]) -> list[list[int]]:
@@ -170,8 +168,8 @@ def _shape(message: Message) -> _MessageShape:
     )
 
 
-def _marked_chat(shapes: tuple[_MessageShape, ...], has_tools: bool) -> tuple[Chat, dict[tuple[int, str], str]]:
-    markers: dict[tuple[int, str], str] = {}
+def _marked_chat(shapes: tuple[_MessageShape, ...], has_tools: bool) -> tuple[Chat, dict[_Text, str]]:
+    markers: dict[_Text, str] = {}
 
     def marker(position: int, kind: str) -> str:
         return markers.setdefault((position, kind), f"lockstep{len(markers)}x")

@@ -13,7 +13,7 @@ from harness.data.config import SourceConfig, TextConfig
 from harness.data.examples import FILLER_INDEX, ConcatDataset, Document, Splits, TextExample
 from harness.data.mixture import Mixture
 from harness.data.randomness import held_out, sample
-from harness.data.text.cache import InputDigests, cached_store, input_digests, tokenization_digest
+from harness.data.text.cache import InputDigests, cached_store, input_digests
 from harness.data.text.sources import Listing, builtin_source, find_sources
 from harness.data.text.store import DatasetStats, Store
 from harness.data.text.summary import counts, listing_warnings, stats_warnings
@@ -110,7 +110,7 @@ def load_text_data(config: TextConfig, tokenizer: Any, *, pairs: bool) -> Splits
     }
     identity: list[Any] = [
         [dataset.store.manifest.digests for dataset in (train[0], evaluation[0])],
-        tokenization_digest(config, tokenizer, pairs=pairs),
+        sources[0].inputs.tokenization,
         hashlib.sha256(np.concatenate([each.indices for each in evaluation]).astype("<i8").tobytes()).hexdigest(),
     ]
     if mixture or named_sets:  # appended, so that other data keeps the fingerprint that its runs recorded

@@ -61,7 +61,9 @@ class SpanTokenizer:
                 apart = self._in_pieces(rendered, straddled, None)
                 if self._decode(apart) == self._decode(document):  # not so if the tokeniser adds a space to each text
                     document = apart
-            yield Document(document.ids[:enough].copy(), document.targets[:enough].copy()) if enough else document
+            if enough and len(document.ids) > enough:
+                document = Document(document.ids[:enough].copy(), document.targets[:enough].copy())
+            yield document
 
     def _in_pieces(self, rendered: Rendered, cuts: Iterable[int], enough: int | None) -> Document:
         pieces, count = list[Document](), 0
