@@ -4,6 +4,7 @@ Chat templates run in Python, so threads would not help. The processes are spawn
 process with gloo's or the tokeniser's threads can deadlock.
 """
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -32,13 +33,13 @@ def encode_all(
 ) -> Generator[tuple[Shard, int], None, None]:
     """Each chunk's shard, with the number of source bytes read by the end of that chunk."""
     if workers == 1:
-        yield from ((encoder(chunk), chunk.bytes_read) for chunk in chunks)
+        yield from (_encode(chunk, encoder) for chunk in chunks)
         return
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, (encoder,))
     pending: deque[Future[tuple[Shard, int]]] = deque()
     try:
         for chunk in chunks:
-            pending.append(pool.submit(_encode, chunk))
+            pending.append(pool.submit(_encode_in_worker, chunk))
             if len(pending) > 2 * workers:  # Executor.map would read the whole file ahead
                 yield pending.popleft().result()
         while pending:
@@ -67,5 +68,16 @@ def _exit_with_parent() -> None:
         os._exit(1)
 
 
-def _encode(chunk: RecordChunk) -> tuple[Shard, int]:
-    return _encoder(chunk), chunk.bytes_read
+def _encode_in_worker(chunk: RecordChunk) -> tuple[Shard, int]:
+    return _encode(chunk, _encoder)
+
+
+def _encode(chunk: RecordChunk, encoder: Encoder) -> tuple[Shard, int]:
+    # A chunk's objects all die at its end. Collecting earlier would promote them, and so cause full collections.
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return encoder(chunk), chunk.bytes_read
+    finally:
+        if was_enabled:
+            gc.enable()
