@@ -2,6 +2,7 @@
 
 import io
 import stat
+import unicodedata
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,10 +45,11 @@ class ImageDecoder:
         """
         notes = set() if notes is None else notes
         try:
-            if not stat.S_ISREG(Path(path).stat().st_mode):  # opening a pipe would block
+            file = _as_spelled_on_disk(path)
+            if not stat.S_ISREG(file.stat().st_mode):  # opening a pipe would block
                 raise BrokenImage(f"{path} is not a regular file")
             # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles it if it is also rotated.
-            with Path(path).open("rb") as content:
+            with file.open("rb") as content:
                 try:
                     return self._decode(content, path, min_side, notes)
                 except (BrokenImage, Image.DecompressionBombError):
@@ -127,3 +129,11 @@ class ImageDecoder:
 
     def _too_large(self, subject: str) -> str:
         return f"{subject} has more pixels than data.max_pixels={self.config.max_pixels}"
+
+
+def _as_spelled_on_disk(path: str) -> Path:
+    """macOS writes an accent as a character of its own, so a manifest and a copied folder may differ in that."""
+    if path.isascii():
+        return Path(path)
+    spellings = map(Path, (path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path)))
+    return next(filter(Path.exists, spellings), Path(path))

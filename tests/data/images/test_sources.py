@@ -117,6 +117,11 @@ def test_a_manifest_as_people_save_it(load, tmp_path, text, encoding):
     assert listing(load(tmp_path / "list.CSV")) == {"a.png": "1", "é b.png": "2", "c.png": None}
 
 
+def test_a_manifest_may_spell_accents_otherwise_than_the_disk(load, tmp_path):
+    (save(tmp_path, "\u00e9.png", "u\u0308.png") / "list.csv").write_text("path\ne\u0301.png\n\u00fc.png\n")
+    assert len(listing(load(tmp_path / "list.csv"))) == 2
+
+
 @pytest.mark.parametrize(
     ("content", "settings", "message"),
     [
