@@ -30,6 +30,7 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 _HYDRA_VERSION = "1.3"
 _SWEEPER_PARAMS = "hydra.sweeper.params"
 _NAMED_BY_THE_USER = ("data.mix.", "data.mix=", "data.eval_sets.", "data.eval_sets=")
+_SHORT_SOURCE = re.compile(r"^(\+{0,2}data\.(?:mix|eval_sets)\.[\w-]+)=(?!\{)")
 
 
 class UnknownOverrideError(UserError):
@@ -179,6 +180,7 @@ def as_override(key: str, text: str) -> str:
 
 def with_new_names_added(override: str) -> str:
     """Hydra wants a `+` before a key that no file has, and no file can have a name that the user picks."""
+    override = _SHORT_SOURCE.sub(r"\1.path=", override)  # or a later key of that source would replace the path
     return f"++{override}" if override.startswith(_NAMED_BY_THE_USER) else override
 
 

@@ -71,6 +71,8 @@ def find_files(key: str, pattern: str, *, any_suffix: bool) -> tuple[list[Path],
             "For other names, set data.file_type."
         )
     for file in files:
+        if file.is_symlink() and not file.exists():
+            raise UserError(f"{file} is a link to {file.readlink()}, which does not exist. Mend or remove it.")
         if not file.is_file():
             raise UserError(f"{file} is not a regular file. Data is read more than once, so save it to disk.")
     return files, {file: reason for file, reason in found.items() if reason}

@@ -29,6 +29,9 @@ def test_linked_folders_are_read_once_and_other_files_are_listed(load, write, tm
     assert (summary["files"], summary["examples"]) == (2, 3)
     assert summary["passed_over"][str(notes)] == "of unknown type"
     assert "notes.docx" in summary["warnings"][0]
+    (tmp_path / "data/c.jsonl").symlink_to("gone.jsonl")
+    with pytest.raises(UserError, match=r"c\.jsonl is a link to gone\.jsonl, which does not exist"):
+        load(tmp_path / "data")
 
 
 def test_a_saved_data_set_is_read_by_its_state_file(load, marked, tmp_path):
@@ -141,6 +144,13 @@ def test_what_is_held_out_does_not_depend_on_the_weights_and_is_never_trained(lo
     assert marked(first.eval) == marked(second.eval)
     assert len(first.eval) == 6
     assert not set(marked(first.eval)) & set(marked(second.train))
+
+
+@pytest.mark.parametrize("given", ["data.mix.a=FILE", "+data.mix.a=FILE", "data.mix.a={path:FILE}"])
+def test_a_source_keeps_its_path_when_a_weight_follows(write, given):
+    file = str(write(texts("a", 1)))
+    source = load_config(["model=tiny", given.replace("FILE", file), "data.mix.a.weight=2"]).data.mix["a"]
+    assert (source.path, source.weight) == (file, 2)
 
 
 @pytest.mark.parametrize(
