@@ -94,7 +94,7 @@ class Sweep:
             TorchDistributedEnvironment().export(set_cuda_visible_devices=False)  # the variables that torchrun sets
         hydra = HydraConfig.get()
         differing = [
-            each
+            each.removeprefix("++")  # which the user need not have typed
             for each in hydra.overrides.task
             if override_key(each) in self._swept_keys or (self._is_adaptive and each not in self._overrides)
         ]
