@@ -58,7 +58,7 @@ class _ManifestReader:
 
     def index(self) -> Index:
         cells: dict[str, list[str]] = {role: [] for role in _COLUMNS}
-        for line, row, _ in self._records():
+        for line, row, *_ in self._records():
             for role, cell in zip(_COLUMNS, self._cells(line, row), strict=True):
                 cells[role].append(cell)
         paths, labels = cells["image"], self._categorical(cells["label"])

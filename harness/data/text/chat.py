@@ -54,6 +54,7 @@ class ChatRenderer:
         """With `split`, turns that cannot share a sequence get their own. No sequence of `max_chars` can fit."""
         self._template, self._split, self._max_chars = template, split, max_chars
         self._by_shape: dict[object, _Findings | None] = {}
+        self._rendered_keys: dict[tuple[str, str], bool] = {}
 
     def sequences(self, chat: Chat, report: ChatReport) -> list[Rendered]:
         turns = dict(self._turns(chat, self._max_chars))
@@ -90,8 +91,9 @@ class ChatRenderer:
         if trained and chat.messages[-1]["role"] != "assistant":
             report.notes.add("unanswered")
         for message in chat.messages:
-            unknown = (key for key in message.keys() - KNOWN_KEYS if message[key] and key not in template.source)
-            report.unread.update(key + OF_A_MESSAGE for key in unknown)
+            for key in message.keys() - KNOWN_KEYS:
+                if message[key] and not self._is_rendered(key, message, chat):
+                    report.unread.add(key + OF_A_MESSAGE)
         for position, turn in trained.items():
             reply = chat.messages[position]
             answer = ReplyText.of(reply, is_open=turn.context.rstrip().endswith(OPEN)).answer.strip()
@@ -101,6 +103,20 @@ class ChatRenderer:
                 report.notes.add("empty replies")
             if turn.stop is not None:
                 report.stops.add(turn.stop)
+
+    def _is_rendered(self, key: str, message: Message, chat: Chat) -> bool:
+        """Whether the template reads this further key of a message. The first such message stands for its role."""
+        if key not in self._template.source:
+            return False
+        if (message["role"], key) not in self._rendered_keys:
+            bare = {name: value for name, value in message.items() if name != key}
+            without = Chat([bare if each is message else each for each in chat.messages], chat.tools)
+            try:
+                differs = self._template.render(without) != self._template.render(chat)
+            except BrokenRecord:  # it needs the key
+                differs = True
+            self._rendered_keys[message["role"], key] = differs
+        return self._rendered_keys[message["role"], key]
 
     def _findings(self, shapes: tuple[_MessageShape, ...], has_tools: bool) -> _Findings | None:
         if (shapes, has_tools) not in self._by_shape:

@@ -56,6 +56,8 @@ class Encoder:
     def __call__(self, chunk: RecordChunk) -> Shard:
         stats, records = DatasetStats(), []
         for record in chunk.records:
+            if record.lines_passed_over:
+                stats.notes["above the header"] += record.lines_passed_over
             try:
                 records += self._render_record(record, stats)
             except BrokenRecord as problem:

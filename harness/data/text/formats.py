@@ -21,7 +21,7 @@ from harness.data.text.records import (
     shared_length,
     wrong_type,
 )
-from harness.data.text.transcripts import split_pair
+from harness.data.text.transcripts import is_transcript, split_pair
 from harness.errors import nearest
 
 IGNORE_INDEX = -100
@@ -51,7 +51,7 @@ _AROUND_A_PROMPT = ("context", "second_context", "question", "history", "system"
 _FORMATS = {
     "tokens": (("input_ids",), ("labels", "loss_mask", "attention_mask")),
     "preference": (("chosen", "rejected"), ("messages", "prompt", "completion", *_AROUND_A_PROMPT)),
-    "messages": (("messages",), ("system", "tools", "is_good")),
+    "messages": (("messages",), ("system", "tools", "is_good", "completion")),
     "prompt_completion": (("prompt", "completion"), ("is_good", *_AROUND_A_PROMPT)),
     "text": (("text",), ()),
 }
@@ -156,7 +156,10 @@ class FormatReader:
         if name == "tokens":
             return (_tokens(record),)
         if name == "messages":
-            return (_chat(record, read_messages(*record.take("messages"))),)
+            messages = read_messages(*record.take("messages"))
+            if "completion" in record and messages and messages[-1]["role"] != "assistant":
+                return (_prompt_and_answer(record, "completion"),)
+            return (_chat(record, messages),)
         has_prompt = "prompt" in record or "messages" in record
         if not self._pairs and has_prompt and "completion" in record and "chosen" not in self._named:
             return (_prompt_and_answer(record, "completion", trains_history=True),)
@@ -216,7 +219,7 @@ def _normalise_key(name: str) -> str:
 
 def _is_marked_bad(record: _RecordFields) -> bool:
     """As in KTO's data. A label of 0 or 1 may be a class, so it counts only in KTO's own layouts."""
-    label = str(record.peek("is_good")).strip().lower()
+    label = str(record.peek("is_good")).strip().lower().removesuffix(".0")
     is_kto = {"kto_tag", "completion"} & set(map(_normalise_key, record.keys.values()))
     if label not in ("true", "false", *(("0", "1") if is_kto else ())):
         return False
@@ -243,7 +246,8 @@ def _question(record: _RecordFields) -> str:
     text = as_text(*record.take("prompt"))
     for role in ("second_context", "context", "question"):
         more = as_text(*record.take(role)) if role in record else ""
-        if more.strip() and (role == "context" or more.strip() not in text):
+        is_held = more.strip() == text.strip() or (len(more.split()) > 2 and more.strip() in text)  # not by chance
+        if more.strip() and (role == "context" or not is_held):
             text += f"\n\n{more}"
     return text
 
@@ -289,15 +293,22 @@ def _pair(record: _RecordFields) -> tuple[Sample, ...]:
             if "prompt" in record and any(message["content"] == record.peek("prompt") for message in sides[0]):
                 record.take("prompt")
             return tuple(_chat(record, _without_targets(side[:shared]) + side[shared:]) for side in sides)
-    if has_prompt:
+    texts = [value for value, _ in given if isinstance(value, str)]
+    prompt = record.peek("prompt") if "prompt" in record and isinstance(record.peek("prompt"), str) else ""
+    if has_prompt and not (
+        prompt and len(texts) == 2 and all(prompt.strip() in text and is_transcript(text) for text in texts)
+    ):
+        record.notes += ["prompt repeated"] * bool(prompt and texts and all(text.startswith(prompt) for text in texts))
         return _prompt_and_answer(record, "chosen"), _prompt_and_answer(record, "rejected")
-    pair, is_guess = split_pair(*(as_text(*side) for side in given))
-    if not pair[0].prompt:
+    if prompt:
+        record.take("prompt")
+    pair, notes = split_pair(*(as_text(*side) for side in given))
+    if pair is None:
         raise BrokenRecord(
             f"the record has no 'prompt', and fields {names} do not start alike. "
             "Add a prompt, or name it with data.fields.prompt."
         )
-    record.notes += ["prompt guessed"] * is_guess
+    record.notes += notes
     return pair
 
 

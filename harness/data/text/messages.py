@@ -21,6 +21,9 @@ _SWITCHES = {
     **dict.fromkeys(("loss", "train", "training", "loss_weight", "loss_mask", "step_loss_mask"), 0),
     "masked": 1,
 }
+_FLAGS = {"true": 1, "yes": 1, "1": 1, "false": 0, "no": 0, "0": 0}
+_OF_A_PART = ("type", "text", "value", "content")
+_ARGUMENT_KEYS = ("arguments", "input", "parameters", "args", "kwargs")
 _PART_KINDS = {
     **dict.fromkeys(("text", "input_text", "output_text"), "text"),
     **dict.fromkeys(("reasoning", "thinking", "reasoning_text"), "reasoning"),
@@ -81,6 +84,7 @@ def read_history(value: Any, field: str) -> list[Message]:
 
 def read_tools(value: Any, field: str) -> list[dict[str, Any]] | None:
     tools = _objects(value, field, "a list of tool definitions") if value else []
+    tools = [{"parameters" if key == "input_schema" else key: item for key, item in tool.items()} for tool in tools]
     return [tool if "type" in tool else {"type": "function", "function": tool} for tool in tools] or None
 
 
@@ -122,12 +126,19 @@ def _options(given: dict[str, Any], field: str) -> dict[str, Any]:
     if given.get("weight", 1) not in (0, 1):
         raise wrong_type(f"{field}.weight", "0 or 1", given["weight"])
     for key, value in list(given.items()):
-        if key in _SWITCHES and value in (0, 1):
+        if key in _SWITCHES and _flag(value) in (0, 1):
             del given[key]
-            given |= {"weight": 0} if value == _SWITCHES[key] else {}
+            given |= {"weight": 0} if _flag(value) == _SWITCHES[key] else {}
+        elif key == "cut_off":
+            given[key] = bool(_flag(value))
         elif key in REASONING_KEYS:
             given[key] = as_text(value, f"{field}.{key}")
     return given
+
+
+def _flag(value: Any) -> Any:
+    """A switch as 0 or 1, also if it is written as text."""
+    return _FLAGS.get(value.strip().lower(), value) if isinstance(value, str) else value
 
 
 def _add_parts(message: Message, parts: list[Any], field: str) -> list[Message]:
@@ -160,6 +171,12 @@ def _add_parts(message: Message, parts: list[Any], field: str) -> list[Message]:
         else:
             key = "content" if kind == "text" else REASONING_KEYS[0]
             message[key] = message.get(key, "") + text
+            others = _options({key: given[key] for key in given.keys() - {*_OF_A_PART, given.get("type")}}, name)
+            if others.get("weight") == 0 and len(parts) > 1:
+                raise BrokenRecord(
+                    f"field {name!r} is switched off, but a turn is trained whole. Set the message's weight."
+                )
+            message.update(others | message)  # so that they are listed as unread
     return results
 
 
@@ -169,7 +186,9 @@ def _calls(value: Any, field: str) -> list[dict[str, Any]]:
         function = call.get("function", call)
         if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
             raise wrong_type(field, "a call with a name and arguments", call)
-        given: Any = next(filter(None, map(function.get, ("arguments", "input", "parameters", "args"))), {})
+        given: Any = next(filter(None, map((call | function).get, _ARGUMENT_KEYS)), {})
+        if not given and any(isinstance(item, dict) and item for item in function.values()):  # under another name
+            raise wrong_type(field, "a call with a name and arguments", call)
         function = {"name": function["name"], "arguments": parse_if_string(given, f"{field}.arguments")}
         calls.append({**({"id": call["id"]} if call.get("id") else {}), "type": "function", "function": function})
     return calls

@@ -57,7 +57,8 @@ def _table_rows(table: Any) -> list[Any] | None:
     if all(map(str.isdecimal, table)):
         return list(table.values())
     labels = dict.fromkeys(label for column in table.values() for label in column)
-    if all(map(str.isdecimal, labels)):
+    is_flat = all(isinstance(cell, str) for column in table.values() for cell in column.values())
+    if all(map(str.isdecimal, labels)) or (is_flat and not {"role", "from"} & set(map(str.lower, labels))):
         return [{name: column.get(label) for name, column in table.items()} for label in labels]
     return None
 

@@ -2,7 +2,6 @@
 
 import csv
 import itertools
-from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import IO, Any
@@ -40,7 +39,7 @@ def read_csv(text: IO[str], is_header: Callable[[list[str]], bool], header_hint:
     if not any(line.strip() for line in head):
         return
     header_line, delimiter, header = _find_header(head, is_header, header_hint)
-    line = header_line + 1
+    line, above = header_line + 1, sum(bool(each.strip(_DELIMITERS + ' "\n')) for each in head[: header_line - 1])
     # A header typed as "question, answer" shows that the space belongs to the delimiter, not to the cells.
     spaced = len(header) > 1 and not header[0].startswith(" ") and all(name.startswith(" ") for name in header[1:])
     delimiter = delimiter if len(header) > 1 else _NO_DELIMITER
@@ -56,21 +55,23 @@ def read_csv(text: IO[str], is_header: Callable[[list[str]], bool], header_hint:
             if len(joined) > MAX_RECORD_CHARS:
                 raise BrokenFile(line, TOO_LARGE)
             if joined.strip(" \t\x1a") and [cell.lstrip("\ufeff") for cell in cells] != header:
-                yield Record(line, _row(header, cells, delimiter), len(joined))
+                yield Record(line, _row(header, cells, delimiter), len(joined), above)
+                above = 0
             line = header_line + rows.line_num + 1
     except csv.Error as error:
         raise BrokenFile(line, f"the row's quotes do not match ({error}). {_QUOTING}") from None
 
 
 def _quotes_are_text(lines: Callable[[], Iterator[str]], delimiter: str, columns: int) -> bool:
-    """Many tools write tab-separated text unquoted: some quote then breaks CSV's rules, and each line is a row."""
+    """Many tools write tab-separated text unquoted: a quote then breaks CSV's rules or joins lines that are rows."""
+    rows = csv.reader(lines(), delimiter=delimiter, strict=True)
     try:
-        deque(csv.reader(lines(), delimiter=delimiter, strict=True), maxlen=0)
+        if sum(1 for _ in rows) == rows.line_num or columns == 1:
+            return False
     except csv.Error as error:
         if columns == 1 and "end of data" in str(error):  # it may as well be a quoted cell that was cut short
             return False
-        return all(line.count(delimiter) == columns - 1 for line in lines() if line.strip())
-    return False
+    return all(line.count(delimiter) == columns - 1 for line in lines() if line.strip())
 
 
 def _find_header(head: list[str], is_header: Callable[[list[str]], bool], hint: str) -> tuple[int, str, list[str]]:

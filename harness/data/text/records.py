@@ -86,6 +86,7 @@ class Record(NamedTuple):
     line: int  # or row, in a file that has no lines
     value: Any  # a BrokenRecord if it could not be parsed
     size: int  # roughly, in characters
+    lines_passed_over: int = 0  # before a table's first row, other than its header and blank lines
 
 
 def numbered_lines(text: IO[str]) -> Iterator[tuple[int, str]]:

@@ -46,6 +46,7 @@ class Listing:
     given_files: list[Path] = field(default_factory=list)  # the local ones, as the paths spell them
     passed_over: dict[str, str] = field(default_factory=dict)  # from a file to the reason
     test_files: list[Path] = field(default_factory=list)  # found among others, though their names say test or the like
+    also_evaluated: dict[str, str] = field(default_factory=dict)  # from a file to where
 
     @property
     def files(self) -> list[Path]:
@@ -65,6 +66,8 @@ def find_sources(key: str, paths: Paths, config: TextConfig, taken: dict[Path, s
         evaluated = {file: f"it is in {taken[file.resolve()]}" for file in files if taken and file.resolve() in taken}
         if len(evaluated) < len(files):
             files, passed_over = [file for file in files if file not in evaluated], passed_over | evaluated
+        else:
+            listing.also_evaluated.update({str(file): where for file, where in evaluated.items()})
         listing.sources.extend(_file(file, str(file), stated or file_type_of(file), config) for file in files)
         listing.given_files.extend(files)
         listing.passed_over.update({str(file): reason for file, reason in passed_over.items()})
@@ -77,7 +80,8 @@ def _test_files(files: list[Path]) -> list[Path]:
     named = [
         file
         for file in files
-        if _TEST_WORDS & set(re.findall("[a-z]+", str(file.absolute().relative_to(common)).lower()))
+        if _TEST_WORDS
+        & set(re.findall(r"([a-z]+?)(?:sets?|data)?(?![a-z])", str(file.absolute().relative_to(common)).lower()))
     ]
     return named if len(named) < len(files) else []
 

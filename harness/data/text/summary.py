@@ -33,9 +33,15 @@ _NOTES = {
     "again. If it is formatted already, set data.use_template=false.",
     "prompt guessed": "With no prompt field, the prompt of {records} is taken to be all the words that chosen and "
     "rejected start with. Add a prompt if the answers begin alike.",
+    "prompt repeated": "Chosen and rejected of {records} both start with the prompt, which is trained on as part of "
+    "the answer. Remove it from them, or set data.ignore_fields=[prompt].",
+    "turns in an answer": "An answer in {records} seems to go on with further turns, all of which are trained on. "
+    "Save such records as messages.",
+    "above the header": "Passed over {lines} above a table's header. If they hold data, start the table with a row "
+    "of column names, and name yours with data.fields.",
     "unchecked": "What the chat template leaves out of {records} could not be checked. See `harness data`.",
     "other tokens": "In {records} of {checked:,} checked, a reply's context has other tokens than a server would give "
-    "it, because the reply's start merges with the end of the prompt. Strip white space from the start of replies.",
+    "it, because the tokeniser joins the end of a prompt with the start of a reply. Look for white space at either.",
 }
 
 
@@ -67,6 +73,8 @@ def listing_warnings(listing: Listing, *, for_training: bool) -> list[str]:
         hint = " To read a file of unknown type, name it and set data.file_type."
         hint *= "of unknown type" in listing.passed_over.values()
         sentences.append(f"Passed over {plural(len(listing.passed_over), 'file')}: {files}.{hint}")
+    for name, reason in listing.also_evaluated.items():
+        sentences.append(f"Training on {name}, though {reason} too. Its evaluation does not measure held-out data.")
     if for_training and listing.test_files:
         sentences.append(
             f"Training on {listed(map(str, listing.test_files))}, which looks like a test or validation split. "
@@ -90,7 +98,9 @@ def stats_warnings(stats: DatasetStats, sources: list[Source], config: TextConfi
         yield f"Fields that are not read: {fields}. Name them in data.fields to use them, or in data.ignore_fields."
     for kind, count in sorted(stats.notes.items()):
         if kind != "no template" or config.use_template:
-            yield _NOTES[kind].format(records=plural(count, "record"), checked=stats.checked)
+            yield _NOTES[kind].format(
+                records=plural(count, "record"), lines=plural(count, "line"), checked=stats.checked
+            )
     yield from _stop_warnings(stats.stops.items(), tokenizer.get_added_vocab())
 
 

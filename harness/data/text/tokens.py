@@ -85,7 +85,7 @@ class SpanTokenizer:
 
 
 def _masked(rendered: Rendered, encoding: Any) -> tuple[Document, list[int]]:
-    """Also returns the spans' starts that lie inside a token. Such a token is a target if it adds only white space."""
+    """Also returns the starts that a reply affects. A token across one is a target if it adds only white space."""
     tokens, offsets = range(len(encoding)), encoding.token_to_chars  # listing all offsets would take longer
     targets, straddled = np.full(len(tokens), rendered.spans is None), []
     for start, end in rendered.spans or ():
@@ -94,6 +94,8 @@ def _masked(rendered: Rendered, encoding: Any) -> tuple[Document, list[int]]:
         if first < last and offsets(first)[0] < start:
             straddled.append(start)
             first += not rendered.text[offsets(first)[0] : start].isspace()
+        elif 0 < first < last and rendered.text[max(offsets(first - 1)[0] - 1, 0) : start].isspace():
+            straddled.append(start)  # white space in several tokens may be one token at the end of a text
         targets[first:last] = start < end
     return Document(np.array(encoding.ids, np.uint32), targets), straddled
 
