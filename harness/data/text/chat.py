@@ -42,7 +42,7 @@ class _MessageShape(NamedTuple):
     cut_off: bool
 
 
-class _Findings(NamedTuple):
+class _ShapeFindings(NamedTuple):
     """What the template does to any chat of one shape."""
 
     unusable: dict[int, str]  # why a reply cannot be trained, by its position
@@ -53,7 +53,7 @@ class ChatRenderer:
     def __init__(self, template: ChatTemplate, *, split: bool, max_chars: int) -> None:
         """With `split`, turns that cannot share a sequence get their own. No sequence of `max_chars` can fit."""
         self._template, self._split, self._max_chars = template, split, max_chars
-        self._by_shape: dict[object, _Findings | None] = {}
+        self._by_shape: dict[object, _ShapeFindings | None] = {}
         self._rendered_keys: dict[tuple[str, str], bool] = {}
 
     def sequences(self, chat: Chat, report: ChatReport) -> list[Rendered]:
@@ -118,14 +118,14 @@ class ChatRenderer:
             self._rendered_keys[message["role"], key] = differs
         return self._rendered_keys[message["role"], key]
 
-    def _findings(self, shapes: tuple[_MessageShape, ...], has_tools: bool) -> _Findings | None:
+    def _findings(self, shapes: tuple[_MessageShape, ...], has_tools: bool) -> _ShapeFindings | None:
         if (shapes, has_tools) not in self._by_shape:
             if len(self._by_shape) == _MAX_SHAPES:
                 self._by_shape.clear()
             self._by_shape[shapes, has_tools] = self._examine(*_marked_chat(shapes, has_tools))
         return self._by_shape[shapes, has_tools]
 
-    def _examine(self, marked: Chat, markers: dict[_Text, str]) -> _Findings | None:
+    def _examine(self, marked: Chat, markers: dict[_Text, str]) -> _ShapeFindings | None:
         """Finds where each turn shows each text.
 
         Searching for the real texts would miss an escaped one and find a short one by chance, so a chat of the same
@@ -143,7 +143,7 @@ class ChatRenderer:
             not_written |= own - target
             if reason := _why_unusable(position, own, target):
                 unusable[position] = reason
-        return _Findings(unusable, {kind for _, kind in never_shown | not_written})
+        return _ShapeFindings(unusable, {kind for _, kind in never_shown | not_written})
 
 
 def _kind_of_text(role: str, has_calls: bool) -> str:
