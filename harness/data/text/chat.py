@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from harness.data.text.messages import KNOWN_KEYS, OF_A_MESSAGE, REASONING_KEYS, is_target
+from harness.data.text.messages import KNOWN_KEYS, OF_A_MESSAGE, REASONING_KEYS, is_target, reasoning_field
 from harness.data.text.records import BrokenRecord, Chat, Message
 from harness.data.text.template import ChatTemplate
 from harness.data.text.turns import CLOSE, OPEN, ReplyText, Turn, render_turn
@@ -93,6 +93,9 @@ class ChatRenderer:
         for message in chat.messages:
             for key in message.keys() - KNOWN_KEYS:
                 if message[key] and not self._is_rendered(key, message, chat):
+                    report.unread.add(key + OF_A_MESSAGE)
+            for key in message.keys() & REASONING_KEYS:
+                if message[key] not in reasoning_field(message):  # servers often give one text under two names
                     report.unread.add(key + OF_A_MESSAGE)
         for position, turn in trained.items():
             reply = chat.messages[position]

@@ -25,6 +25,7 @@ from harness.data.text.transcripts import is_transcript, split_pair
 from harness.errors import nearest
 
 IGNORE_INDEX = -100
+WITHOUT = "without "  # before a role, in the note on a record that lacks the optional field named for it
 
 # The recognised names of each field, in order of preference.
 _NAMES = {
@@ -77,6 +78,7 @@ class _RecordFields:
     def __init__(self, values: dict[str, Any], keys: FieldMap) -> None:
         self.values, self.keys = values, keys
         self.read = set(_OUR_OWN)
+        self.nested_keys: list[str] = []
         self.notes: list[str] = []
 
     def __contains__(self, role: str) -> bool:
@@ -84,6 +86,15 @@ class _RecordFields:
 
     def peek(self, role: str) -> Any:
         return self.values[self.keys[role]]
+
+    def unnest(self, role: str) -> None:
+        """Makes fields of the keys of an object, such as `input.messages` in OpenAI's preference format."""
+        nested, outer = self.take(role)
+        inner = {f"{outer}.{key}": value for key, value in nested.items() if value is not None}
+        roles = {name: f"{outer}.{name}" for name in ("messages", "system", "tools") if f"{outer}.{name}" in inner}
+        self.values = self.values | inner
+        self.keys = {name: key for name, key in self.keys.items() if name != role} | roles
+        self.nested_keys += inner
 
     def take(self, role: str) -> tuple[Any, str]:
         """The value, and its key for messages."""
@@ -131,10 +142,17 @@ class FormatReader:
                 "the fields 'chosen' and 'rejected', or set data.fields.chosen and data.fields.rejected."
             )
         record = _RecordFields(values, field_map)
+        record.notes += [WITHOUT + role for role in self._named if role not in field_map]
         if "is_good" in record and _is_marked_bad(record):
-            return ParsedRecord(dialect, ())
+            return ParsedRecord(dialect, (), notes=record.notes)
+        if "prompt" in record and isinstance(prompt := record.peek("prompt"), dict) and prompt.get("messages"):
+            record.unnest("prompt")
         samples = self._samples(name, record)
-        unread = [key for key in wanted if key not in record.read and values[key] not in ("", [], {})]
+        unread = [
+            key
+            for key in wanted + record.nested_keys
+            if key not in record.read and record.values[key] not in ("", [], {})
+        ]
         return ParsedRecord(dialect, samples, unread, record.notes)
 
     def refuse_media(self, record_format: str, unread: Iterable[str]) -> None:
@@ -255,10 +273,6 @@ def _question(record: _RecordFields) -> str:
 def _prompt_and_answer(record: _RecordFields, answer_role: str, *, trains_history: bool = False) -> Sample:
     """The record's prompt and one of its answers. Replies within the prompt are no targets."""
     value, prompt_key = record.take("messages" if "messages" in record else "prompt")
-    tools = None
-    if isinstance(value, dict) and "messages" in value:  # OpenAI's preference format
-        tools = read_tools(value.get("tools"), f"{prompt_key}.tools")
-        value, prompt_key = value["messages"], f"{prompt_key}.messages"
     is_text = "messages" not in record and not holds_messages(value)
     prompt = [{"role": "user", "content": _question(record)}] if is_text else read_messages(value, prompt_key)
     answer = _turns(*record.take(answer_role), "assistant")
@@ -266,7 +280,6 @@ def _prompt_and_answer(record: _RecordFields, answer_role: str, *, trains_histor
         answer = answer[len(prompt) :]
     history = read_history(*record.take("history")) if "history" in record else []
     chat = _chat(record, (history if trains_history else _without_targets(history)) + _without_targets(prompt) + answer)
-    chat = Chat(chat.messages, tools or chat.tools)
     if not is_text or holds_messages(record.peek(answer_role)) or len(chat.messages) != 2 or chat.tools:
         return chat
     question, reply = prompt[0]["content"], answer[0]["content"]

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.data.config import TextConfig
+from harness.data.text.formats import WITHOUT
 from harness.data.text.sources import Listing, Source
 from harness.data.text.store import DatasetStats
 from harness.errors import listed, plural
@@ -96,8 +97,11 @@ def stats_warnings(stats: DatasetStats, sources: list[Source], config: TextConfi
     if stats.unread:
         fields = listed(f"{name[:60]!r} in {plural(count, 'record')}" for name, count in sorted(stats.unread.items()))
         yield f"Fields that are not read: {fields}. Name them in data.fields to use them, or in data.ignore_fields."
+    for role, name in config.fields.named().items():
+        if stats.notes[WITHOUT + role] == stats.formats.total():
+            yield f"data.fields.{role} has no effect: no record has a field {name!r}. Correct the name, or drop it."
     for kind, count in sorted(stats.notes.items()):
-        if kind != "no template" or config.use_template:
+        if not kind.startswith(WITHOUT) and (kind != "no template" or config.use_template):
             yield _NOTES[kind].format(
                 records=plural(count, "record"), lines=plural(count, "line"), checked=stats.checked
             )

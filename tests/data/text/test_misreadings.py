@@ -18,6 +18,10 @@ def reply(content="a", **more):
     return {"role": "assistant", "content": content, **more}
 
 
+def openai_pair(**given):
+    return {"input": {"messages": [USER], **given}, "preferred_output": [reply()], "non_preferred_output": [reply("b")]}
+
+
 def pair(start, chosen="good", rejected="bad", **more):
     return {"chosen": start + chosen, "rejected": start + rejected, **more}
 
@@ -44,6 +48,7 @@ def pair(start, chosen="good", rejected="bad", **more):
             "<user\nq>\n<assistant\na>\n<user\nq>\n<assistant\n«b>»\n",
         ),
         ({"instruction": "12 or 7?", "question": "7", "output": "a"}, "<user\n12 or 7?\n\n7>\n<assistant\n«a>»\n"),
+        (openai_pair(system="s"), "<system\ns>\n<user\nq>\n<assistant\n«a>»\n"),
         ({"prompt": {"x": "q"}, "completion": {"x": "a"}}, "<user\nq>\n<assistant\n«a>»\n"),
     ],
 )
@@ -59,11 +64,27 @@ def test_a_record_is_read_as_it_was_meant(load, marked, write, record, expected)
         ("sentence\nfirst\n\nContent\nlast\n", "a.csv", "2 lines above a table's header"),
         ([{"messages": [USER, reply([{"text": "a", "score": 3}])]}], "a.jsonl", "'score (of a message)'"),
         ([{"messages": [USER | {"message": "x"}, reply()]}], "a.jsonl", "'message (of a message)'"),
+        ([openai_pair(notes="n")], "a.jsonl", "'input.notes' in 1 record"),
+        ([{"messages": [USER, reply(reasoning_content="x", thinking="y")]}], "a.jsonl", "'thinking (of a message)'"),
         ([{"prompt": "q", "completion": "a", "label": label} for label in (0.0, 1.0)], "a.jsonl", "answer as bad"),
     ],
 )
 def test_what_is_uncertain_or_unread_is_named(load, write, content, name, warning):
     assert warning in " ".join(load(write(content, name)).summary["warnings"])
+
+
+def test_reasoning_that_a_server_gives_under_two_names_is_all_read(load, write):
+    record = {"messages": [USER, reply(reasoning_content="x", reasoning="x")]}
+    assert load(write([record])).summary["unread_fields"] == {}
+
+
+@pytest.mark.parametrize("role", ["system", "context", "tools"])
+def test_an_optional_field_that_no_record_has_is_named(load, write, role):
+    record, fields = {"prompt": "q", "completion": "a"}, {role: "extra"}
+    (warning,) = load(write([record] * 2), fields=fields, eval_fraction=0).summary["warnings"]
+    assert warning.startswith(f"data.fields.{role} has no effect: no record has a field 'extra'")
+    some = write([record, record | {"extra": ""}], "some.jsonl")
+    assert load(some, fields=fields, eval_fraction=0).summary["warnings"] == []
 
 
 def test_two_stray_quotes_do_not_join_the_rows_between_them(load, write):
