@@ -91,7 +91,7 @@ class _RecordFields:
         """Makes fields of the keys of an object, such as `input.messages` in OpenAI's preference format."""
         nested, outer = self.take(role)
         inner = {f"{outer}.{key}": value for key, value in nested.items() if value is not None}
-        roles = {name: f"{outer}.{name}" for name in ("messages", "system", "tools") if f"{outer}.{name}" in inner}
+        roles = {name: f"{outer}.{name}" for name in ("messages", "system", "tools") if nested.get(name)}
         self.values = self.values | inner
         self.keys = {name: key for name, key in self.keys.items() if name != role} | roles
         self.nested_keys += inner

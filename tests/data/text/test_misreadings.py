@@ -49,6 +49,7 @@ def pair(start, chosen="good", rejected="bad", **more):
         ),
         ({"instruction": "12 or 7?", "question": "7", "output": "a"}, "<user\n12 or 7?\n\n7>\n<assistant\n«a>»\n"),
         (openai_pair(system="s"), "<system\ns>\n<user\nq>\n<assistant\n«a>»\n"),
+        (openai_pair(system="") | {"system": "s"}, "<system\ns>\n<user\nq>\n<assistant\n«a>»\n"),
         ({"prompt": {"x": "q"}, "completion": {"x": "a"}}, "<user\nq>\n<assistant\n«a>»\n"),
     ],
 )
