@@ -89,8 +89,10 @@ def test_a_half_done_sweep_skips_resumes_and_starts_its_jobs(expected):
 
 
 def test_every_run_exports_the_same_tensors(expected):
+    # In a new process: this one may have imported today's examples/own, whose module has the same name.
+    commands = [["export", name, "--output", f"{name}-export"] for name in expected["exports"]]
+    run([sys.executable, "-c", f"from harness.cli.main import main; [*map(main, {commands})]"])
     for name, tensors in expected["exports"].items():
-        main(["export", name, "--output", f"{name}-export"])
         assert make.tensor_digests(Path(f"{name}-export")) == tensors, name
 
 
