@@ -7,6 +7,8 @@ import time
 from collections.abc import Iterable
 from typing import NoReturn
 
+from harness.terminal import say
+
 EXIT_BAD_INPUT = 2
 _WAIT_FOR_MESSAGE_SECONDS = 30
 
@@ -29,14 +31,9 @@ def listed(items: Iterable[str], most: int = 20) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
-def printable(text: str) -> str:
-    """Escapes what a terminal would interpret in a user's text."""
-    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
-
-
 def exit_with_error(error: UserError) -> NoReturn:
     """For a mistake that every rank finds. One rank per node prints it, and torchrun then ends the others."""
     if os.environ.get("LOCAL_RANK", "0") != "0" and "TORCHELASTIC_RUN_ID" in os.environ:
         time.sleep(_WAIT_FOR_MESSAGE_SECONDS)
-    print(printable(f"Error: {error}"), file=sys.stderr, flush=True)
+    say(f"Error: {error}")
     sys.exit(EXIT_BAD_INPUT)

@@ -1,12 +1,12 @@
 """Say whether B is faster than A. Exits 0 if it is or nothing changed, 1 if it is slower, 3 if not comparable."""
 
-import json
 import sys
 from pathlib import Path
 from typing import Any
 
 from harness.cli import options as shared
 from harness.cli.phases import add_log_options, log_options
+from harness.terminal import show, show_json
 
 _EXIT_CODES = {"slower": 1, "not comparable": 3}  # 2 is a mistake in the command
 
@@ -32,9 +32,14 @@ def main(arguments: list[str]) -> None:
     if any(len({path.resolve() for path in arm}) < len(arm) for arm in paths):
         parser.error("an arm names the same run twice, which would hide the noise between runs")
     a, b = ([TimedRun.load(path, log_options(options)) for path in arm] for arm in paths)
+    for path in (*paths[0], *paths[1]):
+        shared.say_if_unfinished(path)
     share = None if options.margin is None else options.margin / 100
     result = compare(a, b, margin=share, control=options.control, force=options.force)
-    print(json.dumps(result, default=str) if options.json else shared.for_terminal(_as_text(result)))
+    if options.json:
+        show_json(result)
+    else:
+        show(*_as_text(result))
     if code := _EXIT_CODES.get(result["verdict"]):
         sys.exit(code)
 

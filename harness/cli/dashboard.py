@@ -7,6 +7,7 @@ from harness.cli import options as shared
 from harness.errors import UserError
 from harness.losses.config import discover_losses
 from harness.report.dashboard import sections, workspace
+from harness.terminal import show
 
 
 def main(arguments: list[str]) -> None:
@@ -20,7 +21,7 @@ def main(arguments: list[str]) -> None:
     losses = options.loss or list(discover_losses())
     if options.dry_run:
         for name, panels in sections(losses).items():
-            print(name, *(f"  {panel.title}: {panel.metric}" for panel in panels), sep="\n")
+            show(name, *(f"  {panel.title}: {panel.metric}" for panel in panels))
         return
     if importlib.util.find_spec("wandb_workspaces") is None:
         raise UserError("The dashboard needs an extra package: pip install wandb-workspaces")
@@ -40,4 +41,4 @@ def main(arguments: list[str]) -> None:
             f"W&B did not save the workspace: {error}. Check --entity, and that a run has created the project "
             f"{options.project}."
         ) from error
-    print(f"Open the workspace at {saved.url}")
+    show(f"Open the workspace at {saved.url}")

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from collections import Counter
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from harness.cli import options as shared
 from harness.errors import UserError
+from harness.terminal import show, show_json
 
 if TYPE_CHECKING:
     from harness.data.examples import Document, Splits
@@ -58,7 +58,7 @@ def describe(splits: Splits[Any], tokenizer: Any, *, as_json: bool) -> None:
     sample = {name: _segments(doc, tokenizer) for name, doc in zip(names, example.documents, strict=True)}
     if as_json:
         shown = {"index": example.index, **sample}
-        print(json.dumps({**splits.summary, "fingerprint": splits.fingerprint, "sample": shown}))
+        show_json({**splits.summary, "fingerprint": splits.fingerprint, "sample": shown})
         return
     lines = [f"{label:<12}{value}" for label, value in _rows(splits.summary).items()]
     lines += [f"{'Source':<12}{_SOURCE.format_map(source)}" for source in splits.summary["sources"]]
@@ -66,8 +66,7 @@ def describe(splits: Splits[Any], tokenizer: Any, *, as_json: bool) -> None:
     for name, segments in sample.items():
         title = f"Example {example.index}" + (f", {name}" if pairs else "")
         lines += ["", f"{title} (targets are between [[ and ]])", "".join(map(_marked, segments))]
-    # Not rich, which would read the user's text as markup.
-    print(shared.for_terminal(lines))
+    show(*lines)
 
 
 def describe_images(splits: Splits[Any], *, as_json: bool) -> None:
@@ -88,7 +87,7 @@ def describe_images(splits: Splits[Any], *, as_json: bool) -> None:
     if as_json:
         about_text = {"tokens": 0, "targets": 0, "truncated": 0}
         found = {"fingerprint": splits.fingerprint, "train_classes": dict(sorted(sizes.items())), "sample": sample}
-        print(json.dumps(about_text | summary | found))
+        show_json(about_text | summary | found)
         return
     largest = [f"{name} ({count:,})" for name, count in sizes.most_common(_SHOWN_CLASSES)]
     rows = {
@@ -103,7 +102,7 @@ def describe_images(splits: Splits[Any], *, as_json: bool) -> None:
         "Sample": ", ".join(f"{key} {value}" for key, value in sample.items()),
     }
     lines = [*rows.items(), *(("Warning", warning) for warning in summary["warnings"])]
-    print(shared.for_terminal(f"{label:<12}{value}" for label, value in lines))
+    show(*(f"{label:<12}{value}" for label, value in lines))
 
 
 def _rows(summary: dict[str, Any]) -> dict[str, str]:

@@ -1,8 +1,6 @@
 """Decode speculatively with a run's draft: accepted length, acceptance per position, and measured speed."""
 
 import argparse
-import json
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,8 +10,7 @@ from rich.table import Table
 from harness.cli import options as shared
 from harness.errors import UserError
 from harness.report.console import make_console, show_fields, showing_tasks
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # control characters, which a terminal would interpret
+from harness.terminal import show, show_json
 
 
 def main(arguments: list[str]) -> None:
@@ -32,7 +29,8 @@ def main(arguments: list[str]) -> None:
     name = record.settings["loss"]["name"]
     if not isinstance(builtin_loss(record), DraftConfig):
         raise UserError(f"{options.run} trained loss={name}, not a draft. `harness export` says where its model is.")
-    checkpoint, inputs = choose_checkpoint(record), run_inputs(record, options.overrides, other_files=options.prompts)
+    checkpoint = choose_checkpoint(record)
+    inputs = run_inputs(record, options.overrides, other_files=options.prompts, reads_data=not options.prompt)
     # With --prompts, data.* describes that file and not the run's data.
     run_overrides = [each for each in options.overrides if not options.prompts or each.lstrip("+").startswith("model.")]
 
@@ -42,7 +40,7 @@ def main(arguments: list[str]) -> None:
     with exported(record, checkpoint, run_overrides) as draft, showing_tasks(make_console(stderr=True)):
         result = decode(record, draft, record.folder.calibration(checkpoint), source, inputs.data, placement, options)
     if options.json:
-        print(json.dumps(result))
+        show_json(result)
     else:
         _show(result, f"{name} on {source.name}", make_console())
 
@@ -71,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
 def _show(result: dict[str, Any], title: str, console: Console) -> None:
     for number, answer in enumerate(result.get("answers", []), start=1):
         console.print(f"Answer {number}", style="bold")
-        console.print(_CONTROL.sub("\ufffd", answer), end="\n\n")
+        show(answer, "")
     sampling = f"temperature {result['temperature']:g}" if result["temperature"] else "greedy"
     console.print(f"{title}: {sampling}, {result['device']}, {result['precision']}", style="bold")
     show_fields(console, dict(_fields(result)))

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from harness.cli import options as shared
 from harness.losses.config import discover_losses
+from harness.terminal import show
 
 
 def main(arguments: list[str]) -> None:
@@ -18,4 +19,4 @@ def main(arguments: list[str]) -> None:
 
     from harness.run.export import export_run
 
-    print(export_run(record, options.layout, options.output, options.overrides))
+    show(export_run(record, options.layout, options.output, options.overrides))

@@ -8,6 +8,7 @@ from pkgutil import resolve_name
 
 from harness import __version__
 from harness.errors import UserError, exit_with_error
+from harness.terminal import show
 
 # Each command's function takes its arguments, and is imported only when it is chosen.
 _COMMANDS = {
@@ -21,6 +22,7 @@ _COMMANDS = {
     "report": ("report:main", "rebuild every report of a run or a sweep from its files"),
     "phases": ("phases:main", "statistics of a phase log"),
     "compare": ("compare:main", "say whether one set of runs is faster than another"),
+    "sync": ("sync:main", "send W&B whatever it lacks of a run or a sweep"),
     "dashboard": ("dashboard:main", "build a W&B workspace for your runs"),
 }
 _TAKE_OVERRIDES = ("train", "verify", "data", "regenerate")
@@ -55,7 +57,7 @@ def _complete() -> None:
         _, _, rest = os.environ.get("COMP_LINE", "").lstrip().partition(" ")
         command, has_ended, overrides = rest.lstrip().partition(" ")
         if not has_ended:
-            print(*(name for name in _COMMANDS if name.startswith(command)))
+            show(" ".join(name for name in _COMMANDS if name.startswith(command)))
         if not has_ended or command not in _TAKE_OVERRIDES:
             return
         os.environ["COMP_LINE"] = f"harness {overrides}"

@@ -2,12 +2,10 @@
 
 import argparse
 import math
-import sys
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from harness.errors import printable
+from harness.terminal import say, shown_path
 
 if TYPE_CHECKING:
     import torch
@@ -63,7 +61,21 @@ def open_run(path: Path) -> "RunRecord":
 
     record = RunRecord.open(path)
     autoload.request(record.settings["autoload"])
+    say_if_unfinished(record.path)
     return record
+
+
+def say_if_unfinished(path: Path) -> None:
+    """For a run that has recorded no end, say whether it is live or was killed. `path` need not be a run."""
+    from harness.config.compose import resume_command
+    from harness.io.run_folder import RunFolder
+
+    folder = RunFolder.containing(path.expanduser())
+    status = folder.read_metadata().get("status") if folder else None
+    if folder and status == "running":
+        say(f"The run in {shown_path(folder.path)} is still running.")
+    elif folder and status == "killed":
+        say(f"The run in {shown_path(folder.path)} was killed. Continue it with: {resume_command(folder.path)}")
 
 
 def placement(kind: str, asked: str | None) -> "tuple[torch.device, torch.dtype]":
@@ -74,9 +86,3 @@ def placement(kind: str, asked: str | None) -> "tuple[torch.device, torch.dtype]
 
     device = torch.device(device_type(kind))
     return device, DTYPES[precision(asked, device)]
-
-
-def for_terminal(lines: Iterable[str]) -> str:
-    """Joins lines of a user's text, and escapes what a terminal would interpret or could not encode."""
-    encoding = sys.stdout.encoding or "utf-8"
-    return printable("\n".join(lines)).encode(encoding, "backslashreplace").decode(encoding)

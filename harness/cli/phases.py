@@ -1,13 +1,13 @@
 """Statistics of a phase log: a run's own, or simpler's bind log."""
 
 import argparse
-import json
 from pathlib import Path
 from typing import Any
 
 from harness.cli import options as shared
 from harness.diag.phases.read import read_log
 from harness.diag.phases.summary import Options, summarise
+from harness.terminal import show, show_json
 
 
 def main(arguments: list[str]) -> None:
@@ -16,7 +16,11 @@ def main(arguments: list[str]) -> None:
     add_log_options(parser)
     options = parser.parse_args(arguments)
     facts = summarise(read_log(options.log), log_options(options)).facts
-    print(json.dumps(facts) if options.json else shared.for_terminal(_as_text(facts)))
+    shared.say_if_unfinished(options.log)
+    if options.json:
+        show_json(facts)
+    else:
+        show(*_as_text(facts))
 
 
 def add_log_options(parser: argparse.ArgumentParser) -> None:

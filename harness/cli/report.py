@@ -4,6 +4,7 @@ from pathlib import Path
 
 from harness.cli import options as shared
 from harness.errors import UserError
+from harness.terminal import show
 
 
 def main(arguments: list[str]) -> None:
@@ -15,8 +16,10 @@ def main(arguments: list[str]) -> None:
 
     rebuild = Rebuild()
     for path in rebuild.everything(folder):
-        print(f"Wrote {path}")
+        show(f"Wrote {path}")
+    for run in rebuild.runs:
+        shared.say_if_unfinished(run)
     for silent in rebuild.silent:
-        print(f"Warning: {silent}")
+        show(f"Warning: {silent}")
     if rebuild.problems.found:
         raise UserError("\n".join(dict.fromkeys(rebuild.problems.found)))

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +10,8 @@ from typing import TYPE_CHECKING
 from harness.cli import options as shared
 from harness.errors import UserError
 from harness.io.run_folder import RunFolder, RunRecord
+from harness.redaction import redact_diff
+from harness.terminal import command_line, shown_path
 
 if TYPE_CHECKING:
     from harness.run.config import Config
@@ -28,7 +29,7 @@ def main(arguments: list[str]) -> None:
 
     from harness.cli.train import ranks_here, torchrun
     from harness.config.compose import as_override
-    from harness.report.console import make_console, show_fields, shown_path
+    from harness.report.console import make_console, show_fields
     from harness.run.spec import load_recorded_job
 
     record, console = shared.open_run(options.run), make_console()
@@ -74,15 +75,17 @@ def _losses(run: RunFolder) -> dict[int, float | None]:
 
 
 def _differences(record: RunRecord, config: "Config", ranks: int) -> Iterator[tuple[str, str]]:
-    from harness.config.record import redact
     from harness.models.source import ModelSource
     from harness.run import provenance
 
     metadata, code, packages = record.metadata, provenance.code_state(), provenance.installed_packages()
     diff = record.path / metadata["diff"] if metadata["diff"] else None
-    if (code.commit, redact(code.diff)) != (metadata["commit"], diff.read_text(encoding="utf-8") if diff else ""):
+    if (code.commit, redact_diff(code.diff)) != (metadata["commit"], diff.read_text(encoding="utf-8") if diff else ""):
         now = "other uncommitted changes" if code.commit == metadata["commit"] else f"commit {code.commit or 'unknown'}"
-        steps = [f"git checkout {metadata['commit']}", *([f"git apply {shlex.quote(str(diff))}"] if diff else [])]
+        steps = [
+            f"git checkout {metadata['commit']}",
+            *([command_line("git", "apply", str(diff.absolute()))] if diff else []),
+        ]
         yield (
             "Code",
             f"{now}; the run's is `{' && '.join(steps)}`" if metadata["commit"] else f"{now}; it ran from a wheel",

@@ -12,15 +12,18 @@ from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from harness.config.compose import run_hydra
+from harness.config.compose import redact_hydras_files, run_hydra
 from harness.diag import autoload
+from harness.distributed import launcher
+from harness.distributed.launcher import LAUNCHER, LauncherLostError
 from harness.errors import UserError, exit_with_error
 from harness.run.config import Config
+from harness.run.signals import stop_signals
 from harness.run.spec import JobResult, JobSpec, Launch, load_launch
 from harness.sweep.multirun import Sweep
+from harness.terminal import guard_output, say
 
 _CPU_RANKS = 2
-_FORWARDED_SIGNALS = "--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1"
 
 
 def main() -> None:
@@ -30,8 +33,13 @@ def main() -> None:
     if _only_prints(arguments):
         run_hydra(lambda _: None)
         return
+    guard_output()
+    redact_hydras_files()
+    # At its warning level, torch prints a C++ stack for each call to a store that is gone. We report that in a line.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     try:
         launch = load_launch(arguments)
+        LAUNCHER.timeout = launch.jobs[0].config.diag.watchdog.timeout
         if is_sweep := launch.swept_keys is not None:
             sweep = Sweep(launch, arguments.overrides)
             _import_libraries(launch.jobs[0])
@@ -78,7 +86,9 @@ def _exit_code(results: list[JobResult], *, is_sweep: bool) -> int:
         return 1
     signals = [result.signal for result in results if result.signal and (is_sweep or result.status == "stopped")]
     # torchrun restarts a rank that exits with anything but 0. It exits non-zero itself when it gets the signal.
-    return 128 + signal.Signals[signals[0]] if signals and "TORCHELASTIC_RUN_ID" not in os.environ else 0
+    if not signals or "TORCHELASTIC_RUN_ID" in os.environ:
+        return 0
+    return 128 + signal.Signals[signals[0]] if signals[0] in signal.Signals.__members__ else 1
 
 
 def _only_prints(arguments: argparse.Namespace) -> bool:
@@ -90,7 +100,12 @@ def _launch_stamp(part: str) -> str:
     autoload.import_torch()
     from harness.distributed.rendezvous import launch_stamp
 
-    return launch_stamp()[part]
+    try:
+        return launch_stamp()[part]
+    except LauncherLostError as error:  # OmegaConf would wrap it in a traceback
+        if launcher.prints_for_its_node():
+            say(f"Error: {error}")
+        sys.exit(1)
 
 
 def train(arguments: list[str]) -> None:
@@ -125,9 +140,16 @@ def torchrun(ranks: int, arguments: list[str]) -> int:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.run import main as run_torchrun
 
+    guard_output()
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // ranks)))
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)  # the ranks report for themselves
-    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", _FORWARDED_SIGNALS]
+    forwarded = ",".join(each.name for each in [*stop_signals(), signal.SIGQUIT])
+    options = [
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={ranks}",
+        f"--signals-to-handle={forwarded}",
+    ]
     try:
         run_torchrun([*options, "-m", "harness.train", "--", *arguments])
     except SignalException as stop:
@@ -135,7 +157,6 @@ def torchrun(ranks: int, arguments: list[str]) -> int:
     except ChildFailedError as failed:
         rank, first = failed.get_first_failure()
         if first.exitcode < 0:
-            message = f"Error: rank {rank} was killed by {first.signal_name()}. SIGKILL often means out of memory."
-            print(message, file=sys.stderr)
+            say(f"Error: rank {rank} was killed by {first.signal_name()}. SIGKILL often means out of memory.")
         return max(first.exitcode, 1)
     return 0

@@ -1,6 +1,5 @@
 """Check that a config, your own loss included, gives the same gradient however a step is cut into ranks."""
 
-import json
 import sys
 import tempfile
 from contextlib import redirect_stdout
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.cli import options as shared
+from harness.terminal import show, show_json
 from harness.verify.local_ranks import warm_up
 
 FORMAT_VERSION = 1
@@ -35,16 +35,16 @@ def main(arguments: list[str]) -> None:
         tempfile.TemporaryDirectory(prefix="lockstep-") as folder,
         redirect_stdout(sys.stderr if options.json else sys.stdout),
     ):
-        print(f"Comparing {options.steps} steps of loss={settings['loss']['name']} with one process, in fp32.")
+        show(f"Comparing {options.steps} steps of loss={settings['loss']['name']} with one process, in fp32.")
         for result in verify(spec, Path(folder)):
             results.append(result)
-            print(_line(result), flush=True)
+            show(_line(result))
     difference = next((result for result in results if "kind" in result), None)
     if options.json:
         verdict = {"passed": difference is None, "tolerance": options.tolerance, "difference": difference}
-        print(json.dumps({"version": FORMAT_VERSION, **verdict, "layouts": results}))
+        show_json({"version": FORMAT_VERSION, **verdict, "layouts": results})
     elif difference is None:
-        print("Verified: every layout gives the same loss and gradient.")
+        show("Verified: every layout gives the same loss and gradient.")
     sys.exit(int(difference is not None))
 
 

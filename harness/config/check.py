@@ -10,6 +10,7 @@ import inspect
 import json
 import operator
 from collections.abc import Iterator, Mapping
+from difflib import SequenceMatcher
 from functools import cache, partial, reduce
 from types import NoneType, SimpleNamespace, UnionType
 from typing import (
@@ -47,6 +48,7 @@ _EXPECTED = {  # by pydantic's error type
     "float_type": "a finite number",
     "finite_number": "a finite number",
 }
+_TYPO_RATIO = 0.75
 _BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 
 
@@ -56,9 +58,35 @@ def check(schema: type[T], node: Mapping[str, Any]) -> T:
         return _validate(schema, "", node)
     except _UnknownKeyError as unknown:
         key, known = str(unknown), list(_known_keys(schema, "", node))
-    # The right name in the wrong section (train.lr) is a likelier mistake than a look-alike.
-    same_name = [each for each in known if each.split(".")[-1] == key.split(".")[-1]]
-    raise UserError(f"{key} is not a config key. Did you mean {nearest(key, same_name or known)}?")
+    raise UserError(f"{key} is not a config key. {_advice(key, known)}")
+
+
+def _advice(key: str, known: list[str]) -> str:
+    """Suggests only a key that means the same, since a wrong guess is accepted and changes something else."""
+    *sections, name = parts = key.split(".")
+
+    def is_meant(other: str) -> bool:
+        *other_sections, other_name = other_parts = other.split(".")
+        if name == other_name and sections in ([], ["train"]):  # where users put what belongs nowhere else
+            return sum(each.rpartition(".")[2] == name for each in known) == 1
+        pairs = zip(parts[::-1], other_parts[::-1], strict=False)  # leading sections may have been left out
+        fits = len(sections) == len(other_sections) or 0 < len(sections) < len(other_sections)
+        return fits and all(_is_alike(*pair) for pair in pairs)
+
+    meant = list(filter(is_meant, known))
+    guess = f"Did you mean {nearest(key, meant)}? " if meant else ""
+    prefixes = ["".join(f"{part}." for part in sections[:depth]) for depth in range(len(sections) + 1)]
+    prefix = next(each for each in reversed(prefixes) if any(other.startswith(each) for other in known))
+    if meant and (not prefix or prefix != prefixes[-1]):
+        return guess.strip()
+    names = dict.fromkeys(each.removeprefix(prefix).partition(".")[0] for each in known if each.startswith(prefix))
+    return f"{guess}The keys {f'of {prefix[:-1]}' if prefix else 'at the top'} are {', '.join(names)}."
+
+
+def _is_alike(typed: str, name: str) -> bool:
+    """A typo of `name`, or a longer or shorter form of it, such as `optimizer` for `optim`."""
+    is_prefix = min(len(typed), len(name)) >= 4 and (typed.startswith(name) or name.startswith(typed))
+    return is_prefix or SequenceMatcher(None, typed.lower(), name).ratio() >= _TYPO_RATIO
 
 
 class _UnknownKeyError(Exception):

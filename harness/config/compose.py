@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -24,10 +25,13 @@ from yaml import YAMLError
 from harness.config.record import Settings
 from harness.config.targets import with_short_names
 from harness.errors import UserError, nearest
+from harness.redaction import redact
+from harness.terminal import command_line, shown_path
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # a wheel, or a checkout
 _HYDRA_VERSION = "1.3"
+_PLAIN_TO_YAML = OmegaConf.to_yaml
 _SWEEPER_PARAMS = "hydra.sweeper.params"
 _NAMED_BY_THE_USER = ("data.mix.", "data.mix=", "data.eval_sets.", "data.eval_sets=")
 _SHORT_SOURCE = re.compile(r"^(\+{0,2}data\.(?:mix|eval_sets)\.[\w-]+)=(?!\{)")
@@ -150,6 +154,21 @@ def run_hydra(task: Callable[[DictConfig], float | None]) -> None:
     hydra.main(config_path=str(CONF), config_name="config", version_base=_HYDRA_VERSION)(task)()
 
 
+def redact_hydras_files() -> None:
+    """Hydra saves `multirun.yaml` and `.hydra/` through `OmegaConf.to_yaml`, and has no hook before or after that."""
+    OmegaConf.to_yaml = staticmethod(_to_yaml)  # type: ignore[method-assign]
+
+
+def _to_yaml(cfg: Any, *, resolve: bool = False, sort_keys: bool = False) -> str:
+    frames = traceback.walk_stack(sys._getframe(1))
+    caller = next(
+        name for frame, _ in frames if not (name := frame.f_globals.get("__name__", "")).startswith("omegaconf.")
+    )
+    if caller.startswith(("hydra.", "hydra_plugins.")):  # a user's own code gets what it asked for
+        cfg = redact(OmegaConf.to_container(cfg, resolve=resolve, enum_to_str=True))
+    return _PLAIN_TO_YAML(cfg, resolve=resolve, sort_keys=sort_keys)
+
+
 def resolve(composed: DictConfig) -> Settings:
     try:
         plain: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
@@ -168,14 +187,24 @@ def override_key(override: str) -> str:
 def override_value(key: str, overrides: Sequence[str]) -> Any:
     """The value in the last override of `key`, or None."""
     named = [each for each in overrides if each.lstrip("+").startswith(f"{key}=")]
-    return _parse(named[-1:])[0].value() if named else None
+    value = _parse(named[-1:])[0].value() if named else None
+    return (
+        OmegaConf.create({"_": value})._ if isinstance(value, str) and "\\${" in value else value
+    )  # see `as_override`
 
 
 def as_override(key: str, text: str) -> str:
     """Quoted where Hydra would read the text as a number, a list or a sweep, or could not read it."""
     if re.fullmatch(r"[\w./-]*/[\w./-]*", text, re.ASCII):
         return f"{key}={text}"
-    return f"{key}={QuotedString(text, Quote.single).with_quotes()}"
+    literal = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)  # OmegaConf's escape of an interpolation
+    return f"{key}={QuotedString(literal, Quote.single).with_quotes()}"
+
+
+def resume_command(run: Path, *overrides: str) -> str:
+    """The command that continues a run, for the user to paste."""
+    folder = shown_path(run)
+    return command_line("harness", "train", as_override("resume", "./auto" if folder == "auto" else folder), *overrides)
 
 
 def with_new_names_added(override: str) -> str:
@@ -196,7 +225,7 @@ def _parse(overrides: Sequence[str]) -> list[Override]:
         except HydraException as error:
             raise UserError(
                 f"Hydra cannot read {override}. Quote a value that holds brackets, =, ~ or accents twice: "
-                f"\"{key}='{value}'\""
+                f"{command_line(as_override(key, value))}"
             ) from error
     return parsed
 

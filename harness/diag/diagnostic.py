@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from harness.distributed.world import World
 from harness.engine.observer import Observer, StepRecord
+from harness.errors import UserError
 from harness.io.files import JsonLines
 from harness.io.run_folder import DiagDir, RankDir
 from harness.trace import Listener, listening
@@ -85,7 +86,8 @@ class Diagnostic(Observer):
             self.resources.close()
         with self.catching_errors():
             self.finish(error)
-            if self.context.world.is_main and not self.disabled and (reason := self.why_no_output()):
+            is_explained = error is not None and isinstance(error.__context__, UserError)  # by a message of its own
+            if self.context.world.is_main and not (is_explained or self.disabled) and (reason := self.why_no_output()):
                 self.warn(f"{self.name} was enabled but produced nothing: {reason}", idle=True)
 
     def guarded(self, hook: Callable[..., Any], *arguments: Any) -> Any:

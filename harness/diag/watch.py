@@ -1,7 +1,6 @@
 """The straggler detector for a training loop of your own. It needs torch and numpy, and no config or run."""
 
 import socket
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -20,6 +19,7 @@ from harness.distributed.world import World
 from harness.engine.observer import StepRecord
 from harness.errors import UserError
 from harness.io.run_folder import DiagDir
+from harness.terminal import say
 from harness.trace import scope
 
 __all__ = ["StragglerWatch", "scope"]
@@ -100,7 +100,7 @@ class StragglerWatch:
         if self._monitor:
             self._monitor.on_step(record)
         for line in record.notes + record.alerts:
-            print(line, file=sys.stderr, flush=True)
+            say(line)
 
 
 class _AllReduceTimer(ExitStack):

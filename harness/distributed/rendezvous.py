@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from harness.distributed.launcher import LAUNCHER
 from harness.distributed.world import DP, World
 from harness.errors import UserError
 
@@ -25,7 +26,7 @@ def launch_stamp() -> dict[str, str]:
     """The launch's date and name. The first rank to arrive sets them; the suffix separates launches in one second."""
     stamp = f"{datetime.now():%Y-%m-%d %H%M%S}-{secrets.token_hex(2)}"
     if _size() > 1 or "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun's store keeps it through restarts
-        stamp = _launch_store().compare_set("stamp", "", stamp).decode()
+        stamp = LAUNCHER.wait_for(lambda: LAUNCHER.store().compare_set("stamp", "", stamp)).decode()
     return dict(zip(("date", "name"), stamp.split(), strict=True))
 
 
@@ -45,27 +46,27 @@ def join_world(device_choice: str, timeout_seconds: float, job: int = 0) -> Iter
         yield World(device=device)
         gc.collect()
         return
-    rank, timeout = int(os.environ["RANK"]), timedelta(seconds=timeout_seconds)
+    world = LAUNCHER.wait_for(lambda: _create_world(device, job, size, timedelta(seconds=timeout_seconds)))
+    yield world  # an exception ends the process, and must not wait in a teardown that the peers never reach
+    gc.collect()  # so that the next job of a sweep does not load its model beside this one's
+    dist.destroy_process_group()
+
+
+def _create_world(device: torch.device, job: int, size: int, timeout: timedelta) -> World:
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device.index)  # each thread has its own
+    rank = int(os.environ["RANK"])
     store = _fresh_store(job, rank, size, timeout)
     dist.init_process_group(
         BACKENDS[device.type], store=dist.PrefixStore("group", store), rank=rank, world_size=size, timeout=timeout
     )
     # Not `init_device_mesh`, which may add a group that lacks our timeout.
     mesh = DeviceMesh.from_group(cast(dist.ProcessGroup, dist.group.WORLD), device.type, mesh_dim_names=(DP,))
-    world = World.on_mesh(mesh, device, store, timeout)
-    yield world  # an exception ends the process, and must not wait in a teardown that the peers never reach
-    gc.collect()  # so that the next job of a sweep does not load its model beside this one's
-    dist.destroy_process_group()
+    return World.on_mesh(mesh, device, store, timeout)
 
 
 def _size() -> int:
     return int(os.environ.get("WORLD_SIZE", "1"))
-
-
-@cache
-def _launch_store() -> dist.Store:
-    store, _, _ = next(dist.rendezvous("env://"))
-    return dist.PrefixStore("lockstep", store)
 
 
 def _set_device(choice: str) -> torch.device:
@@ -89,7 +90,7 @@ def _fresh_store(job: int, rank: int, size: int, timeout: timedelta) -> dist.Sto
     Each rank posts a nonce, and rank 0 answers under that nonce until the rank confirms. A stale nonce gets an
     answer that nobody reads. Restart counts would not do, as they differ between nodes.
     """
-    store = dist.PrefixStore(f"job{job}", _launch_store())
+    store = dist.PrefixStore(f"job{job}", LAUNCHER.store())
     token = secrets.token_hex(8)
     if rank > 0:
         store.set(f"nonce/{rank}", token)

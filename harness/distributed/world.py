@@ -1,6 +1,7 @@
 """This rank, its device, and the collectives that the harness uses. One process is a world of size 1."""
 
 import logging
+import re
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from harness.distributed.channel import Channel
+from harness.distributed.launcher import LAUNCHER
 from harness.trace import scope
 
 T = TypeVar("T")
@@ -23,10 +26,13 @@ SIDE_GROUP = "background"
 _FAILURE = "failure"
 _REMINDER_SECONDS = 60.0
 _UNUSED_TAG = 2**20
+_NO_TIMEOUT = timedelta(days=365)
+_BROKEN_COLLECTIVE = re.compile(r"Connection (closed|reset) by peer|Timed out waiting|Broken pipe|pair closure")
 
 
-class PeerFailedError(Exception):
-    """Another rank failed, and reports the cause itself."""
+def is_broken_collective(error: BaseException) -> bool:
+    """Whether `error` only follows from a peer that has failed or died."""
+    return isinstance(error, RuntimeError) and _BROKEN_COLLECTIVE.search(str(error)) is not None
 
 
 @dataclass
@@ -40,12 +46,16 @@ class World:
     size: int = 1
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     host_group: dist.ProcessGroup | None = None  # gloo, over all ranks; None where the default group is gloo already
-    store: dist.Store = field(default_factory=dist.HashStore)  # private to this job
+    store: dist.Store = field(default_factory=dist.HashStore)  # private to this job; `channel` never blocks on it
     timeout: timedelta | None = None  # of a collective
     mesh: DeviceMesh | None = None  # None means that all ranks are data-parallel
     _dp_host_group: dist.ProcessGroup | None = None  # if the mesh has further axes
+    _barrier_group: dist.ProcessGroup | None = None  # without a timeout
     _barriers: int = 0
     _side_groups: list[dist.ProcessGroup] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.channel = Channel(self.store)
 
     @classmethod
     def on_mesh(cls, mesh: DeviceMesh, device: torch.device, store: dist.Store, timeout: timedelta) -> Self:
@@ -56,6 +66,8 @@ class World:
         if world.dp_size < world.size:
             rows = mesh.mesh.movedim((mesh.mesh_dim_names or ()).index(DP), -1).flatten(0, -2).tolist()
             world._dp_host_group, _ = dist.new_subgroups_by_enumeration(rows, timeout, backend="gloo")
+        world._barrier_group = world.side_group()
+        world._barrier_group.set_timeout(_NO_TIMEOUT)
         return world
 
     @property
@@ -97,35 +109,40 @@ class World:
     def barrier(self, task: str) -> None:
         """Wait for all ranks after work of unknown length, such as a download.
 
-        It has no timeout, so it names the late ranks once a minute, and it raises as soon as any rank fails.
+        It has no timeout, so it names the late ranks once a minute, and it raises as soon as any rank fails or dies.
         """
         self._barriers += 1
-        key = f"barrier/{self._barriers}"
-        self.store.set(f"{key}/{self.rank}", "")
-        arrived, pause, reminded = self.store.add(key, 1), 0.001, time.monotonic()
+        key, has_posted = f"barrier{self._barriers}", False
         with scope("wait"):
-            while arrived < self.size:
-                if failure := self.first_failure():
-                    raise PeerFailedError(failure)
-                if time.monotonic() - reminded > _REMINDER_SECONDS:
+            if self.size == 1:
+                return
+            group = self._barrier_group or self.host_group
+            arrival: Any = dist.all_reduce(torch.zeros(1, device="cpu"), group=group, async_op=True)
+            pause, reminded = 0.0001, time.monotonic()
+            while not arrival.is_completed():  # polled, so that signals are handled
+                waited = time.monotonic() - reminded
+                if waited > _REMINDER_SECONDS / 2 and not has_posted:
+                    self.channel.post(f"{key}-{self.rank}", has_posted := True)
+                if waited > _REMINDER_SECONDS:
                     self._log_late_ranks(key, task)
                     reminded = time.monotonic()
-                time.sleep(pause := min(2 * pause, 0.2))
-                arrived = self.store.add(key, 0)
+                time.sleep(pause := min(2 * pause, 0.05))
+            arrival.wait()
 
     def side_group(self) -> dist.ProcessGroup:
-        """A new group for the collectives of a background thread, which must not interleave with the loop's."""
-        group: Any = dist.new_group(backend="gloo", timeout=self.timeout, group_desc=SIDE_GROUP)
+        """A new gloo group, for collectives that must not interleave with the loop's, such as another thread's."""
+        group: Any = LAUNCHER.wait_for(
+            lambda: dist.new_group(backend="gloo", timeout=self.timeout, group_desc=SIDE_GROUP)
+        )
         self._side_groups.append(group)
         return group
 
     def announce_failure(self, description: str) -> bool:
         """Tell the other ranks that this one failed. True if it is the first, whose error is the cause."""
-        entry = f"rank {self.rank}: {description}"
-        return self.store.compare_set(_FAILURE, "", entry).decode() == entry
+        return self.channel.post_first(_FAILURE, f"rank {self.rank}: {description}")
 
     def first_failure(self) -> str | None:
-        return self.store.get(_FAILURE).decode() if self.store.check([_FAILURE]) else None
+        return self.channel.read(_FAILURE)
 
     def close_connections(self) -> None:
         """After a failure, unblock the peers that wait for this rank in a gloo collective.
@@ -152,9 +169,9 @@ class World:
         return tensor
 
     def _log_late_ranks(self, key: str, task: str) -> None:
-        if any(self.store.check([f"{key}/{rank}"]) for rank in range(self.rank)):
+        if any(self.channel.read(f"{key}-{rank}") for rank in range(self.rank)):
             return  # only the lowest waiting rank logs
-        late = [str(rank) for rank in range(self.size) if not self.store.check([f"{key}/{rank}"])]
+        late = [str(rank) for rank in range(self.size) if not self.channel.read(f"{key}-{rank}")]
         log.warning("Still waiting for rank %s to finish %s.", ", ".join(late), task)
 
 

@@ -33,9 +33,12 @@ def tensors_of(loss: nn.Module, adamw: torch.optim.Optimizer) -> dict[str, Tenso
     return state
 
 
-def write(state: dict[str, Tensor], folder: Path, group: dist.ProcessGroup | None) -> None:
-    """Every rank of `group` writes its shards. Without one, this process writes all."""
-    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)  # or torch would use device 0 from this thread
+def write(
+    state: dict[str, Tensor], folder: Path, group: dist.ProcessGroup | None, *, small_files: bool = False
+) -> None:
+    """Every rank of `group` writes its shards, and if one fails all raise. Without a group, this process writes all."""
+    # With any copy-ahead, torch would use device 0 from this thread.
+    writer = dcp.FileSystemWriter(folder, single_file_per_rank=not small_files, per_thread_copy_ahead=0)
     try:
         dcp.save(state, storage_writer=writer, process_group=group, no_dist=group is None)
     except dcp.CheckpointException as failure:  # not an Exception

@@ -1,26 +1,23 @@
-"""Saving and restoring a trainer. Every rank calls every function and method here."""
+"""When a trainer is saved, and how it is restored. Every rank calls every function and method here."""
 
-import dataclasses
 import logging
 import math
 import shutil
-import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import closing
-from pathlib import Path
-from typing import Any, Self
+from typing import NoReturn, Self
 
-import torch.distributed as dist
-from torch import Tensor
-
+from harness.config.compose import resume_command
 from harness.distributed.world import World
 from harness.engine.config import CheckpointConfig
 from harness.engine.metrics import MetricAccumulator
 from harness.engine.observer import Control, Counters, Requests, StepRecord
+from harness.engine.saver import AsyncSaver
 from harness.engine.trainer import Trainer
 from harness.errors import UserError
-from harness.io.checkpoints import Checkpoint, CheckpointDir, describe_file
+from harness.io.checkpoints import UNREPORTED, Checkpoint, CheckpointDir
+from harness.terminal import shown_path
 from harness.trace import scope
 
 log = logging.getLogger(__name__)
@@ -37,13 +34,16 @@ class CheckpointManager(Control):
         directory: CheckpointDir,
         config: CheckpointConfig,
         *,
+        spare: CheckpointDir,  # for a checkpoint that does not fit in `directory`
         quality: tuple[str, bool],  # the metric that picks the best checkpoint, and whether higher is better
         stop_after: int | None,
         stop_requested: Callable[[], bool],
     ) -> None:
-        self._config, self._steps = config, trainer.steps
+        self._config, self._steps, self._directory = config, trainer.steps, directory
+        self._unreported_step = trainer.unreported and trainer.unreported.step
         self._stop_after, self._stop_requested = stop_after, stop_requested
-        self._saver = _AsyncSaver(trainer, directory, prune=lambda: directory.prune(config.keep, *quality))
+        self._prune: Callable[[int], None] = lambda keep: directory.prune(keep, *quality)
+        self._saver = AsyncSaver(trainer, directory, spare, prune=lambda: self._prune(config.keep))
         self._saved_at = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -55,103 +55,39 @@ class CheckpointManager(Control):
     def requests(self) -> Requests:
         minutes = self._config.minutes
         overdue = minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
-        return Requests(stop=self._stop_requested() or self._saver.failure is not None, save=overdue)
+        return Requests(stop=self._stop_requested() or self._saver.problem is not None, save=overdue)
 
     def save_or_stop(self, record: StepRecord, requests: Requests) -> bool:
         config, is_last = self._config, record.step == self._steps
         stops = not is_last and (requests.stop or record.step == self._stop_after)
         due = requests.save or (config.every > 0 and record.step % config.every == 0)
         if stops or (due and (config.keep_finished or not is_last)):
-            self._saver.save({name: value for name, value in record.numbers.items() if name.startswith("eval/")})
+            self._wait()
+            numbers = {name: value for name, value in record.numbers.items() if math.isfinite(value)}
+            self._saver.save({"evaluation": {name: numbers[name] for name in numbers if name.startswith("eval/")}})
             self._saved_at = time.monotonic()
         if stops or is_last:
-            self._saver.wait()
+            self._wait()
         return stops
 
+    def export_failed(self, record: StepRecord, cause: str) -> NoReturn:
+        if self._unreported_step == record.step:  # the export has failed again
+            raise self._error(f"{cause} Step {record.step} is saved.")
+        self._saver.wait()  # if that save failed, this one takes its place
+        unreported = {name: getattr(record, name) for name in ("step", "epoch", "indices", "numbers", "alerts")}
+        # An older checkpoint that this save would replace may go first, if there is no other room.
+        self._saver.save({"evaluation": {}, UNREPORTED: unreported}, lambda: self._prune(max(self._config.keep - 1, 1)))
+        raise self._error(f"{cause} {self._saver.wait() or f'Step {record.step} is saved.'}")
 
-class _AsyncSaver:
-    """Copies the state to the host and writes it on a thread: rank 0 alone under DDP, and every rank under FSDP.
+    def _wait(self) -> None:
+        if problem := self._saver.wait():
+            raise self._error(problem)
 
-    torch's `async_save` writes on a `ThreadPoolExecutor`, which the interpreter joins at exit. A failed job could then
-    not exit while its write is stuck on a disk or a frozen peer, so this uses a daemon thread.
-    """
-
-    def __init__(self, trainer: Trainer, directory: CheckpointDir, prune: Callable[[], None]) -> None:
-        self._trainer, self._world, self._directory, self._prune = trainer, trainer.world, directory, prune
-        self._group = self._world.side_group() if trainer.parallel.is_sharded else None
-        self._writer: threading.Thread | None = None
-        self._pending = False
-        self.failure: str | None = None  # of this rank's writer
-
-    def save(self, evaluation: Mapping[str, float]) -> None:
-        self.wait()
-        self._pending, trainer = True, self._trainer
-        if not (self._world.is_main or self._group):
-            return
-        with scope("checkpoint"):
-            from harness.engine.checkpoint_state import tensors_of  # takes a second to import
-
-            live = tensors_of(trainer.loss, trainer.optimizer.adamw)
-            state = {key: tensor.to("cpu", copy=True) for key, tensor in live.items()}
-        metadata = {
-            "counters": dataclasses.asdict(trainer.counters),
-            "evaluation": {name: value for name, value in evaluation.items() if math.isfinite(value)},
-            "world_size": self._world.size,
-        }
-        self._writer = threading.Thread(target=self._write, args=(trainer.done, state, metadata), daemon=True)
-        self._writer.start()
-
-    def wait(self) -> None:
-        """Wait until the last save is on disk. If it failed, all ranks raise."""
-        if not self._pending:
-            return
-        self._pending = False
-        with scope("checkpoint"):
-            self.join(seconds=None)
-            self._world.barrier("writing a checkpoint")
-            if failure := next(filter(None, self._world.gather_all(self.failure)), None):
-                raise UserError(failure)
-
-    def join(self, seconds: float | None) -> None:
-        """Waits for this rank's writer only, so it is safe after a failure."""
-        if self._writer:
-            self._writer.join(seconds)
-
-    def _write(self, step: int, state: dict[str, Tensor], metadata: dict[str, Any]) -> None:
-        from harness.engine.checkpoint_state import write
-
-        partial = self._directory.partial(step)
-        try:
-            write(state, partial, self._group)
-            state.clear()
-            files = self._describe_files(partial)
-            if self._world.is_main:
-                log.info("Saved %s.", self._directory.publish(step, files, metadata).path)
-                self._prune()
-        except Exception as error:  # `wait` raises it, on all ranks
-            self.failure = self._explain(step, error)
-            log.exception("Saving step %d failed.", step)
-            if self._world.is_main:
-                shutil.rmtree(partial, ignore_errors=True)
-
-    def _describe_files(self, folder: Path) -> dict[str, Any]:
-        own = [*folder.glob(f"__{self._world.rank}_*"), *(folder.glob(".metadata") if self._world.is_main else ())]
-        described: list[Any] = [{path.name: describe_file(path) for path in own}] * self._world.size
-        if self._group:
-            dist.all_gather_object(described, described[0], group=self._group)
-        files = {name: description for part in described for name, description in part.items()}
-        if self._world.is_main and (unseen := [name for name in files if not (folder / name).exists()]):
-            raise OSError(f"rank 0 cannot see {unseen[0]}; under FSDP the run folder must be on shared storage")
-        return files
-
-    def _explain(self, step: int, error: Exception) -> str:
+    def _error(self, problem: str) -> UserError:
         run = self._directory.path.parent
-        last = next(iter(self._directory.checkpoints()), None)
-        return (
-            f"The checkpoint of step {step} could not be written: {error}. The disk of {run} has "
-            f"{shutil.disk_usage(run).free / 1e9:.2f} GB free. "
-            f"{f'The checkpoint of step {last.step} is intact.' if last else 'There is no earlier one.'} "
-            f"Free some space or fix the cause, and continue with resume={run}."
+        return UserError(
+            f"{problem} The disk of {shown_path(run)} has {shutil.disk_usage(run).free / 1e9:.2f} GB free. "
+            f"Make room or fix the cause, then finish the run with:\n  {resume_command(run)}"
         )
 
 
@@ -186,7 +122,9 @@ def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
         _rebuild_ddp_buckets(trainer)
     with scope("checkpoint"):
         CheckpointReader(checkpoint.path).restore(trainer.loss, trainer.optimizer.adamw)
-        trainer.counters = Counters(**checkpoint.manifest()["counters"])
+        manifest = checkpoint.manifest()
+        trainer.counters = Counters(**manifest["counters"])
+        trainer.unreported = StepRecord(**manifest[UNREPORTED]) if UNREPORTED in manifest else None
         trainer.world.barrier("loading the checkpoint")
 
 

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+from harness.errors import UserError
 
 TableRows = list[dict[str, Any]]  # rows with the same keys
 
@@ -80,3 +82,7 @@ class Control:
     def save_or_stop(self, record: StepRecord, requests: Requests) -> bool:
         """Called on every rank, with the same requests, once a step has been recorded. True to stop."""
         return False
+
+    def export_failed(self, record: StepRecord, cause: str) -> NoReturn:
+        """Called on every rank, with the last step's record, which the observers have not seen."""
+        raise UserError(cause)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 
@@ -13,6 +13,7 @@ from harness.data.plan import Plan
 from harness.distributed.parallel import Parallel
 from harness.distributed.tensors import autocast, move
 from harness.distributed.world import World
+from harness.engine.export import Export, try_export
 from harness.engine.loss import AnyLoss, Step
 from harness.engine.metrics import MetricAccumulator, StepCounts, StepMeans, step_loss
 from harness.engine.nonfinite import trace_source
@@ -21,7 +22,6 @@ from harness.engine.optim import Optimizer
 from harness.errors import UserError
 from harness.trace import scope
 
-Export = Callable[[Mapping[str, torch.Tensor]], None]  # takes the full state dict, on rank 0
 _NO_CONTROL = Control()
 
 
@@ -44,6 +44,7 @@ class Trainer:
     skip_limit: int = 0  # non-finite steps in a row that are skipped before the run fails
     counters: Counters = field(default_factory=Counters)
     eval_sets: Mapping[str, DataFeed] = field(default_factory=dict)
+    unreported: StepRecord | None = None  # of step `done`, if the launch that trained it failed in its export
 
     @property
     def loss(self) -> AnyLoss:
@@ -63,18 +64,26 @@ class Trainer:
             untrained = StepRecord()
             untrained.include(self.evaluate(0), "eval/")
             _notify(untrained, observers)
+        if self.unreported:
+            self._end_step(self.unreported, observers, export, control)
         with closing(self.training.loader.iterate(self.training.plan.steps(self.steps, after=self.done))) as shares:
             for number in range(self.done + 1, self.steps + 1):
                 record, requests = self.train_step(number, shares, control)
-                if number == self.steps:
-                    if export:  # first, so that an evaluation that fails does not lose the trained model
-                        self.parallel.with_full_state_dict(export, "exporting the model")
-                    record.include(self.last_evaluation(), "eval/")
-                elif self.eval_every and number % self.eval_every == 0:
-                    record.include(self.evaluate(number), "eval/")
-                _notify(record, observers)
+                self._end_step(record, observers, export, control)
                 if control.save_or_stop(record, requests):
                     break
+
+    def _end_step(
+        self, record: StepRecord, observers: Sequence[Observer], export: Export | None, control: Control
+    ) -> None:
+        if record.step == self.steps:
+            # The export comes first, so that an evaluation that fails does not lose the trained model.
+            if export and (cause := try_export(self.parallel, export)):
+                control.export_failed(record, cause)
+            record.include(self.last_evaluation(), "eval/")
+        elif self.eval_every and record.step % self.eval_every == 0:
+            record.include(self.evaluate(record.step), "eval/")
+        _notify(record, observers)
 
     def train_step(
         self, number: int, shares: Iterator[RankBatches], control: Control = _NO_CONTROL

@@ -14,9 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import UserError
+from harness.io.digests import value_digest
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
+UNREPORTED = "unreported"  # in a manifest: the record of a step that the run's logs lack
+_RESCUED = "rescued-checkpoints"
 _NAME = re.compile(r"step-(\d+)")
 _CHUNK_BYTES = 1 << 22
 
@@ -86,7 +89,7 @@ class CheckpointDir:
         best = _best(checkpoints, metric, higher_is_better) or _best(checkpoints, "eval/loss", higher_is_better=False)
         for checkpoint in checkpoints[keep:]:
             if checkpoint != best:
-                shutil.rmtree(checkpoint.path.rename(self.partial(checkpoint.step)))
+                _remove(checkpoint.path.rename(self.partial(checkpoint.step)))
 
     def mark_damaged(self, checkpoint: Checkpoint) -> None:
         """Renamed, so that the step can be saved again, but not deleted: someone may want to salvage it."""
@@ -94,8 +97,26 @@ class CheckpointDir:
         checkpoint.path.rename(self.path / f"damaged-{checkpoint.path.name}{f'-{earlier}' if earlier else ''}")
 
     def discard_partials(self) -> None:
-        for partial in self.path.glob(".step-*.partial"):
-            shutil.rmtree(partial)
+        """Also links whose target has been deleted, which would be in the way of that step's next save."""
+        for path in [
+            *self.path.glob(".step-*.partial"),
+            *(each for each in self.path.glob("step-*") if not each.exists()),
+        ]:
+            _remove(path)
+
+    def spare(self, cache_root: Path) -> "CheckpointDir":
+        """Where a checkpoint goes that does not fit here."""
+        run = self.path.resolve().parent
+        return CheckpointDir(cache_root.absolute() / _RESCUED / f"{run.name}-{value_digest(str(run))[:8]}")
+
+    def link(self, rescued: Checkpoint) -> None:
+        self.path.mkdir(exist_ok=True)
+        (self.path / rescued.path.name).symlink_to(rescued.path)
+
+    def discard_rescued(self) -> None:
+        for checkpoint in self.checkpoints():
+            if _is_rescued(checkpoint.path):
+                _remove(checkpoint.path)
 
 
 def describe_file(path: Path) -> dict[str, int]:
@@ -104,6 +125,17 @@ def describe_file(path: Path) -> dict[str, int]:
         while chunk := file.read(_CHUNK_BYTES):
             checksum = zlib.crc32(chunk, checksum)
         return {"bytes": file.tell(), "crc32": checksum}
+
+
+def _is_rescued(path: Path) -> bool:
+    return path.is_symlink() and path.readlink().parent.parent.name == _RESCUED
+
+
+def _remove(path: Path) -> None:
+    """Of a link that the user made, only the link."""
+    if path.exists() and (_is_rescued(path) or not path.is_symlink()):
+        shutil.rmtree(path.resolve())
+    path.unlink(missing_ok=True)
 
 
 def _best(checkpoints: list[Checkpoint], metric: str, higher_is_better: bool) -> Checkpoint | None:

@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 import json
-import os
+import logging
 import time
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from harness.io.files import open_file, write_atomic
 
 _CACHED_FROM = 1 << 24  # bytes
 _CLOCK_TICK = 2.0  # seconds; a file this fresh could change again and keep its time stamps
+log = logging.getLogger(__name__)
 
 
 def value_digest(value: Any) -> str:
@@ -22,14 +23,20 @@ def file_digest(path: Path, cache_root: Path) -> str:
     status = path.stat()
     identity = [str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
     memo = cache_root / "digests" / value_digest(identity)
-    if memo.is_file() and len(cached := memo.read_bytes()) == hashlib.sha256().digest_size:
-        return cached.hex()
+    try:
+        if len(cached := memo.read_bytes()) == hashlib.sha256().digest_size:
+            return cached.hex()
+    except OSError as error:
+        log.debug("No digest of %s is cached: %s", path, error)
     settled = time.time() - status.st_ctime > _CLOCK_TICK
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").digest()
-    if settled and status.st_size >= _CACHED_FROM and os.access(cache_root, os.W_OK):
-        memo.parent.mkdir(exist_ok=True)
-        write_atomic(memo, digest)
+    if settled and status.st_size >= _CACHED_FROM:
+        try:
+            memo.parent.mkdir(exist_ok=True)
+            write_atomic(memo, digest)
+        except OSError as error:  # as in a read-only cache
+            log.info("%s will be read again at the next start, as its digest cannot be cached: %s", path, error)
     return digest.hex()
 
 

@@ -1,14 +1,16 @@
 """Opening users' files, JSON and JSON Lines, and atomic writes. Imports no torch."""
 
+import errno
 import io
 import json
 import lzma
 import math
 import os
 import shutil
+import stat
 import uuid
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -16,10 +18,12 @@ from typing import IO, Any
 import xopen
 
 from harness.errors import UserError
+from harness.redaction import redact
 
 # What reading a damaged or truncated file may raise, compressed or not.
 READ_ERRORS = (OSError, EOFError, zlib.error, (xopen.isal_zlib or zlib).error, lzma.LZMAError, xopen.zstd.ZstdError)
 _WITH_BYTE_ORDER_MARK = ("utf-8-sig", "utf-16", "utf-32")
+_room_makers: list[Callable[[], None]] = []
 
 
 def open_raw(path: Path) -> IO[bytes]:
@@ -61,29 +65,83 @@ def read_json_file(path: Path, version: int = 1) -> dict[str, Any]:
 
 
 def write_atomic(path: Path, content: str | bytes) -> Path:
+    with replacing(path) as file:
+        file.write(content if isinstance(content, bytes) else content.encode(errors="replace"))
+    return path
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
     """Write and rename, so that a reader sees the old file or the new one."""
     partial = _partial(path)
     try:
-        partial.write_bytes(content if isinstance(content, bytes) else content.encode(errors="replace"))
-        return partial.replace(path)
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """Yields a temporary folder, renamed to `path` on success. It replaces nothing but an empty folder."""
-    partial = _partial(path)
+    """A `staged_folder` for a command's `--output`. It replaces nothing but an empty folder."""
     try:
         if path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise UserError(f"{path} already exists. Choose another --output, or move it away.")
+        with staged_folder(path, _partial(path)) as folder:
+            yield folder
+    except Exception as error:
+        if not (reason := out_of_space(error) or (isinstance(error, OSError) and (error.strerror or str(error)))):
+            raise
+        raise UserError(f"{path} cannot be written: {reason}. Choose another --output.") from error
+
+
+@contextmanager
+def staged_folder(path: Path, partial: Path) -> Iterator[Path]:
+    """Yields `partial`, which is renamed to `path` on success, with the permissions that the umask gives."""
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
         partial.mkdir(parents=True)
+        mode = stat.S_IMODE(partial.stat().st_mode)
         yield partial
+        for each in (partial, *partial.rglob("*")):  # safetensors writes with mode 600, and a copy keeps its source's
+            current = each.lstat().st_mode
+            wanted = mode if stat.S_ISDIR(current) else mode & (0o777 if current & 0o100 else 0o666)
+            if stat.S_IMODE(current) != wanted and not stat.S_ISLNK(current):
+                each.chmod(wanted)
         partial.rename(path)
-    except OSError as error:
-        raise UserError(f"{path} cannot be written: {error.strerror}. Choose another --output.") from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def out_of_space(error: BaseException | None) -> str | None:
+    """The system's words, if `error` comes from a full disk, a quota or a limit on file sizes."""
+    if error is None or isinstance(error, UserError):
+        return None
+    # safetensors, tokenizers and shutil.copytree pass the error on only as text.
+    reasons = map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
+    return next((each for each in reasons if each in str(error)), None) or out_of_space(error.__context__)
+
+
+@contextmanager
+def on_full_disk(make_room: Callable[[], None]) -> Iterator[None]:
+    """Inside it, `write_with_room` calls `make_room` and tries again."""
+    _room_makers.append(make_room)
+    try:
+        yield
+    finally:
+        _room_makers.remove(make_room)
+
+
+def write_with_room(write: Callable[[], object]) -> None:
+    """`write` must be safe to repeat, as `flush` is."""
+    try:
+        write()
+    except OSError as error:
+        if not (_room_makers and out_of_space(error)):
+            raise
+        _room_makers[-1]()
+        write()
 
 
 def check_version(record: Any, version: int, where: str) -> dict[str, Any]:
@@ -107,8 +165,8 @@ class JsonLines:
         self._version = version
 
     def write(self, row: Mapping[str, Any]) -> None:
-        self._file.write(json.dumps(_strict({**row, "version": self._version})) + "\n")
-        self._file.flush()
+        self._file.write(json.dumps(_strict(redact({**row, "version": self._version}))) + "\n")
+        write_with_room(self._file.flush)
 
     def close(self) -> None:
         self._file.close()

@@ -8,11 +8,13 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from harness.config.record import Settings
+from harness.config.record import Settings, flattened
 from harness.config.targets import with_short_names
 from harness.errors import UserError
 from harness.io.checkpoints import Checkpoint, CheckpointDir
 from harness.io.files import read_json_file, read_jsonl, read_lines
+from harness.io.lock import may_be_locked
+from harness.redaction import HIDDEN
 
 FORMAT_VERSION = 1  # of run.json, config.yaml, metrics.jsonl and the tables in media/
 
@@ -92,8 +94,20 @@ class RunFolder:
         return self.is_run and (self.metrics.exists() or self.checkpoints.path.exists())
 
     def read_metadata(self) -> dict[str, Any]:
-        """`run.json`"""
-        return read_json_file(self.run_json, FORMAT_VERSION)
+        """`run.json`, with the status `killed` if it says `running` and no process holds the folder's lock."""
+        metadata = read_json_file(self.run_json, FORMAT_VERSION)
+        if metadata.get("status") == "running" and not may_be_locked(self.path):
+            metadata = read_json_file(self.run_json, FORMAT_VERSION)  # it may have ended just now
+            metadata |= {"status": "killed"} if metadata.get("status") == "running" else {}
+        return metadata
+
+    @classmethod
+    def containing(cls, path: Path) -> "RunFolder | None":
+        """The run that `path` is, or whose `diag/` holds it."""
+        path = path.resolve()
+        diag_dirs = [each for each in (path, *path.parents[:2]) if each == cls(each.parent).diag.path]
+        candidates = map(cls, [path, *(each.parent for each in diag_dirs)])
+        return next((folder for folder in candidates if folder.is_run), None)
 
     def read_settings(self) -> Settings:
         """`config.yaml`, with today's names for built-in parts. Empty if the run never wrote one."""
@@ -132,6 +146,7 @@ class SweepFolder:
         self.path = path
         self.summary = path / "sweep.json"
         self.table = path / "sweep.csv"
+        self.submitit = path / ".submitit"
         self.report = path / "report.html"
 
     def job(self, number: int) -> RunFolder:
@@ -177,6 +192,12 @@ class RunRecord:
     @property
     def status(self) -> str:
         return self.metadata["status"]
+
+    @property
+    def hidden_keys(self) -> list[str]:
+        """The config keys whose values were recorded without their secrets. Version 0.1 did not list them."""
+        guessed = [key for key, value in flattened(self.settings).items() if HIDDEN in str(value)]
+        return self.metadata.get("hidden", guessed)
 
     @property
     def revision(self) -> str:

@@ -1,24 +1,27 @@
 """Writes a run's folder: its lock, `run.json`, `config.yaml` and `export/`. Only rank 0 has a writer."""
 
-import errno
-import fcntl
 import json
+import logging
+import os
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from omegaconf import OmegaConf
 
-from harness.config.record import Settings, redact
+from harness.config.record import Settings, flattened
 from harness.errors import UserError
-from harness.io.files import write_atomic
+from harness.io import lock
+from harness.io.files import staged_folder, write_atomic
 from harness.io.run_folder import FORMAT_VERSION, RunFolder
+from harness.redaction import redact, redact_diff
 
+_RESERVE, _RESERVE_BYTES = ".reserve", 1 << 18
 _STEP_OF_LINE = re.compile(rb'^\{"step": (\d+)|^step phase=.* step=(\d+)$')  # in JSON Lines, or in a phase log
+log = logging.getLogger(__name__)
 
 
 class RunFolderWriter:
@@ -26,33 +29,28 @@ class RunFolderWriter:
         self.folder = folder
         self.metadata: dict[str, Any] = {}  # run.json
         self._deferred: dict[Path, str] | None = None
-        self._lock: BinaryIO | None = None
 
     @property
     def has_written(self) -> bool:
         return bool(self.metadata) and self._deferred is None
 
     def lock(self) -> None:
-        """Held until `unlock`, or until this process ends in any way. Child processes do not inherit it."""
-        path = self.folder.path
-        path.mkdir(parents=True, exist_ok=True)
-        self._lock = (path / ".lock").open("ab")
-        try:
-            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            self.unlock()
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                raise UserError(
-                    f"Another job is running in {path}. Stop it, or choose another hydra.run.dir."
-                ) from None
-            raise UserError(
-                f"{path} cannot be locked ({error.strerror}), so two jobs could overwrite each other. "
-                "Set hydra.run.dir to a file system with locks; on Lustre, mount it with `flock`."
-            ) from error
+        lock.lock(self.folder.path)
 
     def unlock(self) -> None:
-        if self._lock:
-            self._lock.close()
+        self.release_reserve()
+        lock.unlock(self.folder.path)
+
+    def set_reserve_aside(self) -> None:
+        try:
+            (self.folder.path / _RESERVE).write_bytes(os.urandom(_RESERVE_BYTES))  # zeros could be compressed away
+        except OSError as error:
+            log.info("No space was set aside for a full disk: %s", error)
+            self.release_reserve()
+
+    def release_reserve(self) -> None:
+        """Frees the space that was set aside, so that the run's last records fit on a full disk."""
+        (self.folder.path / _RESERVE).unlink(missing_ok=True)
 
     def create(self, settings: Settings) -> None:
         """Start a run. A folder is reused only if its run ended before it recorded any result."""
@@ -76,12 +74,11 @@ class RunFolderWriter:
         self.update(status="running")
         self._write_settings(settings)
 
-    def commit_resume(self, step: int, *, keep_export: bool) -> None:
-        """Make the deferred writes, and delete what was recorded after `step`, which will be trained again."""
+    def commit_resume(self, last: int, *, keep_export: bool) -> None:
+        """Make the deferred writes, and delete what was recorded after step `last`, which will be recorded again."""
         folder, deferred, self._deferred = self.folder, self._deferred or {}, None
         for path, text in deferred.items():
             self._write(path, text)
-        last = step or -1  # from step 0, its evaluation is repeated too
         phase_logs = (rank.phases for rank in folder.diag.ranks().values())
         for path in filter(Path.exists, [folder.metrics, folder.diag.indices, folder.diag.stragglers, *phase_logs]):
             _truncate_after(path, last)
@@ -96,25 +93,23 @@ class RunFolderWriter:
         self._write(self.folder.run_json, json.dumps(self.metadata, indent=2) + "\n")
 
     def close(self, status: str, **metadata: Any) -> None:
+        self.release_reserve()
         self.update(status=status, ended=timestamp(), **metadata)
 
     def write_diff(self, diff: str, attempt: int) -> str:
         """Returns the file's name. The first attempt is 0."""
         name = f"code-{attempt}.diff" if attempt else "code.diff"
-        self._write(self.folder.path / name, redact(diff))
+        self._write(self.folder.path / name, redact_diff(diff))
         return name
 
     @contextmanager
     def exporting(self) -> Iterator[Path]:
         """Yields a temporary folder, which becomes `export/` once it is complete."""
-        partial = self.folder.path / ".export.partial"
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir()
         try:
-            yield partial
-            partial.rename(self.folder.export)
+            with staged_folder(self.folder.export, self.folder.path / ".export.partial") as partial:
+                yield partial
         finally:
-            shutil.rmtree(partial, ignore_errors=True)
+            self.release_reserve()
 
     def _write(self, path: Path, text: str) -> None:
         if self._deferred is None:
@@ -123,11 +118,18 @@ class RunFolderWriter:
             self._deferred[path] = text
 
     def _write_settings(self, settings: Settings) -> None:
-        self._write(self.folder.config, f"# version: {FORMAT_VERSION}\n{OmegaConf.to_yaml(redact(settings))}")
+        recorded, given = redact(settings), flattened(settings)
+        self.update(hidden=[key for key, value in flattened(recorded).items() if value != given[key]])
+        self._write(self.folder.config, f"# version: {FORMAT_VERSION}\n{OmegaConf.to_yaml(recorded)}")
 
     def _holds_a_failed_start(self) -> bool:
         try:
-            return self.folder.is_run and self.folder.read_metadata()["status"] in ("running", "failed", "stopped")
+            return self.folder.is_run and self.folder.read_metadata()["status"] in (
+                "running",
+                "killed",
+                "failed",
+                "stopped",
+            )
         except (UserError, KeyError):  # someone else's run.json
             raise self._occupied() from None
 

@@ -12,7 +12,7 @@ from rich.console import Console
 from harness.data.config import TextConfig
 from harness.data.text.sources import Listing, builtin_source, find_sources
 from harness.data.text.summary import listing_warnings
-from harness.errors import UserError, printable
+from harness.errors import UserError
 from harness.generation.chat import ChatFormat
 from harness.generation.prompts import Conversation, LengthLimits, Prompt, PromptReader
 from harness.models.source import ModelSource
@@ -44,7 +44,7 @@ class RegenerateJob:
         listing = find_sources("data.path", data.path, data) if data.path else Listing([builtin_source("instructions")])
         sources = listing.sources
         for warning in listing_warnings(listing, for_training=False):
-            console.print(printable(f"Warning: {warning}"))
+            console.print(f"Warning: {warning}")
         if any(Path(source.name).resolve() == options.output.resolve() for source in sources):
             raise UserError(f"--output {options.output} is among the files of data.path. Write it elsewhere.")
         self._reader = PromptReader(sources, data)

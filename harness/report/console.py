@@ -1,15 +1,17 @@
 """Rank 0's console output. Rich markup is off, so users' text is printed as it is."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from datetime import timedelta
-from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
+from rich.text import Text
 
 from harness.engine.observer import Observer, StepRecord
+from harness.terminal import for_display
 from harness.trace import Listener, listening
 
 _REDRAW_SECONDS = 0.1
@@ -17,12 +19,14 @@ _LINE_SECONDS = 10.0  # between progress lines, where the output is a file or a 
 _SMOOTHING = 0.2
 
 
+class _PlainConsole(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        """Rich calls it for every string that is printed, table cells included."""
+        return super().render_str(for_display(text), **options)
+
+
 def make_console(*, stderr: bool = False) -> Console:
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
-
-
-def shown_path(path: Path) -> str:
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    return _PlainConsole(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def show_fields(console: Console, fields: Mapping[str, str]) -> None:
@@ -89,15 +93,20 @@ def showing_tasks(console: Console) -> Iterator[None]:
 
 
 class TrainingProgress(Observer):
-    def __init__(self, console: Console, steps: int, quality: str) -> None:
-        """`quality` is the loss's own metric, shown beside the held-out loss."""
+    def __init__(self, console: Console, steps: int, quality: str, earlier: Iterable[Mapping[str, Any]] = ()) -> None:
+        """`quality` is the loss's own metric, shown beside the held-out loss. `earlier` rows precede a resume."""
         self._console, self._steps = console, steps
         self._recent: dict[str, float] = {}  # smoothed
         self._first_step: int | None = None
         self._labels = {"eval/loss": "held-out loss"}
         self._labels.setdefault(quality, quality.removeprefix("eval/"))
         self._evaluations: dict[str, list[float]] = {metric: [] for metric in self._labels}
-        self._empty_steps = 0
+        self._empty_steps = self._earlier_steps = 0
+        for row in earlier:
+            self._empty_steps, self._earlier_steps = row.get("train/empty_steps", 0), row["step"]
+            for metric, values in self._evaluations.items():
+                if row.get(metric) is not None:
+                    values.append(row[metric])
 
     def __enter__(self) -> "TrainingProgress":
         self._started = time.monotonic()
@@ -124,8 +133,10 @@ class TrainingProgress(Observer):
         self._bar.close()
 
     def summary(self) -> str:
-        resumed = "" if self._first_step == 1 else " since the resume"
-        text = f"Finished {self._steps} steps in {format_seconds(time.monotonic() - self._started)}{resumed}."
+        """The metrics go from the run's first evaluation to its last, across any resume."""
+        spent, done = format_seconds(time.monotonic() - self._started), self._earlier_steps
+        resumed = f", {self._steps - done} of them in {spent} since the resume after step {done}"
+        text = f"Finished {self._steps} steps{resumed if done else f' in {spent}'}."
         for metric, values in self._evaluations.items():
             if len(values) > 1:
                 text += f" {self._labels[metric].replace('held', 'Held')} {values[0]:.4f} -> {values[-1]:.4f}."

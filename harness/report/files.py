@@ -1,5 +1,6 @@
 """Writes each rank's log, each step's numbers to `metrics.jsonl`, and its tables and pictures to `media/`."""
 
+import io
 import json
 import logging
 import sys
@@ -7,34 +8,48 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from harness.config.record import redact
 from harness.engine.observer import Observer, StepRecord
-from harness.errors import printable
-from harness.io.files import JsonLines
+from harness.io.files import JsonLines, out_of_space, write_with_room
 from harness.io.run_folder import FORMAT_VERSION, RunFolder
+from harness.redaction import redact
+from harness.terminal import for_display, say, send_overflow_to
 
 
 class _RedactingFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return printable(redact(super().format(record)))
+        return for_display(super().format(record))
+
+
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is reported once, by the write that the run cannot do without, and not for each line here."""
+        if not out_of_space(sys.exception()):
+            super().handleError(record)
+
+    def close(self) -> None:
+        try:
+            super().close()
+        except OSError as error:
+            if not out_of_space(error):
+                raise
 
 
 class _TerminalHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # Errors are printed by the rank that failed first. Look sys.stderr up each time: the progress bar replaces it.
+        # Errors are printed by the rank that failed first.
         if record.levelno == logging.WARNING:
-            print(f"Warning: {self.format(record)}", file=sys.stderr, flush=True)
+            say(f"Warning: {self.format(record)}")
         elif getattr(record, "show", False):
-            print(self.format(record), file=sys.stderr, flush=True)
+            say(self.format(record))
 
 
 @contextmanager
 def logging_to(path: Path) -> Iterator[None]:
     """Warnings, and records with `extra={"show": True}`, also reach the terminal: log shared ones on rank 0 only."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    file, terminal = logging.FileHandler(path, encoding="utf-8"), _TerminalHandler()
+    file, terminal = _LogFile(path, encoding="utf-8"), _TerminalHandler()
     file.setFormatter(_RedactingFormatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
-    terminal.setFormatter(_RedactingFormatter("%(message)s"))
+    send_overflow_to(path)  # beyond this context, for the closing summary
     ours, root = logging.getLogger("harness"), logging.getLogger()
     ours.setLevel(logging.INFO)
     ours.addHandler(terminal)
@@ -56,17 +71,19 @@ class MetricsFile(Observer):
         if record.numbers:
             self._lines.write({"step": record.step, **record.numbers})
         for name, rows in record.tables.items():
-            table = {"version": FORMAT_VERSION, "rows": rows}
-            self._media(name, record.step, "json").write_text(json.dumps(table), encoding="utf-8")
+            self._save(
+                name, record.step, "json", json.dumps(redact({"version": FORMAT_VERSION, "rows": rows})).encode()
+            )
         for name, pixels in record.pictures.items():
             from PIL import Image
 
-            Image.fromarray(pixels).save(self._media(name, record.step, "png"))
+            Image.fromarray(pixels).save(picture := io.BytesIO(), "png")
+            self._save(name, record.step, "png", picture.getvalue())
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._lines.close()
 
-    def _media(self, name: str, step: int, suffix: str) -> Path:
+    def _save(self, name: str, step: int, suffix: str, content: bytes) -> None:
         path = self._folder.media_file(name, step, suffix)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return path
+        write_with_room(lambda: path.parent.mkdir(parents=True, exist_ok=True))
+        write_with_room(lambda: path.write_bytes(content))

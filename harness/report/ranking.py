@@ -3,7 +3,6 @@
 import csv
 import json
 import secrets
-import shlex
 import statistics
 from collections import defaultdict
 from dataclasses import dataclass
@@ -15,8 +14,9 @@ from rich.table import Table
 from harness.engine.observer import StepRecord
 from harness.io.run_folder import RunRecord, SweepFolder
 from harness.report.config import WandbConfig
-from harness.report.console import show_fields, shown_path
+from harness.report.console import show_fields
 from harness.report.wandb_run import Identity, WandbRun, choose_mode
+from harness.terminal import command_line
 
 FORMAT_VERSION = 1
 _COLUMNS = ("metric", "rank", "name", "mean", "spread", "seeds", "jobs")
@@ -78,19 +78,22 @@ class SweepSummary:
         console.print()
         for job in self.jobs:
             if job["value"] is None:
-                why = f"has no {job['metric']}" if job["status"] == "finished" else job["status"]
+                words = {"finished": f"has no {job['metric']}", "running": "is still running", "killed": "was killed"}
+                why = words.get(job["status"], job["status"])
                 ending = f": {job['error']}" if job["error"] else "."
                 console.print(f"Job {job['job']} ({job['name']}) {why}{ending}")
         files = {"Table": self.folder.table, "Report": self.folder.report}
-        show_fields(console, {name: shlex.quote(shown_path(path)) for name, path in files.items() if path.exists()})
+        show_fields(console, {name: command_line(path) for name, path in files.items() if path.exists()})
 
-    def upload(self, config: WandbConfig) -> None:
-        """Send the tables to W&B as an extra run in the sweep's group."""
+    def upload(self, config: WandbConfig) -> WandbRun | None:
+        """Send the tables to W&B as an extra run in the sweep's group. A later summary replaces it."""
         if (mode := choose_mode(config)) == "disabled" or not self.jobs:
-            return
-        identity = Identity(secrets.token_hex(6), "summary", self.folder.path.resolve().name, "summary", {})
+            return None
+        first = self.folder.jobs()[0].read_metadata().get("wandb_id") or secrets.token_hex(6)
+        identity = Identity(f"{first}s", "summary", self.folder.path.resolve().name, "summary", {})
         with WandbRun(config, mode, self.folder.path, identity, record_command=False) as run:
             run.on_step(StepRecord(tables={"sweep/ranking": self._flat(), "sweep/jobs": self.jobs}))
+        return run
 
     def _flat(self) -> list[Row]:
         return [

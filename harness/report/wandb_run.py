@@ -1,30 +1,35 @@
-"""Logs a run to Weights & Biases from rank 0, on a background thread so that an outage cannot block training."""
+"""Logs a run to Weights & Biases from rank 0, on a background thread so that nothing W&B does can hold up training."""
 
-import json
 import logging
 import os
 import queue
 import re
-import shlex
-import subprocess
 import sys
 import threading
 import time
 from collections import deque
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from harness.config.record import Settings
 from harness.engine.observer import Observer, StepRecord
 from harness.errors import UserError
 from harness.io.run_folder import RunFolder
+from harness.redaction import redact
+from harness.report import wandb_service
 from harness.report.config import WandbConfig
-from harness.report.console import shown_path
+from harness.report.wandb_parts import last_step_in, parts_of, repair, unsynced, upload
+from harness.terminal import command_line
 
 log = logging.getLogger(__name__)
 
 _MAX_ALERT_TITLE = 64
 _BURST_SECONDS = 5.0  # rows are sent in batches; sending one alone costs about 50% more
-_EXIT_SECONDS = 5.0  # added to W&B's own upload timeout
+_GRACE_SECONDS = 5.0  # added to W&B's own timeouts
+_ROWS_PER_CALL = 100
 _ARTIFACT_TIMEOUT_FACTOR = 60  # times wandb.timeout, for the upload of a model
 _BEST = {
     "max": re.compile(r"eval/.*(accuracy|accepted_length|tau|margin)"),
@@ -39,8 +44,25 @@ class Identity(NamedTuple):
     job_type: str
     config: dict[str, Any]
 
+    @classmethod
+    def of(cls, folder: Path, metadata: Mapping[str, Any], settings: Settings) -> "Identity":
+        """From a run's `run.json` and config."""
+        sweep, records = metadata["sweep"], metadata.get("autoload", [])
+        filterable = {key: each[key] for each in records[:1] for key in ("setting", "effective", "torch_npu_loaded")}
+        run_keys = ("world_size", "backend", "precision", "commit", "versions", "model")
+        config = {
+            **settings,
+            "autoload": {"requested": settings["autoload"], **filterable, "records": records},
+            "run": {key: metadata[key] for key in run_keys if key in metadata},
+        }
+        folder = folder.resolve()
+        name, group = (sweep["name"], folder.parent.name) if sweep else (folder.name, None)
+        return cls(metadata["wandb_id"], name, group, settings["loss"]["name"], config)
+
 
 class WandbRun(Observer):
+    """One launch's part of a W&B run. With `resumes`, it first sends the rows of `metrics.jsonl` that W&B lacks."""
+
     def __init__(
         self,
         config: WandbConfig,
@@ -49,50 +71,36 @@ class WandbRun(Observer):
         identity: Identity,
         *,
         resumes: bool = False,
+        quality: tuple[str, bool] | None = None,  # the loss's own metric, and whether higher is better
         record_command: bool = True,
     ) -> None:
-        self._config, self._mode, self._folder, self._identity = config, mode, folder, identity
-        self._resumes, self._record_command = resumes, record_command
+        self._config, self.mode, self._folder, self._identity = config, mode, folder, identity
+        self._resumes, self._record_command = resumes, record_command and redact(sys.argv) == sys.argv
         self._upload_seconds = config.timeout * (_ARTIFACT_TIMEOUT_FACTOR if config.artifact else 1)
         self._unsent: deque[tuple[StepRecord, float]] = deque()  # with each record's wall-clock time
         self._calls: queue.SimpleQueue[bool | None] = queue.SimpleQueue()  # None: send now; else `failed`
         self._next_burst = 0.0
         self._sender = threading.Thread(target=self._send_all, name="wandb", daemon=True)
         self._seen: set[str] = set()
+        self._last_sent = -1
         self._run: Any = None
-        self.best: dict[str, str] = {}  # "min" or "max" summary, for metrics that `_BEST` does not match
+        self.best = {quality[0]: "max" if quality[1] else "min"} if quality else {}  # summaries, beside `_BEST`
         self.next_steps: dict[str, str] = {}
+        self.has_failed = False
 
     def __enter__(self) -> Self:
         import wandb
 
         # Keeps the first wandb.Table from importing pandas (0.5 s); W&B then detects data frames by type name.
         wandb.util.pd_available = False
-        earlier_parts = sorted(self._folder.glob("wandb/*run-*-*"), key=lambda part: part.name.partition("run-")[2])
-        try:
-            self._start()
-        except wandb.errors.Error as error:
-            if self._mode != "online":
-                raise
-            log.warning("W&B could not start online, so this run is recorded offline: %s", error)
-            wandb.teardown()  # or its service would reject the run's id as already in use
-            self._mode = "offline"
-            self._start()
-        self.next_steps = self._next_steps(has_parts=bool(earlier_parts))
-        # Our own axis, because W&B drops rows whose `step=` lies below its counter.
-        self._run.define_metric("step")
-        self._run.define_metric("*", step_metric="step")
-        self._last_sent = self._last_logged_step(earlier_parts) if self._resumes else -1
-        for row in RunFolder(self._folder).read_metrics() if self._resumes else ():
-            step, _ = row.pop("step"), row.pop("version")
-            self._enqueue(StepRecord(row, step=step))  # rows that were not sent before a kill
+        self._last_earlier_step = RunFolder(self._folder).last_metrics().get("step", -1) if self._resumes else -1
         self._sender.start()
         return self
 
     def on_step(self, record: StepRecord) -> None:
-        if not self._sender.is_alive():
+        if self.has_failed:
             return
-        self._enqueue(record)
+        self._unsent.append((record, time.time()))
         if record.alerts or record.pages or time.monotonic() >= self._next_burst:
             self._next_burst = time.monotonic() + _BURST_SECONDS
             self._calls.put(None)
@@ -101,28 +109,114 @@ class WandbRun(Observer):
         self.finish(failed=error is not None)
 
     def finish(self, *, failed: bool) -> None:
-        """Safe to call from any thread."""
+        """Safe to call from any thread. It ends, since each of the sender's calls has a limit."""
         self._calls.put(failed)
         if self._sender.is_alive():
-            self._sender.join(self._upload_seconds + _EXIT_SECONDS)
-
-    def _enqueue(self, record: StepRecord) -> None:
-        if record.step > self._last_sent:  # a resume trains some steps a second time
-            self._unsent.append((record, time.time()))
+            self._sender.join()
 
     def _send_all(self) -> None:
         try:
+            self._open()
+            self._send_batches(self._earlier_rows())
             failed = None
             while failed is None:
                 failed = self._calls.get()
-                while self._unsent:
-                    self._send(*self._unsent.popleft())
-            if self._config.artifact and not failed and (export := RunFolder(self._folder).export).is_dir():
-                self._run.log_artifact(str(export), name=f"model-{self._identity.id}", type="model")
-            self._run.finish(exit_code=int(failed))
-        except Exception as error:  # a timeout, or its service has died; training goes on either way
-            cause, files = str(error).partition("\n")[0], shlex.quote(shown_path(self._files))
-            log.warning("W&B did not receive all of this run (%s). Later, try: wandb sync %s", cause, files)
+                self._send_batches(self._unsent.popleft() for _ in range(len(self._unsent)))
+            wandb_service.call(lambda: self._close(failed=failed), self._upload_seconds + _GRACE_SECONDS)
+        except Exception as error:  # training goes on, whatever W&B does
+            self._give_up(error)
+        wandb_service.shut_down(kill=self.has_failed)
+
+    def _give_up(self, error: Exception) -> None:
+        self.has_failed = True
+        self._unsent.clear()
+        log.info("W&B failed with this traceback:", exc_info=error)
+        # After an outage the service's own file is complete, and has the tables too.
+        is_outage = isinstance(error, TimeoutError) and self._run is not None
+        words = ("wandb", "sync", Path(self._run.dir).parent) if is_outage else ("harness", "sync", self._folder)
+        self.next_steps = {"Complete it in W&B": (command := command_line(*words))}
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        log.warning("W&B did not receive all of this run (%s). Nothing is lost; later, run: %s", cause, command)
+
+    def _open(self) -> None:
+        repair(parts_of(self._folder))
+        earlier = parts_of(self._folder) if self._resumes else []
+        if self.mode == "online" and (problem := self._try_online(unsynced(earlier))):
+            log.warning("W&B could not start online, so this run is recorded offline: %s", problem)
+            self.mode = "offline"
+        if self.mode == "online":
+            self._last_sent = wandb_service.call(lambda: self._run.summary.get("step", -1), self._config.timeout)
+            self.next_steps = {"Dashboard": self._run.url}
+            return
+        self._last_sent = last_step_in(earlier)
+        self._start()
+        files = Path(self._run.dir).parent
+        parts = f"{command_line(files.parent)}/offline-run-*" if earlier else command_line(files)
+        self.next_steps = {
+            "See the curves": command_line("wandb", "leet", files),
+            "Upload to W&B": f"wandb sync {parts}",
+        }
+
+    def _try_online(self, offline_parts: list[Path]) -> str | None:
+        """Returns the problem, if any. Offline parts go first, since W&B only appends to a run."""
+        import wandb
+
+        if offline_parts and not upload(offline_parts, self._config.timeout):
+            return "its earlier offline part could not be uploaded."
+        try:
+            self._start()
+        except (wandb.errors.Error, wandb_service.ServiceStalledError) as error:
+            wandb_service.shut_down(kill=True)  # or it would reject the run's id as already in use
+            return str(error)
+        return None
+
+    def _start(self) -> None:
+        import wandb
+
+        def start() -> Any:
+            settings = wandb.Settings(
+                silent=True,
+                console="off",
+                x_disable_meta=not self._record_command,
+                init_timeout=self._config.timeout,
+                finish_timeout=self._upload_seconds,
+                finish_timeout_raises=True,
+                x_transaction_log_flush_interval=1,  # seconds; a killed run would otherwise lose the last 15
+            )
+            # An offline part records `resume` for `wandb sync`, which would otherwise replace the part before it.
+            options: dict[str, Any] = {"mode": self.mode, "resume": "allow" if self._resumes else None}
+            run = wandb.init(
+                dir=self._folder,
+                project=self._config.project or os.environ.get("WANDB_PROJECT") or "lockstep",
+                entity=self._config.entity,
+                tags=redact(self._config.tags) or None,
+                reinit="create_new",  # a user's observer may have a run of its own
+                settings=settings,
+                **options,
+                **redact(self._identity._asdict()),
+            )
+            run.define_metric("step")
+            run.define_metric("*", step_metric="step")
+            return run
+
+        self._run = wandb_service.call(start, self._config.timeout + _GRACE_SECONDS)
+
+    def _earlier_rows(self) -> Iterator[tuple[StepRecord, float]]:
+        for row in RunFolder(self._folder).read_metrics() if self._last_sent < self._last_earlier_step else ():
+            step, _ = row.pop("step"), row.pop("version")
+            if step > self._last_earlier_step:
+                return
+            yield StepRecord(row, step=step), time.time()
+
+    def _send_batches(self, rows: Iterator[tuple[StepRecord, float]]) -> None:
+        unsent = (row for row in rows if row[0].step > self._last_sent)  # a resume trains some steps a second time
+        while batch := list(islice(unsent, _ROWS_PER_CALL)):
+            wandb_service.call(partial(self._send_batch, batch), max(self._config.timeout, _GRACE_SECONDS))
+
+    def _send_batch(self, rows: list[tuple[StepRecord, float]]) -> None:
+        for record, made_at in rows:
+            self._send(record, made_at)
+        self._run.status()  # `log` waits for no answer, so it would not notice a service that has stopped
 
     def _send(self, record: StepRecord, made_at: float) -> None:
         import wandb
@@ -133,72 +227,31 @@ class WandbRun(Observer):
                 self._run.define_metric(name, step_metric="step", summary=best)
         media: dict[str, Any] = {
             name: wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])
-            for name, rows in record.tables.items()
+            for name, rows in redact(record.tables).items()
             if rows
         }
         media |= {name: wandb.Html(str(page), inject=False) for name, page in record.pages.items()}
         if self._config.pictures:
             media |= {name: wandb.Image(pixels) for name, pixels in record.pictures.items()}
         if record.numbers or media:
-            self._run.log({"step": record.step, "_timestamp": made_at, **record.numbers, **media})
-        for alert in record.alerts:
+            row = {"step": record.step, "_timestamp": made_at, **record.numbers, **media}
+            self._run.log(row, step=record.step, commit=True)  # so that W&B's own `_step` goes on after a resume
+        for alert in redact(record.alerts):
             self._run.alert(title=alert.partition("\n")[0][:_MAX_ALERT_TITLE], text=alert, level="WARN")
 
-    def _last_logged_step(self, parts: list[Path]) -> int:
-        """The last step that the server has, or that is in offline files waiting for `wandb sync`."""
-        is_online = self._mode == "online"
-        unsent = (part for part in reversed(parts) if not is_online or part.name.startswith("offline"))
-        in_files = next((step for step in map(_last_step_in, unsent) if step >= 0), -1)
-        return max(in_files, self._run.summary.get("step", -1) if is_online else -1)
-
-    def _next_steps(self, *, has_parts: bool) -> dict[str, str]:
-        if self._mode == "online":
-            return {"Dashboard": self._run.url}
-        files = shlex.quote(shown_path(self._files))
-        parts = f"{shlex.quote(shown_path(self._files.parent))}/offline-run-*" if has_parts else files
-        return {"See the curves": f"wandb leet {files}", "Upload to W&B": f"wandb sync {parts}"}
-
-    def _start(self) -> None:
-        import wandb
-
-        is_online = self._mode == "online"
-        options: dict[str, Any] = {"mode": self._mode, "resume": "allow" if is_online and self._resumes else None}
-        self._run = wandb.init(
-            dir=self._folder,
-            project=self._config.project or os.environ.get("WANDB_PROJECT") or "lockstep",
-            entity=self._config.entity,
-            tags=self._config.tags or None,
-            reinit="create_new",  # after an outage, the previous job's run may still be open
-            settings=wandb.Settings(
-                silent=True,
-                console="off",
-                x_disable_meta=not self._record_command,
-                init_timeout=self._config.timeout,
-                finish_timeout=self._upload_seconds,
-                finish_timeout_raises=True,
-                x_transaction_log_flush_interval=1,  # seconds; a killed run would otherwise lose the last 15
-            ),
-            **options,
-            **self._identity._asdict(),
-        )
-        self._files = Path(self._run.dir).parent
-
-
-def _last_step_in(part: Path) -> int:
-    """The last step in one launch's W&B folder. On a truncated file, the reader fails after the complete rows."""
-    command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", str(part)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as reader:
-        records = (json.loads(line) for line in reader.stdout or () if '"history"' in line)
-        return max((record.get("history", {}).get("item", {}).get("step", -1) for record in records), default=-1)
+    def _close(self, *, failed: bool) -> None:
+        if self._config.artifact and not failed and (export := RunFolder(self._folder).export).is_dir():
+            self._run.log_artifact(str(export), name=f"model-{self._identity.id}", type="model")
+        self._run.finish(exit_code=int(failed))
 
 
 def choose_mode(config: WandbConfig) -> str:
     """Decided without the network. `auto` also obeys WANDB_MODE and `wandb offline`."""
     if config.mode in ("offline", "disabled"):
         return config.mode
-    import wandb
+    from wandb.sdk.wandb_setup import singleton  # unlike `wandb.setup`, it starts no service
 
-    settings = wandb.setup().settings
+    settings = singleton().settings
     if config.mode == "auto" and settings.mode in ("offline", "dryrun", "disabled"):
         return "disabled" if settings.mode == "disabled" else "offline"
     if has_credentials(settings):

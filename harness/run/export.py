@@ -2,7 +2,6 @@
 
 import dataclasses
 import shutil
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -27,6 +26,7 @@ from harness.losses.config import LossConfig
 from harness.models.config import ModelConfig
 from harness.run import resume
 from harness.run.spec import load_recorded_job
+from harness.terminal import say
 
 if TYPE_CHECKING:
     from harness.models.source import ModelSource
@@ -50,7 +50,8 @@ def export_run(record: RunRecord, layout: str | None, output: Path | None, overr
     checkpoint = choose_checkpoint(record)
     step = f"-step{checkpoint.step}" if checkpoint else ""
     if loss and layouts:
-        layout, source = layout or layouts[0], model_source(record, run_inputs(record, overrides).model)
+        layout, model = layout or layouts[0], run_inputs(record, overrides, reads_data=False).model
+        source = model_source(record, model)
         with exported(record, checkpoint, overrides) as saved:
             return loss.convert_export(saved, layout, source, output or record.path / f"export-{layout}{step}")
     if checkpoint is None and output is None:
@@ -70,7 +71,9 @@ def builtin_loss(record: RunRecord) -> LossConfig | None:
     return check(LossConfig, settings) if settings[TARGET] in BUILTIN_TARGETS else None
 
 
-def run_inputs(record: RunRecord, overrides: Sequence[str] = (), *, other_files: str | None = None) -> RunInputs:
+def run_inputs(
+    record: RunRecord, overrides: Sequence[str] = (), *, other_files: str | None = None, reads_data: bool = True
+) -> RunInputs:
     """With the model pinned to its revision, and with paths that hold in any working directory.
 
     `other_files` replaces `data.path`, and the keys that described the run's own files are then reset.
@@ -85,7 +88,9 @@ def run_inputs(record: RunRecord, overrides: Sequence[str] = (), *, other_files:
         data |= {"path": other_files, "eval_path": None, "file_type": "auto", "encoding": None}
         data |= {"mix": {}, "eval_sets": {}, "limit": None, "format": "auto"}
         data["fields"] = dict.fromkeys(data["fields"])
-    inputs = check(RunInputs, _overridden({"model": model, "data": data}, overrides))
+    sections = _overridden({"model": model, "data": data}, overrides)
+    resume.restore_hidden(record, sections if reads_data else {"model": sections["model"]}, overrides)
+    inputs = check(RunInputs, sections)
     if inputs.model.revision == record.revision and Path(inputs.model.name).expanduser().is_dir():
         local_copy = dataclasses.replace(inputs.model, revision=None)  # of the hub's model
         inputs = dataclasses.replace(inputs, model=local_copy)
@@ -116,9 +121,9 @@ def choose_checkpoint(record: RunRecord) -> Checkpoint | None:
         return None
     for checkpoint in record.folder.checkpoints.checkpoints():
         if damage := checkpoint.damage():
-            print(f"Warning: {checkpoint.path} is damaged: {damage}.", file=sys.stderr)
+            say(f"Warning: {checkpoint.path} is damaged: {damage}.")
         else:
-            print(f"The run has not finished, so its checkpoint of step {checkpoint.step} is used.", file=sys.stderr)
+            say(f"The run has not finished, so its checkpoint of step {checkpoint.step} is used.")
             return checkpoint
     raise UserError(
         f"{record.path} has no trained model in export/ and no intact checkpoint; its status is {record.status}. "
@@ -143,7 +148,7 @@ def _export_checkpoint(record: RunRecord, checkpoint: Checkpoint, overrides: Seq
     from harness.engine.checkpoint_state import CheckpointReader
     from harness.run.build import prepare_data
 
-    config = load_recorded_job(record, [*overrides, "diag.fault.kind=null", "train.device=cpu"]).config
+    config = load_recorded_job(record, [*overrides, "diag.fault.kind=null", "train.device=cpu"], trains=False).config
     loss = config.loss.build(prepare_data(config, World(), trains=False))
     try:
         loss.export(CheckpointReader(checkpoint.path).weights(loss), folder)

@@ -11,22 +11,27 @@ from pathlib import Path
 
 from torch import Tensor
 
-from harness.config.record import redact
 from harness.diag import autoload
 from harness.diag.watchdog.monitor import Watchdog
+from harness.distributed import launcher
+from harness.distributed.launcher import LAUNCHER, LauncherLostError
 from harness.distributed.rendezvous import join_world
 from harness.distributed.world import World
 from harness.engine.checkpointing import CheckpointManager, latest_intact, restore
 from harness.engine.observer import Observer
 from harness.engine.trainer import Trainer
+from harness.io.files import on_full_disk
 from harness.io.run_folder import RunFolder
+from harness.redaction import redact
 from harness.report.files import logging_to
 from harness.run import provenance, resume
 from harness.run.build import build_diagnostics, build_trainer, prepare_data
-from harness.run.failure import JobEndedError, StopSignals, expected_message, reporting_failure
+from harness.run.failure import JobEndedError, expected_message, reporting_failure
 from harness.run.reporter import RunReporter
+from harness.run.signals import Interrupted, StopSignals
 from harness.run.spec import JobResult, JobSpec
 from harness.run.state import RunStateWriter
+from harness.terminal import say
 
 log = logging.getLogger(__name__)
 
@@ -34,13 +39,21 @@ log = logging.getLogger(__name__)
 def run_job(spec: JobSpec, path: Path) -> JobResult:
     """If the job fails, the cause has been printed by the time this returns."""
     train, number = spec.config.train, spec.sweep.number if spec.sweep else 0
-    with StopSignals() as signals, join_world(train.device, train.timeout, number) as world:
-        try:
-            return _Job(spec, world, signals).run(path)
-        except JobEndedError as ended:
-            if world.size > 1 and world.device.type != "cpu":
-                sys.exit(1)  # only torchrun can free peers from a device collective, and it acts once a rank exits
-            return JobResult(ended.status, signal=ended.signal or signals.received)
+    try:
+        with StopSignals() as signals, join_world(train.device, train.timeout, number) as world:
+            try:
+                return _Job(spec, world, signals).run(path)
+            except JobEndedError as ended:
+                if world.size > 1 and world.device.type != "cpu":
+                    sys.exit(1)  # only torchrun can free peers from a device collective, and it acts once a rank exits
+                return JobResult(ended.status, signal=ended.signal or signals.received)
+    except Interrupted as stop:  # during the rendezvous
+        message, result = f"The run was {stop}.", JobResult("stopped", signal=stop.cause)
+    except LauncherLostError as error:
+        message, result = f"Error: {error}", JobResult("failed", signal=launcher.EXIT)
+    if launcher.prints_for_its_node():
+        say(message)
+    return result
 
 
 class _Job:
@@ -53,14 +66,19 @@ class _Job:
 
     def run(self, path: Path) -> JobResult:
         try:
-            with self.cleanup, reporting_failure(self.world, self.signals, self._find_lost_rank):
+            with (
+                self.cleanup,
+                reporting_failure(self.world, self.signals, path, self._find_lost_rank),
+                LAUNCHER.on_exit(self.signals.request),
+            ):
                 if finished := self._open_folder(path):
                     return finished
                 trainer = self._build()
                 return self._train(trainer, self._observers(trainer))
         except OSError as error:  # while closing its files, as on a full disk
-            if not isinstance(error.__context__, JobEndedError):
-                print(f"Error: {expected_message(error) or error}", file=sys.stderr, flush=True)
+            if ended := JobEndedError.behind(error):
+                raise ended from None
+            say(f"Error: {expected_message(error, path) or error}")
             raise JobEndedError(str(error)) from error
 
     def _open_folder(self, path: Path) -> JobResult | None:
@@ -68,6 +86,7 @@ class _Job:
         world, cleanup = self.world, self.cleanup
         path, attempt = world.broadcast((path, secrets.token_hex(4)))
         self.folder, self.machines = RunFolder(path), world.gather_all(provenance.hardware(world.device))
+        world.channel.fallback = self.folder.logs / f"channel-{attempt}"
         if world.is_main:
             state = RunStateWriter(self.spec, self.folder, world)
             self.reporter = cleanup.enter_context(RunReporter(self.spec, state, world))
@@ -81,7 +100,7 @@ class _Job:
         cleanup.enter_context(logging_to(self.folder.log(world.rank)))
         log.info("Rank %d of %d: %s", world.rank, world.size, self.machines[world.rank])
         if self.config.diag.watchdog.enabled:
-            self.watchdog = cleanup.enter_context(Watchdog(self.config.diag.watchdog, world, self.folder, attempt))
+            self.watchdog = cleanup.enter_context(Watchdog(self.config.diag.watchdog, world, self.folder))
             if self.reporter:
                 self.watchdog.on_abort = self.reporter.abort
         self.commit = world.broadcast(self.state.record_launch(self.machines) if self.state else None)
@@ -100,12 +119,12 @@ class _Job:
         world.barrier("checking the data")
         checkpoint = latest_intact(self.folder.checkpoints, world) if self.resumes else None
         if checkpoint:
-            resume.check_length(config, self.folder, checkpoint.step, context.steps)
+            resume.check_length(config, self.folder, checkpoint, context.steps)
         trainer = build_trainer(config, context)
         if checkpoint:
             restore(trainer, checkpoint)
         if self.state:
-            self.state.record_resume(trainer.done, trainer.steps)
+            self.state.record_resume(trainer)
         if self.watchdog:
             self.watchdog.step = trainer.done
         world.barrier("preparing the run folder")
@@ -116,7 +135,7 @@ class _Job:
         own_autoload = autoload.record(self.spec.autoload, world.rank)
         log.info("%s", line := autoload.as_line(own_autoload))
         all_autoload = world.gather_all(own_autoload)
-        stamp = f"{redact(shlex.join([sys.argv[0], *self.spec.overrides]))} commit={self.commit or 'unknown'}"
+        stamp = f"{shlex.join(redact([sys.argv[0], *self.spec.overrides]))} commit={self.commit or 'unknown'}"
         return [
             *build_diagnostics(config.diag, trainer, self.folder.diag, self.machines, stamp, line),
             *(plugin.build(world, self.folder.path) for plugin in config.observers.values()),
@@ -131,12 +150,20 @@ class _Job:
             with self.state.writer.exporting() as folder:
                 trainer.loss.export(weights, folder)
 
+        def stop_on_full_disk() -> None:
+            assert self.state is not None
+            self.state.writer.release_reserve()  # for the records of this step and the next
+            self.signals.request("a full disk")
+
+        if self.state:
+            self.cleanup.enter_context(on_full_disk(stop_on_full_disk))
         for observer in observers:
             self.cleanup.enter_context(observer)
         checkpoints = CheckpointManager(
             trainer,
             self.folder.checkpoints,
             config.checkpoint,
+            spare=self.folder.checkpoints.spare(config.data.cache_root()),
             quality=config.loss.quality,
             stop_after=config.train.stop_after,
             stop_requested=lambda: self.signals.received is not None,
@@ -144,7 +171,8 @@ class _Job:
         self.signals.deferred = True
         self.cleanup.enter_context(checkpoints)
         world.barrier("starting its reports")
-        trainer.fit(observers, export, checkpoints)
+        is_exported = world.broadcast(self.folder.export.is_dir())  # by an attempt that died before it had ended
+        trainer.fit(observers, None if is_exported else export, checkpoints)
 
         world.barrier("reporting the last step")
         signal = next(filter(None, world.gather_all(self.signals.received)), None)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import hashlib
 import inspect
 import json
-import uuid
+import shutil
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
+from tempfile import TemporaryFile
 from typing import TYPE_CHECKING, Any
 
 import yaml
@@ -17,6 +18,9 @@ from harness.config.targets import Plugin
 from harness.data.config import TextConfig
 from harness.data.loader_config import CollatorConfig
 from harness.errors import UserError
+from harness.io.cache import using_cache
+from harness.io.digests import file_digest
+from harness.io.files import replacing
 from harness.losses.config import BuildContext, LossConfig, Quality
 
 if TYPE_CHECKING:
@@ -103,16 +107,19 @@ class PluginData(Plugin, TextConfig):
 
     def _write_records(self, records: Iterable[Any]) -> Path:
         """Named by its contents, so that the token cache recognises it."""
-        (folder := self.cache_root() / "records-v1").mkdir(parents=True, exist_ok=True)
-        partial, digest = folder / f".{uuid.uuid4().hex}.partial", hashlib.sha256()
-        try:
-            with partial.open("wb") as file:
-                for number, record in enumerate(records, start=1):
-                    digest.update(line := self._as_line(number, record))
-                    file.write(line)
-            return partial.replace(folder / f"{digest.hexdigest()[:32]}.jsonl")
-        finally:
-            partial.unlink(missing_ok=True)
+        folder, digest = self.cache_root() / "records-v1", hashlib.sha256()
+        with TemporaryFile() as spool:  # not in the cache, which may be read-only and hold them already
+            for number, record in enumerate(records, start=1):
+                digest.update(line := self._as_line(number, record))
+                spool.write(line)
+            path = folder / f"{digest.hexdigest()[:32]}.jsonl"
+            with using_cache("cache of records", self.cache_root()):
+                if not (path.is_file() and file_digest(path, self.cache_root()) == digest.hexdigest()):
+                    folder.mkdir(parents=True, exist_ok=True)
+                    spool.seek(0)
+                    with replacing(path) as file:
+                        shutil.copyfileobj(spool, file)
+        return path
 
     def _as_line(self, number: int, record: Any) -> bytes:
         try:

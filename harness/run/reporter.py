@@ -1,28 +1,27 @@
 """Reports a run on the console, to W&B and in `report.html`. It runs on rank 0."""
 
-import dataclasses
 import logging
 import shlex
-import sys
 from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any, Self
 
-from harness.config.compose import as_override
-from harness.config.record import list_changes, redact
+from harness.config.compose import resume_command
+from harness.config.record import list_changes
 from harness.diag import autoload
 from harness.distributed.rendezvous import launch_stamp
 from harness.distributed.tensors import precision
 from harness.distributed.world import World
 from harness.engine.observer import Observer
-from harness.errors import plural, printable
+from harness.errors import plural
 from harness.losses.config import BuildContext
-from harness.report.console import TrainingProgress, make_console, show_fields, showing_tasks, shown_path
+from harness.report.console import TrainingProgress, make_console, show_fields, showing_tasks
 from harness.report.files import MetricsFile
 from harness.report.wandb_run import Identity, WandbRun, choose_mode
 from harness.run import warnings
 from harness.run.spec import JobSpec
 from harness.run.state import RunStateWriter
+from harness.terminal import pasteable, shown_path
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +58,7 @@ class RunReporter:
                 f"{new.size:,}, with {plural(len(new.pieces), 'token')} that the model has yet to learn"
             )
         self._console.print(f"Lockstep: {config.loss.name} on {config.model.name}", style="bold")
-        show_fields(self._console, {name: printable(redact(text)) for name, text in fields.items()})
+        show_fields(self._console, fields)
         _warn(splits.summary.get("warnings", []))
         _warn(filter(None, [self._state.data_change]))
         if config.resume == "auto" and launch_stamp()["name"] in str(self._folder.path):
@@ -77,7 +76,9 @@ class RunReporter:
             start = f"Resuming after step {done}" if done else "Starting again, as no checkpoint had been saved"
             changes = self._state.changes
             self._console.print(f"{start}, with {list_changes(changes)}." if changes else f"{start}.")
-        self._progress = TrainingProgress(self._console, steps, self._config.loss.quality.metric)
+        self._progress = TrainingProgress(
+            self._console, steps, self._config.loss.quality.metric, self._folder.read_metrics()
+        )
         self._wandb = self._wandb_run()
         return [MetricsFile(self._folder), *filter(None, [self._wandb]), self._progress]
 
@@ -118,10 +119,11 @@ class RunReporter:
         if metadata["status"] == "finished":
             headline = self._progress.summary()
             fields |= {"Trained model": shown_path(self._folder.export)}
-            fields |= self._config.loss.next_commands(shlex.quote(run))
+            commands = self._config.loss.next_commands(shlex.quote(run))
+            fields |= {label: pasteable(command) for label, command in commands.items()}
         else:
             headline = "The run was stopped by {stopped_by}. Step {steps} is saved.".format_map(metadata)
-            fields |= {"Continue": f"harness train {shlex.quote(as_override('resume', run))}"}
+            fields |= {"Continue": resume_command(self._folder.path)}
         self._console.print(f"\n{headline}", style="bold")
         show_fields(self._console, fields | (self._wandb.next_steps if self._wandb else {}))
 
@@ -129,27 +131,9 @@ class RunReporter:
         folder, metadata = self._folder, self._state.writer.metadata
         if self._wandb_mode == "disabled" or "wandb_id" not in metadata:
             return None
-        sweep, records = metadata["sweep"], metadata.get("autoload", [])
-        filterable = {key: each[key] for each in records[:1] for key in ("setting", "effective", "torch_npu_loaded")}
-        run_keys = ("world_size", "backend", "precision", "commit", "versions", "model")
-        settings = {
-            **self._spec.settings,
-            "autoload": {"requested": self._config.autoload, **filterable, "records": records},
-            "run": {key: metadata[key] for key in run_keys if key in metadata},
-        }
-        identity = Identity(
-            id=metadata["wandb_id"],
-            name=sweep["name"] if sweep else folder.path.name,
-            group=folder.path.resolve().parent.name if sweep else None,
-            job_type=self._config.loss.name,
-            config=redact(settings),
-        )
-        config = dataclasses.replace(self._config.wandb, tags=redact(self._config.wandb.tags))
-        options = {"resumes": self._state.resumes, "record_command": redact(sys.argv) == sys.argv}
-        run = WandbRun(config, self._wandb_mode, folder.path, identity, **options)
-        metric, higher_is_better = self._config.loss.quality
-        run.best[metric] = "max" if higher_is_better else "min"
-        return run
+        identity = Identity.of(folder.path, metadata, self._spec.settings)
+        resumes, quality = self._state.resumes, self._config.loss.quality
+        return WandbRun(self._config.wandb, self._wandb_mode, folder.path, identity, resumes=resumes, quality=quality)
 
 
 def _warn(messages: Iterable[str]) -> None:

@@ -6,11 +6,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.config.compose import override_key
-from harness.config.record import ConfigChange, Settings, diff_settings, list_changes, redact
-from harness.errors import UserError
+from harness.config.record import ConfigChange, Settings, copy_value, diff_settings, flattened, list_changes
+from harness.errors import UserError, listed
+from harness.io.checkpoints import UNREPORTED, Checkpoint
 from harness.io.paths import absolute_path
 from harness.io.run_folder import RunFolder, RunRecord
+from harness.redaction import HIDDEN, could_be
 from harness.run.config import Config
+from harness.terminal import command_line
 
 if TYPE_CHECKING:
     from harness.data.examples import Splits
@@ -41,7 +44,7 @@ def check_settings(record: RunRecord, config: Config, settings: Settings, *, str
     """Returns the changes, if they are allowed. `strict` also refuses those that change the result."""
     paths = path_keys(record, config.loss.path_keys)
     before = with_absolute_paths(record.settings, paths, record.working_directory)
-    after = with_absolute_paths(redact(settings), paths, Path.cwd())
+    after = with_absolute_paths(settings, paths, Path.cwd())
     pinned = {"model.revision": record.revision, "data.template_date": record.template_date}
     changes = [
         change
@@ -70,6 +73,29 @@ def with_old_defaults(record: RunRecord, settings: Settings, overrides: Sequence
     typed = set(map(override_key, overrides))
     lacking = [key for key in _ADDED_DATA_KEYS if key not in record.settings["data"] and f"data.{key}" not in typed]
     return settings | {"data": {key: value for key, value in settings["data"].items() if key not in lacking}}
+
+
+def restore_hidden(
+    record: RunRecord, settings: Settings, overrides: Sequence[str], composed: Settings | None = None
+) -> None:
+    """Puts back the secrets that the record lacks, or asks for them by name.
+
+    `composed` is what the run's command gives today. It has those that come from a config file or the environment.
+    """
+    typed, values, today = tuple(map(override_key, overrides)), flattened(settings), flattened(composed or {})
+    missing = []
+    for key in record.hidden_keys:
+        if key in typed or key == "wandb.tags" or HIDDEN not in str(values.get(key)):  # W&B gets its tags hidden too
+            continue
+        if HIDDEN not in str(today.get(key, HIDDEN)) and could_be(values[key], today[key]):
+            copy_value(key, composed or {}, settings)
+        else:
+            missing.append(key)
+    if missing:
+        raise UserError(
+            f"{record.path} does not record {listed(missing)}, to keep a secret out of its files. "
+            f"Add {' '.join(f'{key}=...' for key in missing)} to this command."
+        )
 
 
 def check_inputs(record: RunRecord, changes: list[ConfigChange], revision: str, splits: "Splits[Any]") -> str | None:
@@ -107,12 +133,13 @@ def _changed(record: RunRecord, changes: list[ConfigChange], section: str, subje
     )
 
 
-def check_length(config: Config, folder: RunFolder, done: int, steps: int) -> None:
-    """With an export, `done == steps` is a run that died while it closed its files."""
-    if done > steps or (done == steps and not folder.export.is_dir()):
+def check_length(config: Config, folder: RunFolder, checkpoint: Checkpoint, steps: int) -> None:
+    """A checkpoint of the last step is that of a run whose export failed, or that died while it closed its files."""
+    done = checkpoint.step
+    if done > steps or (done == steps and not (folder.export.is_dir() or UNREPORTED in checkpoint.manifest())):
         raise UserError(
             f"The run has trained {done} steps, and {steps} are now asked for. Raise train.steps, or take the "
-            f"model as it is with `harness export {folder.path}`."
+            f"model as it is with `{command_line('harness', 'export', folder.path)}`."
         )
     if config.resume not in (None, "auto") and (config.train.stop_after or steps + 1) <= done:
         raise UserError(f"train.stop_after={config.train.stop_after} has passed: the run is at step {done}. Raise it.")

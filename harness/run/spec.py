@@ -5,9 +5,8 @@ import copy
 import math
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import reduce
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,13 +14,14 @@ from omegaconf import DictConfig
 
 from harness.config.check import check
 from harness.config.compose import Composer, UnknownOverrideError, override_key, override_value
-from harness.config.record import HIDDEN, Settings, flattened, rebase
+from harness.config.record import Settings, copy_value, rebase
 from harness.config.targets import TARGET, find_target
 from harness.diag import autoload
 from harness.diag.autoload import AutoloadRequest
 from harness.errors import UserError
 from harness.io.run_folder import RunRecord
 from harness.losses.config import LossConfig
+from harness.redaction import remember
 from harness.run import resume
 from harness.run.config import Config
 
@@ -50,6 +50,7 @@ class JobSpec:
         composer: Composer,
         asked: AutoloadRequest | None = None,
     ) -> "JobSpec":
+        remember(settings)
         asked = asked or _request_autoload(settings)  # first, since a user's `_target_` may import torch
         composer.extend_import_path()
         config = check(Config, settings)
@@ -60,7 +61,7 @@ class JobSpec:
 class JobResult(NamedTuple):
     status: str  # finished, stopped or failed
     quality: float | None = None  # the loss's quality metric, at the end
-    signal: str | None = None  # a stop signal that reached any rank, and so ends a sweep
+    signal: str | None = None  # a stop signal that reached any rank, or a like cause; it ends a sweep
 
     @property
     def objective(self) -> float:
@@ -115,7 +116,9 @@ def load_config(overrides: Sequence[str], composer: Composer | None = None) -> C
     return load_job(overrides, composer).config
 
 
-def load_recorded_job(record: RunRecord, overrides: Sequence[str], composer: Composer | None = None) -> JobSpec:
+def load_recorded_job(
+    record: RunRecord, overrides: Sequence[str], composer: Composer | None = None, *, trains: bool = True
+) -> JobSpec:
     """A run's recorded config, with `overrides` on top."""
     if "overrides" not in record.metadata:
         raise UserError(f"The run in {record.path} ended before it recorded its command. Start it again.")
@@ -123,14 +126,16 @@ def load_recorded_job(record: RunRecord, overrides: Sequence[str], composer: Com
         composer = Composer(**record.metadata["composer"])
     per_attempt = (*resume.ATTEMPT_KEYS, "hydra")
     old = [each for each in record.metadata["overrides"] if not override_key(each).startswith(per_attempt)]
-    merged = list({override_key(override): override for override in [*old, *overrides]}.values())
+    added = {override_key(each) for each in old if each.startswith("+")}  # no config file has these, so they need `+`
+    new = [f"++{each}" if each.partition("=")[0] in added else each for each in overrides]
+    merged = list({override_key(override): override for override in [*old, *new]}.values())
     with _suggesting_keys():
         base, wanted = composer.compose(old), composer.compose(merged)
 
     def rebased(recorded: Settings) -> Settings:
         settings = rebase(recorded, base, wanted)
         for key in [*resume.ATTEMPT_KEYS, *map(override_key, overrides)]:
-            _copy_value(key, wanted, settings)  # also where it equals today's default
+            copy_value(key, wanted, settings)  # also where it equals today's default
         return settings
 
     asked = _request_autoload(rebased(record.settings))  # before `_portable` imports the loss's `_target_`
@@ -138,9 +143,9 @@ def load_recorded_job(record: RunRecord, overrides: Sequence[str], composer: Com
     settings = resume.with_old_defaults(record, settings, overrides)
     if "template_date" in settings["data"]:
         settings["data"]["template_date"] = settings["data"]["template_date"] or record.template_date
-    for key, value in flattened(settings).items():
-        if isinstance(value, str) and HIDDEN in value:
-            raise UserError(f"{key} looked like a secret, so {record.path} does not record it. Set it again.")
+    if not trains:
+        settings["observers"] = {}
+    resume.restore_hidden(record, settings, overrides, wanted)
     return JobSpec.checked(settings, merged, composer, asked)
 
 
@@ -183,14 +188,6 @@ def _portable(record: RunRecord, *, same_model: bool) -> Settings:
     if record.hub_commit:
         settings["model"]["revision"] = record.hub_commit if same_model else None
     return settings
-
-
-def _copy_value(key: str, source: Settings, target: Settings) -> None:
-    *sections, name = key.split(".")
-    with suppress(KeyError, TypeError):  # a config group, or one of Hydra's own keys
-        value = reduce(dict.__getitem__, sections, source)[name]
-        if not isinstance(value, dict):
-            reduce(dict.__getitem__, sections, target)[name] = value
 
 
 def _request_autoload(settings: Settings) -> AutoloadRequest:

@@ -94,16 +94,21 @@ class RunStateWriter:
             model={"name": source.name, "revision": source.revision},
         )
 
-    def record_resume(self, step: int, steps: int) -> None:
+    def record_resume(self, trainer: Trainer) -> None:
         """Call it once nothing can refuse the resume any more, since it changes the folder."""
+        self.writer.set_reserve_aside()
         if self._earlier is None:
             return
+        step = trainer.done
         earlier, changed = self._earlier.metadata, list(map(str, self.changes))
         before = {name: earlier.get(name) for name in ("status", "error", "world_size", "commit", "diff", "versions")}
+        before |= {"status": "killed"} if before["status"] == "running" else {}  # this job holds the lock now
         entry = {"step": step, "world_size": self._world.size, "at": timestamp(), "changed": changed, "before": before}
         entry |= {"data": self.data_change} if self.data_change else {}
         self.writer.update(resumes=[*earlier["resumes"], entry])
-        self.writer.commit_resume(step, keep_export=step == steps)  # an attempt may have died after its export
+        # From step 0, its evaluation is repeated too. An attempt may have died after its export.
+        recorded = step - 1 if trainer.unreported or not step else step
+        self.writer.commit_resume(recorded, keep_export=step == trainer.steps)
 
     def record_end(self, trainer: Trainer, signal: str | None) -> JobResult:
         counters = trainer.counters
@@ -121,13 +126,16 @@ class RunStateWriter:
             self.writer.close(status, error=cause)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        checkpoints = self.folder.checkpoints.path
         just_finished = self.result is not None and self.result.status == "finished" and self.writer.has_written
         try:
-            if error is not None:
-                self.record_failure(str(error), error.status if isinstance(error, JobEndedError) else "failed")
-            elif just_finished and not self._config.checkpoint.keep_finished and checkpoints.exists():
-                shutil.rmtree(checkpoints)
+            if ended := JobEndedError.behind(error):
+                self.record_failure(str(ended), ended.status)
+            elif error is not None:
+                self.record_failure(str(error))
+            elif just_finished:
+                self.folder.checkpoints.discard_rescued()
+                if not self._config.checkpoint.keep_finished and self.folder.checkpoints.path.exists():
+                    shutil.rmtree(self.folder.checkpoints.path)
         finally:
             self.writer.unlock()
 

@@ -3,22 +3,24 @@
 import dataclasses
 import os
 import shutil
+import signal
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from harness.config.compose import as_override, override_key, resolve, run_hydra
-from harness.config.record import redact
 from harness.errors import UserError, exit_with_error
 from harness.io.run_folder import RunRecord, SweepFolder
+from harness.redaction import redact, remember
 from harness.report.config import WandbConfig
-from harness.report.console import make_console, show_fields, shown_path
+from harness.report.console import make_console, show_fields
 from harness.run.resume import check_settings
 from harness.run.spec import JobResult, JobSpec, Launch, SweepJob
+from harness.terminal import shown_path
 
 
 class _SweepStopped(BaseException):
@@ -32,6 +34,7 @@ class Sweep:
         self._composer, self._autoload = launch.jobs[0].composer, launch.jobs[0].autoload
         self._overrides, self._swept_keys = overrides, launch.swept_keys or []
         self._uses_submitit = "submitit" in launch.hydra.launcher._target_
+        self._requeues = self._uses_submitit and bool(launch.hydra.launcher.get("max_num_timeout"))
         self._is_adaptive = "BasicSweeper" not in launch.hydra.sweeper._target_  # its jobs are not known in advance
         if self.starts_its_own_ranks and int(os.environ.get("WORLD_SIZE", "1")) > 1:
             raise UserError(
@@ -54,13 +57,27 @@ class Sweep:
 
         def task(composed: DictConfig) -> float:
             results.append(result := run_job(self._enter_job(composed), Path(HydraConfig.get().runtime.output_dir)))
-            if result.signal:
+            if result.signal == "SIGUSR2" and self._requeues:
+                signal.raise_signal(signal.SIGUSR2)  # now that the job is saved, for submitit's own handler
+            if result.signal and not self._uses_submitit:  # whose jobs each have a process of their own
                 raise _SweepStopped
             return result.objective
 
-        with suppress(_SweepStopped):
+        with suppress(_SweepStopped), self._guarding_pickles(folder, launch):
             run_hydra(task)
         return results + (_summarise(folder, launch.jobs[0].config.wandb) if _is_main() else [])
+
+    @contextmanager
+    def _guarding_pickles(self, folder: SweepFolder, launch: Launch) -> Iterator[None]:
+        """submitit hands a job its config in a pickle. One with a secret is private, and deleted after the sweep."""
+        given = [[job.settings, job.overrides] for job in launch.jobs]
+        if not self._uses_submitit or redact(given) == given:
+            yield
+            return
+        folder.submitit.mkdir(mode=0o700, parents=True, exist_ok=True)
+        yield  # after an error, jobs in the queue may still need them
+        for path in folder.submitit.rglob("*.pkl"):
+            path.unlink()
 
     def _check_folder(self, folder: SweepFolder, jobs: list[JobSpec]) -> None:
         """Refuse other settings for a job that has run there, and print what the sweep needs."""
@@ -92,17 +109,18 @@ class Sweep:
             from submitit.helpers import TorchDistributedEnvironment
 
             TorchDistributedEnvironment().export(set_cuda_visible_devices=False)  # the variables that torchrun sets
+        remember(settings := resolve(composed))
         hydra = HydraConfig.get()
         differing = [
             each.removeprefix("++")  # which the user need not have typed
             for each in hydra.overrides.task
             if override_key(each) in self._swept_keys or (self._is_adaptive and each not in self._overrides)
         ]
-        job = SweepJob(int(hydra.job.num), redact(" ".join(differing)) or f"job {hydra.job.num}")
+        job = SweepJob(int(hydra.job.num), " ".join(redact(differing)) or f"job {hydra.job.num}")
         if _is_main():
             make_console().print(f"\nJob {job.number}: {job.name}", style="bold")
         try:
-            spec = JobSpec.checked(resolve(composed), hydra.overrides.task, self._composer, self._autoload)
+            spec = JobSpec.checked(settings, hydra.overrides.task, self._composer, self._autoload)
         except UserError as error:
             exit_with_error(error)
         return dataclasses.replace(spec, sweep=job)
@@ -118,7 +136,7 @@ def _summarise(folder: SweepFolder, wandb: WandbConfig) -> list[JobResult]:
     write_sweep_report(folder)
     summary.show(make_console())
     summary.upload(wandb)
-    return [JobResult("failed") for job in summary.jobs if job["status"] == "failed"]
+    return [JobResult("failed") for job in summary.jobs if job["status"] in ("failed", "killed")]
 
 
 def _is_main() -> bool:

@@ -18,10 +18,9 @@ from harness.diag.config import WatchdogConfig
 from harness.diag.watchdog.monitor import Watchdog
 from harness.diag.watchdog.status import source_line
 from harness.distributed.rendezvous import device_type, join_world
-from harness.distributed.world import PeerFailedError, World
+from harness.distributed.world import World, is_broken_collective
 from harness.io.files import JsonLines, read_json_file, read_jsonl
 from harness.io.run_folder import RunFolder
-from harness.run.failure import is_broken_collective
 from harness.verify.compare import ACCUMULATING, MULTI_RANK, RANKS, REFERENCE, Layout, LayoutRun, VerifySpec
 from harness.verify.local_ranks import LocalRanks
 
@@ -91,7 +90,7 @@ def run_layout(spec: VerifySpec, layout: Layout, world: World, folder: Path) -> 
         layout_run = LayoutRun(spec, layout, world, folder)
         result = layout_run.compare()
     except Exception as error:
-        if isinstance(error, PeerFailedError) or is_broken_collective(error):
+        if is_broken_collective(error):
             raise
         result = _describe_error(error, layout, world.rank, layout_run.step if layout_run else 0)
     if "name" in result and layout_run and layout_run.used_global_rng:
@@ -114,7 +113,7 @@ def run_worker(folder: Path) -> None:
     limits = WatchdogConfig(enabled=True, timeout=spec.timeout, patience=_PATIENCE_SECONDS)
     with (
         join_world(train["device"], train["timeout"]) as world,
-        Watchdog(limits, world, RunFolder(folder), "verify") as watchdog,
+        Watchdog(limits, world, RunFolder(folder)) as watchdog,
         closing(JsonLines(folder / RESULTS, FORMAT_VERSION)) as results,
     ):
         for layout in MULTI_RANK:

@@ -5,8 +5,8 @@ from datetime import timedelta
 import pytest
 from torch.distributed import TCPStore
 
-from harness.diag.watchdog.channel import StatusChannel
 from harness.diag.watchdog.status import hang_report
+from harness.distributed.channel import Channel
 from tests.support.launch import run_ranks
 
 
@@ -36,17 +36,16 @@ def test_verdicts(ranks, kind, culprits):
 
 def test_the_channel_uses_files_once_the_store_is_gone(tmp_path):
     server = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    one, other = (
-        StatusChannel(TCPStore("127.0.0.1", server.port, timeout=timedelta(seconds=5)), tmp_path) for _ in "ab"
-    )
+    one, other = (Channel(TCPStore("127.0.0.1", server.port, timeout=timedelta(seconds=5))) for _ in "ab")
+    one.fallback = other.fallback = tmp_path
     one.post("early", 1)
-    # A store's `set` does not wait for the server, but a read on the same connection comes after it.
     assert (one.read("early"), other.read("early"), list(tmp_path.iterdir())) == (1, 1, [])
     del server
     assert one.heartbeat(alive=False) == other.heartbeat(alive=False) == 0
     one.post("late", {"a": 2})
     assert (other.read("late"), other.read("never")) == ({"a": 2}, None)
     assert one.heartbeat(alive=True) == other.heartbeat(alive=False) != 0
+    assert (other.post_first("cause", 1), one.post_first("cause", 0), one.read("cause")) == (True, False, 1)
 
 
 SCRIPT = """
@@ -59,7 +58,7 @@ SCRIPT = """
     from harness.trace import progress, scope
 
     folder = RunFolder(Path("."))
-    with join_world("cpu", 100) as world, Watchdog(WatchdogConfig(True, 1, 60), world, folder, "x"):
+    with join_world("cpu", 100) as world, Watchdog(WatchdogConfig(True, 1, 60), world, folder):
         if world.is_main:  # each is longer than the timeout and the grace after it
             time.sleep(5)
         world.barrier("a download")
@@ -100,3 +99,5 @@ def test_slow_work_is_not_a_hang_and_a_rank_that_holds_the_gil_is_found(hung):
     assert (done.stdout.count("quiet so far"), done.returncode > 0) == (2, True)
     assert (report["kind"], report["culprits"]) == ("stuck", [1])
     assert report["ranks"][1]["line"].endswith("script.py:23 in <module>")
+    assert report["verdict"].endswith("holding the GIL, so it cannot tell its step. Rank 0 is in phase data of step 2.")
+    assert (report["ranks"][1]["step"], report["ranks"][1]["last_seen"]["step"] in (1, 2)) == (None, True)

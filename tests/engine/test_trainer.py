@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import math
-import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,7 +18,7 @@ from harness.data.loader import Loader
 from harness.data.plan import Plan
 from harness.distributed.parallel import DdpParallel, Parallel
 from harness.distributed.tensors import move, precision
-from harness.distributed.world import PeerFailedError, World
+from harness.distributed.world import World
 from harness.engine.loss import Loss, Output, ParameterGroup, Prepared, Ratio
 from harness.engine.observer import Findings
 from harness.engine.optim import Optimizer, learning_rate
@@ -260,14 +259,3 @@ def test_move_reaches_every_tensor_and_leaves_the_rest():
     assert moved["a"][0].spans == batch.spans
     assert moved["b"][0].world is step.world
     assert moved["b"][1] is array
-
-
-def test_a_meeting_names_the_late_rank_and_ends_when_it_fails(monkeypatch, caplog):
-    monkeypatch.setattr("harness.distributed.world._REMINDER_SECONDS", 0.0)
-    waiting = World(rank=0, size=2)
-    late = dataclasses.replace(waiting, rank=1)
-    threading.Timer(0.3, late.announce_failure, ["out of disk"]).start()
-    with pytest.raises(PeerFailedError, match="rank 1: out of disk"):
-        waiting.barrier("tokenising")
-    assert "Still waiting for rank 1 to finish tokenising." in caplog.text
-    assert not waiting.announce_failure("connection closed")

@@ -115,7 +115,7 @@ def test_reports_are_rebuilt(expected):
     assert "Finished 6 steps." in Path("finished/report.html").read_text()
     assert [job["status"] for job in json.loads(Path("sweep/sweep.json").read_text())["jobs"]] == [
         "finished",
-        "running",
+        "killed",
     ]
 
 

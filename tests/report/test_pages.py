@@ -212,7 +212,7 @@ def test_the_heat_map_shows_a_rows_worst_rank_and_survives_a_change_of_ranks():
 
 def test_a_run_that_recorded_nothing_or_was_killed_mid_line_gets_a_page(tmp_path):
     (tmp_path / "run.json").write_text('{"version": 1, "status": "running"}')
-    assert "No final status is recorded after step 0." in write_run_report(RunFolder(tmp_path)).read_text()
+    assert "Killed after step 0." in write_run_report(RunFolder(tmp_path)).read_text()
     (tmp_path / "metrics.jsonl").write_text('{"step": 1, "train/loss": 2}\n{"step": 2, "tra')
     page = write_run_report(RunFolder(tmp_path)).read_text()
     assert ("after step 1." in page, "is missing" in page) == (True, False)

@@ -16,8 +16,9 @@ from harness.errors import UserError
 from harness.report.config import WandbConfig
 from harness.report.wandb_run import Identity, WandbRun, choose_mode
 from tests.support.launch import environment, run, wandb_records
+from tests.support.live import wait_until
+from tests.support.wandb_server import KEY
 
-KEY = "k" * 40
 IDENTITY = Identity("abc123", "name", None, "sft", {"seed": 4242})
 
 
@@ -67,6 +68,7 @@ def test_a_server_that_is_down_means_offline(server, monkeypatch, tmp_path, capl
 def test_an_outage_in_mid_run_neither_stops_it_nor_holds_its_end(server, monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("WANDB_API_KEY", KEY)
     with WandbRun(config(timeout=4), "online", tmp_path, IDENTITY) as run:
+        wait_until(lambda: run.next_steps)
         server.status = 503
         for step in range(1, 200):
             run.on_step(StepRecord({"train/loss": 1 / step}, step=step))
@@ -101,7 +103,7 @@ def test_rows_wait_for_a_burst_or_an_alert_and_keep_their_own_time(server, monke
     monkeypatch.setattr("harness.report.wandb_run._BURST_SECONDS", 1e6)
     sent = queue.SimpleQueue()
     with WandbRun(config(), "offline", tmp_path, IDENTITY) as logged:
-        monkeypatch.setattr(wandb.Run, "log", lambda _, row: sent.put(row))
+        monkeypatch.setattr(wandb.Run, "log", lambda _, row, **options: sent.put(row))
         logged.on_step(StepRecord({"train/loss": 1.0}, step=1))
         assert sent.get(timeout=60)["step"] == 1
         logged.on_step(StepRecord({"train/loss": 0.5}, step=2))

@@ -3,7 +3,6 @@ import subprocess
 
 import pytest
 
-from harness.config.record import redact
 from harness.errors import UserError
 from harness.io.run_folder import RunFolder
 from harness.io.run_writer import RunFolderWriter
@@ -60,29 +59,3 @@ def test_commit_and_diff_rebuild_the_code(tmp_path):
     git("apply", input=code.diff)
     assert (code.commit, old.read_text(), new.read_text()) == (git("rev-parse", "HEAD").strip(), "a = 2\n", "b = 3\n")
     assert "private" not in code.diff
-
-
-@pytest.mark.parametrize(
-    ("template", "secret"),
-    [
-        ("from the environment: {}", "only-known-by-value"),
-        ("+export WANDB_API_KEY={}", "0123456789abcdef" * 2),
-        ("+os.environ['HF_TOKEN'] = '{}'", "abcdefgh12345678"),
-        ('+  "password": "{}"', "correct-horse!"),
-        ("login({})", "hf_" + "a" * 34),
-        ("https://{}@example.org/data", "me:pw"),
-    ],
-)
-def test_secrets_are_hidden(template, secret, monkeypatch):
-    monkeypatch.setenv("SOME_SERVICE_KEY", "only-known-by-value")
-    assert redact({"a": [template.format(secret)]}) == {"a": [template.format("REDACTED")]}
-
-
-def test_a_secret_key_of_the_config_is_hidden_and_honest_ones_are_not():
-    honest = {
-        "mask_token_id": 5,
-        "eos_token": "<|endoftext|>",
-        "commit": "a" * 40,
-        "line": "api_key = read_the_key(path)",
-    }
-    assert redact({"api_key": "x", **honest}) == {"api_key": "REDACTED", **honest}

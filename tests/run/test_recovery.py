@@ -11,31 +11,14 @@ import sys
 
 import pytest
 
-from harness.cli import train as launch
 from harness.cli.main import main as command
 from harness.config.record import diff_settings
-from harness.distributed.rendezvous import launch_stamp
 from harness.engine import checkpoint_state as state
 from harness.errors import UserError
 from harness.io.checkpoints import Checkpoint
 from tests.support.launch import OWN, OWN_CONF, TIMEOUT, TRAIN, environment, read_lines, run, run_json, write_lines
 
 SMALL = ["train.steps=8", "checkpoint.every=2", "optim.lr=0.05", "wandb.mode=disabled", "hydra.run.dir=run"]
-
-
-@pytest.fixture
-def train(tmp_path, monkeypatch, capsys):
-    """Returns the exit code and everything that was printed."""
-    monkeypatch.chdir(tmp_path)
-
-    def train(*arguments):
-        launch_stamp.cache_clear()
-        monkeypatch.setattr(sys, "argv", ["train.py", *arguments])
-        with pytest.raises(SystemExit) as ended:
-            launch.main()
-        return ended.value.code, "".join(capsys.readouterr())
-
-    return train
 
 
 def losses(folder):
@@ -56,7 +39,7 @@ def test_stop_after_keeps_the_schedule_and_a_resume_from_elsewhere_clears_it(tra
     train(*own, "hydra.run.dir=whole")
     code, printed = train(*own, "train.stop_after=3")
     assert (code, run_json(tmp_path / "run")["status"], saved_steps(tmp_path / "run")) == (0, "stopped", [2, 3])
-    assert "harness train 'resume='" in printed
+    assert "harness train \"resume='run'\"" in printed
     assert "has passed" in train("resume=run", "train.stop_after=2")[1]
     monkeypatch.chdir(tmp_path / "whole")
     assert train("resume=../run")[0] == 0

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from harness.data.images.catalog import FileCatalog, pack_strings, unpack_strings
 from harness.data.images.decode import NOTES, BrokenImage, ImageDecoder
-from harness.errors import UserError
+from harness.io.cache import using_cache
 from harness.io.digests import source_digest, value_digest
 from harness.io.files import write_atomic
 from harness.trace import progress
@@ -33,7 +33,7 @@ def cached(
         index = _read(path)
         return index if index and (is_current is None or is_current(index)) else None
 
-    try:
+    with using_cache("image index", root):
         if index := stored():
             return index
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -44,11 +44,6 @@ def cached(
             np.savez(content, allow_pickle=False, **index)
             write_atomic(path, content.getvalue())
             return index
-    except OSError as error:
-        raise UserError(
-            f"The image index in {root} cannot be used ({error}). Set data.cache_dir or HARNESS_CACHE to a "
-            "folder that is writable and has room."
-        ) from error
 
 
 def _read(path: Path) -> Index | None:

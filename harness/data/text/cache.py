@@ -20,6 +20,7 @@ from harness.data.text.summary import describe_sources, empty_data_message
 from harness.data.text.template import ChatTemplate, start_of_text
 from harness.data.text.workers import encode_all, worker_count
 from harness.errors import UserError
+from harness.io.cache import using_cache
 from harness.io.digests import source_digest, value_digest
 from harness.trace import progress
 
@@ -68,7 +69,7 @@ def cached_store(
 ) -> Store:
     root, key = config.cache_root(), value_digest([inputs, source_digest(Path(__file__).parent)])
     folder = root / "tokens" / f"v{VERSION}-{key[:32]}"
-    try:
+    with using_cache("token cache", root):
         if store := Store.open(folder, root):
             return store
         with _locked(folder, total=_total(sources)):
@@ -85,11 +86,6 @@ def cached_store(
                 raise UserError(empty_data_message(writer.manifest.stats, sources, config))
             writer.finish()
             return Store(folder, writer.manifest)
-    except OSError as error:
-        raise UserError(
-            f"The token cache in {root} cannot be used ({error}). Set data.cache_dir or HARNESS_CACHE to a "
-            "folder that is writable and has room."
-        ) from error
 
 
 def _total(sources: list[Source]) -> int:

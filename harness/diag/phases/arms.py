@@ -23,11 +23,7 @@ class TimedRun:
     @classmethod
     def load(cls, path: Path, options: Options) -> "TimedRun":
         summary = summarise(read_log(path), options)
-        path = summary.log.path.resolve()
-        diag_dirs = [each for each in (path, *path.parents[:2]) if each == RunFolder(each.parent).diag.path]
-        candidates = [path, *(each.parent for each in diag_dirs)]
-        folder = next((folder for folder in map(RunFolder, candidates) if folder.is_run), None)
-        if folder is None:
+        if (folder := RunFolder.containing(summary.log.path)) is None:
             return cls(summary, {}, {})
         return cls(summary, folder.read_metadata(), flattened(folder.read_settings()))
 

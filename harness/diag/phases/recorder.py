@@ -28,7 +28,8 @@ class PhaseLog(Diagnostic):
         self._file.flush()
 
     def observe(self, record: StepRecord) -> None:
-        self._pending.append((record.step, self._clock.last))
+        if record.step > self.context.done:  # else an earlier launch trained it, and could not report it
+            self._pending.append((record.step, self._clock.last))
         self._write(wait=False)
         if record.step % _STEPS_PER_MEAN == 0 and self._counted:
             record.numbers |= {f"time/phase/{phase}": ns / 1e9 / self._counted for phase, ns in self._spent.items()}

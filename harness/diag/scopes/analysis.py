@@ -7,7 +7,7 @@ from typing import Any
 
 from harness.errors import UserError
 from harness.io.files import read_json_file, read_jsonl
-from harness.io.run_folder import RankDir
+from harness.io.run_folder import RankDir, RunFolder
 
 FORMAT_VERSION = 1
 
@@ -143,7 +143,11 @@ def _failure_message(header: dict[str, Any], samples: list[StepSample], last_sco
         return None
     last = read_json_file(last_scope, FORMAT_VERSION)
     scope = next((each.left_open for each in samples if each.step == last["step"]), None) or last["scope"]
-    return (
-        f"Rank {rank} was last seen at step {last['step']}, in {' > '.join(scope) or 'no scope'}. "
-        "Unless it is still running, it was killed there, possibly by the kernel's out-of-memory killer."
+    run = RunFolder.containing(last_scope)
+    is_live = run is not None and run.read_metadata().get("status") == "running"
+    fate = (
+        "The run is still running."
+        if is_live
+        else "It was killed there, possibly by the kernel's out-of-memory killer."
     )
+    return f"Rank {rank} was last seen at step {last['step']}, in {' > '.join(scope) or 'no scope'}. {fate}"

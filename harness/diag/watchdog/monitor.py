@@ -7,7 +7,6 @@ import faulthandler
 import json
 import logging
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -16,7 +15,6 @@ from pathlib import Path
 from typing import Any, Self
 
 from harness.diag.config import WatchdogConfig
-from harness.diag.watchdog.channel import StatusChannel
 from harness.diag.watchdog.status import (
     RankStatus,
     frozen_stack,
@@ -28,6 +26,8 @@ from harness.diag.watchdog.status import (
 )
 from harness.distributed.world import World
 from harness.io.run_folder import RunFolder
+from harness.redaction import redact
+from harness.terminal import say
 from harness.trace import Listener, listening
 
 EXIT_HANG = 3
@@ -43,10 +43,8 @@ _NO_TIMEOUT = ("/huggingface_hub/", "/filelock/")  # no limit: downloads time ou
 
 
 class Watchdog(Listener):
-    def __init__(self, config: WatchdogConfig, world: World, run: RunFolder, launch: str) -> None:
-        """`launch` is the same on all ranks, and new for each attempt."""
-        self._config, self._world, self._run = config, world, run
-        self._channel = StatusChannel(world.store, run.logs / f"watchdog-{launch}")
+    def __init__(self, config: WatchdogConfig, world: World, run: RunFolder) -> None:
+        self._config, self._world, self._run, self._channel = config, world, run, world.channel
         self._scopes: list[str] = []
         self._last_progress, self._started_ns = time.monotonic(), time.time_ns()
         self._stop, self._cleanup = threading.Event(), ExitStack()
@@ -59,7 +57,7 @@ class Watchdog(Listener):
     def __enter__(self) -> Self:
         (dump := self._dump_file(self._world.rank)).parent.mkdir(exist_ok=True)
         self._cleanup.callback(dump.unlink, missing_ok=True)
-        self._dump = self._cleanup.enter_context(dump.open("w"))
+        self._dump = self._cleanup.enter_context(dump.open("a"))
         self._cleanup.callback(faulthandler.cancel_dump_traceback_later)
         self._cleanup.enter_context(listening(self))
         self._thread.start()
@@ -93,6 +91,8 @@ class Watchdog(Listener):
         while not self._stop.wait(_POLL_SECONDS):
             # This timer runs in C, and fires only if this thread cannot get the GIL for a whole timeout.
             faulthandler.dump_traceback_later(self._config.timeout + _POLL_SECONDS, file=self._dump)
+            if os.fstat(self._dump.fileno()).st_size:  # of a pause that is over
+                self._dump.truncate(0)
             scopes, overdue = list(self._scopes), self._is_overdue()
             if (heartbeat := self._channel.heartbeat(alive=not overdue)) != last_heartbeat:
                 last_heartbeat, heartbeat_seen = heartbeat, time.monotonic()
@@ -107,7 +107,7 @@ class Watchdog(Listener):
                 return
             # A device collective never returns once a peer has failed, so exit from here.
             is_blocked = scopes and time.monotonic() - self._last_progress > _RESPONSE_SECONDS
-            if is_blocked and self._world.device.type != "cpu" and (failure := self._channel.failure()):
+            if is_blocked and self._world.device.type != "cpu" and (failure := self._world.first_failure()):
                 self._abort(failure)
 
     def _is_overdue(self) -> bool:
@@ -135,20 +135,22 @@ class Watchdog(Listener):
             self._abort(self._report["verdict"])
 
     def _last_known_status(self, rank: int) -> RankStatus:
+        """The rank may have run many steps after its last post, so that is not given as where it is now."""
         step, scopes = self._channel.read(f"place{rank}") or (0, list[str]())
         stack = frozen_stack(self._dump_file(rank))
-        position = {"step": step, "phase": phase_of(scopes), "scopes": scopes, "line": source_line(stack)}
-        return {"rank": rank, "answered": False, **position, "stack": stack}
+        position = {"step": None, "phase": None, "scopes": None, "line": source_line(stack), "stack": stack}
+        last_seen = {"step": step, "phase": phase_of(scopes), "scopes": scopes}
+        return {"rank": rank, "answered": False, **position, "last_seen": last_seen}
 
     def _publish(self, report: dict[str, Any]) -> None:
         path = self._run.diag.hang_report
         try:
             path.parent.mkdir(exist_ok=True)
-            path.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
+            path.write_text(json.dumps(redact(report), indent=2) + "\n", encoding="utf-8")
             more = f"Every rank's stack is in {path}."
         except OSError as error:
             more = f"{path} could not be written: {error.strerror}."
-        print(f"Error: {report['verdict']}\n{more}", file=sys.stderr, flush=True)
+        say(f"Error: {report['verdict']}\n{more}")
         self._channel.post("report", report)
 
     def _abort(self, verdict: str) -> None:

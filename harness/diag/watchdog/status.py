@@ -102,7 +102,13 @@ def hang_report(ranks: Sequence[RankStatus]) -> dict[str, Any]:
 def _find_culprits(ranks: Sequence[RankStatus]) -> tuple[str, list[RankStatus], str]:
     if silent := [rank for rank in ranks if not rank["answered"]]:
         if frozen := [rank for rank in silent if rank["stack"]]:
-            return "stuck", silent, f"{_who(frozen)} is stuck {_where(frozen[0])}, holding the GIL."
+            verdict = f"{_who(frozen)} is stuck at {frozen[0]['line']}, holding the GIL, so it cannot tell its step."
+            peers = [rank for rank in ranks if rank["answered"]]
+            return (
+                "stuck",
+                silent,
+                f"{verdict} {_who(peers)} is in phase {peers[0]['phase']} of step {peers[0]['step']}.",
+            )
         return "dead", silent, f"{_who(silent)} does not answer: it is frozen, or was killed, perhaps by an OOM."
 
     busy = [rank for rank in ranks if not rank["pending"] and "wait" not in rank["scopes"]]

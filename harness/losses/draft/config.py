@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -23,6 +22,7 @@ from harness.losses.draft.architecture import (
     choose_target_layers,
 )
 from harness.losses.draft.layouts import LAYOUTS
+from harness.terminal import command_line
 
 if TYPE_CHECKING:
     from harness.data.config import DataConfig
@@ -132,7 +132,7 @@ class DraftConfig(DraftHyperparameters, LossConfig):
     def convert_export(self, saved: Path, layout: str, source: ModelSource, output: Path) -> str:
         from harness.losses.draft.export import export_draft
 
-        command = shlex.join(export_draft(saved, layout, source, self.num_anchors, output))
+        command = command_line(*export_draft(saved, layout, source, self.num_anchors, output))
         if layout != "deepspec":
             return f"Wrote {output}. Serve it with:\n\n  {command}"
         ignored = " and ".join(source.settings.text_keys)

@@ -39,16 +39,19 @@ class FeatureFile:
     def bytes_to_reserve(self) -> int:
         return max(0, self.size - (self._path.stat().st_size if self._path.exists() else 0))
 
-    def open(self) -> None:
+    def allocate(self) -> None:
         """Allocates the whole file, so that a full disk fails now and not in mid-run."""
-        if not self.size:
-            return
-        with os.fdopen(os.open(self._path, os.O_RDWR | os.O_CREAT), "r+b") as file:
-            if self.bytes_to_reserve:
+        if self.bytes_to_reserve:
+            with os.fdopen(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
                 if hasattr(os, "posix_fallocate"):
                     os.posix_fallocate(file.fileno(), 0, self.size)
                 file.truncate(self.size)
-            self._map = mmap.mmap(file.fileno(), self.size)
+
+    def open(self) -> None:
+        """The mapping outlives the file, so what is stored stays readable if the cache is deleted."""
+        if self.size:
+            with self._path.open("rb") as file:
+                self._map = mmap.mmap(file.fileno(), self.size, access=mmap.ACCESS_READ)
 
     def read(self, indices: Sequence[int], spans: Sequence[Span], rows: int) -> Tensor | None:
         """[rows, width] with zeros for padding, or None unless every example is there."""
@@ -64,6 +67,7 @@ class FeatureFile:
         return features
 
     def write(self, indices: Sequence[int], spans: Sequence[Span], features: Tensor) -> None:
+        """Raises `OSError` if the file is read-only or has been deleted."""
         on_host = features.to("cpu", self._dtype)
         with self._path.open("r+b") as file:  # not through mmap, which flushes whole pages over other nodes' writes
             for index, span in zip(indices, spans, strict=True):
@@ -77,16 +81,20 @@ class FeatureFile:
 
 
 def reserve(folder: Path, files: Sequence[FeatureFile]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / "lock"):
-        needed, free = sum(file.bytes_to_reserve for file in files), shutil.disk_usage(folder).free
-        if needed > free:
-            raise UserError(
-                f"The feature cache needs {needed / 1e9:,.1f} GB, but {folder} has {free / 1e9:,.1f} GB free. "
-                "Set data.cache_dir to a larger disk, read fewer target layers, or set loss.feature_cache=false."
-            )
-        for file in files:
-            file.open()
+    """Allocates and opens the files. Those that exist already need no write access."""
+    if any(file.bytes_to_reserve for file in files):
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / "lock"):
+            needed, free = sum(file.bytes_to_reserve for file in files), shutil.disk_usage(folder).free
+            if needed > free:
+                raise UserError(
+                    f"The feature cache needs {needed / 1e9:,.1f} GB, but {folder} has {free / 1e9:,.1f} GB free. "
+                    "Set data.cache_dir to a larger disk, read fewer target layers, or set loss.feature_cache=false."
+                )
+            for file in files:
+                file.allocate()
+    for file in files:
+        file.open()
 
 
 def _as_bytes(features: Tensor) -> np.ndarray:

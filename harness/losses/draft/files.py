@@ -1,7 +1,6 @@
 """Saves, loads and warm-starts drafts. A run saves the layout of SGLang; all three layouts can be loaded."""
 
 import json
-import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +19,7 @@ from harness.losses.draft.blocks import most_frequent_targets
 from harness.losses.draft.layouts import Json, read_config, sglang_config
 from harness.losses.draft.model import DraftModel
 from harness.models.source import ModelSource
+from harness.terminal import command_line
 
 FORMAT_VERSION = 1
 
@@ -137,7 +137,7 @@ def warm_architecture(path: str, configured: Architecture, source: ModelSource) 
         del given["loss.target_layer_ids"]  # their default changes with the layers
     if changes := [f"{key}={_override_value(value)}" for key, value in needed.items() if given.get(key) != value]:
         raise UserError(
-            f"loss.warm_start={path} has another shape than the config. It fits with: {shlex.join(changes)}"
+            f"loss.warm_start={path} has another shape than the config. It fits with: {command_line(*changes)}"
         )
     return replace(saved, block_size=configured.block_size, num_target_layers=configured.num_target_layers)
 

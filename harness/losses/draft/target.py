@@ -10,6 +10,7 @@ from torch import Tensor
 
 from harness.data.batch import TextBatch
 from harness.errors import UserError
+from harness.io.cache import MOVE_IT, using_cache
 from harness.io.digests import value_digest
 from harness.losses.config import BuildContext
 from harness.losses.draft.feature_cache import FORMAT_VERSION, FeatureFile, reserve
@@ -38,6 +39,7 @@ class Target:
         self._layer_ids, self._needs_last_state = list(layer_ids), needs_last_state
         self._target_layers = [model.layers[layer] for layer in layer_ids]
         self._caches: dict[bool, FeatureFile] = {}  # by whether the split is the training one
+        self._stores_features = True
         self._check_plain_embedding()
 
     def features(self, batch: TextBatch, indices: Sequence[int] = (), *, training: bool = True) -> Features:
@@ -47,8 +49,8 @@ class Target:
             joined = cache.read(indices, batch.spans, batch.input_ids.numel()) if cache else None
             if joined is None:
                 joined = self._run(batch)
-                if cache:
-                    cache.write(indices, batch.spans, joined)
+                if cache and self._stores_features:
+                    self._store(cache, indices, batch, joined)
             joined = joined.to(batch.input_ids.device, non_blocking=True)
         states_width = len(self._target_layers) * self.output_weight.shape[1]
         return Features(joined[:, :states_width], joined[:, states_width:])
@@ -70,8 +72,18 @@ class Target:
         if context.world.is_main:
             log.info("Feature cache: %.2f GB in %s", (train.size + held_out.size) / 1e9, folder, extra={"show": True})
         context.world.barrier("loading the target")
-        reserve(folder, [train, held_out])
-        self._caches = {True: train, False: held_out}
+        with using_cache("feature cache", context.cache_root):
+            reserve(folder, [train, held_out])
+        self._caches, self._world = {True: train, False: held_out}, context.world
+
+    def _store(self, cache: FeatureFile, indices: Sequence[int], batch: TextBatch, features: Tensor) -> None:
+        try:
+            cache.write(indices, batch.spans, features)
+        except OSError as error:
+            self._stores_features = False
+            if self._world.channel.post_first("feature-cache", self._world.rank):  # one warning for all ranks
+                message = "The feature cache takes no more entries (%s), so the target runs for the rest. %s"
+                log.warning(message, error, MOVE_IT)
 
     @torch.no_grad()
     def _run(self, batch: TextBatch) -> Tensor:

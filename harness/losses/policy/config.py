@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import shlex
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from annotated_types import Interval
 
+from harness.config.compose import as_override
 from harness.config.fields import NonNegative, Positive, PositiveInt
 from harness.config.targets import register
 from harness.errors import UserError
 from harness.losses.config import BuildContext, LossConfig, Panel, Quality, Sizes
+from harness.terminal import command_line
 
 if TYPE_CHECKING:
     from harness.engine.loss import AnyLoss
@@ -40,7 +43,8 @@ class SftConfig(PolicyConfig):
     panels = (Panel("Token accuracy", "eval/accuracy"),)
 
     def next_commands(self, run: str) -> dict[str, str]:
-        return {"Go on with DPO": f"harness train loss=dpo model.name={run}/export data.path=PAIRS"}
+        model = as_override("model.name", f"{shlex.split(run)[0]}/export")
+        return {"Go on with DPO": command_line("harness", "train", "loss=dpo", model, "data.path=PAIRS")}
 
     def build(self, context: BuildContext) -> AnyLoss:
         from harness.losses.policy.base import PolicyModel

@@ -22,6 +22,7 @@ from harness.data.examples import Dataset, TextExample
 from harness.data.plan import deal
 from harness.distributed.tensors import autocast, move
 from harness.errors import UserError
+from harness.io.cache import MOVE_IT, check_writable, using_cache
 from harness.io.files import write_atomic
 from harness.losses.config import BuildContext
 from harness.losses.policy.base import PolicyModel, TargetTokens
@@ -74,7 +75,10 @@ class _ReferenceScorer:
     def sums(self, name: str, dataset: Dataset[TextExample], needed: NDArray[np.bool_]) -> Sums:
         world = self.context.world
         path = self._path(name) if world.dp_rank == 0 else None  # one reader, so that ranks agree on what is missing
-        sums = _read(path, len(dataset)) if path else np.zeros((len(dataset), 2), np.float32)
+        with using_cache("reference cache", self.context.cache_root):
+            sums = _read(path, len(dataset)) if path else np.zeros((len(dataset), 2), np.float32)
+            if path and np.isnan(sums[needed]).any():
+                check_writable(path.parent)
         world.barrier("loading the model")
         world.sum(torch.from_numpy(sums))
         missing = np.flatnonzero(needed & np.isnan(sums[:, 0]))
@@ -99,7 +103,10 @@ class _ReferenceScorer:
                 "Check model.name, or try train.precision=fp32."
             )
         if path:
-            _merge_into(path, sums)
+            try:
+                _merge_into(path, sums)
+            except OSError as error:  # this run has its scores
+                log.warning("The reference's scores could not be kept in %s (%s). %s", path.parent, error, MOVE_IT)
         return sums
 
     @torch.no_grad()
@@ -121,15 +128,16 @@ class _ReferenceScorer:
 
 
 def _read(path: Path, examples: int) -> Sums:
-    if path.exists():
-        try:
-            with path.open("rb") as file:
-                sums = np.load(file)["sums"]  # the archive's checksum catches damage
-            if sums.shape == (examples, 2):
-                return sums
-        except (zipfile.BadZipFile, ValueError, KeyError, EOFError) as error:
-            log.warning("The reference cache %s is damaged (%s), so it is scored again.", path, error)
-            path.unlink(missing_ok=True)
+    try:
+        with path.open("rb") as file:
+            sums = np.load(file)["sums"]  # the archive's checksum catches damage
+        if sums.shape == (examples, 2):
+            return sums
+    except FileNotFoundError:
+        log.debug("%s does not exist yet.", path)
+    except (zipfile.BadZipFile, ValueError, KeyError, EOFError) as error:
+        log.warning("The reference cache %s is damaged (%s), so it is scored again.", path, error)
+        path.unlink(missing_ok=True)
     return np.full((examples, 2), np.nan, np.float32)
 
 

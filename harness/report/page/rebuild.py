@@ -20,6 +20,7 @@ class Rebuild:
 
     def __init__(self) -> None:
         self.problems = Problems()
+        self.runs: list[Path] = []  # those whose page was written
         self.silent: list[str] = []  # warnings about diagnostics that were enabled but wrote nothing
 
     def everything(self, path: Path) -> Iterator[Path]:
@@ -51,6 +52,7 @@ class Rebuild:
                         yield from publish(rank).pages.values()
         with self.problems.reading(folder.run_json):
             yield write_from(run := RunData(folder))
+            self.runs.append(folder.path)
             self.problems.found += run.problems.found
             silent = silent_diagnostics(run)
             self.silent += [f"{name} was enabled in {folder.path} but produced nothing." for name in silent]

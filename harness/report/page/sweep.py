@@ -85,7 +85,7 @@ def _charts(folder: SweepFolder, ranking: dict[str, Any], problems: Problems) ->
 def _verdicts(jobs: dict[int, Any], rankings: list[dict[str, Any]]) -> Iterator[Verdict]:
     counts = Counter(job["status"] for job in jobs.values())
     others = ", ".join(f"{count} {status}" for status, count in counts.items() if status != "finished")
-    tone = "bad" if counts["failed"] else "warn" if others or not jobs else "good"
+    tone = "bad" if counts["failed"] or counts["killed"] else "warn" if others or not jobs else "good"
     yield Verdict(tone, f"{counts['finished']} of {len(jobs)} jobs finished.", others and f"{others}.")
     for ranking in rankings:
         best, *rest = ranking["rows"]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from harness.config.compose import resume_command
 from harness.diag.deps import analysis as deps
 from harness.diag.deps.text import gradient_message
 from harness.diag.scopes import analysis as scopes
@@ -14,7 +15,7 @@ from harness.report.page.ranks import Stragglers
 from harness.report.page.run_data import RunData
 from harness.report.page.scopes import peak_message
 
-TONES = {"finished": "good", "stopped": "warn", "running": "warn", "failed": "bad"}  # by status
+TONES = {"finished": "good", "stopped": "warn", "running": "note", "failed": "bad", "killed": "bad"}  # by status
 
 _SEVERITY = ("bad", "warn", "good", "note")
 _MAX_PER_SOURCE = 4
@@ -73,13 +74,15 @@ def _final_status(run: RunData) -> Verdict:
     if status == "finished":
         return Verdict("good", f"Finished {run.step:,} steps.")
     if status == "running":
-        return Verdict("warn", f"No final status is recorded after step {run.step:,}.", "It is running, or was killed.")
+        return Verdict("note", f"Still running, at step {run.step:,}.", "Run `harness report` again for later steps.")
+    if status == "killed":
+        cause = f"It recorded no end, and no process holds its folder. Continue with: {resume_command(run.folder.path)}"
     return Verdict(TONES.get(status, "warn"), f"{status.capitalize()} after step {run.step:,}.", cause)
 
 
 def _hang(run: RunData, path: Path) -> Iterator[Verdict]:
     if path.exists():
-        tone = "bad" if run.metadata.get("status") == "failed" else "note"  # a resume may have got past it
+        tone = "bad" if run.metadata.get("status") in ("failed", "killed") else "note"  # a resume may have got past it
         yield Verdict(tone, "The watchdog reported:", read_json_file(path)["verdict"])
 
 

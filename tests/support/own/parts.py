@@ -2,12 +2,14 @@
 
 import os
 import signal
+import time
+from pathlib import Path
 from typing import Literal
 
 import torch
 from torch import nn
 
-from harness.api import Collator, Loss, Observer, Output, Prepared
+from harness.api import Collator, Loss, Observer, Output, Prepared, progress
 from harness.data.collators import SingleCollator
 
 
@@ -54,10 +56,38 @@ def sums(count: int):
 
 
 class Signaller(Observer):
-    def __init__(self, world, rank: int, step: int):
-        self.step = step if world.rank == rank else None
+    def __init__(self, world, rank: int, step: int, name: str = "SIGUSR1"):
+        self.step, self.name = step if world.rank == rank else None, name
 
     def on_step(self, record):
         record.numbers["own/twice"] = 2 * record.step
         if record.step == self.step:
-            os.kill(os.getpid(), signal.SIGUSR1)
+            os.kill(os.getpid(), signal.Signals[self.name])
+
+
+class Gate(Observer):
+    """Rank 0 creates the file `reached` after a step, and waits there until the test creates `go`."""
+
+    def __init__(self, world, step: int):
+        self.step = step if world.is_main else None
+
+    def on_step(self, record):
+        if record.step == self.step:
+            Path("reached").touch()
+            while not Path("go").exists():
+                progress("waiting", 1, 1)
+                time.sleep(0.02)
+
+
+class Client(Observer):
+    """Takes credentials, and gives one away in an alert, a table and an error."""
+
+    def __init__(self, api_key: str, url: str = "", fails: bool = False):
+        self.api_key, self.url, self.fails = api_key, url, fails
+
+    def on_step(self, record):
+        record.numbers["own/key_length"] = len(self.api_key)
+        record.alerts.append(f"{self.url} refused {self.api_key}")
+        record.tables["own/calls"] = [{"sent": self.api_key}]
+        if self.fails and record.step == 2:
+            raise ConnectionError(f"{self.url} refused {self.api_key}")

@@ -1,7 +1,6 @@
 """`harness decode`: decodes prompts with and without the draft, and summarises speed and acceptance."""
 
 import itertools
-import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +15,7 @@ from harness.data.text.load import load_text_data
 from harness.data.text.records import Chat
 from harness.data.text.sources import find_sources
 from harness.data.text.summary import listing_warnings
-from harness.errors import UserError, printable
+from harness.errors import UserError
 from harness.generation.cache import check_cacheable
 from harness.generation.chat import ChatFormat
 from harness.generation.prompts import Conversation, LengthLimits, PromptReader, Reply
@@ -35,6 +34,7 @@ from harness.losses.draft.decoding.evaluation import held_out_prompts
 from harness.losses.draft.files import check_target, load_draft, read_architecture
 from harness.models.language_model import LanguageModel
 from harness.models.source import ModelSource
+from harness.terminal import say
 from harness.trace import progress
 
 FORMAT_VERSION = 1
@@ -92,15 +92,12 @@ def _prompts(
     elif options.prompts is not None:
         listing = find_sources("--prompts", options.prompts, data)
         for warning in listing_warnings(listing, for_training=False):
-            print(printable(f"Warning: {warning}"), file=sys.stderr)
+            say(f"Warning: {warning}")
         yield from (Conversation(prompt, chat_format, lengths) for prompt in PromptReader(listing.sources, data))
     else:
         splits = load_text_data(data, chat_format.tokenizer, pairs=False)
         if splits.fingerprint != record.metadata["data"]["fingerprint"]:
-            print(
-                "The data has changed or is now read differently, so the run may have trained on these prompts.",
-                file=sys.stderr,
-            )
+            say("The data has changed or is now read differently, so the run may have trained on these prompts.")
         yield from held_out_prompts(splits.eval)
 
 

@@ -1,0 +1,130 @@
+"""Writes a checkpoint in the background. Every rank calls every method here."""
+
+import dataclasses
+import logging
+import shutil
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from harness.engine.trainer import Trainer
+from harness.io.checkpoints import CheckpointDir, describe_file
+from harness.io.files import out_of_space
+from harness.trace import scope
+
+log = logging.getLogger(__name__)
+
+
+class AsyncSaver:
+    """Copies the state to the host and writes it on a thread: rank 0 alone under DDP, and every rank under FSDP.
+
+    torch's `async_save` writes on a `ThreadPoolExecutor`, which the interpreter joins at exit. A failed job could then
+    not exit while its write is stuck on a disk or a frozen peer, so this uses a daemon thread.
+    """
+
+    def __init__(
+        self, trainer: Trainer, directory: CheckpointDir, spare: CheckpointDir, prune: Callable[[], None]
+    ) -> None:
+        self._trainer, self._world, self._prune = trainer, trainer.world, prune
+        self._directory, self._spare = directory, spare
+        self._group = self._world.side_group() if trainer.parallel.is_sharded else None
+        self._writer: threading.Thread | None = None
+        self._pending = False
+        self.problem: str | None = None  # of this rank's writer
+
+    def save(self, metadata: Mapping[str, Any], make_room: Callable[[], None] = lambda: None) -> None:
+        """Call `wait` first. `metadata` goes into the manifest, and rank 0 calls `make_room` if the disk is full."""
+        self._pending, self.problem, trainer = True, None, self._trainer
+        if not (self._world.is_main or self._group):
+            return
+        with scope("checkpoint"):
+            from harness.engine.checkpoint_state import tensors_of  # takes a second to import
+
+            live = tensors_of(trainer.loss, trainer.optimizer.adamw)
+            state = {key: tensor.to("cpu", copy=True) for key, tensor in live.items()}
+        metadata = {"counters": dataclasses.asdict(trainer.counters), **metadata, "world_size": self._world.size}
+        self._writer = threading.Thread(target=self._save, args=(trainer.done, state, metadata, make_room), daemon=True)
+        self._writer.start()
+
+    def wait(self) -> str | None:
+        """Wait until the last save is on disk. If it had a problem, all ranks get its description."""
+        if not self._pending:
+            return None
+        self._pending = False
+        with scope("checkpoint"):
+            self.join(seconds=None)
+            self._world.barrier("writing a checkpoint")
+            return next(filter(None, self._world.gather_all(self.problem)), None)
+
+    def join(self, seconds: float | None) -> None:
+        """Waits for this rank's writer only, so it is safe after a failure."""
+        if self._writer:
+            self._writer.join(seconds)
+
+    def _save(
+        self, step: int, state: dict[str, Tensor], metadata: Mapping[str, Any], make_room: Callable[[], None]
+    ) -> None:
+        try:
+            directory = self._write_where_it_fits(step, state, make_room)
+            state.clear()
+            files = self._describe_files(directory.partial(step))
+            if not self._world.is_main:
+                return
+            saved = directory.publish(step, files, metadata)
+            log.info("Saved %s.", saved.path)
+            if directory is self._directory:
+                self._prune()
+            else:
+                self._directory.link(saved)
+                self.problem = (
+                    f"Step {step} did not fit in the run's folder, so it is saved in {saved.path}, and linked."
+                )
+        except Exception as error:  # `wait` reports it, on all ranks
+            log.exception("Saving step %d failed.", step)
+            self._discard(step)
+            last = next(iter(self._directory.checkpoints()), None)
+            self.problem = (
+                f"The checkpoint of step {step} could not be written: {error}. "
+                f"{f'The checkpoint of step {last.step} is intact.' if last else 'There is no earlier one.'}"
+            )
+
+    def _write_where_it_fits(self, step: int, state: dict[str, Tensor], make_room: Callable[[], None]) -> CheckpointDir:
+        from harness.engine.checkpoint_state import write
+
+        try:
+            write(state, self._directory.partial(step), self._group)
+            return self._directory
+        except OSError as error:
+            if not out_of_space(error):
+                raise
+            no_room = error
+        if self._world.is_main:
+            make_room()
+        for directory in (self._directory, self._spare):
+            self._discard(step)
+            if self._group:
+                dist.barrier(self._group)
+            try:
+                write(state, directory.partial(step), self._group, small_files=True)  # for a limit on a file's size
+                return directory
+            except OSError as error:
+                log.info("Step %d could not be saved in %s either: %s", step, directory.path, error)
+        raise no_room
+
+    def _discard(self, step: int) -> None:
+        for directory in (self._directory, self._spare) if self._world.is_main else ():
+            shutil.rmtree(directory.partial(step), ignore_errors=True)
+
+    def _describe_files(self, folder: Path) -> dict[str, Any]:
+        own = [*folder.glob(f"__{self._world.rank}_*"), *(folder.glob(".metadata") if self._world.is_main else ())]
+        described: list[Any] = [{path.name: describe_file(path) for path in own}] * self._world.size
+        if self._group:
+            dist.all_gather_object(described, described[0], group=self._group)
+        files = {name: description for part in described for name, description in part.items()}
+        if self._world.is_main and (unseen := [name for name in files if not (folder / name).exists()]):
+            raise OSError(f"rank 0 cannot see {folder / unseen[0]}; under FSDP that must be on shared storage")
+        return files
