@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 HIDDEN = "REDACTED"
@@ -77,7 +77,8 @@ def could_be(recorded: Any, value: Any) -> bool:
 
 
 def _redact_text(text: str, *, is_python: bool = False) -> str:
-    for secret in sorted({*_remembered, *_secret_variables()}, key=len, reverse=True):
+    variables = (value for name, value in os.environ.items() if _is_secret_variable(name, value))
+    for secret in sorted({*_remembered, *variables}, key=len, reverse=True):
         text = text.replace(secret, HIDDEN)
     for shape in _CERTAIN:
         text = re.sub(shape, rf"\g<keep>{HIDDEN}", text)
@@ -114,11 +115,10 @@ def _looks_random(text: str) -> bool:
     return any(len(run) >= 20 or len(re.findall(r"\D\d|\d\D", run)) >= 3 for run in runs)
 
 
-def _secret_variables() -> Iterator[str]:
-    for name, value in os.environ.items():
-        is_long_key = name.endswith("_KEY") and len(value) >= 2 * _SHORTEST
-        if len(value) >= _SHORTEST and not value.startswith("/") and (is_long_key or _is_secret(name, value)):
-            yield value
+@cache
+def _is_secret_variable(name: str, value: str) -> bool:
+    is_long_key = name.endswith("_KEY") and len(value) >= 2 * _SHORTEST
+    return len(value) >= _SHORTEST and not value.startswith("/") and (is_long_key or _is_secret(name, value))
 
 
 def _secrets_in(node: Any, name: Any = None) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 import os
 import select
 import shlex
@@ -36,6 +37,22 @@ def show(*lines: str) -> None:
 
 def show_json(value: Any) -> None:
     show(json.dumps(value, default=str))
+
+
+class _TerminalHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Errors are printed by the rank that failed first.
+        if record.levelno == logging.WARNING:
+            say(f"Warning: {self.format(record)}")
+        elif getattr(record, "show", False):
+            say(self.format(record))
+
+
+def show_warnings() -> None:
+    """From now on, print the warnings that Lockstep logs."""
+    logger = logging.getLogger("harness")
+    if not any(isinstance(handler, _TerminalHandler) for handler in logger.handlers):
+        logger.addHandler(_TerminalHandler())
 
 
 def shown_path(path: Path) -> str:

@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 
 from harness import __version__
 from harness.errors import UserError, exit_with_error
-from harness.terminal import show
+from harness.terminal import show, show_warnings
 
 # Each command's function takes its arguments, and is imported only when it is chosen.
 _COMMANDS = {
@@ -42,6 +42,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="see `harness COMMAND --help`")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="...")
     chosen = parser.parse_args(argv)
+    show_warnings()
     function, _ = _COMMANDS[chosen.command]
     try:
         resolve_name(f"harness.cli.{function}")(chosen.arguments)

@@ -21,7 +21,7 @@ from harness.run.config import Config
 from harness.run.signals import stop_signals
 from harness.run.spec import JobResult, JobSpec, Launch, load_launch
 from harness.sweep.multirun import Sweep
-from harness.terminal import guard_output, say
+from harness.terminal import guard_output, say, show_warnings
 
 _CPU_RANKS = 2
 
@@ -34,6 +34,7 @@ def main() -> None:
         run_hydra(lambda _: None)
         return
     guard_output()
+    show_warnings()
     redact_hydras_files()
     # At its warning level, torch prints a C++ stack for each call to a store that is gone. We report that in a line.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")

@@ -12,7 +12,7 @@ from harness.engine.observer import Observer, StepRecord
 from harness.io.files import JsonLines, out_of_space, write_with_room
 from harness.io.run_folder import FORMAT_VERSION, RunFolder
 from harness.redaction import redact
-from harness.terminal import for_display, say, send_overflow_to
+from harness.terminal import for_display, send_overflow_to, show_warnings
 
 
 class _RedactingFormatter(logging.Formatter):
@@ -34,30 +34,20 @@ class _LogFile(logging.FileHandler):
                 raise
 
 
-class _TerminalHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        # Errors are printed by the rank that failed first.
-        if record.levelno == logging.WARNING:
-            say(f"Warning: {self.format(record)}")
-        elif getattr(record, "show", False):
-            say(self.format(record))
-
-
 @contextmanager
 def logging_to(path: Path) -> Iterator[None]:
     """Warnings, and records with `extra={"show": True}`, also reach the terminal: log shared ones on rank 0 only."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    file, terminal = _LogFile(path, encoding="utf-8"), _TerminalHandler()
+    file = _LogFile(path, encoding="utf-8")
     file.setFormatter(_RedactingFormatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     send_overflow_to(path)  # beyond this context, for the closing summary
-    ours, root = logging.getLogger("harness"), logging.getLogger()
-    ours.setLevel(logging.INFO)
-    ours.addHandler(terminal)
+    show_warnings()
+    logging.getLogger("harness").setLevel(logging.INFO)
+    root = logging.getLogger()
     root.addHandler(file)
     try:
         yield
     finally:
-        ours.removeHandler(terminal)
         root.removeHandler(file)
         file.close()
 

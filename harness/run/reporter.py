@@ -74,6 +74,8 @@ class RunReporter:
         _warn(warnings.autoload_warnings(self._spec.autoload, autoload_records))
         if self._state.resumes:
             start = f"Resuming after step {done}" if done else "Starting again, as no checkpoint had been saved"
+            if self._state.writer.metadata["resumes"][-1]["before"]["status"] == "killed":
+                start = f"The last launch was killed. {start}"
             changes = self._state.changes
             self._console.print(f"{start}, with {list_changes(changes)}." if changes else f"{start}.")
         self._progress = TrainingProgress(

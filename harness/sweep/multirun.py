@@ -15,7 +15,7 @@ from omegaconf import DictConfig
 from harness.config.compose import as_override, override_key, resolve, run_hydra
 from harness.errors import UserError, exit_with_error
 from harness.io.run_folder import RunRecord, SweepFolder
-from harness.redaction import redact, remember
+from harness.redaction import redact
 from harness.report.config import WandbConfig
 from harness.report.console import make_console, show_fields
 from harness.run.resume import check_settings
@@ -109,8 +109,11 @@ class Sweep:
             from submitit.helpers import TorchDistributedEnvironment
 
             TorchDistributedEnvironment().export(set_cuda_visible_devices=False)  # the variables that torchrun sets
-        remember(settings := resolve(composed))
         hydra = HydraConfig.get()
+        try:
+            spec = JobSpec.checked(resolve(composed), hydra.overrides.task, self._composer, self._autoload)
+        except UserError as error:
+            exit_with_error(UserError(f"Job {hydra.job.num}: {error}"))
         differing = [
             each.removeprefix("++")  # which the user need not have typed
             for each in hydra.overrides.task
@@ -119,10 +122,6 @@ class Sweep:
         job = SweepJob(int(hydra.job.num), " ".join(redact(differing)) or f"job {hydra.job.num}")
         if _is_main():
             make_console().print(f"\nJob {job.number}: {job.name}", style="bold")
-        try:
-            spec = JobSpec.checked(settings, hydra.overrides.task, self._composer, self._autoload)
-        except UserError as error:
-            exit_with_error(error)
         return dataclasses.replace(spec, sweep=job)
 
 

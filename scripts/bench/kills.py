@@ -1,99 +1,182 @@
-"""SIGKILLs an SFT run at seeded random moments and resumes it on 1 to 3 ranks, under DDP and FSDP.
+"""A seeded campaign of faults against SFT, a draft and iBOT, resuming on 1 to 3 ranks under DDP and FSDP.
 
-Then it checks that the run finished, trained every example once per epoch, and ends at the undisturbed loss.
+Each launch gets one fault, and the next uses the command that it printed, if any. Every run must then finish, train
+each example once per epoch, end at the undisturbed loss, reach a mock W&B server whole, and hold no secret.
+It runs in a mount namespace of its own, for a disk that it can fill and a cache that it can make read-only.
 """
 
 import argparse
-import json
+import itertools
 import os
-import random
-import signal
+import re
+import shlex
+import shutil
+import subprocess
 import sys
 import tempfile
-import time
-from collections import Counter, defaultdict
-from contextlib import suppress
+from collections import defaultdict
+from dataclasses import dataclass, field
 from pathlib import Path
+from random import Random
 
-import runs
+from faults import FAULTS, TIMEOUT, Fault, expect, saved_step
+from launches import CampaignError, Launch
 
+from harness.config.compose import as_override
 from harness.io.files import read_jsonl
+from harness.io.run_folder import RunFolder
 
-JOB = ["loss=sft", "model=tiny", "data.max_length=96", "data.overlong=truncate", "data.eval_max_examples=8"]
-JOB += ["loader.batch_size=7", "train.epochs=3", "checkpoint.every=4", "resume=auto"]
+HERE = Path(__file__).resolve().parent
+sys.path.append(str(HERE.parents[1]))
+from tests.support.wandb_server import KEY, wandb_server  # noqa: E402
+
+TEXT = ["data.max_length=96", "data.overlong=truncate"]
+JOBS = {
+    "sft": ["loss=sft", *TEXT],
+    "dspark": ["loss=dspark", "loss.feature_cache=true", "loss.decode_prompts=0", *TEXT],
+    "ibot": ["loss=ibot", "loss.probe.steps=0", "data.bank_max_examples=8"],
+}
+COMMON = ["model=tiny", "data.limit=150", "data.eval_max_examples=8", "loader.batch_size=7", "train.epochs=3"]
+COMMON += ["checkpoint.every=4", f"diag.watchdog.timeout={TIMEOUT}", "wandb.timeout=3", "resume=auto"]
+COMMON += ["+observers.pacer._target_=launches.Pacer"]
+SECRET = "made-up-token-of-the-campaign"
 TOLERANCE = 1e-3
+_LAST_STEPS = 5  # a fault that is not aimed at the end strikes before them, so that a save follows it
 
 
-def last_step(run: Path) -> int:
-    return max((row["step"] for row in read_jsonl(run / "diag" / "indices.jsonl")), default=0)
+@dataclass
+class Run:
+    job: str
+    folder: RunFolder
+    control: Path
+    printed: str = ""  # by the last launch
+
+    def launch(self, rng: Random, hold_at: int = -1) -> Launch:
+        command = re.search(r"harness train (.resume=.*)", self.printed)
+        first = [*JOBS[self.job], *COMMON, as_override("hydra.run.dir", str(self.folder.path))]
+        overrides = [*(shlex.split(command[1]) if command else first), f"parallel={rng.choice(['ddp', 'fsdp'])}"]
+        overrides.append(f"+observers.pacer.api_key={SECRET}")
+        return Launch(self.folder, self.control, overrides, rng.randint(1, 3), hold_at)
+
+    def suffer(self, launch: Launch, fault: Fault, rng: Random) -> None:
+        try:
+            with launch.cleanup:
+                fault.strike(launch, rng)
+            self.printed = launch.printed
+            expect(launch.longest_silence <= fault.silence_limit, f"It was silent for {launch.longest_silence:.1f} s.")
+            expect("Traceback" not in self.printed and SECRET not in self.printed, "It printed what it should not.")
+        except CampaignError as error:
+            raise CampaignError(f"{error}\n{launch.ranks} ranks, {launch.overrides}\n{launch.printed}") from None
+
+    def finish(self, launch: Launch) -> None:
+        def undisturbed(launch: Launch, _: Random) -> None:
+            launch.start()
+            expect(launch.finish() == "finished", "The run did not finish.")
+
+        if not (self.folder.is_run and self.folder.read_metadata()["status"] == "finished"):
+            self.suffer(launch, Fault(undisturbed, silence_limit=60), Random())
 
 
-def kill_once(run: Path, log: Path, rng: random.Random, not_before: int) -> str:
-    """Returns the phase in which the kill landed."""
-    overrides = [*JOB, f"parallel={rng.choice(['ddp', 'fsdp'])}", f"hydra.run.dir={run}"]
-    aim, started = rng.choice(["start-up", "step", "step", "save", "save"]), time.time()
+@dataclass
+class Results:
+    silences: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))  # by kind of fault
+    gaps: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))  # by job; one per run
 
-    def is_saving() -> bool:
-        return any((run / "checkpoints").glob(".step-*.partial"))
-
-    def is_training() -> bool:
-        return "\nTraining " in log.read_text()
-
-    with runs.training(rng.randint(1, 3), overrides, log) as ranks:
-        if aim == "start-up":
-            time.sleep(rng.uniform(0.1, 1.0))
-        else:
-            while not (is_training() and last_step(run) >= not_before):
-                if ranks.wait(seconds=0.01) or time.time() - started > 300:
-                    sys.exit(f"The run was lost:\n{log.read_text()[-3000:]}")
-            while aim == "save" and not is_saving():
-                time.sleep(0.001)
-            time.sleep(rng.uniform(0, 0.05))
-
-        rng.choice(ranks.processes).kill()
-        met = "start-up" if not is_training() else "save" if is_saving() else "step"
-        time.sleep(rng.uniform(0, 0.2))  # the others see the broken connection, and are then killed too
-        for process in ranks.processes:
-            process.kill()
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-    return met
+    def show(self) -> None:
+        print(f"\n{'Fault':<36}{'Count':>6}{'Longest silence':>17}")
+        for name in filter(self.silences.get, FAULTS):
+            print(f"{name:<36}{len(self.silences[name]):>6}{max(self.silences[name]):>15.1f} s")
+        for job, gaps in self.gaps.items():
+            print(f"{job}: {len(gaps)} runs finished, with a final loss off by at most {max(gaps):.1e}")
 
 
-def problems(run: Path, baseline: Path) -> list[str]:
-    record, epochs = json.loads((run / "run.json").read_text()), defaultdict(list)
-    for row in read_jsonl(run / "diag" / "indices.jsonl"):
+def check(run: RunFolder, baseline: RunFolder) -> float:
+    """Returns how far the final training and held-out losses are from the baseline's."""
+    epochs = defaultdict(list)
+    for row in read_jsonl(run.diag.indices):
         epochs[row["epoch"]] += row["indices"]
-    everyone = sorted({index for row in read_jsonl(baseline / "diag" / "indices.jsonl") for index in row["indices"]})
-    ours, theirs = (list(read_jsonl(folder / "metrics.jsonl")) for folder in (run, baseline))
-    gaps = {name: abs(ours[-1][name] - theirs[-1][name]) for name in ("train/loss", "eval/loss")}
-    print(
-        f"{record['status']} after {len(record['resumes'])} resumes; {len(epochs)} epochs of {len(everyone)} examples"
-    )
-    print("Final " + ", ".join(f"{name} {ours[-1][name]:.6f} (off by {gap:.1e})" for name, gap in gaps.items()))
-    checks = {
-        "the run did not finish": record["status"] == "finished",
-        "an example was lost or repeated": all(sorted(epoch) == everyone for epoch in epochs.values()),
-        "the metrics have a gap or a repeat": [row["step"] for row in ours] == [row["step"] for row in theirs],
-        f"the final loss is off by more than {TOLERANCE}": max(gaps.values()) <= TOLERANCE,
-    }
-    return [problem for problem, holds in checks.items() if not holds]
+    examples = sorted({index for row in read_jsonl(baseline.diag.indices) for index in row["indices"]})
+    expect([sorted(epoch) for epoch in epochs.values()] == [examples] * 3, "An example was lost or repeated.")
+    ours, theirs = list(run.read_metrics()), list(baseline.read_metrics())
+    steps = [row["step"] for row in theirs]
+    expect([row["step"] for row in ours] == steps, "The metrics have a gap or a repeat.")
+    expect(any(run.export.glob("*.safetensors")), "There is no export.")
+    with wandb_server() as server:
+        account = {"WANDB_BASE_URL": server.url, "WANDB_API_KEY": KEY, "WANDB_MODE": "online"}
+        command = [sys.executable, "-c", "from harness.cli.main import main; main()", "sync", run.path]
+        synced = subprocess.run(command, env=os.environ | account, capture_output=True, text=True, check=False)
+        sent = [[row["_step"] for row in rows] for rows in server.histories.values()]
+        expect(sent == [steps], f"W&B has the steps {sent}.\n{synced.stdout}{synced.stderr}")
+    leaks = [path for path in run.path.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
+    expect(not leaks, f"The secret is in {leaks}.")
+    return max(abs(ours[-1][name] - theirs[-1][name]) for name in ("train/loss", "eval/loss"))
+
+
+def campaign(root: Path, kinds: list[str], jobs: list[str], rng: Random, results: Results) -> None:
+    baselines = {job: Run(job, RunFolder(root / job), root) for job in jobs}
+    for baseline in baselines.values():
+        (launch := baseline.launch(rng)).ranks = 1
+        baseline.finish(launch)
+    for number, job in enumerate(itertools.cycle(jobs)):
+        if not kinds:
+            return
+        run = Run(job, RunFolder(root / "disk" / f"run {number}, [loss={job}]"), root)
+        steps = baselines[job].folder.last_metrics()["step"]
+        while kinds and not run.folder.export.exists():
+            fault, launch = FAULTS[kinds[-1]], run.launch(rng)
+            launch.hold_at = saved_step(launch) + rng.randint(1, 5)
+            if launch.hold_at > steps - _LAST_STEPS:
+                break
+            launch.hold_at = steps - 1 if fault.at_the_end else launch.hold_at
+            print(f"{len(kinds):>3} to go: {job}, step {launch.hold_at}: {kinds[-1]}", flush=True)
+            run.suffer(launch, fault, rng)
+            results.silences[kinds.pop()].append(launch.longest_silence)
+        run.finish(run.launch(rng))
+        results.gaps[job].append(check(run.folder, baselines[job].folder))
+        shutil.rmtree(run.folder.path)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--faults", "--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--job", action="append", choices=JOBS, help="default: all, in turn")
+    parser.add_argument("--only", default="", metavar="TEXT", help="only the faults whose name has this text")
     options = parser.parse_args()
-    rng = random.Random(options.seed)
-    with tempfile.TemporaryDirectory() as name:
-        baseline, run, log = Path(name, "baseline"), Path(name, "run"), Path(name, "output.log")
-        runs.train_to_the_end(1, [*JOB, f"hydra.run.dir={baseline}"], log)
-        steps = sorted(rng.randrange(1, last_step(baseline) - 30) for _ in range(options.kills))
-        moments = Counter(kill_once(run, log, rng, step) for step in steps)
-        print(f"{options.kills} kills in {last_step(baseline)} steps: {dict(moments)}")
-        runs.train_to_the_end(2, [*JOB, f"hydra.run.dir={run}"], log)
-        sys.exit("; ".join(problems(run, baseline)) or None)
+    if "CONTROL" not in os.environ:
+        with tempfile.TemporaryDirectory() as root:
+            command = ["unshare", "--map-root-user", "--mount", sys.executable, *sys.argv]
+            sys.exit(subprocess.run(command, env=_environment(Path(root)), check=False).returncode)
+
+    root, rng, results = Path(os.environ["CONTROL"]), Random(options.seed), Results()
+    (root / "disk").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=256m", "none", root / "disk"], check=True)
+    names = [name for name in FAULTS if options.only in name]
+    kinds = list(itertools.islice(itertools.cycle(names), options.faults))
+    rng.shuffle(kinds)
+    try:
+        campaign(root, kinds, options.job or list(JOBS), rng, results)
+    except CampaignError as error:
+        sys.exit(str(error))
+    finally:
+        results.show()
+    if max(map(max, results.gaps.values())) > TOLERANCE:
+        sys.exit(f"A final loss is off by more than {TOLERANCE}.")
+
+
+def _environment(root: Path) -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not name.startswith("WANDB_")} | {
+        "CONTROL": str(root),
+        "CONTROL_VALUE": SECRET,
+        "HARNESS_CACHE": str(root / "cache"),
+        "HOME": str(root),
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": str(HERE),
+        "WANDB_MODE": "offline",
+        "WANDB_ERROR_REPORTING": "false",
+        "WANDB__DISABLE_STATS": "true",
+        "WANDB__STATS_COREWEAVE_METADATA_BASE_URL": "http://127.0.0.1:9",
+    }
 
 
 if __name__ == "__main__":

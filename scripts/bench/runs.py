@@ -4,6 +4,7 @@ import atexit
 import os
 import re
 import resource
+import signal
 import sys
 from pathlib import Path
 
@@ -13,11 +14,12 @@ from harness.verify.local_ranks import LocalRanks
 _VARIABLES = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "TOKENIZERS_PARALLELISM": "false"}
 
 
-def training(ranks: int, overrides: list[str], log: Path) -> LocalRanks:
+def training(ranks: int, overrides: list[str], log: Path, *, ignore_hang_up: bool = False) -> LocalRanks:
     """Enter it to start the ranks. Each leads a process group, so that a kill can take its children too."""
-    log.write_text("")
+    if log.is_file():  # and no pipe or terminal
+        log.write_text("")
     variables = {"OMP_NUM_THREADS": "1", **os.environ, **_VARIABLES}
-    return LocalRanks(ranks, _train, overrides, output=(log, log), variables=variables)
+    return LocalRanks(ranks, _train, overrides, ignore_hang_up, output=(log, log), variables=variables)
 
 
 def finish(ranks: LocalRanks, log: Path) -> list[int]:
@@ -34,8 +36,9 @@ def train_to_the_end(ranks: int, overrides: list[str], log: Path) -> list[int]:
         return finish(started, log)
 
 
-def _train(overrides: list[str]) -> None:
+def _train(overrides: list[str], ignore_hang_up: bool) -> None:
     os.setsid()
+    signal.signal(signal.SIGHUP, signal.SIG_IGN if ignore_hang_up else signal.SIG_DFL)
     sys.argv = ["harness/train.py", *overrides]
     try:
         train.main()

@@ -64,7 +64,7 @@ def test_the_run_finishes_without_its_output_and_the_log_has_the_rest(tmp_path, 
     assert ("Step 10: held-out loss" in log, "Finished 12 steps" in log) == (True, True)
 
 
-def test_every_command_says_whether_a_run_is_live_or_was_killed(tmp_path, monkeypatch, capsys):
+def test_every_command_says_whether_a_run_is_live_or_was_killed(train, tmp_path, capsys):
     def told():
         for command in (["report"], ["phases", "--json"], ["compare", "run/diag/rank0/phases.log"], ["export"]):
             try:
@@ -74,7 +74,6 @@ def test_every_command_says_whether_a_run_is_live_or_was_killed(tmp_path, monkey
             yield capsys.readouterr().err
         yield (tmp_path / "run/report.html").read_text()
 
-    monkeypatch.chdir(tmp_path)
     with at_gate([sys.executable, TRAIN, *QUIET, "checkpoint.every=2", *gate(7)], tmp_path) as process:
         wait_until((tmp_path / "run/checkpoints/step-000006").exists)
         live = list(told())
@@ -84,6 +83,8 @@ def test_every_command_says_whether_a_run_is_live_or_was_killed(tmp_path, monkey
     for text in told():
         assert ("till running" in text, "illed" in text, "harness train" in text) == (False, True, True)
     assert run_json(tmp_path / "run")["status"] == "running"  # reading changes nothing
+    (tmp_path / "go").touch()
+    assert "The last launch was killed. Resuming after step 6." in train("resume=run")[1]
 
 
 def test_a_run_that_writes_its_own_report_keeps_its_lock(tmp_path):

@@ -58,6 +58,8 @@ def verdicts(run: RunData, stragglers: Stragglers) -> list[Verdict]:
 
 def silent_diagnostics(run: RunData) -> list[str]:
     """The diagnostics that are enabled but wrote nothing. A killed run cannot warn about them itself."""
+    if run.metadata.get("status") == "running":
+        return []
     off = "diag.straggler.enabled" if run.settings.get("diag.straggler.level") == 0 else None
     diag = run.folder.diag
     ranks = list(diag.ranks().values()) or [diag.rank(0)]
