@@ -4,15 +4,18 @@ import io
 import json
 import logging
 import os
-import select
+import re
 import shlex
 import sys
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 from harness.redaction import redact
+from harness.timeouts import CallThread, completes_within
 
 _STALL_SECONDS = 5.0
+_STYLE = re.compile(r"\x1b\[[\d;?]*[A-Za-z]|\r")
 
 
 def printable(text: str) -> str:
@@ -32,7 +35,10 @@ def say(text: str) -> None:
 def show(*lines: str) -> None:
     """A command's result, on standard output. Nothing is hidden, since it may show how a user's data is read."""
     encoding = sys.stdout.encoding or "utf-8"
-    print(printable("\n".join(lines)).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    try:
+        print(printable("\n".join(lines)).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:  # as in `| head`; the command still does the rest of its work
+        _discard(sys.stdout.fileno())
 
 
 def show_json(value: Any) -> None:
@@ -87,7 +93,9 @@ class _GuardedOutput(io.RawIOBase):
     overflow = Path(os.devnull)
 
     def __init__(self, descriptor: int) -> None:
-        self._descriptor, self._is_lost, self._is_stalled = descriptor, False, False
+        self._descriptor, self._is_lost = descriptor, False
+        self._writer, self._process = CallThread("output"), os.getpid()
+        self._last: Future[int] | None = None
 
     def writable(self) -> bool:
         return True
@@ -99,22 +107,34 @@ class _GuardedOutput(io.RawIOBase):
         return os.isatty(self._descriptor)
 
     def write(self, data: Any) -> int:
-        if not self._is_lost:
+        content = bytes(data)
+        is_stalled = self._last is not None and not self._last.done()  # as after Ctrl-S, or into a pager
+        if os.getpid() != self._process or sys.is_finalizing():  # the thread does not run then
+            return len(content) if is_stalled else os.write(self._descriptor, content)
+        if not (self._is_lost or is_stalled):
+            self._last = self._writer.submit(lambda: os.write(self._descriptor, content))
             try:
-                _, ready, _ = select.select([], [self._descriptor], [], 0 if self._is_stalled else _STALL_SECONDS)
-                self._is_stalled = not ready  # as after Ctrl-S, or into a pager
-                if ready:
-                    return os.write(self._descriptor, data[: select.PIPE_BUF])  # more could block
+                if completes_within(self._last, _STALL_SECONDS):
+                    return self._last.result()
+            except BlockingIOError:  # another process has made the stream non-blocking, and it is full just now
+                self._last = None
             except OSError:  # a closed pipe, a terminal that hung up, or a full disk
                 self._is_lost = True
-                with Path(os.devnull).open("wb") as nowhere:
-                    os.dup2(nowhere.fileno(), self._descriptor)  # for native code and child processes
+                _discard(self._descriptor)  # for native code and child processes
+        text = content.decode(errors="replace")
+        if "\r" in text:  # a progress bar is being redrawn after the last whole line
+            text = text[: text.rfind("\n") + 1]
         try:
             with self.overflow.open("a", encoding="utf-8") as file:
-                file.write(for_display(bytes(data).decode(errors="replace")))
+                file.write(for_display(_STYLE.sub("", text)))
         except OSError:  # there is nowhere left to report this
             _GuardedOutput.overflow = Path(os.devnull)
-        return len(data)
+        return len(content)
+
+
+def _discard(descriptor: int) -> None:
+    with Path(os.devnull).open("wb") as nowhere:
+        os.dup2(nowhere.fileno(), descriptor)
 
 
 def guard_output() -> None:

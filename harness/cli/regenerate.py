@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from harness.cli import options as shared
 from harness.errors import UserError
+from harness.terminal import guard_output
 
 if TYPE_CHECKING:
     from harness.regenerate.job import Answerer, RegenerateJob
@@ -17,6 +18,7 @@ _SERVER_DEFAULTS = {"server_model": None, "concurrency": 32, "retries": 5, "time
 
 def main(arguments: list[str]) -> None:
     options = _parse(arguments)
+    guard_output()
     config = shared.load_job(options).config
 
     from harness.regenerate.job import RegenerateJob, RegenerateOptions

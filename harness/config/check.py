@@ -189,7 +189,7 @@ def _adapter(section: _Section, prefix: str) -> TypeAdapter[Any]:
 
 def _takes_any_key(target: Any) -> bool:
     """nn.Module's own constructor has **kwargs, and accepts none."""
-    inherited = isinstance(target, type) and target.__init__.__module__.startswith("torch.")  # type: ignore[misc]
+    inherited = isinstance(target, type) and getattr(target.__init__, "__module__", "").startswith("torch.")  # type: ignore[misc]
     return not inherited and any(
         each.kind is each.VAR_KEYWORD for each in inspect.signature(target).parameters.values()
     )

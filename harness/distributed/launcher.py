@@ -90,6 +90,15 @@ class Launcher:
             self._raise_if_lost()
         return result.result()
 
+    def close_group(self, destroy: Callable[[], None]) -> None:
+        """NCCL's teardown joins a thread that polls the store, so with a silent launcher it gets a limit."""
+        if not self._silent_seconds:
+            destroy()
+        elif completes_within(closing := in_background("teardown", destroy), ANSWER_SECONDS):
+            closing.result()
+        else:
+            _tell("The process group could not be closed without the launcher.")
+
     @contextmanager
     def on_exit(self, stop: Callable[[str], None]) -> Iterator[None]:
         """`stop` is called on another thread, with `EXIT`."""
@@ -130,7 +139,9 @@ class Launcher:
                 return
             if self._silent_seconds and not (has_warned or self._has_exited):
                 has_warned = True
-                _tell(f"The launcher has not answered for {ANSWER_SECONDS:g} s; is it suspended? Training goes on.")
+                _tell(
+                    f"The launcher has not answered for {ANSWER_SECONDS:g} s; is it suspended? A job under way goes on."
+                )
 
     def _raise_if_lost(self) -> None:
         if self._has_exited or self._silent_seconds > self.timeout:

@@ -49,7 +49,7 @@ def join_world(device_choice: str, timeout_seconds: float, job: int = 0) -> Iter
     world = LAUNCHER.wait_for(lambda: _create_world(device, job, size, timedelta(seconds=timeout_seconds)))
     yield world  # an exception ends the process, and must not wait in a teardown that the peers never reach
     gc.collect()  # so that the next job of a sweep does not load its model beside this one's
-    dist.destroy_process_group()
+    LAUNCHER.close_group(dist.destroy_process_group)
 
 
 def _create_world(device: torch.device, job: int, size: int, timeout: timedelta) -> World:
@@ -60,6 +60,8 @@ def _create_world(device: torch.device, job: int, size: int, timeout: timedelta)
     dist.init_process_group(
         BACKENDS[device.type], store=dist.PrefixStore("group", store), rank=rank, world_size=size, timeout=timeout
     )
+    if device.type != "cpu":
+        dist.all_reduce(torch.zeros(1, device=device))  # the first collective connects the devices, through the store
     # Not `init_device_mesh`, which may add a group that lacks our timeout.
     mesh = DeviceMesh.from_group(cast(dist.ProcessGroup, dist.group.WORLD), device.type, mesh_dim_names=(DP,))
     return World.on_mesh(mesh, device, store, timeout)

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from harness.engine.trainer import Trainer
 from harness.io.checkpoints import CheckpointDir, describe_file
-from harness.io.files import out_of_space
 from harness.trace import scope
 
 log = logging.getLogger(__name__)
@@ -37,7 +36,7 @@ class AsyncSaver:
         self.problem: str | None = None  # of this rank's writer
 
     def save(self, metadata: Mapping[str, Any], make_room: Callable[[], None] = lambda: None) -> None:
-        """Call `wait` first. `metadata` goes into the manifest, and rank 0 calls `make_room` if the disk is full."""
+        """Call `wait` first. `metadata` goes into the manifest, and rank 0 calls `make_room` if the write fails."""
         self._pending, self.problem, trainer = True, None, self._trainer
         if not (self._world.is_main or self._group):
             return
@@ -81,7 +80,7 @@ class AsyncSaver:
             else:
                 self._directory.link(saved)
                 self.problem = (
-                    f"Step {step} did not fit in the run's folder, so it is saved in {saved.path}, and linked."
+                    f"Step {step} could not go in the run's folder, so it is saved in {saved.path}, and linked."
                 )
         except Exception as error:  # `wait` reports it, on all ranks
             log.exception("Saving step %d failed.", step)
@@ -98,10 +97,9 @@ class AsyncSaver:
         try:
             write(state, self._directory.partial(step), self._group)
             return self._directory
-        except OSError as error:
-            if not out_of_space(error):
-                raise
-            no_room = error
+        except OSError as error:  # of any kind, since torch does not always say that the disk is full
+            log.info("Step %d could not be saved in %s: %s", step, self._directory.path, error)
+            first = error
         if self._world.is_main:
             make_room()
         for directory in (self._directory, self._spare):
@@ -113,7 +111,7 @@ class AsyncSaver:
                 return directory
             except OSError as error:
                 log.info("Step %d could not be saved in %s either: %s", step, directory.path, error)
-        raise no_room
+        raise first
 
     def _discard(self, step: int) -> None:
         for directory in (self._directory, self._spare) if self._world.is_main else ():

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import UserError
-from harness.io.digests import value_digest
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
@@ -104,10 +103,9 @@ class CheckpointDir:
         ]:
             _remove(path)
 
-    def spare(self, cache_root: Path) -> "CheckpointDir":
-        """Where a checkpoint goes that does not fit here."""
-        run = self.path.resolve().parent
-        return CheckpointDir(cache_root.absolute() / _RESCUED / f"{run.name}-{value_digest(str(run))[:8]}")
+    def spare(self, cache_root: Path, attempt: str) -> "CheckpointDir":
+        """Where a checkpoint goes that does not fit here. `attempt` is new for each launch."""
+        return CheckpointDir(cache_root.absolute() / _RESCUED / f"{self.path.parent.name}-{attempt}")
 
     def link(self, rescued: Checkpoint) -> None:
         self.path.mkdir(exist_ok=True)
@@ -134,7 +132,9 @@ def _is_rescued(path: Path) -> bool:
 def _remove(path: Path) -> None:
     """Of a link that the user made, only the link."""
     if path.exists() and (_is_rescued(path) or not path.is_symlink()):
-        shutil.rmtree(path.resolve())
+        shutil.rmtree(target := path.resolve())
+        if _is_rescued(path) and not any(target.parent.iterdir()):
+            target.parent.rmdir()
     path.unlink(missing_ok=True)
 
 

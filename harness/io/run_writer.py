@@ -1,5 +1,6 @@
 """Writes a run's folder: its lock, `run.json`, `config.yaml` and `export/`. Only rank 0 has a writer."""
 
+import errno
 import json
 import logging
 import os
@@ -45,8 +46,10 @@ class RunFolderWriter:
         try:
             (self.folder.path / _RESERVE).write_bytes(os.urandom(_RESERVE_BYTES))  # zeros could be compressed away
         except OSError as error:
-            log.info("No space was set aside for a full disk: %s", error)
             self.release_reserve()
+            if error.errno != errno.EFBIG:  # the disk is full already, so nothing that is trained could be kept
+                raise
+            log.info("No space was set aside for a full disk: %s", error)
 
     def release_reserve(self) -> None:
         """Frees the space that was set aside, so that the run's last records fit on a full disk."""

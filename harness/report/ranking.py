@@ -4,7 +4,7 @@ import csv
 import json
 import secrets
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from rich.table import Table
 
 from harness.engine.observer import StepRecord
 from harness.io.run_folder import RunRecord, SweepFolder
+from harness.redaction import HIDDEN
 from harness.report.config import WandbConfig
 from harness.report.console import show_fields
 from harness.report.wandb_run import Identity, WandbRun, choose_mode
@@ -39,9 +40,13 @@ class SweepSummary:
     def rankings(self) -> list[Row]:
         """One per metric. Jobs that differ only in `seed` share a row; its spread is their standard deviation."""
         seeds: defaultdict[tuple[str, bool], defaultdict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
+        seen = Counter[str]()
         for job in self.jobs:
+            seen[job["name"]] += 1
             if job["value"] is not None:
                 setting = " ".join(part for part in job["name"].split(" ") if not part.startswith("seed="))
+                if HIDDEN in setting:  # the jobs differ in a value that is not recorded
+                    setting += f" ({seen[job['name']]})"
                 # eval/loss is not comparable between losses, so each loss gets its own ranking.
                 metric = f"{job['metric']} of {job['loss']}" if job["metric"] == "eval/loss" else job["metric"]
                 seeds[metric, job["higher_is_better"]][setting or "all seeds"].append(job)

@@ -16,7 +16,7 @@ from harness.diag.watchdog.monitor import Watchdog
 from harness.distributed import launcher
 from harness.distributed.launcher import LAUNCHER, LauncherLostError
 from harness.distributed.rendezvous import join_world
-from harness.distributed.world import World
+from harness.distributed.world import World, is_broken_collective
 from harness.engine.checkpointing import CheckpointManager, latest_intact, restore
 from harness.engine.observer import Observer
 from harness.engine.trainer import Trainer
@@ -42,7 +42,8 @@ def run_job(spec: JobSpec, path: Path) -> JobResult:
     try:
         with StopSignals() as signals, join_world(train.device, train.timeout, number) as world:
             try:
-                return _Job(spec, world, signals).run(path)
+                result = _Job(spec, world, signals).run(path)
+                return _with_late_signal(result, world, signals) if spec.sweep else result
             except JobEndedError as ended:
                 if world.size > 1 and world.device.type != "cpu":
                     sys.exit(1)  # only torchrun can free peers from a device collective, and it acts once a rank exits
@@ -54,6 +55,19 @@ def run_job(spec: JobSpec, path: Path) -> JobResult:
     if launcher.prints_for_its_node():
         say(message)
     return result
+
+
+def _with_late_signal(result: JobResult, world: World, signals: StopSignals) -> JobResult:
+    """One that arrived while the job closed its files and W&B must end the sweep too, on every rank."""
+    signals.deferred = True
+    try:
+        world.barrier("closing its files")
+        received = next(filter(None, world.gather_all(signals.received)), None)
+    except RuntimeError as error:
+        if not is_broken_collective(error):
+            raise
+        raise JobEndedError("a rank could not close its files") from error
+    return result._replace(signal=received)
 
 
 class _Job:
@@ -79,14 +93,15 @@ class _Job:
             if ended := JobEndedError.behind(error):
                 raise ended from None
             say(f"Error: {expected_message(error, path) or error}")
+            self.world.close_connections()
             raise JobEndedError(str(error)) from error
 
     def _open_folder(self, path: Path) -> JobResult | None:
         """Returns a result if the folder already holds this run, finished."""
         world, cleanup = self.world, self.cleanup
-        path, attempt = world.broadcast((path, secrets.token_hex(4)))
+        path, self.attempt = world.broadcast((path, secrets.token_hex(4)))
         self.folder, self.machines = RunFolder(path), world.gather_all(provenance.hardware(world.device))
-        world.channel.fallback = self.folder.logs / f"channel-{attempt}"
+        world.channel.fallback = self.folder.logs / f"channel-{self.attempt}"
         if world.is_main:
             state = RunStateWriter(self.spec, self.folder, world)
             self.reporter = cleanup.enter_context(RunReporter(self.spec, state, world))
@@ -163,7 +178,7 @@ class _Job:
             trainer,
             self.folder.checkpoints,
             config.checkpoint,
-            spare=self.folder.checkpoints.spare(config.data.cache_root()),
+            spare=self.folder.checkpoints.spare(config.data.cache_root(), self.attempt),
             quality=config.loss.quality,
             stop_after=config.train.stop_after,
             stop_requested=lambda: self.signals.received is not None,

@@ -57,7 +57,7 @@ class Sweep:
 
         def task(composed: DictConfig) -> float:
             results.append(result := run_job(self._enter_job(composed), Path(HydraConfig.get().runtime.output_dir)))
-            if result.signal == "SIGUSR2" and self._requeues:
+            if (result.status, result.signal) == ("stopped", "SIGUSR2") and self._requeues:
                 signal.raise_signal(signal.SIGUSR2)  # now that the job is saved, for submitit's own handler
             if result.signal and not self._uses_submitit:  # whose jobs each have a process of their own
                 raise _SweepStopped

@@ -9,6 +9,7 @@ import subprocess
 import pytest
 
 from harness.cli.main import main
+from harness.engine import checkpoint_state
 from harness.io.checkpoints import Checkpoint
 from tests.support.launch import (
     OWN,
@@ -70,6 +71,20 @@ def test_an_export_that_raises_loses_nothing_either(train, tmp_path, monkeypatch
     assert results(tmp_path / "run") == results(tmp_path / "whole")
 
 
+def test_a_save_that_fails_without_naming_its_cause_is_rescued_each_time(train, tmp_path, monkeypatch):
+    def write(tensors, folder, *arguments, **options):
+        if "rescued" not in str(folder.relative_to(tmp_path)):
+            raise OSError("unexpected pos 704 vs 598")
+        real(tensors, folder, *arguments, **options)
+
+    real = checkpoint_state.write
+    monkeypatch.setattr(checkpoint_state, "write", write)
+    for _ in range(2):
+        shutil.rmtree(tmp_path / "run", ignore_errors=True)
+        assert "Step 4 could not go in" in train(*SMALL, *HERE, "train.stop_after=4", "+data.cache_dir=cache")[1]
+        assert Checkpoint.at(tmp_path / "run/checkpoints/step-000004").damage() is None
+
+
 MOUNT = ["unshare", "--map-root-user", "--mount", "bash", "-c"]
 FILLER = """
 import os
@@ -87,9 +102,9 @@ class Filler(Observer):
 @pytest.mark.parametrize(
     ("more", "message"),
     [
-        ([], "The export could not be written: No space left on device. Step 3 did not fit"),
-        (["train.stop_after=2", "parallel=fsdp"], "Step 2 did not fit in the run's folder, so it is saved in"),
-        (["train.steps=40"], "did not fit in the run's folder, so it is saved in"),
+        ([], "The export could not be written: No space left on device. Step 3 could not go"),
+        (["train.stop_after=2", "parallel=fsdp"], "Step 2 could not go in the run's folder, so it is saved in"),
+        (["train.steps=40"], "could not go in the run's folder, so it is saved in"),
     ],
     ids=["export", "checkpoint", "metrics"],
 )
@@ -112,9 +127,9 @@ def test_on_a_disk_that_is_really_full_one_message_gives_the_command_that_finish
     assert (run_json(tmp_path / "failed")["status"], list(tmp_path.glob("failed/*export*"))) == ("failed", [])
     assert message in run_json(tmp_path / "failed")["error"]
     record = run_json(tmp_path / "run")
-    assert (record["status"], list(tmp_path.glob("cache/rescued*/*/*"))) == ("finished", [])
+    assert (record["status"], list(tmp_path.glob("cache/rescued*/*"))) == ("finished", [])
     assert [row["step"] for row in read_lines(tmp_path / "run/metrics.jsonl")] == list(range(record["steps"] + 1))
-    assert f"Step {record['resumes'][0]['step']} did not fit" in errors
+    assert f"Step {record['resumes'][0]['step']} could not go" in errors
     assert len(read_lines(tmp_path / "run/diag/indices.jsonl")) == record["steps"]
 
 

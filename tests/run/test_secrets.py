@@ -26,6 +26,15 @@ RANDOM = "Zq7Xw2Lm9Kd4Rt6Yb1Vn8Pc3"
         ("login({})", "hf_" + "a" * 34),
         ("wandb.tags=[{}]", f"sk-proj-{RANDOM}"),
         ("https://{}@example.org/data", "me:pw"),
+        ("https://{}@example.org/data", "bob:p@ssword"),
+        ("https://{}@example.org/data", "Zq8x7Lm2Pw9R"),
+        ("could not log in with {}", "correct-horse-battery"),
+        ('+API_KEY: str = "{}"', "made-up-value"),
+        ('+TOKEN = b"{}"', "made-up-value"),
+        ("+password   = '{}'", "1234567"),
+        ('+os.getenv("WANDB_API_KEY", "{}")', "0123456789abcdef" * 2),
+        ("Authorization: Basic {}", "bWU6cHcxMjM="),
+        ("with {}", "glpat-aB3_x9Kq-Lm2_Zr7-wQ1"),
         ("https://example.org/data?token={}&page=2", "abc"),
         ("'https://example.org/data?page=2&X-Amz-Signature={}'", "0a%2Fb"),
         ("https://example.org/data?sv=1&sig={}#top", "0a%2Fb"),
@@ -35,6 +44,7 @@ RANDOM = "Zq7Xw2Lm9Kd4Rt6Yb1Vn8Pc3"
 )
 def test_secrets_are_hidden(template, secret, monkeypatch):
     monkeypatch.setenv("SOME_SERVICE_KEY", "only-known-by-value")
+    monkeypatch.setenv("DB_PASSWORD_PROD", "correct-horse-battery")
     hidden = template.format("REDACTED")
     assert redact({"a": [template.format(secret)]}) == {"a": [hidden]}
     assert (redact(hidden), could_be(hidden, template.format(secret))) == (hidden, True)
@@ -53,6 +63,12 @@ def test_secrets_are_hidden(template, secret, monkeypatch):
         "https://example.org/data?page=2&monkey=3",
         "+observers.mine.api_key=${oc.env:MY_KEY}",
         "+data.template_args.eos_token=end_of_the_text",
+        "+observers.mine.pool_token=mean",
+        "outputs/max_token=512/run",
+        "data.path='lake/partition_key=3fa85f6457174562b3fc/x.jsonl'",
+        'f"https://{user}:{password}@example.org/?token={token}"',
+        '{"token": "assistant", "names": ["password", "username"]}',
+        'text.startswith("-----BEGIN RSA PRIVATE KEY-----") or other',
         "the messages of data/train",
         "api_key = read_the_key(path)",
     ],
@@ -70,7 +86,7 @@ def test_a_secret_key_of_the_config_is_hidden_and_honest_ones_are_not():
 
 
 def test_a_diff_loses_its_secrets_and_keeps_its_code():
-    code = "diff --git a/a.py b/a.py\n+password = args.password\n+connect(token=next_token_ids)\n+token = '{0}'\n"
+    code = "diff --git a/a.py b/a.py\n+password = args.password\n+connect(token=next_token_ids)\n+password = '{0}'\n"
     diff = code + "diff --git a/a.yaml b/a.yaml\n+password: {0}\n"
     assert redact_diff(diff.format("correcthorse")) == diff.format("REDACTED")
 
@@ -100,6 +116,10 @@ def test_no_file_of_a_sweep_holds_a_token(train, tmp_path, monkeypatch):
     for kind in kinds:
         assert b"REDACTED" in next(tmp_path.glob(f"sweep/{kind}")).read_bytes()
     assert leaks(tmp_path, "made-up") == []
+    assert [row["seeds"] for row in json.loads((tmp_path / "sweep/sweep.json").read_text())["rankings"][0]["rows"]] == [
+        1,
+        1,
+    ]
     assert read_lines(tmp_path / "sweep/0/metrics.jsonl")[-1]["own/key_length"] == len("made-up-one")
 
 
@@ -109,7 +129,7 @@ def test_nor_does_one_of_a_sweep_under_submitit(tmp_path):
     assert [job["status"] for job in json.loads((tmp_path / "sweep/sweep.json").read_text())["jobs"]] == [
         "finished"
     ] * 2
-    assert leaks(tmp_path, "made-up") == []
+    assert leaks(tmp_path, "made-up-one", "made-up-two") == []
 
 
 def test_a_resume_asks_for_a_hidden_value_by_name(train, tmp_path):
@@ -118,7 +138,7 @@ def test_a_resume_asks_for_a_hidden_value_by_name(train, tmp_path):
     assert (code, "Add observers.mine.api_key=... to this command" in printed) == (2, True)
     assert train("resume=run", "observers.mine.api_key=made-up-five")[0] == 0
     assert {row["own/key_length"] for row in read_lines(tmp_path / "run/metrics.jsonl")} == {len("made-up-five")}
-    assert (leaks(tmp_path, "made-up"), run_json(tmp_path / "run")["resumes"][0]["changed"][1:]) == ([], [])
+    assert (leaks(tmp_path, "made-up-five"), run_json(tmp_path / "run")["resumes"][0]["changed"][1:]) == ([], [])
 
 
 def test_a_resume_reads_a_secret_from_its_config_file_again(train, tmp_path, monkeypatch):
@@ -130,7 +150,7 @@ def test_a_resume_reads_a_secret_from_its_config_file_again(train, tmp_path, mon
     train("--config-dir", "conf", *SMALL[2:], "experiment=mine", "train.stop_after=1", "wandb.mode=disabled")
     assert train("resume=run")[0] == 0
     assert {row["own/key_length"] for row in read_lines(tmp_path / "run/metrics.jsonl")} == {len("made-up-six")}
-    assert leaks(tmp_path, "made-up") == []
+    assert leaks(tmp_path, "made-up-six") == []
 
 
 @pytest.mark.parametrize("name", ["sk-lakeside-survey-answers-2026", "REDACTED-answers"])

@@ -5,12 +5,14 @@ import os
 import pty
 import signal
 import sys
+import time
+from contextlib import suppress
 
 import pytest
 
 from harness.cli.main import main
 from harness.io import lock
-from tests.support.launch import TIMEOUT, TRAIN, read_lines, run, run_json, torchrun_command
+from tests.support.launch import TIMEOUT, TRAIN, read_lines, run, run_json, run_ranks, torchrun_command
 from tests.support.live import HARNESS, SMALL, at_gate, gate, processes_in, wait_until
 
 QUIET = [*SMALL, "wandb.mode=disabled"]
@@ -31,6 +33,20 @@ def test_a_hang_up_or_submitits_warning_saves_and_stops(train, tmp_path, name):
     assert (tmp_path / "run/checkpoints/step-000005").is_dir()
 
 
+def test_a_signal_while_a_job_closes_its_files_ends_the_sweep(tmp_path):
+    (tmp_path / "late.py").write_text(
+        "import os, signal\n"
+        "from harness.api import Observer\n"
+        "class Late(Observer):\n"
+        "    def __exit__(self, *_):\n"
+        "        if os.environ['RANK'] == '1':\n"
+        "            signal.raise_signal(signal.SIGUSR2)\n"
+    )
+    sweep = ["seed=0,1", "hydra.sweep.dir=sweep", "+observers.late._target_=late.Late"]
+    run_ranks(2, TRAIN, "-m", *QUIET, *sweep, cwd=tmp_path, check=False)
+    assert (run_json(tmp_path / "sweep/0")["status"], (tmp_path / "sweep/1").exists()) == ("finished", False)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("prefix", [["nohup"], ["env", "--default-signal=HUP"]], ids=["nohup", "plain"])
 def test_a_hang_up_to_the_launcher_and_its_ranks_is_ignored_only_under_nohup(tmp_path, prefix):
@@ -45,14 +61,21 @@ def test_a_hang_up_to_the_launcher_and_its_ranks_is_ignored_only_under_nohup(tmp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["closed pipe", "closed terminal", "full pipe"])
+@pytest.mark.parametrize("kind", ["closed pipe", "closed terminal", "full pipe", "frozen terminal"])
 def test_the_run_finishes_without_its_output_and_the_log_has_the_rest(tmp_path, kind):
-    reader, writer = pty.openpty() if kind == "closed terminal" else os.pipe()
+    reader, writer = pty.openpty() if "terminal" in kind else os.pipe()
     command = torchrun_command(2, TRAIN) if kind == "closed pipe" else [sys.executable, TRAIN]
     with at_gate([*command, *SMALL, "eval.every=2", *gate(3)], tmp_path, stdout=writer, stderr=writer) as process:
         if kind == "full pipe":
             assert b"Lockstep" in os.read(reader, 1 << 16)
             os.write(writer, bytes(fcntl.fcntl(writer, fcntl.F_GETPIPE_SZ)))
+        elif kind == "frozen terminal":  # with less room left than a line needs, if any
+            filler = os.open(os.ttyname(writer), os.O_WRONLY | os.O_NONBLOCK)
+            for _ in range(20):
+                time.sleep(0.01)
+                with suppress(BlockingIOError):
+                    os.write(filler, b"x" * 4096)
+            os.close(filler)
         else:
             os.close(reader)
         (tmp_path / "go").touch()
