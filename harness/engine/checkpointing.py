@@ -61,13 +61,14 @@ class CheckpointManager(Control):
         config, is_last = self._config, record.step == self._steps
         stops = not is_last and (requests.stop or record.step == self._stop_after)
         due = requests.save or (config.every > 0 and record.step % config.every == 0)
-        if stops or (due and (config.keep_finished or not is_last)):
-            self._wait()
+        saves = stops or (due and (config.keep_finished or not is_last))
+        problem = self._saver.wait() if saves or is_last else None
+        if problem.is_rescued if problem else saves:  # after a rescue the run ends, and has trained on meanwhile
             numbers = {name: value for name, value in record.numbers.items() if math.isfinite(value)}
             self._saver.save({"evaluation": {name: numbers[name] for name in numbers if name.startswith("eval/")}})
             self._saved_at = time.monotonic()
-        if stops or is_last:
-            self._wait()
+        if (stops or is_last or problem) and (problem := self._saver.wait() or problem):
+            raise self._error(problem.message)
         return stops
 
     def export_failed(self, record: StepRecord, cause: str) -> NoReturn:
@@ -77,11 +78,8 @@ class CheckpointManager(Control):
         unreported = {name: getattr(record, name) for name in ("step", "epoch", "indices", "numbers", "alerts")}
         # An older checkpoint that this save would replace may go first, if there is no other room.
         self._saver.save({"evaluation": {}, UNREPORTED: unreported}, lambda: self._prune(max(self._config.keep - 1, 1)))
-        raise self._error(f"{cause} {self._saver.wait() or f'Step {record.step} is saved.'}")
-
-    def _wait(self) -> None:
-        if problem := self._saver.wait():
-            raise self._error(problem)
+        problem = self._saver.wait()
+        raise self._error(f"{cause} {problem.message if problem else f'Step {record.step} is saved.'}")
 
     def _error(self, problem: str) -> UserError:
         run = self._directory.path.parent

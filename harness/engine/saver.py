@@ -6,7 +6,7 @@ import shutil
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor
@@ -16,6 +16,11 @@ from harness.io.checkpoints import CheckpointDir, describe_file
 from harness.trace import scope
 
 log = logging.getLogger(__name__)
+
+
+class SaveProblem(NamedTuple):
+    message: str
+    is_rescued: bool  # the checkpoint is intact, but not on the run's disk
 
 
 class AsyncSaver:
@@ -33,7 +38,7 @@ class AsyncSaver:
         self._group = self._world.side_group() if trainer.parallel.is_sharded else None
         self._writer: threading.Thread | None = None
         self._pending = False
-        self.problem: str | None = None  # of this rank's writer
+        self.problem: SaveProblem | None = None  # of this rank's writer
 
     def save(self, metadata: Mapping[str, Any], make_room: Callable[[], None] = lambda: None) -> None:
         """Call `wait` first. `metadata` goes into the manifest, and rank 0 calls `make_room` if the write fails."""
@@ -49,8 +54,8 @@ class AsyncSaver:
         self._writer = threading.Thread(target=self._save, args=(trainer.done, state, metadata, make_room), daemon=True)
         self._writer.start()
 
-    def wait(self) -> str | None:
-        """Wait until the last save is on disk. If it had a problem, all ranks get its description."""
+    def wait(self) -> SaveProblem | None:
+        """Wait until the last save is on disk. If it had a problem, all ranks get it."""
         if not self._pending:
             return None
         self._pending = False
@@ -78,18 +83,17 @@ class AsyncSaver:
             if directory is self._directory:
                 self._prune()
             else:
+                self._directory.discard_rescued()
                 self._directory.link(saved)
-                self.problem = (
-                    f"Step {step} could not go in the run's folder, so it is saved in {saved.path}, and linked."
-                )
+                message = f"Step {step} could not go in the run's folder, so it is saved in {saved.path}, and linked."
+                self.problem = SaveProblem(message, is_rescued=True)
         except Exception as error:  # `wait` reports it, on all ranks
             log.exception("Saving step %d failed.", step)
             self._discard(step)
             last = next(iter(self._directory.checkpoints()), None)
-            self.problem = (
-                f"The checkpoint of step {step} could not be written: {error}. "
-                f"{f'The checkpoint of step {last.step} is intact.' if last else 'There is no earlier one.'}"
-            )
+            earlier = f"The checkpoint of step {last.step} is intact." if last else "There is no earlier one."
+            message = f"The checkpoint of step {step} could not be written: {error}. {earlier}"
+            self.problem = SaveProblem(message, is_rescued=False)
 
     def _write_where_it_fits(self, step: int, state: dict[str, Tensor], make_room: Callable[[], None]) -> CheckpointDir:
         from harness.engine.checkpoint_state import write

@@ -39,21 +39,24 @@ class RunFolderWriter:
         lock.lock(self.folder.path)
 
     def unlock(self) -> None:
-        self.release_reserve()
+        self.release_reserve(whole=True)
         lock.unlock(self.folder.path)
 
     def set_reserve_aside(self) -> None:
         try:
             (self.folder.path / _RESERVE).write_bytes(os.urandom(_RESERVE_BYTES))  # zeros could be compressed away
         except OSError as error:
-            self.release_reserve()
+            self.release_reserve(whole=True)
             if error.errno != errno.EFBIG:  # the disk is full already, so nothing that is trained could be kept
                 raise
             log.info("No space was set aside for a full disk: %s", error)
 
-    def release_reserve(self) -> None:
-        """Frees the space that was set aside, so that the run's last records fit on a full disk."""
-        (self.folder.path / _RESERVE).unlink(missing_ok=True)
+    def release_reserve(self, *, whole: bool = False) -> None:
+        """So that the run's last records fit on a full disk. A part stays for `run.json`, unless `whole`."""
+        if whole:
+            (self.folder.path / _RESERVE).unlink(missing_ok=True)
+        elif (self.folder.path / _RESERVE).exists():
+            os.truncate(self.folder.path / _RESERVE, _RESERVE_BYTES // 2)
 
     def create(self, settings: Settings) -> None:
         """Start a run. A folder is reused only if its run ended before it recorded any result."""
@@ -96,7 +99,7 @@ class RunFolderWriter:
         self._write(self.folder.run_json, json.dumps(self.metadata, indent=2) + "\n")
 
     def close(self, status: str, **metadata: Any) -> None:
-        self.release_reserve()
+        self.release_reserve(whole=True)
         self.update(status=status, ended=timestamp(), **metadata)
 
     def write_diff(self, diff: str, attempt: int) -> str:

@@ -7,8 +7,9 @@ import shutil
 import struct
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 log = logging.getLogger(__name__)
 
@@ -16,6 +17,7 @@ _FILE_HEADER_BYTES, _BLOCK_BYTES = 7, 1 << 15
 _CHUNK_HEADER = struct.Struct("<IHB")  # checksum, length, kind
 _ENDS_A_RECORD = (1, 4)  # the kinds "full" and "last"
 _RECORDS_TO_NAME_A_RUN = 2
+_NEARLY_FULL_BYTES = 1 << 20
 
 
 def parts_of(folder: Path) -> list[Path]:
@@ -57,6 +59,11 @@ def _complete_records(path: Path) -> tuple[int, int]:
     return count, end
 
 
+def ends_with_exit(part: Path) -> bool:
+    """Reading a part takes a second, so it is taken to be whole unless its disk is all but full."""
+    return shutil.disk_usage(part).free > _NEARLY_FULL_BYTES or any(True for _ in _records(part, "exit"))
+
+
 def last_step_in(parts: Sequence[Path]) -> int:
     """-1 if none has a row."""
     return next((step for step in map(_last_step, reversed(parts)) if step >= 0), -1)
@@ -74,8 +81,12 @@ def upload(parts: Sequence[Path], seconds: float) -> bool:
 
 
 def _last_step(part: Path) -> int:
-    """On a truncated file, the reader fails after the complete rows."""
+    return max((row.get("item", {}).get("step", -1) for row in _records(part, "history")), default=-1)
+
+
+def _records(part: Path, kind: str) -> Iterator[dict[str, Any]]:
+    """On a truncated file, the reader fails after the complete records."""
     command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", str(part)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as reader:
-        records = (json.loads(line) for line in reader.stdout or () if '"history"' in line)
-        return max((record.get("history", {}).get("item", {}).get("step", -1) for record in records), default=-1)
+        records = (json.loads(line) for line in reader.stdout or () if f'"{kind}"' in line)
+        yield from (record[kind] for record in records if kind in record)

@@ -21,7 +21,7 @@ from harness.io.run_folder import RunFolder
 from harness.redaction import redact
 from harness.report import wandb_service
 from harness.report.config import WandbConfig
-from harness.report.wandb_parts import last_step_in, parts_of, repair, unsynced, upload
+from harness.report.wandb_parts import ends_with_exit, last_step_in, parts_of, repair, unsynced, upload
 from harness.terminal import command_line
 
 log = logging.getLogger(__name__)
@@ -242,7 +242,11 @@ class WandbRun(Observer):
     def _close(self, *, failed: bool) -> None:
         if self._config.artifact and not failed and (export := RunFolder(self._folder).export).is_dir():
             self._run.log_artifact(str(export), name=f"model-{self._identity.id}", type="model")
+        part = Path(self._run.dir).parent
         self._run.finish(exit_code=int(failed))
+        # The service does not report a write that failed. After a failed run, the resume fills the gap.
+        if self.mode == "offline" and not failed and not ends_with_exit(part):
+            raise OSError("its file is cut short, as on a full disk")
 
 
 def choose_mode(config: WandbConfig) -> str:

@@ -14,6 +14,7 @@ from harness.distributed.tensors import precision
 from harness.distributed.world import World
 from harness.engine.observer import Observer
 from harness.errors import plural
+from harness.io.files import out_of_space
 from harness.losses.config import BuildContext
 from harness.report.console import TrainingProgress, make_console, show_fields, showing_tasks
 from harness.report.files import MetricsFile
@@ -112,7 +113,13 @@ class RunReporter:
 
             return {"Report": shown_path(write_run_report(self._folder))}
         except Exception as error:  # it must not hide how the run itself ended
-            log.warning("report.html could not be written (%s: %s).", type(error).__name__, error)
+            is_known = out_of_space(error) and self._state.writer.metadata.get("status") == "failed"
+            log.log(
+                logging.INFO if is_known else logging.WARNING,
+                "report.html could not be written (%s: %s).",
+                type(error).__name__,
+                error,
+            )
             return {}
 
     def _print_summary(self, page: dict[str, str]) -> None:

@@ -112,13 +112,17 @@ class RunStateWriter:
 
     def record_end(self, trainer: Trainer, signal: str | None) -> JobResult:
         counters = trainer.counters
-        self.writer.update(steps=counters.step, empty_steps=counters.empty_steps, skipped_steps=counters.skipped_steps)
+        ending: dict[str, Any] = {
+            "steps": counters.step,
+            "empty_steps": counters.empty_steps,
+            "skipped_steps": counters.skipped_steps,
+        }
         if trainer.done == trainer.steps:
             self.result = JobResult("finished", self._quality(), signal)
         else:
             self.result = JobResult("stopped", None, signal)
-            self.writer.update(stopped_by=signal or "train.stop_after")
-        self.writer.close(self.result.status)  # now, since W&B's upload may last until torchrun kills the job
+            ending["stopped_by"] = signal or "train.stop_after"
+        self.writer.close(self.result.status, **ending)  # now, since W&B's upload may last until torchrun kills the job
         return self.result
 
     def record_failure(self, cause: str, status: str = "failed") -> None:

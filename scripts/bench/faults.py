@@ -126,11 +126,13 @@ def fill_disk(launch: Launch, rng: Random) -> None:
     launch.cleanup.callback(filler.unlink, missing_ok=True)
     launch.start()
     launch.reach_hold()
+    time.sleep(0.5)  # or a save under way would make room again, by deleting an older checkpoint
     with suppress(OSError), filler.open("wb", buffering=0) as file:
         while file.write(bytes(1 << 20)):
             pass
-    expect_saved(launch, launch.finish(), "failed", "stopped")
-    expect(launch.printed.count("\nError: ") <= 1 and "harness train" in launch.printed, "There is no one message.")
+    expect_saved(launch, status := launch.finish(), "failed", "stopped")
+    expect(launch.printed.count("\nError: ") == (status == "failed"), "There is not one message.")
+    expect(status == "finished" or "harness train" in launch.printed, "No command continues the run.")
     expect(not any(launch.run.path.glob(".export*")), "Half an export is left.")
 
 

@@ -1,5 +1,6 @@
 """W&B's service process is suspended or killed, and runs that were resumed or cut short are synced."""
 
+import math
 import os
 import re
 import signal
@@ -8,6 +9,7 @@ import time
 
 import pytest
 
+from harness.report import wandb_parts
 from tests.support.launch import TRAIN, environment, run_json, run_ranks, torchrun_command, wandb_records
 from tests.support.live import SMALL, at_gate, gate, paste, processes_in, wait_until
 from tests.support.wandb_server import KEY, wandb_server
@@ -67,11 +69,14 @@ def test_a_resumed_offline_run_syncs_as_one(tmp_path, server):
     assert steps_at(server, tmp_path / "run") == STEPS
 
 
-def test_a_part_that_a_kill_cut_short_does_not_keep_later_ones_from_syncing(tmp_path, server):
+def test_a_part_that_a_kill_cut_short_does_not_keep_later_ones_from_syncing(tmp_path, server, monkeypatch):
     run_ranks(1, TRAIN, *SMALL, "train.steps=100", "train.stop_after=90", cwd=tmp_path)
     (file,) = tmp_path.glob("run/wandb/offline-run-*/*.wandb")
     assert file.stat().st_size > 2 * 32768
+    monkeypatch.setattr(wandb_parts, "_NEARLY_FULL_BYTES", math.inf)
+    assert wandb_parts.ends_with_exit(file.parent)
     os.truncate(file, 2 * 32768)
+    assert not wandb_parts.ends_with_exit(file.parent)
     printed = run_ranks(1, TRAIN, "resume=run", cwd=tmp_path).stdout
     paste(re.search(r"wandb sync .*", printed)[0], tmp_path, **server.account)
     assert steps_at(server, tmp_path / "run") == list(range(101))

@@ -81,8 +81,10 @@ def test_a_save_that_fails_without_naming_its_cause_is_rescued_each_time(train, 
     monkeypatch.setattr(checkpoint_state, "write", write)
     for _ in range(2):
         shutil.rmtree(tmp_path / "run", ignore_errors=True)
-        assert "Step 4 could not go in" in train(*SMALL, *HERE, "train.stop_after=4", "+data.cache_dir=cache")[1]
-        assert Checkpoint.at(tmp_path / "run/checkpoints/step-000004").damage() is None
+        printed = train(*SMALL, *HERE, "checkpoint.every=4", "+data.cache_dir=cache")[1]
+        (saved,) = map(Checkpoint.at, tmp_path.glob("run/checkpoints/*"))
+        assert f"Step {saved.step} could not go in" in printed
+        assert (saved.step, saved.damage()) == (read_lines(tmp_path / "run/metrics.jsonl")[-1]["step"], None)
 
 
 MOUNT = ["unshare", "--map-root-user", "--mount", "bash", "-c"]
