@@ -15,6 +15,8 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
@@ -81,6 +83,15 @@ class Run:
 class Results:
     silences: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))  # by kind of fault
     gaps: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))  # by job; one per run
+    problems: int = 0
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        try:
+            yield
+        except CampaignError as error:
+            self.problems += 1
+            print(f"PROBLEM: {error}", flush=True)
 
     def show(self) -> None:
         print(f"\n{'Fault':<36}{'Count':>6}{'Longest silence':>17}")
@@ -129,10 +140,13 @@ def campaign(root: Path, kinds: list[str], jobs: list[str], rng: Random, results
                 break
             launch.hold_at = steps - 1 if fault.at_the_end else launch.hold_at
             print(f"{len(kinds):>3} to go: {job}, step {launch.hold_at}: {kinds[-1]}", flush=True)
-            run.suffer(launch, fault, rng)
+            with results.checking():
+                run.suffer(launch, fault, rng)
             results.silences[kinds.pop()].append(launch.longest_silence)
-        run.finish(run.launch(rng))
-        results.gaps[job].append(check(run.folder, baselines[job].folder))
+        with results.checking():
+            run.finish(run.launch(rng))
+            results.gaps[job].append(gap := check(run.folder, baselines[job].folder))
+            expect(gap <= TOLERANCE, f"The final loss is off by {gap:.1e}.")
         shutil.rmtree(run.folder.path)
 
 
@@ -154,14 +168,9 @@ def main() -> None:
     names = [name for name in FAULTS if options.only in name]
     kinds = list(itertools.islice(itertools.cycle(names), options.faults))
     rng.shuffle(kinds)
-    try:
-        campaign(root, kinds, options.job or list(JOBS), rng, results)
-    except CampaignError as error:
-        sys.exit(str(error))
-    finally:
-        results.show()
-    if max(map(max, results.gaps.values())) > TOLERANCE:
-        sys.exit(f"A final loss is off by more than {TOLERANCE}.")
+    campaign(root, kinds, options.job or list(JOBS), rng, results)
+    results.show()
+    sys.exit(f"{results.problems} checks failed." if results.problems else None)
 
 
 def _environment(root: Path) -> dict[str, str]:

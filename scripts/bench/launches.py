@@ -144,6 +144,7 @@ def children_of(parent: int) -> dict[int, str]:
 
 def is_alive(pid: int) -> bool:
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+        status = Path(f"/proc/{pid}/status").read_text()
     except OSError:
         return False
+    return "State:\tZ" not in status or "Threads:\t1\n" not in status  # its files stay open until its last thread ends
