@@ -139,6 +139,7 @@ def _discard(descriptor: int) -> None:
 
 def guard_output() -> None:
     """For a process that must outlive its terminal. A stream that the caller has replaced is left alone."""
+    logging.raiseExceptions = False  # on a full disk, each line of each library's log would print a traceback
     for name in ("stdout", "stderr"):
         if (stream := getattr(sys, name)) is not None and stream is getattr(sys, f"__{name}__"):
             stream.flush()

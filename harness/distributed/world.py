@@ -27,7 +27,9 @@ _FAILURE = "failure"
 _REMINDER_SECONDS = 60.0
 _UNUSED_TAG = 2**20
 _NO_TIMEOUT = timedelta(days=365)
-_BROKEN_COLLECTIVE = re.compile(r"Connection (closed|reset) by peer|Timed out waiting|Broken pipe|pair closure")
+_BROKEN_COLLECTIVE = re.compile(
+    r"Connection (closed|reset) by peer|Timed out waiting|Broken pipe|pair closure|connectFullMesh"
+)
 
 
 def is_broken_collective(error: BaseException) -> bool:

@@ -3,7 +3,6 @@
 import io
 import json
 import logging
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,10 +20,7 @@ class _RedactingFormatter(logging.Formatter):
 
 
 class _LogFile(logging.FileHandler):
-    def handleError(self, record: logging.LogRecord) -> None:
-        """A full disk is reported once, by the write that the run cannot do without, and not for each line here."""
-        if not out_of_space(sys.exception()):
-            super().handleError(record)
+    """A full disk is reported once, by a write that the run cannot do without."""
 
     def close(self) -> None:
         try:

@@ -60,12 +60,19 @@ def expected_message(error: BaseException, run: Path) -> str | None:
     return None
 
 
+def lost_peer_message(error: BaseException) -> str:
+    is_late = "Timed out" in str(error)
+    return "Another rank did not arrive within train.timeout." if is_late else "Another rank has died, or was killed."
+
+
 def _report(error: BaseException, world: World, run: Path, find_lost_rank: Callable[[], str | None]) -> str:
     expected = expected_message(error, run)
     description = expected or f"{type(error).__name__}: {error}"
     log.error("%s", description, exc_info=None if expected else error)
     if is_broken_collective(error) and not world.first_failure() and (verdict := find_lost_rank()):
         return verdict
+    if is_broken_collective(error):  # with no watchdog, as early in start-up
+        expected = description = lost_peer_message(error)
     if not world.announce_failure(description):
         return world.first_failure() or f"rank {world.rank}: {description}"
 

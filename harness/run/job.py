@@ -26,7 +26,7 @@ from harness.redaction import redact
 from harness.report.files import logging_to
 from harness.run import provenance, resume
 from harness.run.build import build_diagnostics, build_trainer, prepare_data
-from harness.run.failure import JobEndedError, expected_message, reporting_failure
+from harness.run.failure import JobEndedError, expected_message, lost_peer_message, reporting_failure
 from harness.run.reporter import RunReporter
 from harness.run.signals import Interrupted, StopSignals
 from harness.run.spec import JobResult, JobSpec
@@ -52,6 +52,11 @@ def run_job(spec: JobSpec, path: Path) -> JobResult:
         message, result = f"The run was {stop}.", JobResult("stopped", signal=stop.cause)
     except LauncherLostError as error:
         message, result = f"Error: {error}", JobResult("failed", signal=launcher.EXIT)
+    except RuntimeError as error:
+        if not is_broken_collective(error):
+            raise
+        say(f"Error: {lost_peer_message(error)}")
+        sys.exit(1)
     if launcher.prints_for_its_node():
         say(message)
     return result

@@ -47,7 +47,7 @@ def goes_on(launch: Launch, strike: Callable[[], object], **options: object) -> 
 def kill_rank(launch: Launch, rng: Random, *, moment: str) -> None:
     launch.start()
     if moment == "start-up":
-        time.sleep(rng.uniform(0.1, 1.0))
+        time.sleep(rng.uniform(0.1, 2.0))
     else:
         launch.reach_hold()
         launch.release()
