@@ -71,9 +71,12 @@ def last_step_in(parts: Sequence[Path]) -> int:
 
 def upload(parts: Sequence[Path], seconds: float) -> bool:
     """Whether all have arrived."""
-    command = [sys.executable, "-m", "wandb", "sync", *map(str, parts)]
+    command = [sys.executable, "-m", "wandb", "sync", *(str(part.absolute()) for part in parts)]
+    run = parts[0].parents[1]  # it writes its log to `wandb/` in its working directory
     try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds, check=False)
+        done = subprocess.run(
+            command, cwd=run, stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds, check=False
+        )
         log.info("wandb sync: %s", (done.stdout + done.stderr).decode(errors="replace"))
     except subprocess.TimeoutExpired:
         log.info("wandb sync did not end within %g s.", seconds)
