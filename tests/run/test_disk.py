@@ -41,7 +41,8 @@ def restricted(tmp_path, statement):
     return script
 
 
-@pytest.mark.parametrize("parallel", ["ddp", pytest.param("fsdp", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_an_export_over_the_file_size_limit_leaves_a_checkpoint_that_finishes_the_run(tmp_path, parallel):
     job = [*SFT, *HERE, f"parallel={parallel}"]
     run_ranks(2, TRAIN, *job, "hydra.run.dir=whole", cwd=tmp_path)
@@ -71,6 +72,7 @@ def test_an_export_that_raises_loses_nothing_either(train, tmp_path, monkeypatch
     assert results(tmp_path / "run") == results(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_a_save_that_fails_without_naming_its_cause_is_rescued_each_time(train, tmp_path, monkeypatch):
     def write(tensors, folder, *arguments, **options):
         if "rescued" not in str(folder.relative_to(tmp_path)):
@@ -135,6 +137,7 @@ def test_on_a_disk_that_is_really_full_one_message_gives_the_command_that_finish
     assert len(read_lines(tmp_path / "run/diag/indices.jsonl")) == record["steps"]
 
 
+@pytest.mark.slow
 def test_exports_follow_the_umask(train, tmp_path):
     def modes(name):
         return {stat.S_IMODE(path.stat().st_mode) for path in [tmp_path / name, *(tmp_path / name).rglob("*")]}

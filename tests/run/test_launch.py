@@ -208,6 +208,7 @@ def test_a_broken_record_stops_all_ranks_with_one_message(tmp_path):
     assert run_json(tmp_path / "run")["status"] == "failed"
 
 
+@pytest.mark.slow
 def test_a_signal_to_the_launcher_leaves_a_saved_run_with_its_records_closed(tmp_path):
     command = torchrun_command(
         2, TRAIN, "model=tiny", "train.steps=100000", "data.eval_fraction=0", "hydra.run.dir=run"

@@ -18,6 +18,7 @@ AWKWARD = "-my run, [a=1] (it's é) $HOME ${x} *\\"
 PIECES = [*" ,=[](){}'\"\\$*~-#!:é\x1b\n\u00a0", "${", "a", "1", "/", "auto"]
 
 
+@pytest.mark.slow
 @given(st.lists(st.sampled_from(PIECES), min_size=1, max_size=6).map("".join))
 def test_any_text_reaches_the_config_through_the_shell_and_hydra(text):
     command = command_line(as_override("data.path", text))
@@ -29,6 +30,7 @@ def printed_commands(printed):
     return dict(re.findall(r"^  (\w[\w &]+?)  +((?:harness|wandb) .*)", printed, re.M))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [AWKWARD, f"a{ESCAPE}b", "auto", "~root"])
 def test_the_command_that_continues_a_run_does(train, tmp_path, name):
     train(*SMALL, "train.stop_after=1", "wandb.mode=disabled")
@@ -55,6 +57,7 @@ def test_every_closing_command_runs(train, tmp_path, loss):
         paste(f"{command} {' '.join(small[1:]) if 'train' in command else ''}", tmp_path)
 
 
+@pytest.mark.slow
 def test_escapes_in_names_and_data_are_shown_as_text(train, tmp_path, capsys):
     folder, data = tmp_path / f"run{ESCAPE}", tmp_path / f"data{ESCAPE}.jsonl"
     write_lines(data, [{"text": f"{ESCAPE} {number}", f"field{ESCAPE}": "unread text"} for number in range(30)])

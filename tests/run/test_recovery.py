@@ -201,6 +201,7 @@ def test_a_live_jobs_folder_is_refused_and_a_dead_ones_taken_over(train, tmp_pat
     assert train("resume=run")[0] == 0
 
 
+@pytest.mark.slow
 def test_on_two_nodes_a_signal_to_one_rank_saves_and_stops_all(train, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -101,6 +101,7 @@ IN_URL = "+observers.mine.url='https://example.org/hook?page=1&token=made-up-thr
 SWEEP = ["-m", *SMALL, *CLIENT, "+observers.mine.api_key=made-up-one,made-up-two", IN_URL, "hydra.sweep.dir=sweep"]
 
 
+@pytest.mark.slow
 def test_no_file_of_a_sweep_holds_a_token(train, tmp_path, monkeypatch):
     diff = "diff --git a/a.py b/a.py\n+URL = 'https://example.org/?key=made-up-four'\n+connect('made-up-one')\n"
     monkeypatch.setattr(provenance, "code_state", lambda: provenance.CodeState("0" * 40, diff))
@@ -141,6 +142,7 @@ def test_a_resume_asks_for_a_hidden_value_by_name(train, tmp_path):
     assert (leaks(tmp_path, "made-up-five"), run_json(tmp_path / "run")["resumes"][0]["changed"][1:]) == ([], [])
 
 
+@pytest.mark.slow
 def test_a_resume_reads_a_secret_from_its_config_file_again(train, tmp_path, monkeypatch):
     monkeypatch.setenv("MINE", "made-up-six")
     shutil.copytree(OWN_CONF, tmp_path / "conf")
@@ -153,6 +155,7 @@ def test_a_resume_reads_a_secret_from_its_config_file_again(train, tmp_path, mon
     assert leaks(tmp_path, "made-up-six") == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sk-lakeside-survey-answers-2026", "REDACTED-answers"])
 def test_a_path_that_resembles_a_secret_is_recorded_and_resumes(train, tmp_path, name):
     (tmp_path / name).mkdir()
@@ -162,6 +165,7 @@ def test_a_path_that_resembles_a_secret_is_recorded_and_resumes(train, tmp_path,
     assert train("resume=run")[0] == 0
 
 
+@pytest.mark.slow
 def test_a_run_whose_path_an_earlier_version_hid_resumes_once_it_is_given(train, tmp_path):
     write_lines(tmp_path / "lakeside.jsonl", [{"text": f"Line {number} of them."} for number in range(30)])
     train(*SMALL, "data=text", "data.path=[lakeside.jsonl]", "train.stop_after=1", "wandb.mode=disabled")

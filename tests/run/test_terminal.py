@@ -33,6 +33,7 @@ def test_a_hang_up_or_submitits_warning_saves_and_stops(train, tmp_path, name):
     assert (tmp_path / "run/checkpoints/step-000005").is_dir()
 
 
+@pytest.mark.slow
 def test_a_signal_while_a_job_closes_its_files_ends_the_sweep(tmp_path):
     (tmp_path / "late.py").write_text(
         "import os, signal\n"
@@ -87,6 +88,7 @@ def test_the_run_finishes_without_its_output_and_the_log_has_the_rest(tmp_path, 
     assert ("Step 10: held-out loss" in log, "Finished 12 steps" in log) == (True, True)
 
 
+@pytest.mark.slow
 def test_every_command_says_whether_a_run_is_live_or_was_killed(train, tmp_path, capsys):
     def told():
         for command in (["report"], ["phases", "--json"], ["compare", "run/diag/rank0/phases.log"], ["export"]):
