@@ -3,10 +3,11 @@
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from harness.data.batch import Batch, Collator
@@ -15,6 +16,7 @@ from harness.data.loader_config import LoaderConfig
 from harness.data.mixture import Mixture
 from harness.data.plan import PlannedStep, deal
 from harness.data.randomness import StepDraws
+from harness.distributed.tensors import pin
 from harness.errors import UserError
 
 
@@ -37,6 +39,7 @@ class Loader:
     redeal: Callable[[PlannedStep, list[list[int]]], list[list[int]]] | None = None  # overrides the assignment to ranks
     seed: int = 0  # for the collator's randomness
     mixture: Mixture | None = None  # a micro-batch then holds one source, so that the loss of each can be told apart
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))  # for which batches are pinned
 
     def iterate(self, steps: Iterable[PlannedStep]) -> Generator[RankBatches, None, None]:
         if self.config.prefetch == 0:
@@ -79,7 +82,7 @@ class Loader:
         for example in map(self.dataset.__getitem__, own):
             by_source[self.mixture.source_of(example.index) if self.mixture else 0].append(example)
         batches = [batch for examples in by_source.values() for batch in self.collate(examples, draws)]
-        return RankBatches(step.epoch, indices, batches)
+        return RankBatches(step.epoch, indices, pin(batches, self.device))
 
     def _taken(self, batch: Batch, offered: list[Example]) -> set[int]:
         name, choices = type(self.collator).__name__, [example.index for example in offered]

@@ -1,20 +1,25 @@
-"""FSDP2. A module that is built on the meta device is never materialised in full on any rank."""
+"""FSDP2 and HSDP. A module that is built on the meta device is never materialised in full on any rank."""
 
 import ctypes
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
+from harness.distributed.bf16_weights import own_parameters
+from harness.distributed.device import is_simulated
 from harness.distributed.parallel import M, Parallel
 from harness.distributed.tensors import LazyWeights, full_tensor, local_part, local_rows
-from harness.distributed.world import DP, World
+from harness.distributed.world import World
 from harness.trace import scope
 
 _M_MMAP_THRESHOLD, _MAPPED_FROM_BYTES = -3, 2**20
+# Inputs keep their dtype, as they do under DDP: a residual stream or a rotary angle may be float32 on purpose.
+_BF16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
 
 
 class FsdpParallel(Parallel[M]):
@@ -27,23 +32,38 @@ class FsdpParallel(Parallel[M]):
         units: Sequence[nn.Module],  # submodules that are gathered one at a time
         forward_methods: Sequence[str],  # besides `forward`, those that compute with parameters
         initial_rows: Callable[[str, slice], Tensor],  # of a parameter that is on the meta device
+        bf16_modules: Sequence[nn.Module] = (),
+        shard_size: int | None = None,  # HSDP, if it is below the number of ranks
     ) -> None:
         super().__init__(module, world)
-        assert world.mesh is not None
-        if world.device.type == "cpu":
+        if world.device.type == "cpu" and not is_simulated():
             _mmap_large_allocations()
-        for unit in units:
-            fully_shard(unit, mesh=world.mesh[DP])
-        fully_shard(module, mesh=world.mesh[DP])
+        mesh, in_bf16 = world.shard_mesh(shard_size), {part for each in bf16_modules for part in each.modules()}
+        for unit in list[nn.Module]([*units, module]):
+            is_bf16 = all(owner in in_bf16 for owner, _ in own_parameters(unit, units)) and bool(in_bf16)
+            fully_shard(unit, mesh=mesh, mp_policy=_BF16 if is_bf16 else MixedPrecisionPolicy())
         if any(parameter.is_meta for parameter in module.parameters()):
             self._fill_shards(initial_rows)
         for method in forward_methods:
             register_fsdp_forward_method(module, method)
         self._units = [each for each in module.modules() if isinstance(each, FSDPModule)]
+        self._has_replicas, self._reduce_scatter = mesh.ndim > 1, _TracedCollective("reduce_scatter")
         if world.device.type == "cpu":  # elsewhere these run on side streams and block nothing
             for sharded in self._units:
                 sharded.set_custom_all_gather(_TracedCollective("all_gather"))  # type: ignore[arg-type]
-                sharded.set_custom_reduce_scatter(_TracedCollective("reduce_scatter"))  # type: ignore[arg-type]
+                sharded.set_custom_reduce_scatter(self._reduce_scatter)  # type: ignore[arg-type]
+                if self._has_replicas:
+                    sharded.set_all_reduce_hook(self._reduce_scatter.end_wait)
+
+    @contextmanager
+    def _reducing(self, *, last: bool) -> Iterator[None]:
+        """HSDP reduces within a group in every pass, but across groups, over the slower links, only in the last."""
+        if self._has_replicas:
+            for unit in self._units:
+                unit.set_requires_all_reduce(last, recurse=False)
+        self._reduce_scatter.precedes_all_reduce = last and self._has_replicas
+        with self._reduce_scatter.waiting:
+            yield
 
     def micro_batches_to_run(self, own: int) -> int:
         """Every pass gathers weights, so all ranks must run equally many."""
@@ -76,7 +96,7 @@ class FsdpParallel(Parallel[M]):
         for name, buffer in self.module.named_buffers():
             buffer.copy_(buffers[name])
         for name, parameter in self.module.named_parameters():
-            local_part(parameter).copy_(initial_rows(name, local_rows(parameter, self.world)))
+            local_part(parameter).copy_(initial_rows(name, local_rows(parameter)))
 
 
 def _mmap_large_allocations() -> None:
@@ -92,10 +112,17 @@ class _TracedCollective:
         # torch 2.13 renamed both.
         older = {"all_gather": "all_gather_into_tensor", "reduce_scatter": "reduce_scatter_tensor"}[kind]
         self._collective = getattr(dist, f"{kind}_single", None) or getattr(dist, older)
+        self.precedes_all_reduce = False  # HSDP's, which cannot be replaced: the wait then lasts until its hook
+        self.waiting = ExitStack()
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **options: Any) -> Any:
+        if self.precedes_all_reduce:
+            self.waiting.enter_context(scope("wait"))
         with scope("wait"):
             return self._collective(output_tensor, input_tensor, **options)
+
+    def end_wait(self, _: Tensor) -> None:
+        self.waiting.close()

@@ -1,15 +1,18 @@
 """How a module is spread over ranks. The training loop sees only `Parallel`."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from harness.distributed.tensors import LazyWeights
+from harness.distributed.bf16_weights import Bf16Weights
+from harness.distributed.device import is_cpu
+from harness.distributed.tensors import LazyWeights, local_part
 from harness.distributed.world import World
 from harness.errors import UserError
 from harness.trace import scope
@@ -21,21 +24,39 @@ class Parallel(Generic[M]):
     """The base class, for a single rank."""
 
     is_sharded = False
+    keeps_gradients = False  # whether they are to be zeroed between steps, and not freed
 
-    def __init__(self, module: M, world: World) -> None:
+    def __init__(self, module: M, world: World, bf16_modules: Sequence[nn.Module] = ()) -> None:
         self.module = module
         self.world = world
         self.wrapped: nn.Module = module  # the one to call
+        self._bf16_weights = Bf16Weights(bf16_modules)
+        # DDP and FSDP average gradients over ranks, and we want their sum. Only a power of two can scale the loss
+        # without changing how bfloat16 rounds; for any other count the float32 gradients are scaled at the end.
+        self._loss_scale = world.dp_size if world.dp_size.bit_count() == 1 else 1
 
     def micro_batches_to_run(self, own: int) -> int:
         return max(own, 1)
 
-    def micro_batch(self, *, last: bool) -> AbstractContextManager[Any]:
-        """Spans the forward and backward pass of one micro-batch."""
-        return nullcontext()
+    def computing(self) -> AbstractContextManager[Any]:
+        """Spans any call of the module that computes with its weights."""
+        return self._bf16_weights.applied()
+
+    @contextmanager
+    def micro_batch(self, *, last: bool) -> Iterator[None]:
+        """Spans the forward and backward pass of one micro-batch. After the last, gradients are sums over ranks."""
+        with self._reducing(last=last), self.computing():
+            yield
+        if last and self._loss_scale != self.world.dp_size:
+            gradients = [local_part(weight.grad) for weight in self.module.parameters() if weight.grad is not None]
+            if gradients and torch.is_grad_enabled():
+                torch._foreach_mul_(gradients, self.world.dp_size)
 
     def backward(self, loss: Tensor) -> None:
-        (loss * self.world.dp_size).backward()  # DDP and FSDP average gradients over ranks, and we want their sum
+        (loss * self._loss_scale).backward()
+
+    def _reducing(self, *, last: bool) -> AbstractContextManager[Any]:
+        return nullcontext()
 
     def reshard(self) -> None:
         """Make the modules hold the parameters that the optimiser updates."""
@@ -51,8 +72,10 @@ class Parallel(Generic[M]):
 class DdpParallel(Parallel[M]):
     """Ranks may run different numbers of micro-batches, as gradients are reduced only in the last."""
 
-    def __init__(self, module: M, world: World) -> None:
-        super().__init__(module, world)
+    def __init__(self, module: M, world: World, bf16_modules: Sequence[nn.Module] = ()) -> None:
+        super().__init__(module, world, bf16_modules)
+        # DDP's buckets stay allocated, so freed gradients would accumulate beside them. A CPU saves the time instead.
+        self.keeps_gradients = not is_cpu(world.device)
         # Syncing buffers would be a collective in every forward pass. torch 2.13 renamed the switch.
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         no_buffer_sync: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
@@ -61,11 +84,9 @@ class DdpParallel(Parallel[M]):
         )
         self._gradients = _GradientHooks(module)
 
-    @contextmanager
-    def micro_batch(self, *, last: bool) -> Iterator[None]:
+    def _reducing(self, *, last: bool) -> AbstractContextManager[Any]:
         self._gradients.pending = set(self._gradients.names) if last else set()
-        with nullcontext() if last else self._ddp.no_sync():
-            yield
+        return nullcontext() if last else self._ddp.no_sync()
 
     def backward(self, loss: Tensor) -> None:
         with self._gradients.waiting:

@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from harness.distributed.device import is_cpu
 from harness.distributed.world import World
 from harness.trace import scope
 
@@ -14,7 +15,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 def precision(asked: str | None, device: torch.device) -> str:
-    return asked or ("fp32" if device.type == "cpu" else "bf16")
+    return asked or ("fp32" if is_cpu(device) else "bf16")
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
@@ -22,18 +23,37 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 
 
 def move(value: Any, device: torch.device) -> Any:
-    """A copy of `value` with its tensors on `device`. NumPy arrays stay on the host."""
-    if device.type == "cpu" or isinstance(value, World):
+    """A copy of `value` with its tensors on `device`, without waiting for it. NumPy arrays stay on the host."""
+    return (
+        value
+        if is_cpu(device)
+        else map_tensors(lambda tensor: _pin(tensor, device).to(device, non_blocking=True), value)
+    )
+
+
+def pin(value: Any, device: torch.device) -> Any:
+    """A copy of `value` in memory that `device` can read while the host goes on. Any thread may call it."""
+    if device.type == "cpu":
         return value
-    if isinstance(value, torch.Tensor):
-        return value.to(device, non_blocking=True)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+    with torch.accelerator.device_index(device.index):  # a new thread would use device 0
+        return map_tensors(lambda tensor: _pin(tensor, device), value)
+
+
+def _pin(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor.pin_memory() if tensor.is_cpu and device.type not in ("cpu", "meta") else tensor
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """Looks inside dataclasses, tuples, lists and dicts."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type | World):
         fields = (field.name for field in dataclasses.fields(value) if field.init)
-        return dataclasses.replace(value, **{name: move(getattr(value, name), device) for name in fields})
+        return dataclasses.replace(value, **{name: map_tensors(function, getattr(value, name)) for name in fields})
     if isinstance(value, dict):
-        return {key: move(item, device) for key, item in value.items()}
+        return {key: map_tensors(function, item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        items = [move(item, device) for item in value]
+        items = [map_tensors(function, item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     return value
 
@@ -71,7 +91,18 @@ def full_tensor(tensor: Tensor) -> Tensor:
         return tensor.full_tensor()
 
 
-def local_rows(sharded: Tensor, world: World) -> slice:
-    """FSDP cuts the first axis as `torch.chunk` does, so the last ranks may hold fewer rows, or none."""
-    start = min(world.dp_rank * -(-len(sharded) // world.dp_size), len(sharded))
-    return slice(start, start + len(local_part(sharded)))
+class Shard(NamedTuple):
+    """One of the parts into which FSDP cuts the first axis of every parameter."""
+
+    number: int
+    of: int
+
+    def rows(self, length: int) -> slice:
+        """As `torch.chunk` cuts, so the last shards may hold fewer rows, or none."""
+        each = -(-length // self.of)
+        return slice(min(self.number * each, length), min((self.number + 1) * each, length))
+
+
+def local_rows(sharded: Any) -> slice:
+    mesh = sharded.device_mesh
+    return Shard(mesh.get_coordinate()[-1], mesh.shape[-1]).rows(len(sharded))

@@ -66,8 +66,9 @@ class World:
         if device.type != "cpu":
             world.host_group = dist.new_group(backend="gloo", timeout=timeout)
         if world.dp_size < world.size:
-            rows = mesh.mesh.movedim((mesh.mesh_dim_names or ()).index(DP), -1).flatten(0, -2).tolist()
-            world._dp_host_group, _ = dist.new_subgroups_by_enumeration(rows, timeout, backend="gloo")
+            world._dp_host_group, _ = dist.new_subgroups_by_enumeration(
+                _along_dp(mesh).tolist(), timeout, backend="gloo"
+            )
         world._barrier_group = world.side_group()
         world._barrier_group.set_timeout(_NO_TIMEOUT)
         return world
@@ -139,6 +140,22 @@ class World:
         self._side_groups.append(group)
         return group
 
+    def shard_mesh(self, shard_size: int | None) -> DeviceMesh:
+        """The data-parallel ranks for FSDP, or as [replica, shard] in groups of `shard_size`. Every rank must call."""
+        assert self.mesh is not None
+        if shard_size in (None, self.dp_size):
+            return self.mesh[DP]
+        # [other axes, replica, shard]. Not `init_device_mesh`, whose groups would lack our timeout.
+        grid = _along_dp(self.mesh).unflatten(1, (-1, shard_size))
+
+        def own_group(ranks: Tensor) -> dist.ProcessGroup:
+            return dist.new_subgroups_by_enumeration(ranks.flatten(0, 1).tolist(), self.timeout)[0]
+
+        groups = LAUNCHER.wait_for(lambda: [own_group(grid.transpose(1, 2)), own_group(grid)])
+        self._side_groups += groups if self.device.type == "cpu" else []
+        own = next(ranks for ranks in grid if self.rank in ranks)
+        return DeviceMesh.from_group(groups, self.device.type, own, mesh_dim_names=("replica", "shard"))
+
     def announce_failure(self, description: str) -> bool:
         """Tell the other ranks that this one failed. True if it is the first, whose error is the cause."""
         return self.channel.post_first(_FAILURE, f"rank {self.rank}: {description}")
@@ -175,6 +192,11 @@ class World:
             return  # only the lowest waiting rank logs
         late = [str(rank) for rank in range(self.size) if not self.channel.read(f"{key}-{rank}")]
         log.warning("Still waiting for rank %s to finish %s.", ", ".join(late), task)
+
+
+def _along_dp(mesh: DeviceMesh) -> Tensor:
+    """Its ranks, as [all other axes, data-parallel axis]."""
+    return torch.atleast_2d(mesh.mesh.movedim((mesh.mesh_dim_names or ()).index(DP), -1)).flatten(0, -2)
 
 
 def _all_gather_object(value: T, size: int, group: dist.ProcessGroup | None) -> list[T]:

@@ -1,6 +1,7 @@
 """Config sections of the training loop and the optimiser."""
 
 import math
+import os
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
@@ -18,6 +19,7 @@ class TrainConfig:
     timeout: Positive
     stop_after: PositiveInt | None
     skip_limit: Count
+    fast_paths: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,24 @@ class CheckpointConfig:
 
 @dataclass(frozen=True)
 class ParallelConfig:
-    kind: Literal["ddp", "fsdp"]
+    kind: Literal["ddp", "fsdp", "hsdp"]
+    shard_size: PositiveInt | None = None
+
+    def __post_init__(self) -> None:
+        if self.shard_size and self.kind != "hsdp":
+            raise UserError(f"parallel.shard_size has no effect with parallel={self.kind}. Use parallel=hsdp.")
+
+    def shards(self, ranks: int) -> int:
+        """Into how many parts each weight is cut on this many data-parallel ranks."""
+        if self.kind != "hsdp" or ranks == 1:
+            return ranks if self.kind == "fsdp" else 1
+        size = self.shard_size or int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+        if ranks % size:
+            sizes = [str(each) for each in range(2, ranks + 1) if ranks % each == 0]
+            raise UserError(
+                f"{ranks} ranks cannot form groups of {size}. Set parallel.shard_size to {' or '.join(sizes[-4:])}."
+            )
+        return size
 
 
 def in_steps(length: float, total: int) -> int:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from harness.data.batch import Batch
 from harness.data.examples import FILLER_INDEX
 from harness.data.randomness import keyed_rng
+from harness.distributed.device import FastPath
 from harness.distributed.world import World
 from harness.engine.observer import Findings
 
@@ -116,6 +117,17 @@ class Loss(nn.Module, Generic[B, Inputs]):
     def shard_units(self) -> list[nn.Module]:
         """Submodules that FSDP gathers one at a time. Tied weights must not be split between them."""
         return []
+
+    def bf16_modules(self) -> list[nn.Module]:
+        """Submodules whose weights are bfloat16 copies under `train.precision=bf16`, from their first call in a pass.
+
+        All other weights stay float32, under autocast. FSDP gathers a unit in bfloat16 if these hold all its weights.
+        """
+        return []
+
+    def fast_paths(self) -> list[FastPath]:
+        """To be probed before `start`. By default, those that are attributes of this module or a submodule."""
+        return [value for module in self.modules() for value in vars(module).values() if isinstance(value, FastPath)]
 
     def compile_parts(self) -> None:
         """Called if `train.compile` is set. Compile in place, so that the `state_dict` keeps its names."""

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from harness.data.batch import Batch
 from harness.data.mixture import Mixture
+from harness.distributed.tensors import move
 from harness.distributed.world import World
 from harness.engine.loss import Output, Prepared
 from harness.engine.observer import NO_REQUESTS, Requests
 from harness.errors import UserError
+from harness.trace import scope
 
 _RESERVED_NAMES = {"loss", "lr", "grad_norm", "examples", "empty_steps", "skipped_steps"}  # under train/ or eval/
 
@@ -56,6 +58,7 @@ class StepMeans:
     terms: dict[str, float]
     metrics: dict[str, float]  # a metric whose denominator is 0 is left out
     requests: Requests
+    grad_norm: float
 
     def as_numbers(self) -> dict[str, float]:
         return {"loss": sum(self.terms.values()), **self.metrics}
@@ -95,7 +98,7 @@ class MetricAccumulator:
         terms = sorted(output.terms)
         numerators = torch.stack([output.terms[term].detach().float() for term in terms])
         denominators = torch.tensor([float(prepared.denominators[term]) for term in terms])
-        sums = torch.stack([numerators, denominators.to(numerators.device, non_blocking=True)])
+        sums = torch.stack([numerators, move(denominators, numerators.device)])
         self._by_source = self._by_source or [torch.zeros_like(sums)] * len(self._mixture.names)
         if not batch.is_filler:
             source = self._mixture.source_of(int(batch.index[0]))
@@ -105,10 +108,15 @@ class MetricAccumulator:
         """This rank's numerators."""
         return dict(zip(sorted(self._denominators), self._sums.tolist(), strict=False))
 
-    def means(self, world: World, requests: Requests = NO_REQUESTS) -> StepMeans:
+    def means(self, world: World, requests: Requests = NO_REQUESTS, grad_norm: Tensor | None = None) -> StepMeans:
+        """`grad_norm` is the same on all ranks already. It only shares the copy to the host."""
         assert self._layout is not None, "every rank runs at least one micro-batch"
-        flags = torch.tensor(requests, dtype=torch.float32).to(self._sums.device, non_blocking=True)
-        sums = iter(world.sum(torch.cat([self._sums, *(each.flatten() for each in self._by_source), flags])).tolist())
+        flags = move(torch.tensor(requests, dtype=torch.float32), self._sums.device)
+        totals = world.sum(torch.cat([self._sums, *(each.flatten() for each in self._by_source), flags]))
+        totals = torch.cat([totals.new_zeros(1) if grad_norm is None else grad_norm[None], totals])
+        with scope("wait"):  # on an accelerator the host blocks here, and not in the collective, if a peer is stuck
+            sums = iter(totals.tolist())
+        norm = next(sums)
         terms, shapes = self._layout
         term_means = {term: next(sums) / (self._denominators[term] or 1.0) for term in terms}
         metrics = {}
@@ -124,7 +132,7 @@ class MetricAccumulator:
                 metrics[f"{name}/loss"] = sum(
                     each / total for each, total in zip(numerators, denominators, strict=True) if total
                 )
-        return StepMeans(term_means, metrics, Requests(*map(bool, sums)))
+        return StepMeans(term_means, metrics, Requests(*map(bool, sums)), norm)
 
     def _check(self, layout: tuple[list[str], dict[str, torch.Size]]) -> None:
         if layout[0] != sorted(self._denominators):

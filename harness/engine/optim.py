@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
+from harness.distributed.device import kind_of
 from harness.distributed.tensors import full_tensor
 from harness.engine.config import OptimConfig, in_steps
 from harness.engine.loss import AnyLoss, Step
@@ -45,7 +46,7 @@ class Optimizer:
             [{"params": group.parameters} for group in self._groups],
             betas=(config.betas[0], config.betas[1]),
             eps=config.eps,
-            fused=device.type in ("cpu", "cuda") or None,
+            fused=kind_of(device) in ("cpu", "cuda") or None,
         )
 
     def clip(self) -> Tensor:
@@ -66,8 +67,8 @@ class Optimizer:
             settings["weight_decay"] = decay * group.decay_scale(step)
         self.adamw.step()
 
-    def zero_grad(self) -> None:
-        self.adamw.zero_grad()
+    def zero_grad(self, *, free: bool = True) -> None:
+        self.adamw.zero_grad(set_to_none=free)
 
 
 def _gradient_norm(parameters: list[nn.Parameter]) -> Tensor:

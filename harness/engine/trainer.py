@@ -40,7 +40,7 @@ class Trainer:
     steps: int
     eval_every: int  # 0: only at the start and the end
     seed: int
-    dtype: torch.dtype  # of matrix products; weights stay float32
+    dtype: torch.dtype  # of matrix products; the optimiser's weights stay float32
     skip_limit: int = 0  # non-finite steps in a row that are skipped before the run fails
     counters: Counters = field(default_factory=Counters)
     eval_sets: Mapping[str, DataFeed] = field(default_factory=dict)
@@ -95,20 +95,18 @@ class Trainer:
             step = self.step_at(number, share)
             counts = self.accumulate(step, share, metrics)
             with scope("optimizer"):
-                norm = self.optimizer.clip()
                 # The step's only host sync. All ranks read the same sums, so all decide alike.
-                means = metrics.means(step.world, control.requests())
-                grad_norm = norm.item()
-                if not math.isfinite(sum(means.terms.values()) + grad_norm):
+                means = metrics.means(step.world, control.requests(), self.optimizer.clip())
+                if not math.isfinite(sum(means.terms.values()) + means.grad_norm):
                     skipped = self._skip_or_raise(step, share, metrics)
                 elif counts.is_empty:
                     self.counters.empty_steps += 1
                 else:
                     self.update(step)
-                self.optimizer.zero_grad()
+                self.optimizer.zero_grad(free=not self.parallel.keeps_gradients)
         self.counters.step = number
         record = self._record(step, share, counts, means)
-        record.numbers |= {"train/grad_norm": grad_norm, "time/step": time.perf_counter() - started}
+        record.numbers |= {"train/grad_norm": means.grad_norm, "time/step": time.perf_counter() - started}
         record.alerts += [skipped] if skipped else []
         return record, means.requests
 
@@ -121,7 +119,7 @@ class Trainer:
         fillers = parallel.micro_batches_to_run(len(share.batches)) - len(share.batches)
         batches = share.batches + [loader.filler] * fillers if fillers else share.batches
 
-        with scope("prepare"), torch.no_grad(), precision:
+        with scope("prepare"), torch.no_grad(), precision, parallel.computing():
             prepared = self.loss.prepare(batches, step)
             counts = StepCounts.reduce(batches, prepared, world)
             metrics.expect(counts)

@@ -23,8 +23,9 @@ from harness.diag.scopes.recorder import ScopeStats
 from harness.diag.stragglers.monitor import StragglerMonitor
 from harness.diag.sync_gc import SyncedGc
 from harness.diag.throughput import Throughput, bf16_peak_tflops
+from harness.distributed.device import choose_fast_paths, is_simulated
 from harness.distributed.parallel import DdpParallel, Parallel
-from harness.distributed.tensors import DTYPES, precision
+from harness.distributed.tensors import DTYPES, Shard, precision
 from harness.distributed.world import World
 from harness.engine.loss import AnyLoss
 from harness.engine.observer import Observer
@@ -44,6 +45,7 @@ def prepare_data(config: Config, world: World, *, trains: bool = True) -> BuildC
     source = ModelSource(config.model)
     collator = config.loss.build_collator(config.collator, source)
     dtype = DTYPES[precision(config.train.precision, world.device)]
+    shards = config.parallel.shards(world.dp_size)
     if trains:
         check_memory(config, source, world, dtype)
     splits = config.load_data(source)
@@ -52,7 +54,14 @@ def prepare_data(config: Config, world: World, *, trains: bool = True) -> BuildC
         collator.check_longest(int(dataset.lengths.max(initial=0)))
         plan = Plan(dataset.lengths, dataclasses.replace(config.loader, shuffle=shuffle), config.seed, mixture)
         loader = Loader(
-            dataset, collator, config.loader, world.dp_rank, world.dp_size, seed=config.seed, mixture=mixture
+            dataset,
+            collator,
+            config.loader,
+            world.dp_rank,
+            world.dp_size,
+            seed=config.seed,
+            mixture=mixture,
+            device=world.device,
         )
         return DataFeed(plan, loader)
 
@@ -67,10 +76,11 @@ def prepare_data(config: Config, world: World, *, trains: bool = True) -> BuildC
         raise UserError(
             f"Ranks {differing} read other data than rank 0. Give every node the same data.path and tokeniser."
         )
-    shards = not trains or (config.parallel.kind == "fsdp" and world.dp_size > 1)  # an export reads no initial weights
+    shard = Shard(world.dp_rank % shards, shards) if shards > 1 else None
+    on_meta = shards > 1 or not trains  # an export reads no initial weights
     cache = config.data.cache_root()
     return BuildContext(
-        source, splits, training, held_out, steps, dtype, cache, world, config.seed, shards, trains, eval_sets
+        source, splits, training, held_out, steps, dtype, cache, world, config.seed, on_meta, trains, eval_sets, shard
     )
 
 
@@ -79,10 +89,11 @@ def build_trainer(config: Config, context: BuildContext) -> Trainer:
     torch.manual_seed(config.seed)  # every rank starts from the same weights
     loss = config.loss.build(context).train()  # `from_pretrained` leaves a model in evaluation mode
     world.barrier("loading the model")
+    choose_fast_paths(loss.fast_paths(), config.train.fast_paths, world, context.dtype)
     if config.train.compile:
         loss.compile_parts()
     return Trainer(
-        parallelize(loss, config.parallel.kind, world),
+        parallelize(loss, world, config.parallel.shards(world.dp_size), context.dtype),
         Optimizer(loss, config.optim.at_batch_size(config.loader.batch_size), world.device),
         context.training,
         context.held_out,
@@ -95,18 +106,19 @@ def build_trainer(config: Config, context: BuildContext) -> Trainer:
     )
 
 
-def parallelize(loss: AnyLoss, kind: str, world: World) -> Parallel[AnyLoss]:
+def parallelize(loss: AnyLoss, world: World, shards: int = 1, dtype: torch.dtype = torch.float32) -> Parallel[AnyLoss]:
     parallel: Parallel[AnyLoss]
-    if world.dp_size == 1:
-        parallel = Parallel(loss.to(world.device), world)
-    elif kind == "ddp":
-        parallel = DdpParallel(loss.to(world.device), world)
+    in_bf16 = loss.bf16_modules() if dtype == torch.bfloat16 else []
+    if shards == 1:
+        parallel = (Parallel if world.dp_size == 1 else DdpParallel)(loss.to(world.device), world, in_bf16)
     else:
         from harness.distributed.fsdp import FsdpParallel  # takes seconds to import
 
-        parallel = FsdpParallel(loss, world, loss.shard_units(), ("start", "prepare"), loss.initial_rows)
-    with torch.no_grad():
-        loss.start()
+        units, methods = loss.shard_units(), ("start", "prepare")
+        parallel = FsdpParallel(loss, world, units, methods, loss.initial_rows, in_bf16, shards)
+    if not is_simulated():  # `start` checks and scores with the weights' values
+        with torch.no_grad(), parallel.computing():
+            loss.start()
     parallel.reshard()
     return parallel
 

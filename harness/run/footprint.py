@@ -28,7 +28,7 @@ def check_memory(config: Config, source: ModelSource, world: World, dtype: torch
     world.barrier("reading the model's config")
     available = min(world.gather_all(memory_per_rank(world.device)))
     trained, frozen = _TRAINING * sizes.trained + _WEIGHT * sizes.averaged, dtype.itemsize * sizes.frozen
-    shards = world.dp_size if config.parallel.kind == "fsdp" else 1
+    shards = config.parallel.shards(world.dp_size)
     if trained / shards + frozen <= available:
         return
     cures = []

@@ -79,7 +79,7 @@ class StepResult(NamedTuple):
 class LayoutRun:
     def __init__(self, spec: VerifySpec, layout: Layout, world: World, folder: Path) -> None:
         settings = copy.deepcopy(spec.settings)
-        settings["parallel"]["kind"] = layout.parallel
+        settings["parallel"] = {"kind": layout.parallel}
         settings["loader"] |= {"prefetch": 0, **({"micro_batch_size": 1} if layout.accumulates else {})}
         config = check(Config, settings)
         self._spec, self._world, self._folder = spec, world, folder
@@ -171,7 +171,7 @@ class LayoutRun:
     def _load(self, weights: Mapping[str, Tensor]) -> None:
         for name, tensor in self._trainer.loss.state_dict().items():
             part = local_part(tensor)
-            part.copy_(weights[name] if part is tensor else weights[name][local_rows(tensor, self._world)])
+            part.copy_(weights[name] if part is tensor else weights[name][local_rows(tensor)])
 
     def _file(self, name: str) -> Path:
         return self._folder / f"step{self.step}-{name}"

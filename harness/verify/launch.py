@@ -33,7 +33,7 @@ def verify(spec: VerifySpec, folder: Path) -> Iterator[dict[str, Any]]:
     kind = device_type(train["device"])
     if kind != "cpu" and torch.accelerator.device_count() < RANKS:
         kind = "cpu"
-    train |= {"device": kind, "precision": "fp32", "compile": False}
+    train |= {"device": kind, "precision": "fp32", "compile": False, "fast_paths": False}
     spec.settings["diag"]["fault"]["kind"] = None
     world = World(device=torch.device(kind))
 

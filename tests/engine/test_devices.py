@@ -37,7 +37,7 @@ def test_a_micro_batch_stays_on_its_device_and_never_waits_for_it(overrides, mon
     """The meta device holds no values: reading one on the host fails, and so does mixing it with the CPU."""
     config = check(Config, settings_of(*overrides.split()))
     context = prepare_data(config, World())
-    loss = parallelize(config.loss.build(context), "ddp", World()).module.to(META)
+    loss = parallelize(config.loss.build(context), World()).module.to(META)
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
     if isinstance(loss, DraftLoss):

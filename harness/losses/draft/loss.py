@@ -118,6 +118,9 @@ class DraftLoss(Loss[TextBatch, DraftInputs]):
     def shard_units(self) -> list[nn.Module]:
         return list(self.draft.layers)
 
+    def bf16_modules(self) -> list[nn.Module]:
+        return list(self.draft.layers)
+
     def compile_parts(self) -> None:
         self.target.model.wrap_layers(compiled=True)
         for layer in self.draft.layers:  # the number of slots differs in every batch

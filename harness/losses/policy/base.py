@@ -96,6 +96,9 @@ class PolicyLoss(Loss[TextBatch, Inputs]):
     def shard_units(self) -> list[nn.Module]:
         return self.model.layers
 
+    def bf16_modules(self) -> list[nn.Module]:
+        return [self.model, *self.model.layers]
+
     def compile_parts(self) -> None:
         self.model.wrap_layers(checkpointed=self.policy.checkpointed, compiled=True)
 

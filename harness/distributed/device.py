@@ -1,0 +1,96 @@
+"""Which code runs on which device: what a CPU does differently, and fast paths, which are probed before use."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import Enum
+
+import torch
+from torch import Tensor
+
+from harness.distributed.world import World
+
+log = logging.getLogger(__name__)
+
+_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}  # relative to a result's norm
+
+
+class Simulation(Enum):
+    """Whose code path `harness estimate` follows. Its tensors have shapes but no values, and say they are on a CPU."""
+
+    CPU = "cpu"
+    CUDA = "cuda"
+    NPU = "npu"
+
+
+_simulations: list[Simulation] = []
+
+
+@contextmanager
+def simulating(device: Simulation) -> Iterator[None]:
+    _simulations.append(device)
+    try:
+        yield
+    finally:
+        _simulations.pop()
+
+
+def is_simulated() -> bool:
+    """Whether tensors on the device have no values, so that nothing can be checked or decided by them."""
+    return bool(_simulations)
+
+
+def kind_of(device: torch.device) -> str:
+    """`device.type`, or that of the simulated device. Choose a code path by this."""
+    return _simulations[-1].value if _simulations else device.type
+
+
+def is_cpu(device: torch.device) -> bool:
+    return kind_of(device) == "cpu"
+
+
+@dataclass(eq=False)
+class FastPath:
+    """A faster form of some computation. The code that has it reads `enabled`, and otherwise takes the plain form."""
+
+    name: str
+    # Runs that code on a small, fixed input. Returns its results and their gradients.
+    probe: Callable[[torch.device, torch.dtype], Sequence[Tensor]]
+    needs_bf16: bool = False
+    enabled: bool = False
+
+    def difference(self, device: torch.device, dtype: torch.dtype) -> float:
+        """The largest relative difference of a result between the two forms. Leaves the path disabled."""
+        results = []
+        try:
+            for self.enabled in (False, True):
+                results.append([result.detach().float() for result in self.probe(device, dtype)])
+        finally:
+            self.enabled = False
+        errors = [(fast - plain).norm() / plain.norm().clamp(min=1e-30) for plain, fast in zip(*results, strict=True)]
+        return torch.stack(errors).max().item()
+
+    def problem(self, device: torch.device, dtype: torch.dtype) -> str | None:
+        try:
+            difference = self.difference(device, dtype)
+        except Exception as error:  # a missing compiler, an old GPU or a kernel's limit, with no common base class
+            log.info("The probe of %s failed.", self.name, exc_info=True)
+            return f"failed with {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+        return None if difference <= _TOLERANCE[dtype] else f"differs from the plain form by {difference:.2g}"
+
+
+def choose_fast_paths(paths: Sequence[FastPath], wanted: bool | None, world: World, dtype: torch.dtype) -> None:
+    """Every rank must call it. A path is enabled only if its probe passes on all. `wanted` is `train.fast_paths`."""
+    if not (kind_of(world.device) == "cuda" if wanted is None else wanted):
+        return
+    for path in paths:
+        if path.needs_bf16 and dtype != torch.bfloat16:
+            continue
+        own = None if is_simulated() else path.problem(world.device, dtype)
+        world.barrier(f"probing {path.name}")
+        failures = [(rank, problem) for rank, problem in enumerate(world.gather_all(own)) if problem]
+        path.enabled = not failures
+        if failures and world.is_main:
+            message = "The plain, slower form of %s is used: on rank %d, the fast one %s. logs/ has the details."
+            log.warning(message, path.name, *failures[0])
