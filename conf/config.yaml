@@ -31,7 +31,7 @@ train:
   precision: null # fp32 or bf16; null is fp32 on a CPU and bf16 on accelerators
   device: auto # or cpu, cuda, npu
   compile: false
-  fast_paths: null # fused kernels, each probed against its plain form at the start; null tries them on CUDA
+  fast_paths: null # fused kernels, each probed against its plain form at the start; null chooses by device
   timeout: 1800 # seconds that a collective may wait for a peer
   stop_after: null # save and stop after this step; the schedules still span the full run
   skip_limit: 10 # steps in a row with a non-finite loss or gradient that are skipped; one more ends the run

@@ -14,6 +14,7 @@ from harness.terminal import show, show_warnings
 _COMMANDS = {
     "train": ("train:train", "train under torchrun: on every accelerator, or on two CPU ranks"),
     "verify": ("verify:main", "check that a config gives the same gradient on any layout"),
+    "estimate": ("estimate:main", "say what one rank's step needs, without the hardware or the weights"),
     "rerun": ("rerun:main", "train a run again from its record, and compare the losses"),
     "data": ("data:main", "show how the data is read, and build its cache"),
     "regenerate": ("regenerate:main", "have the target answer your prompts, as data for its draft"),
@@ -25,7 +26,7 @@ _COMMANDS = {
     "sync": ("sync:main", "send W&B whatever it lacks of a run or a sweep"),
     "dashboard": ("dashboard:main", "build a W&B workspace for your runs"),
 }
-_TAKE_OVERRIDES = ("train", "verify", "data", "regenerate")
+_TAKE_OVERRIDES = ("train", "verify", "estimate", "data", "regenerate")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

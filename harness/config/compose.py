@@ -266,3 +266,13 @@ def _required(what: str, *, _node_: Any) -> NoReturn:
 
 
 OmegaConf.register_new_resolver("required", _required)
+
+
+@contextmanager
+def without_required_keys() -> Iterator[None]:
+    """For a command that reads no data. What a recipe requires is then null."""
+    OmegaConf.register_new_resolver("required", lambda _: None, replace=True)
+    try:
+        yield
+    finally:
+        OmegaConf.register_new_resolver("required", _required, replace=True)

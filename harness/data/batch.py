@@ -7,7 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 from torch import Tensor
 
 from harness.data.examples import FILLER_INDEX, Example
-from harness.data.prefixes import SharedPrefixes
+from harness.data.prefixes import SharedPrefixes, repeat_rows
 from harness.data.randomness import StepDraws
 
 E_contra = TypeVar("E_contra", bound=Example, contravariant=True)
@@ -72,7 +72,7 @@ class TextBatch(Batch):
 
     def expand_shared(self, states: Tensor) -> Tensor:
         """Expand the model's states, which hold each shared prefix once, to [rows x width, ...]."""
-        return states.index_select(0, self.shared.origin) if self.shared else states
+        return repeat_rows(states, self.shared.origin) if self.shared else states
 
     at_every_place = expand_shared  # the name of version 0.1
 

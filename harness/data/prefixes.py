@@ -5,7 +5,7 @@ A causal model's state at a token depends only on the tokens up to it, so a shar
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -33,6 +33,24 @@ def shared_prefixes(documents: Sequence[NDArray[np.int64]]) -> SharedPrefixes | 
     if len(distinct) > (1 - _MIN_SAVING) * len(first_copy):
         return None
     return SharedPrefixes(torch.from_numpy(distinct), torch.from_numpy(origin))
+
+
+def repeat_rows(states: Tensor, origin: Tensor) -> Tensor:
+    """states[origin]. The gradients of a row's copies are summed in float32, which `index_select` does not do."""
+    return states.index_select(0, origin) if states.dtype == torch.float32 else _RepeatRows.apply(states, origin)
+
+
+class _RepeatRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, origin: Tensor) -> Tensor:
+        ctx.save_for_backward(origin)
+        ctx.shape = states.shape
+        return states.index_select(0, origin)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        total = upstream.new_zeros(ctx.shape, dtype=torch.float32)
+        return total.index_add_(0, ctx.saved_tensors[0], upstream.float()).to(upstream.dtype), None
 
 
 def _common_length(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:

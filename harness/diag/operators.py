@@ -64,16 +64,16 @@ def recording_operators(owner: Diagnostic, recorder: OperatorRecorder) -> Iterat
         yield
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    """The tensors with real storage in `value`, looking inside lists and wrappers such as DTensor."""
+def tensors_in(value: Any, *, fake: bool = False) -> Iterator[Tensor]:
+    """The real tensors in `value`, or else the fake ones, looking inside lists and wrappers such as DTensor."""
     if isinstance(value, list | tuple):
         for item in value:
-            yield from tensors_in(item)
+            yield from tensors_in(item, fake=fake)
     elif isinstance(value, Tensor):
         if is_traceable_wrapper_subclass_type(type(value)):
             parts, _ = value.__tensor_flatten__()  # type: ignore[attr-defined]
-            yield from tensors_in([getattr(value, part) for part in parts])
+            yield from tensors_in([getattr(value, part) for part in parts], fake=fake)
         elif value.is_sparse:
             yield from (value._indices(), value._values())
-        elif torch._C._has_storage(value) and not value.is_meta and not hasattr(value, "fake_mode"):
+        elif torch._C._has_storage(value) and not value.is_meta and hasattr(value, "fake_mode") == fake:
             yield value

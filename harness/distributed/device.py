@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 
 import torch
@@ -13,6 +13,7 @@ from harness.distributed.world import World
 
 log = logging.getLogger(__name__)
 
+FUSED = "fused"  # in a simulation, the scope of what would be one compiled function
 _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}  # relative to a result's norm
 
 
@@ -57,7 +58,9 @@ class FastPath:
     name: str
     # Runs that code on a small, fixed input. Returns its results and their gradients.
     probe: Callable[[torch.device, torch.dtype], Sequence[Tensor]]
-    needs_bf16: bool = False
+    # Whether to use it by default, given the kind of device and the precision.
+    suits: Callable[[str, torch.dtype], bool] = field(default=lambda kind, dtype: kind == "cuda")
+    in_simulation: str = ""  # how `harness estimate` departs from it
     enabled: bool = False
 
     def difference(self, device: torch.device, dtype: torch.dtype) -> float:
@@ -80,12 +83,16 @@ class FastPath:
         return None if difference <= _TOLERANCE[dtype] else f"differs from the plain form by {difference:.2g}"
 
 
+def probe_tensors(shapes: Sequence[Sequence[int]], device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    """Normal values, the same in every call. The global generator, which gives initial weights, is left alone."""
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(*shape, generator=generator).to(device, dtype) for shape in shapes]
+
+
 def choose_fast_paths(paths: Sequence[FastPath], wanted: bool | None, world: World, dtype: torch.dtype) -> None:
     """Every rank must call it. A path is enabled only if its probe passes on all. `wanted` is `train.fast_paths`."""
-    if not (kind_of(world.device) == "cuda" if wanted is None else wanted):
-        return
     for path in paths:
-        if path.needs_bf16 and dtype != torch.bfloat16:
+        if not (path.suits(kind_of(world.device), dtype) if wanted is None else wanted):
             continue
         own = None if is_simulated() else path.problem(world.device, dtype)
         world.barrier(f"probing {path.name}")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from harness.distributed.device import is_cpu
+from harness.distributed.device import is_cpu, is_simulated
 from harness.distributed.world import World
 from harness.trace import scope
 
@@ -24,11 +24,9 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 
 def move(value: Any, device: torch.device) -> Any:
     """A copy of `value` with its tensors on `device`, without waiting for it. NumPy arrays stay on the host."""
-    return (
-        value
-        if is_cpu(device)
-        else map_tensors(lambda tensor: _pin(tensor, device).to(device, non_blocking=True), value)
-    )
+    if device.type == "cpu" and not is_simulated():
+        return value
+    return map_tensors(lambda tensor: _pin(tensor, device).to(device, non_blocking=True), value)
 
 
 def pin(value: Any, device: torch.device) -> Any:

@@ -11,16 +11,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from harness.distributed.device import is_cpu
+
 _CPU_CHUNK_ELEMENTS = 2**24
 _ACCELERATOR_CHUNK_ELEMENTS = 2**28
 _CPU_TILE_ELEMENTS = 2**18
 _MIN_CHUNK_ROWS = 128
+_ACCELERATOR_PROBE_ROWS = 512  # the compiler tunes its kernels for the first shape that it sees
 
 
 def chunk_rows(requested: int | None, weight: Tensor) -> int:
     """`weight` is the [vocabulary, hidden] output matrix."""
-    elements = _CPU_CHUNK_ELEMENTS if weight.is_cpu else _ACCELERATOR_CHUNK_ELEMENTS
+    elements = _CPU_CHUNK_ELEMENTS if is_cpu(weight.device) else _ACCELERATOR_CHUNK_ELEMENTS
     return requested or max(_MIN_CHUNK_ROWS, elements // len(weight))
+
+
+def probe_rows(device: torch.device) -> int:
+    return 24 if is_cpu(device) else _ACCELERATOR_PROBE_ROWS
 
 
 def chunks(count: int, limit: int) -> Iterator[slice]:
@@ -31,7 +38,7 @@ def chunks(count: int, limit: int) -> Iterator[slice]:
 
 def tiles(logits: Tensor) -> Iterator[slice]:
     rows, vocabulary = logits.shape
-    return chunks(rows, max(1, _CPU_TILE_ELEMENTS // vocabulary if logits.is_cpu else rows))
+    return chunks(rows, max(1, _CPU_TILE_ELEMENTS // vocabulary if is_cpu(logits.device) else rows))
 
 
 def product_dtype(like: Tensor) -> torch.dtype:
@@ -74,7 +81,7 @@ class Buffers:
         return self._by_name[name][: len(tile)]
 
 
-def with_gradients(value: Tensor, gradients: Sequence[Tensor], inputs: Sequence[Tensor]) -> Tensor:
+def with_gradients(value: Tensor, gradients: Sequence[Tensor | None], inputs: Sequence[Tensor]) -> Tensor:
     """Attach precomputed `gradients` of `inputs` to `value`: a scalar, or one value per row of a single input."""
     return _KnownGradients.apply(value, list(gradients), *inputs)
 
@@ -83,14 +90,14 @@ class _KnownGradients(torch.autograd.Function):
     """The weights are inputs of the function, or DDP and FSDP would not see their gradients."""
 
     @staticmethod
-    def forward(ctx: Any, value: Tensor, gradients: list[Tensor], *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, value: Tensor, gradients: list[Tensor | None], *inputs: Tensor) -> Tensor:
         ctx.gradients = gradients
         return value.clone()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         gradients = ctx.__dict__.pop("gradients")  # scaled in place, so a second backward must fail
-        return None, None, *(gradient.mul_(upstream[..., None]) for gradient in gradients)
+        return None, None, *(None if each is None else each.mul_(upstream[..., None]) for each in gradients)
 
 
 _WINDOW = 256
@@ -115,7 +122,7 @@ def softmax_(logits: Tensor, labels: Tensor) -> RowScores:
 def argmax(values: Tensor) -> Tensor:
     """[rows, 1]. On a CPU amax is ten times as fast as argmax, so first find the window that holds the maximum."""
     width = values.shape[1]
-    if not values.is_cpu or width < 16 * _WINDOW:
+    if not is_cpu(values.device) or width < 16 * _WINDOW:
         return values.argmax(dim=1, keepdim=True)
     peaks = values.unfold(1, _WINDOW, _WINDOW).amax(dim=2)
     if width % _WINDOW:

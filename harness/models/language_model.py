@@ -12,9 +12,10 @@ from torch.utils.checkpoint import checkpoint
 from harness.data.batch import TextBatch
 from harness.data.collators import PackedCollator, SingleCollator
 from harness.data.examples import Document, TextExample
+from harness.distributed.device import is_simulated
 from harness.distributed.tensors import move
 from harness.errors import UserError
-from harness.models.packing import IMPLEMENTATION, Packing
+from harness.models.packing import IMPLEMENTATION, Packing, varlen_path
 from harness.models.source import ModelSource
 
 
@@ -26,13 +27,18 @@ class LanguageModel(nn.Module):
         self.model = model.eval()
         self.name = name
         self._own_attention = model.config._attn_implementation
-        self._may_pack = False
+        self._may_pack = is_simulated()  # the checks need the weights' values
+        heads = model.config.num_attention_heads
+        self.varlen = varlen_path(
+            heads, getattr(model.config, "num_key_value_heads", None) or heads, head_size(model.config)
+        )
         self._layer_weights = sum(p.numel() for layer in self.layers for p in layer.parameters() if p.ndim > 1)
 
     @classmethod
     def load(cls, source: ModelSource, dtype: torch.dtype, device: torch.device, *, packs: bool) -> "LanguageModel":
         model = cls(source.causal_lm(dtype).to(device), source.name)
-        model.check(packs=packs)
+        if not is_simulated():
+            model.check(packs=packs)
         return model
 
     def check(self, *, packs: bool) -> None:
@@ -63,7 +69,7 @@ class LanguageModel(nn.Module):
         """The last hidden state, after the final norm, flattened to [rows x width, hidden]."""
         if batch.packed and not self._may_pack:
             raise UserError("A collator made a packed batch without saying so. Set `packs = True` on its class.")
-        return self._run(batch, Packing(batch.segments, batch.shared) if batch.packed else None)
+        return self._run(batch, self._packing(batch) if batch.packed else None)
 
     def wrap_layers(self, *, checkpointed: bool = False, compiled: bool = False) -> None:
         """transformers' own checkpointing works only in training mode, which would bring dropout back."""
@@ -103,7 +109,7 @@ class LanguageModel(nn.Module):
         rows = [
             move(pack([before, second]), device) for before in (first, other_first, _probe_with_shared_prefix(second))
         ]
-        packings = [Packing(row.segments, row.shared) for row in rows]
+        packings = [self._packing(row) for row in rows]
         try:
             after_first, after_other, after_shared = (
                 self._run(row, packing)[row.spans[1].where] for row, packing in zip(rows, packings, strict=True)
@@ -120,6 +126,9 @@ class LanguageModel(nn.Module):
         if "chunked_attention" in kinds or (window and window not in packings[0].windows_seen):
             raise self._cannot_pack("its local attention exists only as a mask over the whole row")
         self._may_pack = True
+
+    def _packing(self, batch: TextBatch) -> Packing:
+        return Packing.of(batch.segments, batch.shared, batch.input_ids.device, one_call=self.varlen.enabled)
 
     def _run(self, batch: TextBatch, packing: Packing | None) -> Tensor:
         # Left set after the call, because activation checkpointing runs the layers again in backward.

@@ -1,16 +1,22 @@
-"""Attention over a packed row, one document at a time, so that it costs the sum of the squared lengths."""
+"""Attention over a packed row, within each document, so that it costs the sum of the squared lengths."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import accumulate
+from types import SimpleNamespace
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from harness.data.prefixes import SharedPrefixes
+from harness.data.prefixes import SharedPrefixes, repeat_rows
+from harness.distributed.device import FastPath, is_cpu, probe_tensors
+from harness.distributed.tensors import move
+from harness.models import varlen
 
 IMPLEMENTATION = "lockstep_packed"  # it has no mask function, so transformers builds no [row, row] mask
+_PROBE_SEGMENTS = [150, 1, 41]
 
 
 @dataclass
@@ -19,11 +25,35 @@ class Packing:
 
     segments: list[int]
     shared: SharedPrefixes | None
+    longest: int
+    boundaries: Tensor | None  # for the variable-length call; None makes one call per document
     windows_seen: set[int | None] = field(default_factory=set)  # the layers' sliding windows, for `check_packing`
 
+    @classmethod
+    def of(cls, segments: list[int], shared: SharedPrefixes | None, device: torch.device, *, one_call: bool) -> Self:
+        boundaries = torch.tensor([0, *accumulate(segments)], dtype=torch.int32)
+        return cls(segments, shared, max(segments), move(boundaries, device) if one_call else None)
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]  # the segments differ in every batch
-def _attend_per_document(
+
+def varlen_path(heads: int, key_heads: int, head_size: int) -> FastPath:
+    def probe(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+        layer: Any = SimpleNamespace(num_key_value_groups=heads // key_heads)
+        shapes = [(1, count, sum(_PROBE_SEGMENTS), head_size) for count in (heads, key_heads, key_heads)]
+        inputs, results = [part.requires_grad_() for part in probe_tensors(shapes, device, dtype)], []
+        for window in (None, 16):
+            packing = Packing.of(_PROBE_SEGMENTS, None, device, one_call=path.enabled)
+            output, _ = _attend(layer, inputs[0], inputs[1], inputs[2], None, packing=packing, sliding_window=window)
+            results += [output, *torch.autograd.grad(output.square().sum(), inputs)]
+        return results
+
+    def suits(kind: str, dtype: torch.dtype) -> bool:
+        return kind == "cpu" or (kind == "cuda" and dtype == torch.bfloat16)
+
+    path = FastPath("packed attention", probe, suits)
+    return path
+
+
+def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, _mask: None, **options: Any
 ) -> tuple[Tensor, None]:
     """Query, key and value are [1, heads, row, head size]; the result is [1, row, heads, head size]."""
@@ -31,26 +61,34 @@ def _attend_per_document(
     if packing is None:
         raise ValueError("it does not pass keyword arguments on to its attention")
     window = options.get("sliding_window")
-    packing.windows_seen.add(window)
+    if not torch.compiler.is_compiling():
+        packing.windows_seen.add(window)
+    parts = [part[0].transpose(0, 1) for part in (query, key, value)]  # token-major, so that copies are contiguous
     if shared := packing.shared:  # expand shared prefixes, for attention only
-        query, key, value = (_select(part, shared.origin) for part in (query, key, value))
-    documents = zip(*(part.split(packing.segments, dim=2) for part in (query, key, value)), strict=True)
-    results = [sdpa_attention_forward(module, q, k, v, _window_mask(q, window), **options)[0] for q, k, v in documents]
-    attended = torch.cat(results, dim=1)
-    return attended[0].index_select(0, shared.distinct)[None] if shared else attended, None
+        parts = [repeat_rows(part, shared.origin) for part in parts]
+    if packing.boundaries is not None and _fits_varlen(key, value, options):
+        query, key, value = (part.to(value.dtype) for part in parts)  # under autocast, RoPE may leave two in float32
+        attended = varlen.attend(query, key, value, packing.boundaries, packing.longest, window, options.get("scaling"))
+    else:
+        attended = _attend_per_document(module, parts, packing, options)
+    return (attended.index_select(0, shared.distinct) if shared else attended)[None], None
 
 
-def _select(heads: Tensor, positions: Tensor) -> Tensor:
-    """index_select along the row of [1, heads, row, head size], in token-major order so that copies are contiguous."""
-    return heads[0].transpose(0, 1).index_select(0, positions).transpose(0, 1)[None]
+def _fits_varlen(key: Tensor, value: Tensor, options: dict[str, Any]) -> bool:
+    has_kernel = value.dtype == torch.bfloat16 or is_cpu(value.device)
+    is_plain = options.get("softcap") is None and options.get("position_bias") is None
+    return has_kernel and is_plain and key.shape[-1] == value.shape[-1]
 
 
-def _window_mask(query: Tensor, window: int | None) -> Tensor | None:
-    """None, which means causal, unless the document is longer than the window."""
-    length = query.shape[2]
-    if window is None or length <= window:
-        return None
-    return torch.ones(1, 1, length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)
+@torch.compiler.disable  # type: ignore[untyped-decorator]  # the segments differ in every batch
+def _attend_per_document(module: nn.Module, parts: list[Tensor], packing: Packing, options: dict[str, Any]) -> Tensor:
+    results = []
+    for query, key, value in zip(
+        *(part.transpose(0, 1)[None].split(packing.segments, 2) for part in parts), strict=True
+    ):
+        mask = varlen.window_mask(query.shape[2], options.get("sliding_window"), query.device)
+        results.append(sdpa_attention_forward(module, query, key, value, mask, **options)[0])
+    return torch.cat(results, dim=1)[0]
 
 
-AttentionInterface.register(IMPLEMENTATION, _attend_per_document)
+AttentionInterface.register(IMPLEMENTATION, _attend)

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from harness.data.examples import Dataset
+from harness.data.batch import Collator
+from harness.data.examples import Dataset, Splits
 from harness.data.loader import Loader
 from harness.data.mixture import Mixture
 from harness.data.plan import Plan
@@ -44,11 +45,15 @@ from harness.run.footprint import check_memory
 def prepare_data(config: Config, world: World, *, trains: bool = True) -> BuildContext:
     source = ModelSource(config.model)
     collator = config.loss.build_collator(config.collator, source)
-    dtype = DTYPES[precision(config.train.precision, world.device)]
-    shards = config.parallel.shards(world.dp_size)
     if trains:
-        check_memory(config, source, world, dtype)
-    splits = config.load_data(source)
+        check_memory(config, source, world, DTYPES[precision(config.train.precision, world.device)])
+    return build_context(config, world, source, collator, config.load_data(source), trains=trains)
+
+
+def build_context(
+    config: Config, world: World, source: ModelSource, collator: Collator[Any], splits: Splits[Any], *, trains: bool
+) -> BuildContext:
+    dtype, shards = DTYPES[precision(config.train.precision, world.device)], config.parallel.shards(world.dp_size)
 
     def feed(dataset: Dataset[Any], *, shuffle: bool = False, mixture: Mixture | None = None) -> DataFeed:
         collator.check_longest(int(dataset.lengths.max(initial=0)))

@@ -23,12 +23,12 @@ _TRAINING = 16  # and the gradient
 
 def check_memory(config: Config, source: ModelSource, world: World, dtype: torch.dtype) -> None:
     """Activations are left out, so what is refused can never fit. All ranks reach the same decision."""
+    shards = config.parallel.shards(world.dp_size)
     if (sizes := config.loss.sizes(source)) is None:
         return
     world.barrier("reading the model's config")
     available = min(world.gather_all(memory_per_rank(world.device)))
     trained, frozen = _TRAINING * sizes.trained + _WEIGHT * sizes.averaged, dtype.itemsize * sizes.frozen
-    shards = config.parallel.shards(world.dp_size)
     if trained / shards + frozen <= available:
         return
     cures = []
@@ -42,7 +42,8 @@ def check_memory(config: Config, source: ModelSource, world: World, dtype: torch
     cures += ["train.precision=bf16, which halves the frozen model"] * (frozen > 0 and dtype == torch.float32)
     raise UserError(
         f"Weights, gradients and optimiser state need {(trained / shards + frozen) / 1e9:,.1f} GB on each rank, "
-        f"but a rank has {available / 1e9:,.1f} GB. Use {', or '.join([*cures, 'a smaller model.name'])}."
+        f"but a rank has {available / 1e9:,.1f} GB. Use {', or '.join([*cures, 'a smaller model.name'])}. "
+        "`harness estimate` counts activations too, and finds settings that fit."
     )
 
 

@@ -46,7 +46,7 @@ def score(logits, targets):
     rows = torch.zeros(targets.batch.input_ids.numel(), logits[0].shape[1])
     for span, number in zip(targets.batch.spans, ORDER, strict=True):
         rows[span.where] = logits[number]
-    return token_scores(rows[targets.sources], torch.eye(rows.shape[1]), targets.labels, chunk_size=5)
+    return token_scores(rows[targets.sources], torch.eye(rows.shape[1]), targets.labels, chunk_size=5, collision=True)
 
 
 @pytest.mark.parametrize("collator", COLLATORS)

@@ -5,14 +5,17 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
+from harness.distributed.device import is_cpu, is_simulated
 from harness.losses.chunks import chunks
 from harness.losses.draft.blocks import Blocks
 
 _CPU_GROUP_SLOTS = 128
 _ACCELERATOR_GROUP_SLOTS = 1024
+_TILE = 128  # FlexAttention's
+_NO_DECODING: Any = {"BACKEND": "TRITON"}  # a micro-batch with few slots must not take another, unprobed kernel
 
 
 class KeysValues(NamedTuple):
@@ -34,7 +37,7 @@ class GroupedAttention:
 
     def __init__(self, blocks: Blocks) -> None:
         size, device = blocks.supervised.shape[1], blocks.anchors.device
-        group_blocks = max(1, (_CPU_GROUP_SLOTS if device.type == "cpu" else _ACCELERATOR_GROUP_SLOTS) // size)
+        group_blocks = max(1, (_CPU_GROUP_SLOTS if is_cpu(device) else _ACCELERATOR_GROUP_SLOTS) // size)
         self._contexts: list[slice] = []
         counts = []
         for start, anchors in blocks.documents:
@@ -70,27 +73,51 @@ class BlockSparseAttention:
 
     def __init__(self, blocks: Blocks, positions: Tensor) -> None:
         """`positions` gives each context row's position in its document."""
-        size, context_rows = blocks.supervised.shape[1], len(positions)
-        ends = blocks.anchors.repeat_interleave(size)
-        starts = ends - positions[ends]
+        size, anchors = blocks.supervised.shape[1], blocks.anchors
+        own = len(positions) + size * torch.arange(len(anchors), device=anchors.device)
+        ranges = torch.stack([anchors - positions[anchors], anchors, own, own + size])
+        self.mask = _block_mask(ranges.repeat_interleave(size, dim=1).int(), len(positions) + size * len(anchors))
+        context_seen = sum(int(found.sum()) for _, found in blocks.documents) // len(anchors)
+        self._mean_keys = context_seen + 2 * _TILE  # a slot's own tile, and what rounding to tiles adds
 
-        def visible(_batch: Tensor, _head: Tensor, slot: Tensor, key: Tensor) -> Tensor:
-            own_block = (key >= context_rows) & ((key - context_rows) // size == slot // size)
-            return own_block | ((key >= starts[slot]) & (key < ends[slot]))
-
-        self._mask = create_block_mask(visible, None, None, len(ends), context_rows + len(ends), ends.device)
-
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # it has its own compilation, for any shape
     def __call__(self, layer: int, queries: Tensor, context: KeysValues, own: KeysValues) -> Tensor:
         dtype = own.values.dtype  # queries and keys come out of their norms in float32
+        queries = queries.to(dtype)[None]
         keys, values = (torch.cat(parts, dim=1).to(dtype)[None] for parts in zip(context, own, strict=True))
+        if is_simulated():  # FlexAttention cannot run on fake tensors. This keeps as much, and computes about as much
+            seen = (part[:, :, : self._mean_keys] for part in (keys, values))
+            return scaled_dot_product_attention(queries, next(seen), next(seen), enable_gqa=True)[0]
         attend = _compiled_flex_attention() if queries.is_cuda else flex_attention
-        result: Any = attend(queries.to(dtype)[None], keys, values, block_mask=self._mask, enable_gqa=True)
+        result: Any = attend(queries, keys, values, block_mask=self.mask, enable_gqa=True, kernel_options=_NO_DECODING)
         return result[0]
 
 
-def attention_for(choice: str, blocks: Blocks, positions: Tensor) -> Attend:
-    use_flex = choice == "flex" or (choice == "auto" and positions.is_cuda)
-    return BlockSparseAttention(blocks, positions) if use_flex else GroupedAttention(blocks)
+def _block_mask(ranges: Tensor, keys: int) -> BlockMask:
+    """`ranges` is [4, slots]: the start and end of each slot's context, and of its own block.
+
+    The tiles follow from those, so no [slots, keys] mask is formed.
+    """
+    start, end, own_start, own_end = (row.clone() for row in ranges)
+
+    def visible(_batch: Tensor, _head: Tensor, slot: Tensor, key: Tensor) -> Tensor:
+        return ((key >= start[slot]) & (key < end[slot])) | ((key >= own_start[slot]) & (key < own_end[slot]))
+
+    first_keys = torch.arange(0, keys, _TILE, device=ranges.device)
+    within = (ranges[..., None] - first_keys).clamp(0, _TILE)  # [4, slots, key tiles]
+    seen = pad(within[1] - within[0] + within[3] - within[2], (0, 0, 0, -len(start) % _TILE))
+    pairs = seen.unflatten(0, (-1, _TILE)).sum(dim=1)[None, None]
+    partly, wholly = _listed((pairs > 0) & (pairs < _TILE**2)), _listed(pairs == _TILE**2)
+    return BlockMask.from_kv_blocks(*partly, *wholly, _TILE, visible, seq_lengths=(len(start), keys))
+
+
+def _listed(tiles: Tensor) -> tuple[Tensor, Tensor]:
+    """How many tiles of each row are set, and the indices with those first."""
+    return tiles.sum(dim=-1).int(), tiles.int().argsort(dim=-1, descending=True, stable=True).int()
+
+
+def attention_for(blocks: Blocks, positions: Tensor, *, flex: bool) -> Attend:
+    return BlockSparseAttention(blocks, positions) if flex else GroupedAttention(blocks)
 
 
 @cache

@@ -1,13 +1,27 @@
 """A Qwen3 decoder layer whose keys and values also come from the target's features."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm, silu
+from torch.utils.checkpoint import checkpoint
 
+from harness.distributed.device import is_cpu
+from harness.losses.chunks import product_dtype
 from harness.losses.draft.architecture import Architecture
 from harness.losses.draft.attention import Attend, KeysValues
+
+
+def _recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """On an accelerator, elementwise results are computed again in backward: they are half of a layer's activations.
+
+    Recomputation stops at the last tensor that backward needs, so a final matrix product runs only once.
+    """
+    if is_cpu(inputs[0].device) or not torch.is_grad_enabled():
+        return function(*inputs)
+    return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
 
 
 class RMSNorm(nn.RMSNorm):
@@ -46,10 +60,10 @@ class Attention(nn.Module):
         self.k_norm = RMSNorm(self.head_dim, architecture.rms_norm_eps)
 
     def queries(self, rows: Tensor, rope: Rope) -> Tensor:
-        return rope.rotate(self.q_norm(self._heads(self.q_proj(rows))))
+        return rope.rotate(_recomputed(self.q_norm, self._heads(self.q_proj(rows))))
 
     def keys_values(self, rows: Tensor, rope: Rope) -> KeysValues:
-        keys = rope.rotate(self.k_norm(self._heads(self.k_proj(rows))))
+        keys = rope.rotate(_recomputed(self.k_norm, self._heads(self.k_proj(rows))))
         return KeysValues(keys, self._heads(self.v_proj(rows)))
 
     def _heads(self, rows: Tensor) -> Tensor:
@@ -64,7 +78,7 @@ class MLP(nn.Module):
         self.down_proj = nn.Linear(architecture.intermediate_size, architecture.hidden_size, bias=False)
 
     def forward(self, rows: Tensor) -> Tensor:
-        return self.down_proj(silu(self.gate_proj(rows)) * self.up_proj(rows))
+        return _recomputed(lambda gate, up: self.down_proj(silu(gate) * up), self.gate_proj(rows), self.up_proj(rows))
 
 
 class Layer(nn.Module):
@@ -78,7 +92,8 @@ class Layer(nn.Module):
 
     def forward(self, slots: Tensor, slot_rope: Rope, context: Tensor, context_rope: Rope, attend: Attend) -> Tensor:
         """Every layer reads the same `context`, which none updates or normalises again."""
-        attention, normed = self.self_attn, self.input_layernorm(slots)
+        dtype = product_dtype(slots)  # cast once, or autocast would keep a copy for each product
+        attention, normed = self.self_attn, _recomputed(self.input_layernorm, slots).to(dtype)
         attended = attend(
             self.number,
             attention.queries(normed, slot_rope),
@@ -86,4 +101,4 @@ class Layer(nn.Module):
             attention.keys_values(normed, slot_rope),
         )
         slots = slots + attention.o_proj(attended.transpose(0, 1).flatten(1))
-        return slots + self.mlp(self.post_attention_layernorm(slots))
+        return slots + self.mlp(_recomputed(self.post_attention_layernorm, slots).to(dtype))

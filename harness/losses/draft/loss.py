@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from harness.data.batch import TextBatch
+from harness.distributed.device import FastPath
 from harness.engine.loss import Loss, Output, ParameterGroup, Prepared, Step
 from harness.engine.observer import Findings
 from harness.losses.draft.architecture import DraftHyperparameters
@@ -21,6 +22,7 @@ from harness.losses.draft.decoding.decoder import SpeculativeDecoder
 from harness.losses.draft.decoding.evaluation import DecodeEvaluation
 from harness.losses.draft.files import draft_from, save_draft
 from harness.losses.draft.model import DraftModel
+from harness.losses.draft.probes import HeadInputs, attention_path, head_path
 from harness.losses.draft.target import Features, Target
 from harness.losses.draft.vocabulary import VocabularyHead
 
@@ -44,6 +46,10 @@ class Objective:
     def denominator(self, batch: TextBatch, blocks: Blocks) -> float:
         return float(blocks.slots.weights.sum(dtype=torch.float64))
 
+    def probe_head(self, head: VocabularyHead, given: HeadInputs) -> Sequence[Tensor]:
+        """Calls the head as this method does. Returns the loss first, and then any scores."""
+        return [head.slot_ce(given.hidden, given.slots)[0]]
+
     def __call__(self, loss: "DraftLoss", hidden: Tensor, inputs: DraftInputs, features: Features) -> Output:
         """`hidden` is [blocks, block size, hidden]."""
         raise NotImplementedError
@@ -61,7 +67,10 @@ class DraftLoss(Loss[TextBatch, DraftInputs]):
         super().__init__()
         self.draft, self.target, self.objective = draft, target, objective
         self.config, self.final_decode = config, final_decode
-        self.head = VocabularyHead(target.output_weight, draft.tokens, config.chunk_size)
+        self.fused_head = head_path(draft.architecture, objective.probe_head)
+        self.head = VocabularyHead(target.output_weight, draft.tokens, config.chunk_size, self.fused_head)
+        self.flex = attention_path(draft.architecture)
+        self.flex.enabled = config.attention == "flex"  # even with train.fast_paths=false
         self._layer_weights = sum(parameter.numel() for parameter in draft.layers.parameters())
 
     def prepare_batch(self, batch: TextBatch, step: Step) -> Prepared[DraftInputs]:
@@ -98,8 +107,8 @@ class DraftLoss(Loss[TextBatch, DraftInputs]):
 
     def slot_states(self, inputs: DraftInputs, layer_states: Tensor) -> Tensor:
         ids, positions = inputs.batch.input_ids.flatten(), inputs.batch.position_ids.flatten()
-        anchors, attend = inputs.blocks.anchors, attention_for(self.config.attention, inputs.blocks, positions)
-        embedding = self.target.embedding_weight
+        anchors, embedding = inputs.blocks.anchors, self.target.embedding_weight
+        attend = attention_for(inputs.blocks, positions, flex=self.flex.enabled)
         return self.draft(layer_states, positions, ids[anchors], positions[anchors], embedding, attend)
 
     def parameter_groups(self) -> list[ParameterGroup]:
@@ -117,6 +126,9 @@ class DraftLoss(Loss[TextBatch, DraftInputs]):
 
     def shard_units(self) -> list[nn.Module]:
         return list(self.draft.layers)
+
+    def fast_paths(self) -> list[FastPath]:
+        return [self.target.model.varlen, self.fused_head, *[self.flex] * (self.config.attention != "sdpa")]
 
     def bf16_modules(self) -> list[nn.Module]:
         return list(self.draft.layers)

@@ -1,6 +1,7 @@
 """The objective of each draft method."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -18,8 +19,9 @@ from harness.losses.draft.blocks import (
     weighted_mean,
 )
 from harness.losses.draft.loss import DraftInputs, DraftLoss, Objective
+from harness.losses.draft.probes import HeadInputs
 from harness.losses.draft.target import Features
-from harness.losses.draft.vocabulary import Correction
+from harness.losses.draft.vocabulary import Correction, VocabularyHead
 
 
 class DFlashObjective(Objective):
@@ -63,6 +65,10 @@ class DominoObjective(Objective):
     lambda_base: float
     lambda_base_decay: float
 
+    def probe_head(self, head: VocabularyHead, given: HeadInputs) -> Sequence[Tensor]:
+        total, final, base = head.mixed_ce(given.hidden, given.correction, given.slots, base_share=0.25)
+        return total, final.loss, base.loss
+
     def base_share(self, step: Step) -> float:
         """The weight of the backbone's own loss. It is 0 in evaluation, so that held-out losses are comparable."""
         if not step.training:
@@ -93,10 +99,14 @@ class DSparkObjective(Objective):
     stop_at_non_target = True
     needs_teacher = True
 
+    def probe_head(self, head: VocabularyHead, given: HeadInputs) -> Sequence[Tensor]:
+        total, scores, teacher = head.distil(given.hidden, given.correction, given.teacher, given.slots, 0.5, 0.5)
+        return total, scores.loss, teacher.loss, teacher.top_prob
+
     def __call__(self, loss: DraftLoss, hidden: Tensor, inputs: DraftInputs, features: Features) -> Output:
         blocks, slots = inputs.blocks, inputs.blocks.slots
         markov = loss.draft.markov_head
-        if markov.kind == "vanilla":  # its correction depends on the source alone, so slots share it
+        if markov.kind == "vanilla" and loss.head.pools_sources:  # its correction depends on the source alone
             previous = markov.markov_w1(inputs.batch.input_ids.flatten()[slots.sources])
             correction = Correction(previous, markov.markov_w2.weight, per_source=True)
             slot_previous = previous.index_select(0, slots.source_of)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from harness.data.batch import TextBatch
+from harness.distributed.device import is_simulated
 from harness.errors import UserError
 from harness.io.cache import MOVE_IT, using_cache
 from harness.io.digests import value_digest
@@ -40,7 +41,8 @@ class Target:
         self._target_layers = [model.layers[layer] for layer in layer_ids]
         self._caches: dict[bool, FeatureFile] = {}  # by whether the split is the training one
         self._stores_features = True
-        self._check_plain_embedding()
+        if not is_simulated():
+            self._check_plain_embedding()
 
     def features(self, batch: TextBatch, indices: Sequence[int] = (), *, training: bool = True) -> Features:
         """`indices` are those of the batch's examples, for the cache; a filler has none."""

@@ -13,6 +13,7 @@ from harness.data.batch import TextBatch
 from harness.distributed.tensors import LazyWeights
 from harness.engine.loss import Loss, Prepared
 from harness.losses.config import BuildContext
+from harness.losses.policy.head import fused_head_path
 from harness.models.language_model import LanguageModel
 from harness.models.meta_init import WeightFiles, meta_causal_lm, save_in_parts
 from harness.models.source import save_pretrained
@@ -70,8 +71,9 @@ class PolicyModel(NamedTuple):
 
 
 class PolicyLoss(Loss[TextBatch, Inputs]):
-    def __init__(self, policy: PolicyModel, chunk_size: int | None) -> None:
+    def __init__(self, policy: PolicyModel, chunk_size: int | None, *, collision: bool = False) -> None:
         super().__init__()
+        self.fused_head = fused_head_path(policy.model.config.vocab_size, collision=collision)
         self.chunk_size = chunk_size
         self.policy = policy
         self.model = policy.model  # registers the parameters

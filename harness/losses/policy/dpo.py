@@ -33,6 +33,10 @@ class DpoObjective:
         """Whether rewards are means over an answer's tokens, and not sums."""
         return self.variant in ("dpo_norm", "simpo", "ipo")
 
+    @property
+    def needs_collision(self) -> bool:
+        return self.variant == "wpo"
+
     def denominators(self, targets: TargetTokens) -> dict[str, float]:
         chosen = targets.counts[0::2]
         return {"preference": len(chosen)} | ({"sft": int(chosen.sum())} if self.sft_weight else {})
@@ -84,7 +88,7 @@ class DpoLoss(PolicyLoss[Pairs]):
         objective: DpoObjective,
         score_reference: Callable[[], Reference] | None,
     ) -> None:
-        super().__init__(policy, chunk_size)
+        super().__init__(policy, chunk_size, collision=objective.needs_collision)
         self.objective = objective
         self._score_reference = score_reference
         self.reference: Reference | None = None
@@ -102,5 +106,10 @@ class DpoLoss(PolicyLoss[Pairs]):
         return self.with_flops(Pairs(targets, reference), targets, self.objective.denominators(targets))
 
     def forward(self, inputs: Pairs) -> Output:
-        scores = token_scores(*self.policy.head_inputs(inputs.targets), self.chunk_size)
+        scores = token_scores(
+            *self.policy.head_inputs(inputs.targets),
+            self.chunk_size,
+            fused=self.fused_head.enabled,
+            collision=self.objective.needs_collision,
+        )
         return self.objective(scores, inputs)

@@ -4,17 +4,22 @@ With q = softmax(W h), the gradient of log q[label] in the logits is onehot(labe
 q and then that gradient, so nothing of size positions x vocabulary outlives a chunk.
 """
 
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from harness.distributed.device import FastPath, probe_tensors
+from harness.losses import kernels
 from harness.losses.chunks import (
     Buffers,
+    RowScores,
     add_product,
     chunk_rows,
     chunks,
     manual_autograd,
+    probe_rows,
     product_dtype,
     softmax_,
     tiles,
@@ -27,14 +32,21 @@ class TokenScores(NamedTuple):
 
     log_prob: Tensor
     correct: Tensor  # whether the label is the most likely token
-    collision: Tensor  # the sum of q squared, which WPO needs
+    collision: Tensor  # the sum of q squared, which WPO needs; empty unless asked for
+
+
+class _Options(NamedTuple):
+    chunk_size: int | None
+    fused: bool = False
+    collision: bool = False
 
 
 def summed_cross_entropy(
-    hidden: Tensor, weight: Tensor, labels: Tensor, chunk_size: int | None
+    hidden: Tensor, weight: Tensor, labels: Tensor, chunk_size: int | None, *, fused: bool = False
 ) -> tuple[Tensor, TokenScores]:
     """All positions have equal weight, so the gradient is computed in the forward pass, with no recomputation."""
-    work, wants_gradient = _ChunkedLogProbs(hidden, weight, labels, chunk_size), torch.is_grad_enabled()
+    work = _ChunkedLogProbs(hidden, weight, labels, _Options(chunk_size, fused))
+    wants_gradient = torch.is_grad_enabled()
     with manual_autograd(hidden):
         upstream = torch.full_like(work.scores.log_prob, -1)
         for rows in work.chunks:
@@ -45,15 +57,35 @@ def summed_cross_entropy(
     return with_gradients(total, work.gradients(), [hidden, weight]) if wants_gradient else total, work.scores
 
 
-def token_scores(hidden: Tensor, weight: Tensor, labels: Tensor, chunk_size: int | None) -> TokenScores:
+def token_scores(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    chunk_size: int | None,
+    *,
+    fused: bool = False,
+    collision: bool = False,
+) -> TokenScores:
     """For a loss whose per-token weights are not known yet. Backward recomputes all chunks but the last."""
-    return TokenScores(*_ScoreTokens.apply(hidden, weight, labels, chunk_size))
+    return TokenScores(*_ScoreTokens.apply(hidden, weight, labels, _Options(chunk_size, fused, collision)))
+
+
+def fused_head_path(vocabulary: int, *, collision: bool) -> FastPath:
+    def probe(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+        rows = probe_rows(device)
+        inputs = [part.requires_grad_() for part in probe_tensors([(rows, 8), (vocabulary, 8)], device, dtype)]
+        labels = torch.arange(rows, device=device) * (vocabulary - 1) // (rows - 1)
+        scores = token_scores(inputs[0], inputs[1], labels, rows, fused=path.enabled, collision=collision)
+        return [*scores, *torch.autograd.grad(scores.log_prob.sum(), inputs)]
+
+    path = kernels.head_path(probe)
+    return path
 
 
 class _ScoreTokens(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, chunk_size: int | None) -> tuple[Tensor, ...]:
-        ctx.work = work = _ChunkedLogProbs(hidden, weight, labels, chunk_size)
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, options: _Options) -> tuple[Tensor, ...]:
+        ctx.work = work = _ChunkedLogProbs(hidden, weight, labels, options)
         with manual_autograd(hidden):
             for rows in work.chunks:
                 work.score(rows)
@@ -73,35 +105,53 @@ class _ScoreTokens(torch.autograd.Function):
 
 
 class _ChunkedLogProbs:
-    def __init__(self, hidden: Tensor, weight: Tensor, labels: Tensor, chunk_size: int | None) -> None:
-        max_rows, dtype = chunk_rows(chunk_size, weight), product_dtype(hidden)
-        self.chunks = list(chunks(len(hidden), max_rows))
-        kinds = (torch.float32, torch.bool, torch.float32)
-        self.scores = TokenScores(*(hidden.new_zeros(len(hidden), dtype=kind) for kind in kinds))
+    def __init__(self, hidden: Tensor, weight: Tensor, labels: Tensor, options: _Options) -> None:
+        max_rows, dtype, count = chunk_rows(options.chunk_size, weight), product_dtype(hidden), len(hidden)
+        self.chunks = list(chunks(count, max_rows))
+        zeros = partial(hidden.new_zeros, dtype=torch.float32)
+        self.scores = TokenScores(zeros(count), zeros(count, dtype=torch.bool), zeros(count * options.collision))
         self._hidden, self._weight, self._labels = hidden.detach().to(dtype), weight.detach().to(dtype), labels[:, None]
-        self._buffers = Buffers(min(max_rows, len(hidden)))
-        self._gradients: list[Tensor] = []
+        self._options, self._trains_weight = options, weight.requires_grad
+        self._buffers = Buffers(min(max_rows, count))
+        self._weight_gradient: Tensor | None = None
 
-    def gradients(self) -> list[Tensor]:
-        """Of `hidden` and `weight`. Allocated on first use, since evaluation needs neither."""
-        if not self._gradients:
-            self._gradients = [torch.zeros_like(part, dtype=torch.float32) for part in (self._hidden, self._weight)]
-        return self._gradients
+    @cached_property
+    def _hidden_gradient(self) -> Tensor:
+        return torch.empty_like(self._hidden, dtype=torch.float32)
+
+    def gradients(self) -> list[Tensor | None]:
+        """Of `hidden` and `weight`, once every chunk has had its `backward_chunk`."""
+        if self._trains_weight and not self.chunks:
+            self._weight_gradient = torch.zeros_like(self._weight)
+        return [self._hidden_gradient, self._weight_gradient]
 
     def score(self, rows: slice) -> None:
         """Scores these rows, and keeps their q - onehot(label) for `backward_chunk`."""
         self._residual = logits = self._buffers.product("logits", self._hidden[rows], self._weight)
         labels, (log_prob, correct, collision) = self._labels[rows], (part[rows] for part in self.scores)
-        for tile in tiles(logits):
-            q = logits[tile].float()
-            ce, prediction, _ = softmax_(q, labels[tile])
-            log_prob[tile], correct[tile] = -ce, prediction == labels[tile, 0]
-            collision[tile] = torch.linalg.vector_norm(q, dim=1).square()
-            logits[tile] = q.scatter_add_(1, labels[tile], q.new_full((len(q), 1), -1))
+        for tile in [slice(None)] if self._options.fused else tiles(logits):
+            scores, squares = (self._fused if self._options.fused else self._plain)(logits[tile], labels[tile])
+            log_prob[tile], correct[tile] = -scores.loss, scores.prediction == labels[tile, 0]
+            if squares is not None:
+                collision[tile] = squares
+
+    def _plain(self, logits: Tensor, labels: Tensor) -> tuple[RowScores, Tensor | None]:
+        scores = softmax_(q := logits.float(), labels)
+        squares = torch.linalg.vector_norm(q, dim=1).square() if self._options.collision else None
+        logits.copy_(q.scatter_add_(1, labels, q.new_full((len(q), 1), -1)))
+        return scores, squares
+
+    def _fused(self, logits: Tensor, labels: Tensor) -> tuple[RowScores, Tensor | None]:
+        ones = logits.new_ones(len(logits), dtype=torch.float32)
+        return kernels.cross_entropy_(logits, labels, ones, collision=self._options.collision)
 
     def backward_chunk(self, rows: slice, upstream: Tensor) -> None:
         """`upstream` is the gradient of each log-probability. It scales hidden-sized tensors, not the logits."""
-        hidden_gradient, weight_gradient = self.gradients()
         scale = -upstream[rows, None]
-        hidden_gradient[rows] = scale * (self._residual @ self._weight)
-        add_product(weight_gradient, self._residual.T, (scale * self._hidden[rows]).to(self._hidden.dtype))
+        self._hidden_gradient[rows] = scale * (self._residual @ self._weight)
+        if self._trains_weight:
+            factors = self._residual.T, (scale * self._hidden[rows]).to(self._hidden.dtype)
+            if self._weight_gradient is None:
+                self._weight_gradient = torch.mm(*factors).float()
+            else:
+                add_product(self._weight_gradient, *factors)

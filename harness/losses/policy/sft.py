@@ -12,5 +12,7 @@ class SftLoss(PolicyLoss[TargetTokens]):
         return self.with_flops(targets, targets, {"tokens": len(targets.labels)})
 
     def forward(self, inputs: TargetTokens) -> Output:
-        total, scores = summed_cross_entropy(*self.policy.head_inputs(inputs), self.chunk_size)
+        total, scores = summed_cross_entropy(
+            *self.policy.head_inputs(inputs), self.chunk_size, fused=self.fused_head.enabled
+        )
         return Output({"tokens": total}, {"accuracy": Ratio(scores.correct.sum(), len(inputs.labels))})

@@ -1,7 +1,6 @@
 """The fast path against the plain reference, and what a block may and may not see."""
 
 import dataclasses
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -115,7 +114,7 @@ def test_flex_attention_gives_the_same_states(dspark, collator, monkeypatch):
     with torch.no_grad():
         layer_states = dspark.target.features(batch).layer_states
         grouped = states(dspark, batch, anchors, layer_states)
-        monkeypatch.setattr(dspark, "config", replace(dspark.config, attention="flex"))
+        monkeypatch.setattr(dspark.flex, "enabled", True)
         assert_close(states(dspark, batch, anchors, layer_states), grouped, rtol=1e-4, atol=1e-5)
 
 

@@ -1,0 +1,78 @@
+"""The cheapest change that makes a step fit, without changing its result. What is offered has been estimated.
+
+From cheap to dear: smaller micro-batches, FSDP, activation checkpointing, more ranks.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from harness.config.compose import override_key
+from harness.estimate.step import Estimate, estimate
+from harness.run.config import Config
+
+_MOST_RANKS = 4096
+_FSDP, _CHECKPOINTING = "parallel=fsdp", "loss.activation_checkpointing=true"
+
+Overrides = tuple[str, ...]
+
+
+class Remedy(NamedTuple):
+    ranks: int
+    overrides: Overrides  # to add
+    estimate: Estimate
+
+
+def cheapest_fit(
+    load: Callable[[Sequence[str]], Config], overrides: Sequence[str], first: Estimate, limit: float
+) -> Remedy | None:
+    """`first` is the estimate that did not fit, and `load` makes a config of overrides."""
+    config = load(overrides)
+    sizes = list(_micro_batches(config, first))
+
+    @cache
+    def tried(ranks: int, added: Overrides) -> Remedy:
+        is_first = (ranks, added) == (first.ranks, ())
+        return Remedy(ranks, added, first if is_first else estimate(load(_combined(overrides, added)), ranks))
+
+    def largest_that_fits(ranks: int, layout: Overrides) -> Remedy | None:
+        def fits(size: Overrides) -> bool:
+            return tried(ranks, layout + size).estimate.peak_bytes <= limit
+
+        shards = ranks if _FSDP in layout else config.parallel.shards(ranks)
+        if first.state_bytes * first.shards / shards + first.parts["frozen_target"] > limit or not fits(sizes[-1]):
+            return None
+        return tried(ranks, layout + sizes[bisect_left(sizes[:-1], True, key=fits)])
+
+    sharding: Overrides = (_FSDP,) if config.parallel.kind != "fsdp" else ()
+    checkpointing = (_CHECKPOINTING,) if getattr(config.loss, "activation_checkpointing", None) is False else ()
+    here = sharding if first.shards < first.ranks else ()
+    for layout in dict.fromkeys([(), here, checkpointing, here + checkpointing]):
+        if remedy := largest_that_fits(first.ranks, layout):
+            return remedy
+
+    layout, ranks = sharding + checkpointing, 2 * first.ranks
+    least = tried(ranks, layout + sizes[-1]).estimate
+    fixed = least.peak_bytes - sum(least.parts[part] for part in ("weights", "gradients", "optimiser"))
+    while fixed < limit and ranks <= _MOST_RANKS:
+        may_fit = fixed + (least.peak_bytes - fixed) * least.ranks / ranks <= limit
+        if may_fit and (remedy := largest_that_fits(ranks, layout)):
+            return remedy
+        ranks *= 2
+    return None
+
+
+def _combined(overrides: Sequence[str], added: Overrides) -> list[str]:
+    replaced = {*map(override_key, added), *["parallel.shard_size"] * (_FSDP in added)}
+    return [*(each for each in overrides if override_key(each) not in replaced), *added]
+
+
+def _micro_batches(config: Config, first: Estimate) -> Iterator[Overrides]:
+    """The configured micro-batch, then each half of it, down to one example."""
+    yield ()
+    examples, tokens = first.micro_batch["examples"], first.micro_batch.get("tokens", 0)
+    for halvings in range(1, examples.bit_length()):
+        fewer = max(tokens >> halvings, first.longest_example)
+        cuts_tokens = hasattr(config.collator, "max_tokens") and fewer < tokens
+        yield f"loader.micro_batch_size={examples >> halvings}", *[f"collator.max_tokens={fewer}"] * cuts_tokens
