@@ -21,7 +21,7 @@ def main(arguments: list[str]) -> None:
         raise UserError("--calibrate needs every proposal verified. Run it first, and then use --threshold.")
     if options.max_new_tokens < 2:
         raise UserError("--max-new-tokens 1 leaves nothing to draft. Use 2 or more.")
-    record = shared.open_run(options.run)
+    record = shared.open_run(options)
 
     from harness.losses.draft.config import DraftConfig
     from harness.run.export import builtin_loss, choose_checkpoint, exported, model_source, run_inputs

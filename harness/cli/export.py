@@ -15,7 +15,7 @@ def main(arguments: list[str]) -> None:
     folder = "a new folder (default: RUN/export-LAYOUT, with the step for a checkpoint)"
     parser.add_argument("--output", type=Path, metavar="FOLDER", help=folder)
     options = parser.parse_intermixed_args(arguments)
-    record = shared.open_run(options.run)
+    record = shared.open_run(options)
 
     from harness.run.export import export_run
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pkgutil import resolve_name
 
 from harness import __version__
+from harness.diag import autoload
 from harness.errors import UserError, exit_with_error
 from harness.terminal import show, show_warnings
 
@@ -46,7 +47,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     show_warnings()
     function, _ = _COMMANDS[chosen.command]
     try:
-        resolve_name(f"harness.cli.{function}")(chosen.arguments)
+        with autoload.reporting_load_failure():
+            resolve_name(f"harness.cli.{function}")(chosen.arguments)
     except UserError as error:
         exit_with_error(error)
     except KeyboardInterrupt:

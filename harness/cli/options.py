@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from harness.errors import UserError
 from harness.terminal import say, shown_path
 
 if TYPE_CHECKING:
@@ -54,13 +55,16 @@ def add_run(parser: argparse.ArgumentParser, example: str) -> None:
     parser.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help=f"such as {example}")
 
 
-def open_run(path: Path) -> "RunRecord":
-    """Call it before anything imports torch, since it applies the run's autoload switch."""
+def open_run(options: argparse.Namespace) -> "RunRecord":
+    """Call it before anything imports torch, since it applies the autoload switch: the run's, unless overridden."""
+    from harness.config.compose import override_value
     from harness.diag import autoload
     from harness.io.run_folder import RunRecord
 
-    record = RunRecord.open(path)
-    autoload.request(record.settings["autoload"])
+    record, switch = RunRecord.open(options.run), override_value("autoload", options.overrides)
+    if not isinstance(switch, bool | None):
+        raise UserError(f"autoload={switch} is neither true nor false.")
+    autoload.request(record.settings["autoload"] if switch is None else switch)
     say_if_unfinished(record.path)
     return record
 

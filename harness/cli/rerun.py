@@ -32,7 +32,7 @@ def main(arguments: list[str]) -> None:
     from harness.report.console import make_console, show_fields
     from harness.run.spec import load_recorded_job
 
-    record, console = shared.open_run(options.run), make_console()
+    record, console = shared.open_run(options), make_console()
     if not _losses(record.folder):
         raise UserError(f"{record.path} trained no step, so there is nothing to repeat. Name another run.")
     overrides = ["diag.fault.kind=null", *options.overrides]

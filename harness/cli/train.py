@@ -39,11 +39,12 @@ def main() -> None:
     # At its warning level, torch prints a C++ stack for each call to a store that is gone. We report that in a line.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     try:
-        launch = load_launch(arguments)
+        with autoload.reporting_load_failure():  # a user's `_target_` may import torch
+            launch = load_launch(arguments)
         LAUNCHER.timeout = launch.jobs[0].config.diag.watchdog.timeout
         if is_sweep := launch.swept_keys is not None:
             sweep = Sweep(launch, arguments.overrides)
-            _import_libraries(launch.jobs[0])
+            autoload.import_torch()
             results = sweep.run(launch, _run_job)
         else:
             results = _run_single(launch)
@@ -68,18 +69,13 @@ def _run_single(launch: Launch) -> list[JobResult]:
 
 
 def _run_job(job: JobSpec, folder: Path) -> JobResult:
-    _import_libraries(job)
+    autoload.import_torch()
     from harness.run.job import run_job
 
     try:
         return run_job(job, folder)
     except UserError as error:  # Hydra would print a traceback
         exit_with_error(error)
-
-
-def _import_libraries(job: JobSpec) -> None:
-    autoload.import_torch()
-    autoload.keep_transformers_from_loading(job.autoload)
 
 
 def _exit_code(results: list[JobResult], *, is_sweep: bool) -> int:
@@ -124,7 +120,6 @@ def train(arguments: list[str]) -> None:
 
 def ranks_here(config: Config, wanted: int | None) -> int:
     """As many as an earlier run had, if they fit; else one per accelerator, or two on a CPU."""
-    autoload.import_torch()
     import torch
 
     from harness.distributed.rendezvous import device_type

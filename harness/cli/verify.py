@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.cli import options as shared
+from harness.diag import autoload
 from harness.terminal import show, show_json
 from harness.verify.local_ranks import warm_up
 
@@ -23,6 +24,7 @@ def main(arguments: list[str]) -> None:
     shared.add_overrides(parser, "loss=dpo model=tiny")
     options = parser.parse_intermixed_args(arguments)
     settings = shared.load_job(options).settings
+    autoload.import_torch()  # before the fork server does, which would print a plug-in's traceback
     warm_up()
 
     from harness.verify.compare import VerifySpec

@@ -7,6 +7,8 @@ initialises a device, which can skew one side of an A/B comparison.
 import json
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from importlib.util import find_spec
@@ -29,29 +31,40 @@ class AutoloadRequest:
 
 def request(autoload: bool | None) -> AutoloadRequest:
     """Set the variable from the config. Call before the first `import torch`. None leaves it unchanged."""
+    if autoload is not None and "torch" not in sys.modules:
+        os.environ[VARIABLE] = str(int(autoload))
     raw = os.environ.get(VARIABLE)
-    if autoload is None:
-        return AutoloadRequest(raw)
-    if "torch" in sys.modules:
-        return AutoloadRequest(raw, too_late=autoload != _enables(raw))
-    os.environ[VARIABLE] = str(int(autoload))
-    return AutoloadRequest(os.environ[VARIABLE])
+    requested = AutoloadRequest(raw, too_late=autoload not in (None, _enables(raw)))
+    keep_transformers_from_loading(requested)
+    return requested
+
+
+@contextmanager
+def reporting_load_failure() -> Iterator[None]:
+    """Exit with one line if a plug-in fails to load, whichever module is the first to import torch."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause and not (isinstance(cause, RuntimeError) and "backend extension" in str(cause)):
+            cause = cause.__cause__  # transformers and `_target_` wrap the errors of their imports
+        if cause is None:
+            raise
+        problem = f"A torch device plug-in failed to load: {cause.__cause__!r}."
+        exit_with_error(UserError(f"{problem} Fix it, or set autoload=false."))
 
 
 def import_torch() -> None:
-    try:
+    """For callers whose errors would not reach the command's own `reporting_load_failure`, as under Hydra."""
+    with reporting_load_failure():
         import torch  # noqa: F401
-    except RuntimeError as error:
-        if "backend extension" not in str(error):
-            raise
-        cause = f"A torch device plug-in failed to load: {error.__cause__!r}."
-        exit_with_error(UserError(f"{cause} Fix it, or set autoload=false."))
 
 
 def keep_transformers_from_loading(requested: AutoloadRequest) -> None:
     """transformers imports torch_npu just to see whether it works, which would undo a request not to load it.
 
-    It caches the result, so run its check once with the package hidden. An explicit import still works.
+    It caches the result, so run its check once with the package hidden. That imports no torch, and an explicit
+    import of torch_npu still works.
     """
     if _enables(requested.raw) or "torch_npu" in sys.modules or find_spec("torch_npu") is None:
         return

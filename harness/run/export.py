@@ -157,6 +157,7 @@ def _export_checkpoint(record: RunRecord, checkpoint: Checkpoint, overrides: Seq
 
 
 def _overridden(settings: Settings, overrides: Sequence[str]) -> Any:
+    overrides = [each for each in overrides if not each.startswith("autoload=")]  # applied when the run was opened
     for override in overrides:
         if "=" not in override or not override.lstrip("+").startswith(("model.", "data.")):
             raise UserError(f"'{override}' does not apply to a finished run. Only model.KEY=... and data.KEY=... do.")

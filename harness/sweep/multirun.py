@@ -13,6 +13,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from harness.config.compose import as_override, override_key, resolve, run_hydra
+from harness.diag import autoload
 from harness.errors import UserError, exit_with_error
 from harness.io.run_folder import RunRecord, SweepFolder
 from harness.redaction import redact
@@ -109,6 +110,7 @@ class Sweep:
             from submitit.helpers import TorchDistributedEnvironment
 
             TorchDistributedEnvironment().export(set_cuda_visible_devices=False)  # the variables that torchrun sets
+        autoload.keep_transformers_from_loading(self._autoload)
         hydra = HydraConfig.get()
         try:
             spec = JobSpec.checked(resolve(composed), hydra.overrides.task, self._composer, self._autoload)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 _SLOW_IMPORTS = [
+    "harness.verify.preload",
     "harness.run.job",
     "harness.distributed.fsdp",
     "harness.engine.checkpoint_state",
