@@ -1,11 +1,14 @@
 import json
+import sys
 import textwrap
+import time
 from datetime import timedelta
+from unittest.mock import Mock
 
 import pytest
 from torch.distributed import TCPStore
 
-from harness.diag.watchdog.status import hang_report
+from harness.diag.watchdog.status import hang_report, rank_status
 from harness.distributed.channel import Channel
 from tests.support.launch import run_ranks
 
@@ -32,6 +35,19 @@ def status(rank, collectives=7, operation="all_reduce", size=4, scopes=("step", 
 def test_verdicts(ranks, kind, culprits):
     report = hang_report(ranks)
     assert (report["kind"], report["culprits"]) == (kind, culprits)
+
+
+def test_a_collective_that_only_torch_npu_recorded_counts_as_waiting(monkeypatch):
+    """On an NPU a peer blocks in the next host sync, outside any `wait` scope."""
+    now, native = time.time_ns(), Mock()
+    entry = {"profiling_name": "hccl:all_reduce", "pg_id": 0, "process_group": ["group_name_0", ""], "retired": False}
+    entry |= {"collective_seq_id": 7, "input_sizes": [[4]], "time_created_ns": now}
+    native._distributed_c10d._dump_hccl_trace_json.return_value = json.dumps({"entries": [entry]}).encode()
+    stuck = rank_status(1, 3, ["step", "data"], now)
+    monkeypatch.setitem(sys.modules, "torch_npu._C", native)
+    waiting = rank_status(0, 3, ["step", "optimizer"], now)
+    assert waiting["pending"] == {"operation": "all_reduce", "sizes": [[4]], "group": "hccl 0", "number": 7}
+    assert hang_report([waiting, stuck])["culprits"] == [1]
 
 
 def test_the_channel_uses_files_once_the_store_is_gone(tmp_path):

@@ -37,7 +37,7 @@ def checkout(tmp_path):
 
 
 def setup(root, *arguments, **variables):
-    env = environment(PYTHON=str(root.parent / "python"), **variables)
+    env = environment(PYTHON=str(root.parent / "python"), **{"HARNESS_NPU": "0", **variables})
     done = run([root / "scripts" / "setup", *arguments], cwd=root.parent, env=env, check=False)
     return done.returncode, (root / ".venv" / "calls").read_text().splitlines()
 
@@ -55,6 +55,19 @@ def test_setup_starts_afresh_after_an_interrupted_install(checkout):
     (checkout / ".venv" / "half-a-package").touch()
     assert setup(checkout) == (0, ["install -c constraints.txt -e ."])
     assert not (checkout / ".venv" / "half-a-package").exists()
+
+
+def test_setup_installs_a_cpu_torch_and_its_torch_npu_where_it_finds_ascends_tools(checkout, tmp_path):
+    (checkout / "constraints.txt").write_text("torch==9.1.0\ntorchvision==1\n")
+    (tmp_path / "npu-smi").touch(0o755)
+    ascend = {"PATH": f"{tmp_path}:{environment()['PATH']}", "TORCH_CPU_INDEX": "mirror"}
+    plain = "install -c constraints.txt -e ."
+    for_npus = ["install --no-deps --index-url mirror torch==9.1.0+cpu", f"{plain} torch-npu==9.1.0.*"]
+    assert setup(checkout, HARNESS_NPU="", **ascend) == (0, for_npus)
+    assert setup(checkout, HARNESS_NPU="") == (0, for_npus)  # as on a login node
+    assert setup(checkout, HARNESS_NPU="0", **ascend) == setup(checkout, HARNESS_NPU="", **ascend) == (0, [plain])
+    assert setup(checkout, HARNESS_NPU="1", TORCH_CPU_INDEX="mirror") == (0, [plain, *for_npus])
+    assert setup(checkout, HARNESS_NPU="yes")[0] == 1
 
 
 @pytest.mark.slow

@@ -79,11 +79,12 @@ def _group(entry: dict[str, Any]) -> str:
 
 
 def _recorded_collectives(since_ns: int) -> list[dict[str, Any]]:
-    """This job's entries in torch's flight recorder, which also holds a sweep's earlier jobs. HCCL is not recorded."""
-    entries = []
-    for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json"):
-        if dump := getattr(torch._C._distributed_c10d, name, None):
-            entries += json.loads(dump()).get("entries", [])
+    """This job's entries in the flight recorders, which also hold a sweep's earlier jobs."""
+    c10d = torch._C._distributed_c10d
+    dumps = [getattr(c10d, name, None) for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json")]
+    if torch_npu := sys.modules.get("torch_npu._C"):  # never imported here, as that would initialise a device
+        dumps.append(torch_npu._distributed_c10d._dump_hccl_trace_json)
+    entries = [entry for dump in dumps if dump for entry in json.loads(dump()).get("entries", [])]
     return [
         entry for entry in entries if entry["time_created_ns"] >= since_ns and entry["process_group"][1] != SIDE_GROUP
     ]
