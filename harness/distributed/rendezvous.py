@@ -1,6 +1,7 @@
 """How ranks find each other: one stamp per launch, and a process group of its own for each job."""
 
 import gc
+import logging
 import os
 import secrets
 import time
@@ -14,11 +15,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from harness.distributed.launcher import LAUNCHER
+from harness.distributed.launcher import LAUNCHER, prints_for_its_node
 from harness.distributed.world import DP, World
-from harness.errors import UserError
+from harness.errors import UserError, plural
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
+log = logging.getLogger(__name__)
 
 
 @cache
@@ -30,12 +32,35 @@ def launch_stamp() -> dict[str, str]:
     return dict(zip(("date", "name"), stamp.split(), strict=True))
 
 
-def device_type(choice: str) -> str:
+def device_type(choice: str, *, warns: bool = True) -> str:
+    """With `warns`, one rank per node says why `auto` falls back to the CPU on a machine that has accelerators."""
     found = torch.accelerator.current_accelerator(check_available=True)
     available = found.type if found is not None and found.type in BACKENDS else "cpu"
+    problem = _driver_problem() if available == "cpu" and choice != "cpu" else None
     if choice not in ("auto", "cpu", available):
-        raise UserError(f"train.device={choice} is not available here. Did you mean train.device={available}?")
+        advice = problem or f"Did you mean train.device={available}?"
+        raise UserError(f"train.device={choice} is not available here. {advice}")
+    if problem and warns and prints_for_its_node():
+        _warn_once(f"Running on the CPU. {problem}")
     return available if choice == "auto" else choice
+
+
+def _driver_problem() -> str | None:
+    """Why torch cannot use the devices that it sees. CUDA's are counted through NVML, which any driver answers."""
+    built_for = torch.accelerator.current_accelerator(check_available=False)
+    if built_for is None or built_for.type not in BACKENDS or not (count := torch.accelerator.device_count()):
+        return None
+    try:
+        torch.get_device_module(built_for.type).init()
+    except RuntimeError as error:
+        devices, cause = plural(count, f"{built_for.type} device"), str(error).partition("\n")[0]
+        return f"torch {torch.__version__} sees {devices} but cannot start: {cause}"
+    return None
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning(message)
 
 
 @contextmanager
@@ -57,14 +82,28 @@ def _create_world(device: torch.device, job: int, size: int, timeout: timedelta)
         torch.accelerator.set_device_index(device.index)  # each thread has its own
     rank = int(os.environ["RANK"])
     store = _fresh_store(job, rank, size, timeout)
-    dist.init_process_group(
-        BACKENDS[device.type], store=dist.PrefixStore("group", store), rank=rank, world_size=size, timeout=timeout
-    )
+    group = _init_default_group(device, dist.PrefixStore("group", store), rank, size, timeout)
     if device.type != "cpu":
         dist.all_reduce(torch.zeros(1, device=device))  # the first collective connects the devices, through the store
     # Not `init_device_mesh`, which may add a group that lacks our timeout.
-    mesh = DeviceMesh.from_group(cast(dist.ProcessGroup, dist.group.WORLD), device.type, mesh_dim_names=(DP,))
+    mesh = DeviceMesh.from_group(group, device.type, mesh_dim_names=(DP,))
     return World.on_mesh(mesh, device, store, timeout)
+
+
+def _init_default_group(
+    device: torch.device, store: dist.Store, rank: int, size: int, timeout: timedelta
+) -> dist.ProcessGroup:
+    if device.type == "npu":
+        os.environ.setdefault("TORCH_HCCL_TRACE_BUFFER_SIZE", "2000")  # the flight recorder, which is off by default
+    bound = None if device.type == "cpu" else device
+    dist.init_process_group(
+        BACKENDS[device.type], store=store, rank=rank, world_size=size, timeout=timeout, device_id=bound
+    )
+    group = cast(dist.ProcessGroup, dist.group.WORLD)
+    # The backend keeps its device, but `new_group` must not inherit it: gloo has no backend for an NPU, and the ranks
+    # outside a gloo subgroup would split NCCL's communicator without its members.
+    group.bound_device_id = None
+    return group
 
 
 def _size() -> int:

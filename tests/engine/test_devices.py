@@ -2,11 +2,16 @@
 
 import contextlib
 import copy
+import os
+from datetime import timedelta
+from unittest.mock import Mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from harness.config.check import check
+from harness.distributed import rendezvous
 from harness.distributed.rendezvous import BACKENDS, device_type
 from harness.distributed.tensors import move
 from harness.distributed.world import World
@@ -62,3 +67,39 @@ def test_the_backend_follows_the_device(found, backend, monkeypatch):
     assert (BACKENDS[device_type("auto")], device_type("cpu")) == (backend, "cpu")
     with pytest.raises(UserError, match="not available here"):
         device_type("npu" if found == "cuda" else "cuda")
+
+
+@pytest.mark.parametrize(("devices", "local_rank", "warnings"), [(2, "0", 1), (2, "1", 0), (0, "0", 0)])
+def test_an_old_driver_is_named_once_where_there_are_devices(devices, local_rank, warnings, monkeypatch, caplog):
+    cuda = torch.device("cuda")
+    monkeypatch.setattr(
+        torch.accelerator, "current_accelerator", lambda check_available: None if check_available else cuda
+    )
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: devices)
+    monkeypatch.setattr(torch.cuda, "init", Mock(side_effect=RuntimeError("The driver is too old.\nframe #0")))
+    monkeypatch.setenv("LOCAL_RANK", local_rank)
+    rendezvous._warn_once.cache_clear()
+    assert (device_type("cpu"), device_type("auto", warns=False), caplog.messages) == ("cpu", "cpu", [])
+    assert device_type("auto") == device_type("auto") == "cpu"
+    ending = "2 cuda devices but cannot start: The driver is too old."
+    assert [message.endswith(ending) for message in caplog.messages] == [True] * warnings
+    with pytest.raises(UserError, match="too old" if devices else "Did you mean"):
+        device_type("cuda")
+
+
+def test_the_default_group_gets_the_device_and_gloo_groups_do_not(monkeypatch):
+    def init_process_group(backend, device_id, **options):
+        asked.append((backend, device_id))
+        real("gloo", **options)
+        dist.group.WORLD.bound_device_id = torch.device("meta", 1)  # which gloo lacks, as it does an NPU
+
+    asked, real, npu = [], dist.init_process_group, Mock(type="npu")
+    monkeypatch.setattr(dist, "init_process_group", init_process_group)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    rendezvous._init_default_group(npu, dist.HashStore(), 0, 1, timedelta(seconds=10))
+    try:
+        assert dist.new_group(backend="gloo").bound_device_id is None
+    finally:
+        dist.destroy_process_group()
+    assert asked == [("hccl", npu)]
+    assert int(os.environ["TORCH_HCCL_TRACE_BUFFER_SIZE"]) > 0
