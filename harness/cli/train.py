@@ -7,6 +7,7 @@ import signal
 import sys
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
@@ -24,6 +25,7 @@ from harness.sweep.multirun import Sweep
 from harness.terminal import guard_output, say, show_warnings
 
 _CPU_RANKS = 2
+_SHUTDOWN_SECONDS = 600  # from a stop signal until torchrun kills its ranks; its own 30 are too few for a large save
 
 
 def main() -> None:
@@ -124,7 +126,7 @@ def ranks_here(config: Config, wanted: int | None) -> int:
 
     from harness.distributed.rendezvous import device_type
 
-    on_cpu = device_type(config.train.device) == "cpu"
+    on_cpu = device_type(config.train.device, warns=False) == "cpu"  # the ranks will
     usual = _CPU_RANKS if on_cpu else torch.accelerator.device_count()
     return wanted if wanted and wanted <= (2 * (os.cpu_count() or 1) if on_cpu else usual) else usual
 
@@ -137,6 +139,7 @@ def torchrun(ranks: int, arguments: list[str]) -> int:
     from torch.distributed.run import main as run_torchrun
 
     guard_output()
+    _extend_shutdown_timeout()
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // ranks)))
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)  # the ranks report for themselves
     forwarded = ",".join(each.name for each in [*stop_signals(), signal.SIGQUIT])
@@ -156,3 +159,21 @@ def torchrun(ranks: int, arguments: list[str]) -> int:
             say(f"Error: rank {rank} was killed by {first.signal_name()}. SIGKILL often means out of memory.")
         return max(first.exitcode, 1)
     return 0
+
+
+def _extend_shutdown_timeout() -> None:
+    from torch.distributed.elastic.multiprocessing.api import PContext
+    from torch.distributed.launcher.api import LaunchConfig
+
+    seconds = os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SHUTDOWN_SECONDS))
+    if not seconds.isdecimal():
+        raise UserError(f"TORCH_ELASTIC_SHUTDOWN_TIMEOUT={seconds} is not a whole number of seconds.")
+    if hasattr(LaunchConfig, "shutdown_timeout"):
+        return
+    close = PContext.close  # torch 2.11 does not read the variable
+
+    def close_later(self: PContext, death_sig: signal.Signals | None = None, **options: Any) -> None:
+        """After a rank has failed there is no `death_sig`, and its peers get the usual time."""
+        close(self, death_sig, **({"timeout": int(seconds)} if death_sig else {}) | options)
+
+    PContext.close = close_later  # type: ignore[method-assign, assignment]

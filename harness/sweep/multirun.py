@@ -36,6 +36,7 @@ class Sweep:
         self._overrides, self._swept_keys = overrides, launch.swept_keys or []
         self._uses_submitit = "submitit" in launch.hydra.launcher._target_
         self._requeues = self._uses_submitit and bool(launch.hydra.launcher.get("max_num_timeout"))
+        self._minutes = launch.hydra.launcher.get("timeout_min")  # submitit's limit on a job
         self._is_adaptive = "BasicSweeper" not in launch.hydra.sweeper._target_  # its jobs are not known in advance
         if self.starts_its_own_ranks and int(os.environ.get("WORLD_SIZE", "1")) > 1:
             raise UserError(
@@ -98,6 +99,9 @@ class Sweep:
         console = make_console()
         console.print(f"Sweep of {len(jobs)} jobs", style="bold")
         fields = {"Folder": shown_path(folder.path), "Disk": disk + f"; {unknown} jobs of unknown size" * bool(unknown)}
+        if self._uses_submitit:
+            then = "queues again" if self._requeues else "stops; see hydra.launcher.max_num_timeout"
+            fields["Time limit"] = f"{self._minutes} minutes, at which a job saves and {then}"
         if records:
             fields["Earlier"] = f"{len(finished)} finished and are skipped, {len(records) - len(finished)} continue"
         show_fields(console, fields)

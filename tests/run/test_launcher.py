@@ -95,3 +95,12 @@ def test_submitits_warning_saves_the_job_and_then_requeues_it_if_asked(tmp_path,
     (job,) = json.loads((tmp_path / "sweep/sweep.json").read_text())["jobs"]
     assert (job["status"], "Traceback" in done.stderr) == ("finished" if requeues else "stopped", False)
     assert [resume["step"] for resume in run_json(tmp_path / "sweep/0")["resumes"]] == [5] * requeues
+    assert f"60 minutes, at which a job saves and {'queues again' if requeues else 'stops'}" in done.stdout
+
+
+def test_a_submitit_job_of_two_ranks_continues_after_a_warning_to_one(tmp_path):
+    launcher = ["hydra/launcher=submitit_local", "+hydra.launcher.max_num_timeout=1", "hydra.launcher.tasks_per_node=2"]
+    warning = [f"+observers.mine.{key}" for key in ("_target_=parts.Signaller", "rank=1", "step=4", "name=SIGUSR2")]
+    run([sys.executable, TRAIN, "-m", *SMALL, *warning, *launcher, "hydra.sweep.dir=sweep"], cwd=tmp_path)
+    record = run_json(tmp_path / "sweep/0")
+    assert (record["status"], record["world_size"], len(record["resumes"])) == ("finished", 2, 1)
