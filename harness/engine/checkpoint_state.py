@@ -3,8 +3,13 @@
 Keys are `weights/<name in the state_dict>` and `adamw/<parameter>/<moment>`. A tied weight is stored once.
 """
 
+import io
+import os
 import pickle
 import warnings
+import zlib
+from collections.abc import Generator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +18,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
+from torch.distributed.checkpoint.filesystem import FileSystem
 
 from harness.distributed.tensors import LazyWeights
 from harness.errors import UserError
@@ -24,10 +30,12 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 warnings.filterwarnings("ignore", message="torch.distributed is disabled, unavailable or uninitialized")
 
 
-def tensors_of(loss: nn.Module, adamw: torch.optim.Optimizer) -> dict[str, Tensor]:
-    """The live tensors, not copies."""
-    live = loss.state_dict(keep_vars=True)
-    state = {_WEIGHTS + name: live[name].detach() for name in dict.fromkeys(_stored_names(loss).values())}
+def tensors_of(loss: nn.Module, adamw: torch.optim.Optimizer, *, copy_buffers: bool = False) -> dict[str, Tensor]:
+    """The live tensors. With `copy_buffers` they all stay as they are until the next optimiser step."""
+    live, state = loss.state_dict(keep_vars=True), {}
+    for name in dict.fromkeys(_stored_names(loss).values()):
+        tensor, is_buffer = live[name].detach(), not isinstance(live[name], nn.Parameter)
+        state[_WEIGHTS + name] = tensor.clone() if copy_buffers and is_buffer else tensor
     for name, parameter in loss.named_parameters():
         state |= {f"adamw/{name}/{key}": value for key, value in adamw.state.get(parameter, {}).items()}
     return state
@@ -35,15 +43,48 @@ def tensors_of(loss: nn.Module, adamw: torch.optim.Optimizer) -> dict[str, Tenso
 
 def write(
     state: dict[str, Tensor], folder: Path, group: dist.ProcessGroup | None, *, small_files: bool = False
-) -> None:
-    """Every rank of `group` writes its shards, and if one fails all raise. Without a group, this process writes all."""
+) -> dict[str, dict[str, int]]:
+    """Every rank of `group` writes its shards, and if one fails all raise. Without a group, this process writes all.
+
+    Returns the size and CRC of each file that this process wrote, by name.
+    """
     # With any copy-ahead, torch would use device 0 from this thread.
     writer = dcp.FileSystemWriter(folder, single_file_per_rank=not small_files, per_thread_copy_ahead=0)
+    writer.fs = files = _ChecksumFileSystem()
     try:
         dcp.save(state, storage_writer=writer, process_group=group, no_dist=group is None)
     except dcp.CheckpointException as failure:  # not an Exception
         causes = [cause for cause, _ in failure.failures.values()]
         raise OSError(str(causes[0].__context__ or causes[0])) from failure
+    return files.written
+
+
+class _ChecksumFile(io.BufferedWriter):
+    """torch writes each file from start to end, without seeking."""
+
+    size = crc32 = 0
+
+    def write(self, data: Any) -> int:
+        count = super().write(data)
+        self.size, self.crc32 = self.size + count, zlib.crc32(data, self.crc32)
+        return count
+
+
+class _ChecksumFileSystem(FileSystem):
+    """Describes each file while it is written, as `describe_file` would by reading it back."""
+
+    def __init__(self) -> None:
+        self.written: dict[str, dict[str, int]] = {}
+
+    @contextmanager
+    def create_stream(self, path: str | os.PathLike[str], mode: str) -> Generator[io.IOBase, None, None]:
+        with _ChecksumFile(io.FileIO(path, mode)) as file:
+            yield file
+        self.written[Path(path).name] = {"bytes": file.size, "crc32": file.crc32}
+
+    def rename(self, path: str | os.PathLike[str], new_path: str | os.PathLike[str]) -> None:
+        super().rename(path, new_path)
+        self.written[Path(new_path).name] = self.written.pop(Path(path).name)
 
 
 class CheckpointReader(dcp.FileSystemReader):

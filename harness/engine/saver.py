@@ -5,16 +5,19 @@ import logging
 import shutil
 import threading
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor
 
+from harness.distributed.staging import HostCopy
 from harness.engine.trainer import Trainer
-from harness.io.checkpoints import CheckpointDir, describe_file
+from harness.io.checkpoints import CheckpointDir
 from harness.trace import scope
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
@@ -25,6 +28,9 @@ class SaveProblem(NamedTuple):
 
 class AsyncSaver:
     """Copies the state to the host and writes it on a thread: rank 0 alone under DDP, and every rank under FSDP.
+
+    The next step's forward and backward passes overlap the copy. Only its optimiser step waits, since that is the first
+    to change parameters and moments.
 
     torch's `async_save` writes on a `ThreadPoolExecutor`, which the interpreter joins at exit. A failed job could then
     not exit while its write is stuck on a disk or a frozen peer, so this uses a daemon thread.
@@ -39,6 +45,9 @@ class AsyncSaver:
         self._writer: threading.Thread | None = None
         self._pending = False
         self.problem: SaveProblem | None = None  # of this rank's writer
+        self._staged = threading.Event()  # clear while the writer reads the live tensors
+        self._staged.set()
+        trainer.optimizer.adamw.register_step_pre_hook(lambda *_: self._wait_for_staging())
 
     def save(self, metadata: Mapping[str, Any], make_room: Callable[[], None] = lambda: None) -> None:
         """Call `wait` first. `metadata` goes into the manifest, and rank 0 calls `make_room` if the write fails."""
@@ -48,10 +57,11 @@ class AsyncSaver:
         with scope("checkpoint"):
             from harness.engine.checkpoint_state import tensors_of  # takes a second to import
 
-            live = tensors_of(trainer.loss, trainer.optimizer.adamw)
-            state = {key: tensor.to("cpu", copy=True) for key, tensor in live.items()}
+            live = tensors_of(trainer.loss, trainer.optimizer.adamw, copy_buffers=True)
+            stage = partial(self._stage, list(live), HostCopy(list(live.values()), self._world.device))
         metadata = {"counters": dataclasses.asdict(trainer.counters), **metadata, "world_size": self._world.size}
-        self._writer = threading.Thread(target=self._save, args=(trainer.done, state, metadata, make_room), daemon=True)
+        self._writer = threading.Thread(target=self._save, args=(trainer.done, stage, metadata, make_room), daemon=True)
+        self._staged.clear()
         self._writer.start()
 
     def wait(self) -> SaveProblem | None:
@@ -69,13 +79,35 @@ class AsyncSaver:
         if self._writer:
             self._writer.join(seconds)
 
+    def _wait_for_staging(self) -> None:
+        if not self._staged.is_set():
+            with scope("checkpoint"):
+                self._staged.wait()
+
+    def _stage(self, keys: list[str], copy: HostCopy) -> dict[str, Tensor]:
+        """If one rank fails all raise, or its peers would wait for it in the write."""
+        state, failure = {}, None
+        try:
+            state = dict(zip(keys, copy.run(), strict=True))
+        except Exception as error:  # as when pinned memory runs out
+            log.exception("Copying the state to the host failed.")
+            failure = f"rank {self._world.rank} could not copy its state to the host ({error})"
+        finally:
+            self._staged.set()
+        if failure := next(filter(None, self._gather(failure)), None):
+            raise RuntimeError(failure)
+        return state
+
     def _save(
-        self, step: int, state: dict[str, Tensor], metadata: Mapping[str, Any], make_room: Callable[[], None]
+        self,
+        step: int,
+        stage: Callable[[], dict[str, Tensor]],
+        metadata: Mapping[str, Any],
+        make_room: Callable[[], None],
     ) -> None:
         try:
-            directory = self._write_where_it_fits(step, state, make_room)
-            state.clear()
-            files = self._describe_files(directory.partial(step))
+            directory, own_files = self._write_where_it_fits(step, stage(), make_room)
+            files = self._all_files(own_files, directory.partial(step))
             if not self._world.is_main:
                 return
             saved = directory.publish(step, files, metadata)
@@ -95,12 +127,14 @@ class AsyncSaver:
             message = f"The checkpoint of step {step} could not be written: {error}. {earlier}"
             self.problem = SaveProblem(message, is_rescued=False)
 
-    def _write_where_it_fits(self, step: int, state: dict[str, Tensor], make_room: Callable[[], None]) -> CheckpointDir:
+    def _write_where_it_fits(
+        self, step: int, state: dict[str, Tensor], make_room: Callable[[], None]
+    ) -> tuple[CheckpointDir, dict[str, Any]]:
+        """Returns the place, and this rank's files in it."""
         from harness.engine.checkpoint_state import write
 
         try:
-            write(state, self._directory.partial(step), self._group)
-            return self._directory
+            return self._directory, write(state, self._directory.partial(step), self._group)
         except OSError as error:  # of any kind, since torch does not always say that the disk is full
             log.info("Step %d could not be saved in %s: %s", step, self._directory.path, error)
             first = error
@@ -110,9 +144,8 @@ class AsyncSaver:
             self._discard(step)
             if self._group:
                 dist.barrier(self._group)
-            try:
-                write(state, directory.partial(step), self._group, small_files=True)  # for a limit on a file's size
-                return directory
+            try:  # with small files, for a limit on a file's size
+                return directory, write(state, directory.partial(step), self._group, small_files=True)
             except OSError as error:
                 log.info("Step %d could not be saved in %s either: %s", step, directory.path, error)
         raise first
@@ -121,12 +154,16 @@ class AsyncSaver:
         for directory in (self._directory, self._spare) if self._world.is_main else ():
             shutil.rmtree(directory.partial(step), ignore_errors=True)
 
-    def _describe_files(self, folder: Path) -> dict[str, Any]:
-        own = [*folder.glob(f"__{self._world.rank}_*"), *(folder.glob(".metadata") if self._world.is_main else ())]
-        described: list[Any] = [{path.name: describe_file(path) for path in own}] * self._world.size
-        if self._group:
-            dist.all_gather_object(described, described[0], group=self._group)
-        files = {name: description for part in described for name, description in part.items()}
+    def _gather(self, value: T) -> list[T]:
+        """From every rank that writes."""
+        if self._group is None:
+            return [value]
+        values = [value] * self._world.size
+        dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def _all_files(self, own: dict[str, Any], folder: Path) -> dict[str, Any]:
+        files = {name: description for part in self._gather(own) for name, description in part.items()}
         if self._world.is_main and (unseen := [name for name in files if not (folder / name).exists()]):
             raise OSError(f"rank 0 cannot see {folder / unseen[0]}; under FSDP that must be on shared storage")
         return files

@@ -77,7 +77,7 @@ def test_a_save_that_fails_without_naming_its_cause_is_rescued_each_time(train, 
     def write(tensors, folder, *arguments, **options):
         if "rescued" not in str(folder.relative_to(tmp_path)):
             raise OSError("unexpected pos 704 vs 598")
-        real(tensors, folder, *arguments, **options)
+        return real(tensors, folder, *arguments, **options)
 
     real = checkpoint_state.write
     monkeypatch.setattr(checkpoint_state, "write", write)
