@@ -1,13 +1,15 @@
 """DPO's reference: the untrained policy's log-probabilities, scored once and shared by all jobs.
 
-No second model stays in memory. Only the pairs that this run will use are scored, one per forward pass, so a
-value does not depend on which job or layout filled the cache.
+No second model stays in memory. Only the pairs that this run will use are scored. Their batches depend neither on
+the rank count nor on what is cached, so a run that was killed while scoring gets the same values as one that was not.
 """
 
 import hashlib
 import io
 import logging
+import sys
 import zipfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,9 +19,8 @@ from filelock import FileLock
 from numpy.typing import NDArray
 from torch import Tensor
 
-from harness.data.collators import PackedCollator, SingleCollator
+from harness.data.collators import PackedCollator, PaddedCollator
 from harness.data.examples import Dataset, TextExample
-from harness.data.plan import deal
 from harness.distributed.tensors import autocast, move
 from harness.errors import UserError
 from harness.io.cache import MOVE_IT, check_writable, using_cache
@@ -30,9 +31,11 @@ from harness.losses.policy.head import token_scores
 from harness.trace import progress
 
 FORMAT_VERSION = 1
+_PASSES_PER_PART = 32  # on each rank, between two saves
 log = logging.getLogger(__name__)
 
 Sums = NDArray[np.float32]  # [examples of a split, 2], by position; NaN where not scored yet
+Positions = NDArray[np.int64]
 
 
 class _Split:
@@ -81,42 +84,77 @@ class _ReferenceScorer:
                 check_writable(path.parent)
         world.barrier("loading the model")
         world.sum(torch.from_numpy(sums))
-        missing = np.flatnonzero(needed & np.isnan(sums[:, 0]))
+        missing = needed & np.isnan(sums[:, 0])
         if world.is_main:
-            log.info("Reference: %d of %d %s pairs were cached.", needed.sum() - len(missing), needed.sum(), name)
-        if not len(missing):
+            log.info("Reference: %d of %d %s pairs were cached.", needed.sum() - missing.sum(), needed.sum(), name)
+        if not missing.any():
             return sums
 
-        assigned, scored = deal(missing, dataset.lengths, world.dp_size), torch.zeros(len(dataset), 2)
-        mine = assigned[world.dp_rank]
-        for done, position in enumerate(mine, start=1):
-            scored[position] = self._score(dataset[position])
-            progress(f"Scoring {name} pairs with the reference", done, len(mine))
-        if self.context.shards:  # FSDP all-gathers in every pass, so all ranks must run equally many
-            for _ in range(max(map(len, assigned)) - len(mine)):
-                self._score(dataset.filler())
+        batches = [batch for batch in self._batches(dataset, np.flatnonzero(needed)) if missing[batch].any()]
+        per_part = _PASSES_PER_PART * world.dp_size
+        for start in range(0, len(batches), per_part):
+            part = range(start, min(start + per_part, len(batches)))
+            positions = np.concatenate(batches[start : part.stop])
+            is_new = missing[positions]
+            sums[positions[is_new]] = self._score_part(name, dataset, batches, part)[is_new]
+            if len(broken := positions[~np.isfinite(sums[positions]).all(axis=1)]):
+                raise UserError(
+                    f"The reference model gives no finite log-probability for examples {dataset.indices[broken[:8]]}. "
+                    "Check model.name, or try train.precision=fp32."
+                )
+            if path:
+                try:
+                    _merge_into(path, sums)
+                except OSError as error:  # this run has its scores
+                    message = "The reference's scores could not be kept in %s (%s). %s"
+                    log.warning(message, path.parent, error, MOVE_IT)
+                    path = None
+        world.barrier("saving the reference")
+        if world.dp_rank > 0:
+            sums[:] = 0
+        return world.sum(torch.from_numpy(sums)).numpy()  # the first rank's, which are those of the file
+
+    def _batches(self, dataset: Dataset[TextExample], positions: Positions) -> list[Positions]:
+        """Pairs of like length, the longest first, in batches no larger than a micro-batch of training may be."""
+        feed = self.context.training
+        collator, sizes = feed.loader.collator, dataset.lengths[positions]
+        if isinstance(collator, PaddedCollator):
+            sizes = np.array([2 * max(len(each.ids) for each in dataset[position].documents) for position in positions])
+        max_tokens = collator.max_tokens if isinstance(collator, PackedCollator | PaddedCollator) else 0
+        step_pairs = len(next(feed.plan.steps(1)).positions)
+        max_pairs = min(step_pairs, feed.loader.config.micro_batch_size or step_pairs)
+        order, batches, start = np.argsort(-sizes, kind="stable"), [], 0
+        while start < len(order):
+            count = max(1, min(max_pairs, max_tokens // sizes[order[start]]))
+            batches.append(positions[order[start : start + count]])
+            start += count
+        return batches
+
+    def _score_part(self, name: str, dataset: Dataset[TextExample], batches: list[Positions], part: range) -> Sums:
+        """The sums of the batches numbered `part`, in order. The ranks take turns, and sync with the host once."""
+        world = self.context.world
+        ends = np.cumsum([len(batches[number]) for number in part]).tolist()
+        scored = torch.zeros(ends[-1], 2, device=world.device)
+        for first in part[:: world.dp_size]:
+            if (number := first + world.dp_rank) in part:
+                end, batch = ends[number - part.start], batches[number].tolist()
+                scored[end - len(batch) : end] = self._score([dataset[position] for position in batch])
+            elif self.context.shards:  # FSDP all-gathers in every pass, so all ranks must run equally many
+                self._score([dataset.filler()])
+            progress(f"Scoring {name} pairs with the reference", min(first + world.dp_size, part.stop), len(batches))
+        on_host = scored.cpu()
         world.barrier("scoring the reference")
-        sums[missing] = world.sum(scored).numpy()[missing]
-        if len(broken := missing[~np.isfinite(sums[missing]).all(axis=1)]):
-            raise UserError(
-                f"The reference model gives no finite log-probability for examples {dataset.indices[broken[:8]]}. "
-                "Check model.name, or try train.precision=fp32."
-            )
-        if path:
-            try:
-                _merge_into(path, sums)
-            except OSError as error:  # this run has its scores
-                log.warning("The reference's scores could not be kept in %s (%s). %s", path.parent, error, MOVE_IT)
-        return sums
+        return world.sum(on_host).numpy()
 
     @torch.no_grad()
-    def _score(self, pair: TextExample) -> Tensor:
+    def _score(self, pairs: Sequence[TextExample]) -> Tensor:
+        """[pairs, 2], on the device."""
         device, dtype = self.context.world.device, self.context.dtype
-        collator = PackedCollator(max_tokens=1, fixed_length=False) if self.context.packs else SingleCollator()
-        targets = move(TargetTokens.of(collator([pair])), device)
+        collator = PackedCollator(sys.maxsize, False) if self.context.packs else PaddedCollator(sys.maxsize)
+        targets = move(TargetTokens.of(collator(pairs)), device)
         with autocast(device, dtype):
             scores = token_scores(*self.policy.head_inputs(targets), self.chunk_size)
-        return targets.per_document(scores.log_prob).cpu()
+        return targets.per_document(scores.log_prob).view(-1, 2)
 
     def _path(self, name: str) -> Path:
         """The revision identifies the weights, and the fingerprint the token ids and labels."""
@@ -142,8 +180,10 @@ def _read(path: Path, examples: int) -> Sums:
 
 
 def _merge_into(path: Path, sums: Sums) -> None:
-    """Another job may have added other pairs meanwhile."""
+    """Another job may have added pairs meanwhile. `sums` takes its values, so that a resumed run reads the same."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):
-        np.savez(archive := io.BytesIO(), sums=np.where(np.isnan(sums), _read(path, len(sums)), sums))
+        stored = _read(path, len(sums))
+        np.copyto(sums, stored, where=~np.isnan(stored))
+        np.savez(archive := io.BytesIO(), sums=sums)
         write_atomic(path, archive.getvalue())

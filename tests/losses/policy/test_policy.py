@@ -93,13 +93,14 @@ def dpo(tmp_path, monkeypatch):
     records = [{"prompt": f"Say {n}.", "chosen": f"Gladly: {n}.", "rejected": "No way."} for n in range(10)]
     common = [write_lines(tmp_path / "pairs.jsonl", records), f"data.cache_dir='{tmp_path}'", "data.eval_fraction=0.2"]
     scored, score = [], reference._ReferenceScorer._score
-    monkeypatch.setattr(reference._ReferenceScorer, "_score", lambda self, pair: scored.append(1) or score(self, pair))
+    monkeypatch.setattr(
+        reference._ReferenceScorer, "_score", lambda self, pairs: scored.append(len(pairs)) or score(self, pairs)
+    )
 
     def run(*overrides):
         scored.clear()
-        return train(settings_of("loss=dpo", *common, "train.steps=4", "optim.lr=1e-3", *overrides)).numbers, len(
-            scored
-        )
+        numbers = train(settings_of("loss=dpo", *common, "train.steps=4", "optim.lr=1e-3", *overrides)).numbers
+        return numbers, sum(scored)
 
     return run
 
@@ -117,11 +118,11 @@ def test_dpo_starts_at_ln_2_and_learns(dpo):
 
 def test_jobs_share_the_reference_and_score_only_what_they_need(dpo):
     assert dpo("train.steps=1")[1] == 2 + 2
-    shared, scored = dpo()
+    shared, scored = dpo("loader.micro_batch_size=1")
     assert scored == 6
     assert dpo("loss.variant=dpo_norm", "seed=5", "collator.max_tokens=64")[1] == 0
     assert dpo("train.precision=bf16")[1] == 10
-    assert losses(shared) == losses(dpo()[0])
+    assert losses(shared) == losses(dpo("loader.micro_batch_size=1")[0])
 
 
 def test_simpo_needs_no_reference(dpo):
