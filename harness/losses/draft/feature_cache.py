@@ -8,8 +8,11 @@ import mmap
 import os
 import shutil
 import zlib
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +21,7 @@ from torch import Tensor
 
 from harness.data.batch import Span
 from harness.data.examples import Dataset, TextExample
+from harness.distributed.staging import HostCopy
 from harness.errors import UserError
 
 FORMAT_VERSION = 1
@@ -53,22 +57,23 @@ class FeatureFile:
             with self._path.open("rb") as file:
                 self._map = mmap.mmap(file.fileno(), self.size, access=mmap.ACCESS_READ)
 
-    def read(self, indices: Sequence[int], spans: Sequence[Span], rows: int) -> Tensor | None:
+    def read(self, indices: Sequence[int], spans: Sequence[Span], rows: int, *, pinned: bool) -> Tensor | None:
         """[rows, width] with zeros for padding, or None unless every example is there."""
-        features = torch.zeros(rows, self._width, dtype=self._dtype)
-        for index, span in zip(indices, spans, strict=True):
-            start, copy = self._start(index), _as_bytes(features[span.where])
-            checksum = self._map[start : start + _CHECKSUM_BYTES]
-            if not any(checksum):
-                return None
+        starts = [self._start(index) for index in indices]
+        checksums = [self._map[start : start + _CHECKSUM_BYTES] for start in starts]
+        if not all(map(any, checksums)):
+            return None
+        features = torch.zeros(rows, self._width, dtype=self._dtype, pin_memory=pinned)
+        for start, checksum, span in zip(starts, checksums, spans, strict=True):
+            copy = _as_bytes(features[span.where])
             copy[:] = np.frombuffer(self._map, np.uint8, len(copy), start + _CHECKSUM_BYTES)
             if checksum != _checksum(copy):
                 return None
         return features
 
     def write(self, indices: Sequence[int], spans: Sequence[Span], features: Tensor) -> None:
-        """Raises `OSError` if the file is read-only or has been deleted."""
-        on_host = features.to("cpu", self._dtype)
+        """`features` is on the host. Raises `OSError` if the file is read-only or has been deleted."""
+        on_host = features.to(self._dtype)
         with self._path.open("r+b") as file:  # not through mmap, which flushes whole pages over other nodes' writes
             for index, span in zip(indices, spans, strict=True):
                 entry = _as_bytes(on_host[span.where])
@@ -78,6 +83,67 @@ class FeatureFile:
 
     def _start(self, index: int) -> int:
         return int(self._offsets[np.searchsorted(self._indices, index)])
+
+
+class FeatureRequest(NamedTuple):
+    """One micro-batch."""
+
+    training: bool
+    indices: tuple[int, ...]
+    spans: tuple[Span, ...]
+    rows: int
+
+
+class FeatureCache:
+    """Reads and writes on one background thread.
+
+    Reads run one micro-batch ahead. Each queues behind the earlier writes, so those cannot pile up in memory.
+    """
+
+    def __init__(
+        self, files: Mapping[bool, FeatureFile], device: torch.device, report: Callable[[Exception], None]
+    ) -> None:
+        """`files` are by `training`. `report` gets the error that ends the writing, on the background thread."""
+        self._files, self._device, self._report = files, device, report
+        self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="feature-cache")  # joined at exit
+        self._expected: deque[FeatureRequest] = deque()
+        self._ahead: Future[Tensor | None] | None = None  # the read of the first expected request
+        self._stores = True
+
+    def expect(self, request: FeatureRequest) -> None:
+        """Announce the calls of `read`, in order."""
+        self._expected.append(request)
+        if self._ahead is None:
+            self._ahead = self._thread.submit(self._read, request)
+
+    def read(self, request: FeatureRequest) -> Tensor | None:
+        """On the host, or None unless every example is there."""
+        if self._ahead and self._expected.popleft() == request:
+            future = self._ahead
+        else:
+            self._expected.clear()
+            future = self._thread.submit(self._read, request)
+        self._ahead = self._thread.submit(self._read, self._expected[0]) if self._expected else None
+        return future.result()
+
+    def write(self, request: FeatureRequest, features: Tensor) -> None:
+        """Returns at once, so `features` must not be changed in place."""
+        if self._stores:
+            self._thread.submit(self._write, request, HostCopy([features], self._device))
+
+    def _read(self, request: FeatureRequest) -> Tensor | None:
+        if pinned := self._device.type != "cpu":
+            torch.accelerator.set_device_index(self._device.index)  # or pinning would initialise device 0
+        return self._files[request.training].read(request.indices, request.spans, request.rows, pinned=pinned)
+
+    def _write(self, request: FeatureRequest, copy: HostCopy) -> None:
+        if not self._stores:
+            return
+        try:
+            self._files[request.training].write(request.indices, request.spans, *copy.run())
+        except Exception as error:  # nobody waits for this call, and training can do without it
+            self._stores = False
+            self._report(error)
 
 
 def reserve(folder: Path, files: Sequence[FeatureFile]) -> None:

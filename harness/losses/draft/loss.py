@@ -74,6 +74,7 @@ class DraftLoss(Loss[TextBatch, DraftInputs]):
         self._layer_weights = sum(parameter.numel() for parameter in draft.layers.parameters())
 
     def prepare_batch(self, batch: TextBatch, step: Step) -> Prepared[DraftInputs]:
+        self.target.prefetch(batch, training=step.training)
         anchors = sample_anchors(batch, step, self.config.num_anchors, self.objective.eligible)
         return self.prepare_anchored(batch, anchors, step)
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,11 +11,12 @@ from torch import Tensor
 
 from harness.data.batch import TextBatch
 from harness.distributed.device import is_simulated
+from harness.distributed.world import World
 from harness.errors import UserError
 from harness.io.cache import MOVE_IT, using_cache
 from harness.io.digests import value_digest
 from harness.losses.config import BuildContext
-from harness.losses.draft.feature_cache import FORMAT_VERSION, FeatureFile, reserve
+from harness.losses.draft.feature_cache import FORMAT_VERSION, FeatureCache, FeatureFile, FeatureRequest, reserve
 from harness.models.language_model import LanguageModel
 from harness.trace import scope
 
@@ -22,6 +24,8 @@ log = logging.getLogger(__name__)
 
 
 class Features(NamedTuple):
+    """Read-only, since the cache may still be writing them."""
+
     layer_states: Tensor  # [rows x width, target layers x hidden]: the outputs of the target layers
     last: Tensor  # [rows x width, hidden], after the final norm; width 0 unless the objective needs it
 
@@ -39,20 +43,24 @@ class Target:
         self.output_weight = model.output_weight
         self._layer_ids, self._needs_last_state = list(layer_ids), needs_last_state
         self._target_layers = [model.layers[layer] for layer in layer_ids]
-        self._caches: dict[bool, FeatureFile] = {}  # by whether the split is the training one
-        self._stores_features = True
+        self._cache: FeatureCache | None = None
         if not is_simulated():
             self._check_plain_embedding()
+
+    def prefetch(self, batch: TextBatch, *, training: bool) -> None:
+        """Announce a call of `features`, for the cache to read ahead."""
+        if self._cache and not batch.is_filler:
+            self._cache.expect(_request(batch, batch.index.tolist(), training))
 
     def features(self, batch: TextBatch, indices: Sequence[int] = (), *, training: bool = True) -> Features:
         """`indices` are those of the batch's examples, for the cache; a filler has none."""
         with scope("target"):
-            cache = self._caches.get(training) if indices else None
-            joined = cache.read(indices, batch.spans, batch.input_ids.numel()) if cache else None
+            cache, request = self._cache if indices else None, _request(batch, indices, training)
+            joined = cache.read(request) if cache else None
             if joined is None:
                 joined = self._run(batch)
-                if cache and self._stores_features:
-                    self._store(cache, indices, batch, joined)
+                if cache:
+                    cache.write(request, joined)
             joined = joined.to(batch.input_ids.device, non_blocking=True)
         states_width = len(self._target_layers) * self.output_weight.shape[1]
         return Features(joined[:, :states_width], joined[:, states_width:])
@@ -60,7 +68,7 @@ class Target:
     def forward_flops(self, batch: TextBatch, *, with_padding: bool = False) -> float:
         """0 with a cache, where it is not known beforehand whether the target will run."""
         share = 1.0 if self._needs_last_state else (self._layer_ids[-1] + 1) / self.model.config.num_hidden_layers
-        return 0.0 if self._caches else share * self.model.forward_flops(batch, with_padding=with_padding)
+        return 0.0 if self._cache else share * self.model.forward_flops(batch, with_padding=with_padding)
 
     def use_cache(self, context: BuildContext) -> None:
         identity = [context.source.revision, context.splits.fingerprint, self._layer_ids, self._needs_last_state]
@@ -76,16 +84,8 @@ class Target:
         context.world.barrier("loading the target")
         with using_cache("feature cache", context.cache_root):
             reserve(folder, [train, held_out])
-        self._caches, self._world = {True: train, False: held_out}, context.world
-
-    def _store(self, cache: FeatureFile, indices: Sequence[int], batch: TextBatch, features: Tensor) -> None:
-        try:
-            cache.write(indices, batch.spans, features)
-        except OSError as error:
-            self._stores_features = False
-            if self._world.channel.post_first("feature-cache", self._world.rank):  # one warning for all ranks
-                message = "The feature cache takes no more entries (%s), so the target runs for the rest. %s"
-                log.warning(message, error, MOVE_IT)
+        report = partial(_warn_of_failed_write, context.world)
+        self._cache = FeatureCache({True: train, False: held_out}, self.output_weight.device, report)
 
     @torch.no_grad()
     def _run(self, batch: TextBatch) -> Tensor:
@@ -120,3 +120,13 @@ class Target:
                 f"model.name={self.model.name} scales or transforms its embeddings, which a draft's files cannot "
                 "record. Choose a target with a plain lookup, such as Llama, Qwen, Mistral or GPT-2."
             )
+
+
+def _request(batch: TextBatch, indices: Sequence[int], training: bool) -> FeatureRequest:
+    return FeatureRequest(training, tuple(indices), batch.spans, batch.input_ids.numel())
+
+
+def _warn_of_failed_write(world: World, error: Exception) -> None:
+    log.info("Writing to the feature cache failed.", exc_info=error)
+    if world.channel.post_first("feature-cache", world.rank):  # one warning for all ranks
+        log.warning("The feature cache takes no more entries (%s), so the target runs for the rest. %s", error, MOVE_IT)

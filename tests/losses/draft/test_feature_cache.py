@@ -1,8 +1,13 @@
+import queue
 import shutil
+import threading
+from unittest.mock import Mock
 
 import pytest
+import torch
 
 from harness.errors import UserError
+from harness.losses.draft.feature_cache import FeatureCache, FeatureFile, FeatureRequest
 from harness.losses.draft.target import Target
 from tests.support.launch import write_lines
 from tests.support.scenarios import settings_of, train
@@ -54,3 +59,50 @@ def test_the_size_is_stated_and_a_full_disk_refused(run, monkeypatch, caplog):
     with caplog.at_level("INFO", "harness"), pytest.raises(UserError, match=r"feature cache needs .* data\.cache_dir"):
         run("loss.feature_cache=true")
     assert "Feature cache: 0.00 GB" in caplog.text
+
+
+def test_a_run_announces_every_read_and_touches_the_file_only_in_the_background(run, monkeypatch):
+    def spy(owner, name, note):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given, **named: note(*given) or real(*given, **named))
+
+    threads, announced = set(), []
+    for name in ("read", "write"):
+        spy(FeatureFile, name, lambda *_, name=name: threads.add((name, threading.current_thread().name)))
+    spy(FeatureCache, "read", lambda cache, request: announced.append(list(cache._expected)[:1] == [request]))
+    run("loss.feature_cache=true", "collator=single")
+    assert threads == {("read", "feature-cache_0"), ("write", "feature-cache_0")}
+    assert announced == [True] * 16
+
+
+def cache_of(file, report=None):
+    requests = [FeatureRequest(True, (index,), (), 1) for index in range(4)]
+    return FeatureCache({True: file}, torch.device("cpu"), report), requests
+
+
+def test_reads_run_one_micro_batch_ahead_and_survive_a_change_of_order():
+    def settled():
+        cache._thread.submit(int).result()
+        return [each.args[0][0] for each in file.read.call_args_list]
+
+    cache, requests = cache_of(file := Mock(read=Mock(side_effect=lambda indices, *_, **__: indices)))
+    for request in requests:
+        cache.expect(request)
+    assert settled() == [0]
+    assert (cache.read(requests[0]), settled()) == ((0,), [0, 1])
+    assert [cache.read(requests[3]), cache.read(requests[2])] == [(3,), (2,)]
+
+
+def test_a_slow_write_blocks_nothing_and_its_error_is_reported_once():
+    def write(*_):
+        assert go.wait(20)
+        raise OSError("gone")
+
+    go, errors = threading.Event(), queue.Queue()
+    cache, requests = cache_of(Mock(write=write, read=Mock(side_effect=ValueError("unreadable"))), errors.put)
+    for request in requests[:2]:
+        cache.write(request, torch.zeros(1, 1))
+    go.set()
+    with pytest.raises(ValueError, match="unreadable"):
+        cache.read(requests[0])
+    assert (str(errors.get_nowait()), errors.empty()) == ("gone", True)
