@@ -1,8 +1,11 @@
 """The judge of scripts/bench/run, on sides that do next to nothing."""
 
+import argparse
 import importlib
+import sys
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -45,3 +48,30 @@ def test_a_ratio_is_of_total_times_and_its_error_of_paired_rounds(versus):
     ratio = versus("scoreboard").ratio
     assert ratio([2, 4, 6], [1, 2, 3]) == (2, 0)
     assert ratio([1, 3], [1, 1]) == pytest.approx((2, 1))
+
+
+def test_on_an_accelerator_a_lap_waits_for_the_device_and_asks_its_allocator(versus, monkeypatch):
+    stopwatch, device = versus("stopwatch"), Mock()
+    device.memory_allocated.return_value, device.max_memory_allocated.return_value = 2**20, 5 * 2**20
+    device.judge.recv.return_value = stopwatch.Turn.WEIGH
+    monkeypatch.setattr(torch, "accelerator", device)
+    monkeypatch.setattr(stopwatch, "time", device.time)
+    device.time.perf_counter.side_effect = [1.0, 3.0]
+    watch = stopwatch.Stopwatch(device.judge, 1, torch.device("cuda", 0))
+    watch.start()
+    watch.stop()
+    assert (watch._last.seconds, watch._last.peak_mib) == (2, 4)
+    order = [name for name, *_ in device.mock_calls if name.endswith(("synchronize", "perf_counter", "stats"))]
+    assert order == ["synchronize", "reset_peak_memory_stats", "time.perf_counter", "synchronize", "time.perf_counter"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"), [("--device npu", "--device npu is not available"), ("train.device=cuda", "use --device")]
+)
+def test_a_device_that_would_be_ignored_is_refused(versus, monkeypatch, capsys, words, message):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: None)
+    monkeypatch.setattr(sys, "argv", ["bench", *words.split()])
+    (parser := argparse.ArgumentParser()).add_argument("overrides", nargs="*")
+    with pytest.raises(SystemExit):
+        importlib.import_module("devices").parse_with_device(parser)
+    assert message in capsys.readouterr().err

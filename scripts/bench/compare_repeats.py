@@ -1,6 +1,6 @@
 """`harness compare` on repeats of one two-rank run, which must show no change, and on a slowed one, which must.
 
-python scripts/bench/compare_repeats.py [--repeats N] [--steps N] [OVERRIDES]
+python scripts/bench/compare_repeats.py [--repeats N] [--steps N] [--device KIND] [OVERRIDES]
 
 The repeats share one launch, so they lack whatever differs between processes.
 """
@@ -11,6 +11,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
+from devices import parse_with_device
 from two_ranks import TrainingBench, two_ranks
 
 from harness.diag.phases.arms import TimedRun
@@ -34,8 +35,8 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=6)
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("overrides", nargs="*")
-    options = parser.parse_args()
-    with two_ranks() as world, tempfile.TemporaryDirectory() as own:
+    options = parse_with_device(parser, least=2)
+    with two_ranks(options.device) as world, tempfile.TemporaryDirectory() as own:
         root = Path(world.gather(own)[0])
         runs = [record(world, root / str(each), options.steps, options.overrides) for each in range(options.repeats)]
         medians = [run.summary.facts["per_rank"]["0"]["total_ms"]["median"] for run in runs]

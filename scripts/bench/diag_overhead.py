@@ -1,6 +1,6 @@
 """What `diag=basic` adds to a step of about 100 ms, on two real ranks.
 
-python scripts/bench/diag_overhead.py [--pairs N] [OVERRIDES]
+python scripts/bench/diag_overhead.py [--pairs N] [--device KIND] [OVERRIDES]
 
 Each batch is trained on twice, with diagnostics and without, in alternating order, so that drift cancels.
 The watchdog's thread runs through both, so its processor time is added.
@@ -16,6 +16,7 @@ from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
+from devices import parse_with_device, synchronize
 from two_ranks import TrainingBench, two_ranks
 
 from harness import trace
@@ -39,11 +40,13 @@ def sized_bench(world: World, overrides: list[str]) -> TrainingBench:
 
 def timed_step(bench: TrainingBench, number: int, share: RankBatches, observers: list[Observer]) -> float:
     with patch.object(trace, "_listeners", trace._listeners if observers else []):
+        synchronize(bench.world.device)
         began = time.perf_counter()
         record, _ = bench.trainer.train_step(number, iter([share]))
         with trace.scope("observe"):
             for observer in observers:
                 observer.on_step(record)
+        synchronize(bench.world.device)
         return time.perf_counter() - began
 
 
@@ -69,8 +72,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--pairs", type=int, default=200, help="of steps; every 50th holds a straggler report")
     parser.add_argument("overrides", nargs="*")
-    options = parser.parse_args()
-    with two_ranks() as world, tempfile.TemporaryDirectory() as folder:
+    options = parse_with_device(parser, least=2)
+    with two_ranks(options.device) as world, tempfile.TemporaryDirectory() as folder:
         bench = sized_bench(world, options.overrides)
         last = bench.train(5)[-1]
         feed, done, older = bench.trainer.training, bench.trainer.done, set(threading.enumerate())
@@ -78,7 +81,7 @@ def main() -> None:
             shares = list(stream)
         bare, added = [], []
         with (
-            Watchdog(bench.config().diag.watchdog, world, RunFolder(Path(folder)), "bench"),
+            Watchdog(bench.config().diag.watchdog, world, RunFolder(Path(folder))),
             bench.watching(Path(folder)) as observers,
         ):
             threads = {thread for thread in set(threading.enumerate()) - older if "loader" not in thread.name}

@@ -21,6 +21,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
 
+from devices import most_ranks, parse_with_device
 from faults import FAULTS, TIMEOUT, Fault, expect, saved_step
 from launches import CampaignError, Launch
 
@@ -40,6 +41,7 @@ JOBS = {
 }
 COMMON = ["model=tiny", "data.limit=150", "data.eval_max_examples=8", "loader.batch_size=7", "train.epochs=3"]
 COMMON += ["checkpoint.every=4", f"diag.watchdog.timeout={TIMEOUT}", "wandb.timeout=3", "resume=auto"]
+COMMON += ["train.precision=fp32"]  # on an accelerator too, for `TOLERANCE`
 COMMON += ["+observers.pacer._target_=launches.Pacer"]
 SECRET = "made-up-token-of-the-campaign"
 TOLERANCE = 1e-3
@@ -51,14 +53,20 @@ class Run:
     job: str
     folder: RunFolder
     control: Path
+    device: str
     printed: str = ""  # by the last launch
 
     def launch(self, rng: Random, hold_at: int = -1) -> Launch:
         command = re.search(r"harness train (.resume=.*)", self.printed)
-        first = [*JOBS[self.job], *COMMON, as_override("hydra.run.dir", str(self.folder.path))]
+        first = [
+            *JOBS[self.job],
+            *COMMON,
+            f"train.device={self.device}",
+            as_override("hydra.run.dir", str(self.folder.path)),
+        ]
         overrides = [*(shlex.split(command[1]) if command else first), f"parallel={rng.choice(['ddp', 'fsdp'])}"]
         overrides.append(f"+observers.pacer.api_key={SECRET}")
-        return Launch(self.folder, self.control, overrides, rng.randint(1, 3), hold_at)
+        return Launch(self.folder, self.control, overrides, rng.randint(1, most_ranks(self.device, 3)), hold_at)
 
     def suffer(self, launch: Launch, fault: Fault, rng: Random) -> None:
         try:
@@ -123,15 +131,15 @@ def check(run: RunFolder, baseline: RunFolder) -> float:
     return max(abs(ours[-1][name] - theirs[-1][name]) for name in ("train/loss", "eval/loss"))
 
 
-def campaign(root: Path, kinds: list[str], jobs: list[str], rng: Random, results: Results) -> None:
-    baselines = {job: Run(job, RunFolder(root / job), root) for job in jobs}
+def campaign(root: Path, kinds: list[str], jobs: list[str], device: str, rng: Random, results: Results) -> None:
+    baselines = {job: Run(job, RunFolder(root / job), root, device) for job in jobs}
     for baseline in baselines.values():
         (launch := baseline.launch(rng)).ranks = 1
         baseline.finish(launch)
     for number, job in enumerate(itertools.cycle(jobs)):
         if not kinds:
             return
-        run = Run(job, RunFolder(root / "disk" / f"run {number}, [loss={job}]"), root)
+        run = Run(job, RunFolder(root / "disk" / f"run {number}, [loss={job}]"), root, device)
         steps = baselines[job].folder.last_metrics()["step"]
         while kinds and not run.folder.export.exists():
             fault, launch = FAULTS[kinds[-1]], run.launch(rng)
@@ -156,7 +164,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--job", action="append", choices=JOBS, help="default: all, in turn")
     parser.add_argument("--only", default="", metavar="TEXT", help="only the faults whose name has this text")
-    options = parser.parse_args()
+    options = parse_with_device(parser, least=2)
     if "CONTROL" not in os.environ:
         with tempfile.TemporaryDirectory() as root:
             command = ["unshare", "--map-root-user", "--mount", sys.executable, *sys.argv]
@@ -168,7 +176,7 @@ def main() -> None:
     names = [name for name in FAULTS if options.only in name]
     kinds = list(itertools.islice(itertools.cycle(names), options.faults))
     rng.shuffle(kinds)
-    campaign(root, kinds, options.job or list(JOBS), rng, results)
+    campaign(root, kinds, options.job or list(JOBS), options.device, rng, results)
     results.show()
     sys.exit(f"{results.problems} checks failed." if results.problems else None)
 

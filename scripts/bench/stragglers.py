@@ -1,6 +1,6 @@
 """How often the detector names the right rank and cause on two real ranks, beside NVRx's scorer on the same steps.
 
-python scripts/bench/stragglers.py [--trials N] [--healthy N] [OVERRIDES]
+python scripts/bench/stragglers.py [--trials N] [--healthy N] [--device KIND] [OVERRIDES]
 
 Each fault costs its rank a quarter of a healthy step. A trial is a window that follows another with the same fault,
 and is right if exactly that rank and cause are confirmed. NVRx is installed apart, under ~/.cache/lockstep/peers.
@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from devices import parse_with_device
 from two_ranks import TrainingBench, one_layer_model, two_ranks
 
 from harness.diag.stragglers.report import Detector
@@ -127,13 +128,13 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=10, help="per cause and rank under DDP; FSDP gets a tenth")
     parser.add_argument("--healthy", type=int, default=100, help="windows without a fault; FSDP gets a twentieth")
     parser.add_argument("overrides", nargs="*")
-    options = parser.parse_args()
+    options = parse_with_device(parser, least=2)
     if not NVRX_FOLDER.exists():
         subprocess.run(
             [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", NVRX_FOLDER, NVRX], check=True
         )
     sys.path.append(str(NVRX_FOLDER))
-    with two_ranks() as world:
+    with two_ranks(options.device) as world:
         if world.is_main:
             analyse_many_ranks()
         overrides = [one_layer_model(world), "loader.batch_size=8", *options.overrides]

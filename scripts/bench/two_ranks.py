@@ -20,7 +20,7 @@ from harness.run.config import Config
 from harness.run.spec import load_config
 
 # Conversations of uneven length, on a model small enough for thousands of steps.
-WORKLOAD = ["loss=sft", "model=tiny", "train.device=cpu", "train.steps=1000000", "optim.lr=1e-5"]
+WORKLOAD = ["loss=sft", "model=tiny", "train.steps=1000000", "optim.lr=1e-5"]
 
 
 def one_layer_model(world: World) -> str:
@@ -36,19 +36,18 @@ def one_layer_model(world: World) -> str:
 
 
 @contextmanager
-def two_ranks() -> Iterator[World]:
+def two_ranks(device: str) -> Iterator[World]:
     """Starts the calling script again under torchrun, unless it is there already."""
     if "RANK" not in os.environ:
         launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
         os.execve(sys.executable, [sys.executable, *launcher, *sys.argv], {**os.environ, "OMP_NUM_THREADS": "1"})
-    train = load_config(WORKLOAD).train
-    with join_world(train.device, train.timeout) as world:
+    with join_world(device, load_config(WORKLOAD).train.timeout) as world:
         yield world
 
 
 class TrainingBench:
     def __init__(self, world: World, overrides: Sequence[str]) -> None:
-        self.world, self._overrides = world, [*WORKLOAD, *overrides]
+        self.world, self._overrides = world, [*WORKLOAD, f"train.device={world.device.type}", *overrides]
         config = self.config()
         self.trainer = build_trainer(config, prepare_data(config, world))
         self._machines = world.gather(provenance.hardware(world.device))

@@ -1,4 +1,4 @@
-"""Times Lockstep against its peers, in fp32 on a CPU. Linux only.
+"""Times Lockstep against its peers, in fp32. Linux only.
 
 A ratio is that of the total times, with its standard error over the rounds.
 """
@@ -19,6 +19,8 @@ os.environ |= {
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
 }
+
+from devices import parse_with_device
 
 from versus import drafts, engine, ibot, policy, scoreboard, sinkhorn
 from versus.contest import Contest, ContestError, hold
@@ -48,7 +50,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--pairs", type=Path, help="preference pairs for dpo; else the built-in ones")
     parser.add_argument("--rounds", type=int, help="timed turns of each side; by default each contest's own")
     parser.add_argument("--json", type=Path, help="also write every lap and ratio to this file")
-    options = parser.parse_args()
+    options = parse_with_device(parser)
     if unknown := [name for name in options.names if name not in names]:
         parser.error(f"there is no contest {unknown[0]}. Choose from {', '.join(names)}.")
     if options.rounds is not None and options.rounds < 2:
@@ -61,13 +63,13 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def main() -> None:
-    options, record, failed = parse_arguments(), {"machine": scoreboard.machine(), "contests": {}}, False
+    options, failed = parse_arguments(), False
+    record = {"machine": scoreboard.machine(options.device), "contests": {}}
     for name in options.names:
         contest = contests(options.questions, options.pairs)[name]()
+        contest = dataclasses.replace(contest, rounds=options.rounds or contest.rounds, device=options.device)
         try:
-            scored = scoreboard.score(
-                contest, hold(dataclasses.replace(contest, rounds=options.rounds or contest.rounds))
-            )
+            scored = scoreboard.score(contest, hold(contest))
         except ContestError as error:
             print(f"Error in {name}: {error}", file=sys.stderr, flush=True)
             scored, failed = {"title": contest.title, "error": str(error)}, True

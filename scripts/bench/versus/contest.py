@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from devices import most_ranks
 
 from versus.stopwatch import Lap, Stopwatch, Turn
 
@@ -40,7 +41,8 @@ class Contest:
     tolerance: float = 1e-4  # of each result, relative to its norm
     weighs: bool = False
     threads: int = 1
-    cores: int = 1  # to which every side is held, with whatever threads and processes it starts
+    device: str = "cpu"
+    cores: int = 1  # to which every side on a CPU is held, with whatever threads and processes it starts
     prepare: Callable[[Path], None] | None = None  # fills the shared folder
 
 
@@ -53,7 +55,9 @@ class SideResult:
 
 
 def hold(contest: Contest) -> list[SideResult]:
-    _PROCESSES.set_forkserver_preload(["harness.run.job"])
+    if most_ranks(contest.device, contest.cores) < contest.cores:
+        raise ContestError(f"It needs {contest.cores} {contest.device} devices.")
+    _PROCESSES.set_forkserver_preload(["harness.verify.preload", "harness.run.job"])
     turns = [Turn.CHECK, *[Turn.TIME] * contest.rounds, *[Turn.WEIGH] * contest.weighs]
     standings = [SideResult(side, []) for side in contest.sides]
     with tempfile.TemporaryDirectory() as name, ExitStack() as running:
@@ -90,7 +94,8 @@ def _difference(ours: Lap, theirs: Lap, turn: Turn) -> float:
 def _entered(side: Side, contest: Contest, folder: Path, laps: int) -> Iterator[Callable[[Turn], Lap]]:
     judge, theirs = _PROCESSES.Pipe()
     log = folder / f"side{contest.sides.index(side)}.log"
-    process = _PROCESSES.Process(target=_compete, args=(side, contest, Stopwatch(theirs, laps), folder, log))
+    watch = Stopwatch(theirs, laps, torch.device(contest.device, None if contest.device == "cpu" else 0))
+    process = _PROCESSES.Process(target=_compete, args=(side, contest, watch, folder, log))
     process.start()
     theirs.close()
 
@@ -122,6 +127,7 @@ def _compete(side: Side, contest: Contest, watch: Stopwatch, folder: Path, log: 
     with log.open("wb") as file:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-contest.cores :])
+    if contest.device == "cpu":
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-contest.cores :])
     torch.set_num_threads(contest.threads)
     side.run(watch, folder)

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from harness.data.collators import SingleCollator
 from harness.data.examples import Document, TextExample
+from harness.distributed.tensors import move
 from harness.distributed.world import World
 from harness.engine.loss import Step
 from harness.losses.draft.export import export_draft
@@ -53,8 +54,8 @@ class Work:
         sizes = ["loss.num_layers=2", f"loss.block_size={BLOCK}", f"loss.num_anchors={self.anchors}"]
         return load_config([f"loss={self.method}", *sizes, *HEADS[self.method]])
 
-    def target(self) -> LanguageModel:
-        return LanguageModel.load(ModelSource(self.config.model), torch.float32, torch.device("cpu"), packs=False)
+    def target(self, device: torch.device) -> LanguageModel:
+        return LanguageModel.load(ModelSource(self.config.model), torch.float32, device, packs=False)
 
 
 def contest(method: str, *, tokens: int, anchors: int) -> Contest:
@@ -86,27 +87,30 @@ def _prepare(work: Work, folder: Path) -> None:
     if work.method == "dflash":
         export_draft(folder / "draft", "speculators", source, work.anchors, folder / "speculators")
     ids = torch.tensor(source.tokenizer(topics["compound"][: 10 * work.tokens]).input_ids[: work.tokens])
-    taps, last = Target(work.target(), shape.target_layer_ids, needs_last_state=True).features(_batch(ids))
+    target = Target(work.target(torch.device("cpu")), shape.target_layer_ids, needs_last_state=True)
+    taps, last = target.features(_batch(ids))
     anchors = torch.randperm(work.tokens - BLOCK)[: work.anchors].sort().values
     inputs = {"ids": ids, "taps": taps.contiguous(), "last": last.contiguous(), "anchors": anchors}
     save_file(inputs, folder / "inputs.safetensors")
 
 
 def _run(build: Callable[[Path, dict[str, Tensor]], tuple[nn.Module, Pass]], watch: Stopwatch, folder: Path) -> None:
-    draft, forward_and_backward = build(folder, load_file(folder / "inputs.safetensors"))
+    draft, forward_and_backward = build(folder, move(load_file(folder / "inputs.safetensors"), watch.device))
     while watch.start():
         watch.stop(**forward_and_backward())
         draft.zero_grad()
 
 
 def _ours(work: Work, folder: Path, inputs: dict[str, Tensor]) -> tuple[nn.Module, Pass]:
-    draft, settings = load_draft(folder / "draft"), work.config.loss
-    target = Target(work.target(), draft.architecture.target_layer_ids, needs_last_state=True)
+    device = inputs["ids"].device
+    draft, settings = load_draft(folder / "draft").to(device), work.config.loss
+    target = Target(work.target(device), draft.architecture.target_layer_ids, needs_last_state=True)
     loss = DraftLoss(draft, target, settings.objective(), settings)
-    batch, step = _batch(inputs["ids"]), Step(1, 100, 0, 0, training=True, world=World())
+    batch, step = _batch(inputs["ids"].cpu()), Step(1, 100, 0, 0, training=True, world=World(device=device))
+    anchors = inputs["anchors"].cpu().numpy()
 
     def run() -> dict[str, Tensor]:
-        prepared = loss.prepare_anchored(batch, [inputs["anchors"].numpy()], step)
+        prepared = move(loss.prepare_anchored(batch, [anchors], step), device)
         hidden = loss.slot_states(prepared.inputs, inputs["taps"])
         terms = loss.objective(loss, hidden, prepared.inputs, Features(inputs["taps"], inputs["last"])).terms
         value = sum(numerator / prepared.denominators[term] for term, numerator in terms.items())
@@ -118,7 +122,7 @@ def _ours(work: Work, folder: Path, inputs: dict[str, Tensor]) -> tuple[nn.Modul
 
 def _products(work: Work, folder: Path, inputs: dict[str, Tensor]) -> tuple[nn.Module, Pass]:
     draft, run = _ours(work, folder, inputs)
-    return draft, products_of(run)
+    return draft, products_of(run, inputs["ids"].device)
 
 
 def _specforge(work: Work, folder: Path, inputs: dict[str, Tensor], **options: int) -> tuple[nn.Module, Pass]:
@@ -127,7 +131,8 @@ def _specforge(work: Work, folder: Path, inputs: dict[str, Tensor], **options: i
 
     name = {"dspark": "DSpark", "domino": "Domino", "dflash": "DFlash"}[work.method]
     draft = getattr(drafts, f"{name}DraftModel").from_pretrained(folder / "draft", attn_implementation="sdpa").train()
-    target = work.target().model.requires_grad_(False)
+    draft.to(device := inputs["ids"].device)
+    target = work.target(device).model.requires_grad_(False)
     objective = getattr(objectives, f"Online{name}Model")(
         draft,
         target.get_output_embeddings(),
@@ -139,13 +144,13 @@ def _specforge(work: Work, folder: Path, inputs: dict[str, Tensor], **options: i
         attention_backend="sdpa",
         **({"shift_label": True} if work.method == "domino" else {}),
         **options,
-    )
+    ).to(device)
     ids, taps, last, anchors = (inputs[key][None] for key in ("ids", "taps", "last", "anchors"))
     objective._sample_anchor_positions = lambda *_: (anchors, torch.ones_like(anchors, dtype=torch.bool))
     extra = {"dspark": [last], "domino": [BASE_SHARE], "dflash": []}[work.method]
 
     def run() -> dict[str, Tensor]:
-        value = objective(ids, taps, torch.ones(ids.shape), *extra)[0]
+        value = objective(ids, taps, torch.ones(ids.shape, device=device), *extra)[0]
         value.backward()
         return {"loss": value, **_gradients(draft)}
 
@@ -160,14 +165,15 @@ def _speculators(work: Work, folder: Path, inputs: dict[str, Tensor]) -> tuple[n
     config = SpeculatorModelConfig.from_pretrained(folder / "speculators")
     config.transformer_layer_config._attn_implementation = "sdpa"
     draft = SpeculatorModel.from_pretrained(folder / "speculators", config=config).float().train()
-    core.select_anchors = lambda *_: (inputs["anchors"], torch.ones(work.anchors, dtype=torch.bool))
+    draft.to(device := inputs["ids"].device)
+    core.select_anchors = lambda *_: (inputs["anchors"], torch.ones_like(inputs["anchors"], dtype=torch.bool))
     seen: dict[str, Tensor] = {}
     draft.norm.register_forward_hook(lambda _module, _inputs, hidden: seen.update(hidden=hidden.detach()[0]))
     ids, taps, last = (inputs[key][None] for key in ("ids", "taps", "last"))
     options = {"max_anchors": work.anchors, "loss_config": resolve_loss_config("ce", "eager")}
 
     def run() -> dict[str, Tensor]:
-        draft(taps, ids, torch.ones(ids.shape), last, torch.zeros_like(ids), **options)[1].backward()
+        draft(taps, ids, torch.ones(ids.shape, device=device), last, torch.zeros_like(ids), **options)[1].backward()
         return seen
 
     return draft, run

@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import ClassVar
 
 import torch
+from devices import synchronize
 
 from harness.api import Observer, StepRecord
 from harness.cli import train
 from harness.config.compose import as_override
+from harness.distributed.tensors import move
 from harness.distributed.world import World
 from harness.engine.loss import Step
 from harness.engine.trainer import Trainer
@@ -25,7 +27,7 @@ from versus.contest import Contest, Side
 from versus.stopwatch import Stopwatch
 
 CONSTANT_RATE = ["optim.schedule=constant", "optim.warmup=0", "optim.weight_decay=0"]
-ONLY_TRAINING = ["train.device=cpu", "data.eval_fraction=0"]
+ONLY_TRAINING = ["data.eval_fraction=0"]
 SHORT_STEPS = ["loss=sft", "model=tiny", "loader.batch_size=14", *CONSTANT_RATE, *ONLY_TRAINING]
 STEPS_A_LAP = 2
 
@@ -50,9 +52,15 @@ def two_ranks(data: Path | None) -> Contest:
     return Contest(title, sides, rounds=24, tolerance=1e-3, cores=2)
 
 
-def trainer_for(overrides: Sequence[str]) -> Trainer:
-    config = load_config(overrides)
-    return build_trainer(config, prepare_data(config, World()))
+def trainer_for(overrides: Sequence[str], device: torch.device) -> Trainer:
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device.index)
+    config = load_config([*overrides, *_in_fp32_on(device)])
+    return build_trainer(config, prepare_data(config, World(device=device)))
+
+
+def _in_fp32_on(device: torch.device) -> list[str]:
+    return [f"train.device={device.type}", "train.precision=fp32"]
 
 
 def data_override(path: Path | None) -> list[str]:
@@ -81,6 +89,7 @@ class Laps(Observer):
 def _launch(ranks: int, job: list[str], steps_a_lap: int, watch: Stopwatch, folder: Path) -> None:
     overrides = [
         *job,
+        *_in_fp32_on(watch.device),
         f"train.steps={watch.laps * steps_a_lap + 1}",  # the last step also exports
         f"+observers.laps._target_={__name__}.Laps",
         f"+observers.laps.steps={steps_a_lap}",
@@ -98,11 +107,12 @@ def _be_a_rank(overrides: list[str], watch: Stopwatch) -> None:
 
 
 def _halves_apart(job: list[str], watch: Stopwatch, _: Path) -> None:
-    """The most that two cores of this machine allow: each rank's share of a step, in a process that is alone."""
+    """The most that two cores or devices allow: each rank's share of a step, in a process that is alone."""
     helper, theirs = multiprocessing.Pipe()
-    multiprocessing.get_context("spawn").Process(target=_other_half, args=(job, watch.laps, theirs)).start()
+    second = watch.device if watch.device.type == "cpu" else torch.device(watch.device.type, 1)
+    multiprocessing.get_context("spawn").Process(target=_other_half, args=(job, watch.laps, second, theirs)).start()
     theirs.close()
-    steps = _half_steps(job, watch.laps, rank=0)
+    steps = _half_steps(job, watch.laps, watch.device, rank=0)
     while watch.start():
         helper.send(None)
         next(steps)
@@ -110,38 +120,40 @@ def _halves_apart(job: list[str], watch: Stopwatch, _: Path) -> None:
         watch.stop()
 
 
-def _other_half(job: list[str], laps: int, leader: Connection) -> None:
-    steps = _half_steps(job, laps, rank=1)
+def _other_half(job: list[str], laps: int, device: torch.device, leader: Connection) -> None:
+    steps = _half_steps(job, laps, device, rank=1)
     for _ in range(laps):
         leader.recv()
         leader.send(next(steps))
 
 
-def _half_steps(job: list[str], laps: int, rank: int) -> Iterator[None]:
-    trainer = trainer_for(job)
+def _half_steps(job: list[str], laps: int, device: torch.device, rank: int) -> Iterator[None]:
+    trainer = trainer_for(job, device)
     loader = dataclasses.replace(trainer.training.loader, dp_rank=rank, dp_size=2)
     shares = loader.iterate(trainer.training.plan.steps(laps))
     for number in range(1, laps + 1):
         trainer.train_step(number, shares)
+        synchronize(device)
         yield
 
 
 def _bare_loop(watch: Stopwatch, _: Path) -> None:
     """The same loss on the same batches, with nothing around it."""
-    trainer = trainer_for(SHORT_STEPS)
+    trainer = trainer_for(SHORT_STEPS, watch.device)
     loss, config, loader = trainer.loss, trainer.optimizer.config, trainer.training.loader
     weights, planned = loss.trainable(), trainer.training.plan.steps(watch.laps * STEPS_A_LAP)
-    adamw = torch.optim.AdamW(weights, config.lr, tuple(config.betas), config.eps, weight_decay=0, fused=True)
-    step = Step(1, 1, 0, 0, training=True, world=World())
+    fused = trainer.optimizer.adamw.defaults["fused"]
+    adamw = torch.optim.AdamW(weights, config.lr, tuple(config.betas), config.eps, weight_decay=0, fused=fused)
+    step = Step(1, 1, 0, 0, training=True, world=trainer.world)
     while watch.start():
         for _lap_step in range(STEPS_A_LAP):
             examples = [loader.dataset[position] for position in next(planned).positions]
             prepared = loss.prepare(loader.collate(examples), step)
             targets, value = sum(each.denominators["tokens"] for each in prepared), 0.0
             for each in prepared:
-                part = loss(each.inputs).terms["tokens"] / targets
+                part = loss(move(each.inputs, watch.device)).terms["tokens"] / targets
                 part.backward()
-                value += part.item()
+                value += part.detach()
             torch.nn.utils.clip_grad_norm_(weights, config.clip)
             adamw.step()
             adamw.zero_grad()

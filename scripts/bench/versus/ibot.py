@@ -14,6 +14,7 @@ from transformers import Dinov2Model
 
 from harness.data.images.multicrop import CropBatch
 from harness.data.loader import RankBatches
+from harness.distributed.tensors import move
 from harness.engine.trainer import Trainer
 from harness.losses.ibot.loss import IbotLoss
 from versus.contest import Contest, Side
@@ -29,24 +30,24 @@ def contest() -> Contest:
 
 
 def _ours(watch: Stopwatch, _: Path) -> None:
-    trainer, shares = _trainer_and_shares(watch.laps)
+    trainer, shares = _trainer_and_shares(watch)
     while watch.start():
         numbers = trainer.train_step(trainer.done + 1, iter([shares[trainer.done]]))[0].numbers
         watch.stop(loss=numbers["train/loss"], gradient_norm=numbers["train/grad_norm"])
 
 
 def _plain(watch: Stopwatch, _: Path) -> None:
-    trainer, shares = _trainer_and_shares(watch.laps)
-    plain, done = Settings(trainer.loss), 0
+    trainer, shares = _trainer_and_shares(watch)
+    plain, done = Settings(trainer.loss, watch.device), 0
     while watch.start():
-        loss, norm = plain.step(*shares[done].batches)
+        loss, norm = plain.step(*move(shares[done].batches, watch.device))
         watch.stop(**({} if done else {"loss": loss, "gradient_norm": norm}))  # it has none of our schedules
         done += 1
 
 
-def _trainer_and_shares(steps: int) -> tuple[Trainer, list[RankBatches]]:
-    trainer = trainer_for(SETTINGS)
-    return trainer, list(trainer.training.loader.iterate(trainer.training.plan.steps(steps)))
+def _trainer_and_shares(watch: Stopwatch) -> tuple[Trainer, list[RankBatches]]:
+    trainer = trainer_for(SETTINGS, watch.device)
+    return trainer, list(trainer.training.loader.iterate(trainer.training.plan.steps(watch.laps)))
 
 
 class PlainNetwork(nn.Module):
@@ -61,9 +62,10 @@ class PlainNetwork(nn.Module):
 
 
 class Settings:
-    def __init__(self, ours: IbotLoss) -> None:
-        self.config, self.student, self.teacher = ours.config, PlainNetwork(ours.student), PlainNetwork(ours.teacher)
-        self.optimizer = torch.optim.AdamW(self.student.parameters(), lr=1e-4, fused=True)
+    def __init__(self, ours: IbotLoss, device: torch.device) -> None:
+        self.config = ours.config
+        self.student, self.teacher = (PlainNetwork(network).to(device) for network in (ours.student, ours.teacher))
+        self.optimizer = torch.optim.AdamW(self.student.parameters(), lr=1e-4, fused=device.type != "npu" or None)
 
     def step(self, batch: CropBatch) -> tuple[float, float]:
         loss = self.loss(batch)

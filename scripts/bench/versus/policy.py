@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from devices import synchronize
 from transformers import TrainerCallback
 
 from harness.config.compose import as_override
@@ -42,13 +43,16 @@ def _in_passes_of(examples: int) -> dict[str, int]:
 
 
 def _ours(job: list[str], watch: Stopwatch, folder: Path) -> None:
-    trainer = trainer_for([*job, f"train.steps={watch.laps}", as_override("data.cache_dir", str(folder / "cache"))])
+    job = [*job, f"train.steps={watch.laps}", as_override("data.cache_dir", str(folder / "cache"))]
+    trainer = trainer_for(job, watch.device)
     reference_seconds = 0.0
     for cache in (folder / "cache").glob("reference-*"):  # DPO scores all its pairs before the first step
         shutil.rmtree(cache)
+        synchronize(watch.device)
         began = time.perf_counter()
         with torch.no_grad():
             trainer.loss.start()
+        synchronize(watch.device)
         reference_seconds = time.perf_counter() - began
     shares = trainer.training.loader.iterate(trainer.training.plan.steps(watch.laps))
     while watch.start():
@@ -66,7 +70,7 @@ def _trl(job: list[str], changes: dict[str, Any], watch: Stopwatch, folder: Path
     examples = [context.splits.train[position] for step in planned for position in step.positions]
     settings = {
         "output_dir": str(folder / "trl"),
-        "use_cpu": True,
+        "use_cpu": watch.device.type == "cpu",
         "bf16": False,
         "gradient_checkpointing": False,
         "learning_rate": optim.lr,
@@ -86,9 +90,11 @@ def _trl(job: list[str], changes: dict[str, Any], watch: Stopwatch, folder: Path
         def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
             return dataset
 
+    arguments = (trl.DPOConfig if is_dpo else trl.SFTConfig)(**settings)
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # or it would spread a larger batch over every visible GPU
     Tokenised(
         model=config.model.name,
-        args=(trl.DPOConfig if is_dpo else trl.SFTConfig)(**settings),
+        args=arguments,
         train_dataset=datasets.Dataset.from_list([(_as_pair if is_dpo else _as_row)(each) for each in examples]),
         callbacks=[_TrlLaps(watch)],
     ).train()

@@ -13,11 +13,11 @@ _FIRST_FACTOR = {_aten.mm: 0, _aten.addmm: 1, _aten.addmm_: 1}  # its place amon
 Layout = tuple[tuple[int, ...], tuple[int, ...]]  # shape and strides
 
 
-def products_of(work: Callable[[], object]) -> Callable[[], dict[str, Tensor]]:
+def products_of(work: Callable[[], object], device: torch.device) -> Callable[[], dict[str, Tensor]]:
     with _Recorder() as recorder:
         work()
     products = [
-        (_operand(left, "left"), _operand(right, "right"), _result(left[0][0], right[0][1]))
+        (_operand(left, "left", device), _operand(right, "right", device), _result(left[0][0], right[0][1], device))
         for left, right in recorder.factors
     ]
 
@@ -41,10 +41,10 @@ class _Recorder(TorchDispatchMode):
 
 
 @cache
-def _operand(layout: Layout, _role: str) -> Tensor:
-    return torch.empty_strided(*layout).copy_(torch.randn(layout[0]))
+def _operand(layout: Layout, _role: str, device: torch.device) -> Tensor:
+    return torch.empty_strided(*layout, device=device).copy_(torch.randn(layout[0]))
 
 
 @cache
-def _result(rows: int, columns: int) -> Tensor:
-    return torch.zeros(rows, columns)
+def _result(rows: int, columns: int, device: torch.device) -> Tensor:
+    return torch.zeros(rows, columns, device=device)

@@ -9,17 +9,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from versus.contest import Contest, SideResult
 
 Json = dict[str, Any]
 
 
-def machine() -> Json:
+def machine(device: str) -> Json:
     processor = Path("/proc/cpuinfo").read_text().partition("model name")[2].partition("\n")[0].strip(": \t")
     packages = ("torch", "transformers", "specforge", "speculators", "lightly", "trl")
     return {
         "processor": processor or platform.machine(),
+        "device": device if device == "cpu" else torch.get_device_module(device).get_device_name(),
         "cores": len(os.sched_getaffinity(0)),
         "versions": {"python": platform.python_version()} | {name: version(name) for name in packages},
     }

@@ -42,6 +42,7 @@ def _lightly() -> Balance:
 def _run(build: Callable[[], Balance], rows: int, prototypes: int, watch: Stopwatch, _: Path) -> None:
     torch.manual_seed(0)
     features, directions = (torch.nn.functional.normalize(torch.randn(count, 64)) for count in (rows, prototypes))
+    features, directions = features.to(watch.device), directions.to(watch.device)
     balance, logits = build(), features @ directions.T
     while watch.start():
         watch.stop(targets=balance(logits))

@@ -9,6 +9,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 import numpy as np
+import torch
+from devices import synchronize
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -23,38 +25,52 @@ class Turn(Enum):
 @dataclass(frozen=True)
 class Lap:
     seconds: float
-    peak_mib: float  # resident, beyond what was at the start
+    peak_mib: float  # resident or on the accelerator, beyond what was at the start
     results: dict[str, NDArray[np.float32]]
 
 
 class Stopwatch:
     """`while watch.start(): ...; watch.stop(loss=...)`. What follows `stop` is not timed."""
 
-    def __init__(self, judge: Connection, laps: int) -> None:
-        self.laps = laps
+    def __init__(self, judge: Connection, laps: int, device: torch.device) -> None:
+        self.laps, self.device = laps, device
         self._judge = judge
         self._last: Lap | None = None
 
     def start(self) -> bool:
         """Waits for this side's turn. False once the contest is over."""
+        synchronize(self.device)  # or untimed work would run in another side's turn
         self._judge.send(self._last)
         self._turn = self._judge.recv()
         if self._turn is Turn.WEIGH:
             gc.collect()
-            ctypes.CDLL("libc.so.6").malloc_trim(0)
-            Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        self._resident, self._began = _status_mib("VmRSS"), time.perf_counter()
+            self._reset_peak()
+        self._before, self._began = self._memory_mib(peak=False), time.perf_counter()
         return self._turn is not Turn.END
 
     def stop(self, extra_seconds: float = 0.0, /, **results: float | Tensor) -> None:
         """`extra_seconds` is this lap's share, in seconds, of work that was done beforehand."""
-        seconds, peak = time.perf_counter() - self._began + extra_seconds, _status_mib("VmHWM") - self._resident
+        synchronize(self.device)
+        seconds, peak = time.perf_counter() - self._began + extra_seconds, self._memory_mib(peak=True) - self._before
         shown = {
-            name: np.array(value.detach().numpy() if isinstance(value, Tensor) else value, np.float32)
+            name: np.array(value.detach().cpu().numpy() if isinstance(value, Tensor) else value, np.float32)
             for name, value in results.items()
-            if self._turn is Turn.CHECK or not np.ndim(value)
+            if self._turn is Turn.CHECK or not getattr(value, "ndim", 0)
         }
         self._last = Lap(seconds, peak, shown)
+
+    def _reset_peak(self) -> None:
+        if self.device.type == "cpu":
+            ctypes.CDLL("libc.so.6").malloc_trim(0)
+            Path("/proc/self/clear_refs").write_text("5")
+        else:
+            torch.accelerator.reset_peak_memory_stats(self.device)
+
+    def _memory_mib(self, *, peak: bool) -> float:
+        if self.device.type == "cpu":
+            return _status_mib("VmHWM" if peak else "VmRSS")
+        allocated = torch.accelerator.max_memory_allocated if peak else torch.accelerator.memory_allocated
+        return allocated(self.device) / 2**20
 
 
 def _status_mib(field: str) -> float:
