@@ -1,6 +1,7 @@
 """FSDP2 and HSDP. A module that is built on the meta device is never materialised in full on any rank."""
 
 import ctypes
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -47,6 +48,9 @@ class FsdpParallel(Parallel[M]):
         for method in forward_methods:
             register_fsdp_forward_method(module, method)
         self._units = [each for each in module.modules() if isinstance(each, FSDPModule)]
+        for unit in self._units:
+            for name, _ in inspect.getmembers(type(unit), lambda member: hasattr(member, "is_forward_method")):
+                register_fsdp_forward_method(unit, name)
         self._has_replicas, self._reduce_scatter = mesh.ndim > 1, _TracedCollective("reduce_scatter")
         if world.device.type == "cpu":  # elsewhere these run on side streams and block nothing
             for sharded in self._units:

@@ -18,6 +18,13 @@ from harness.errors import UserError
 from harness.trace import scope
 
 M = TypeVar("M", bound=nn.Module)
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def forward_method(method: F) -> F:
+    """FSDP gathers the weights of a loss or a shard unit for this method, as for `forward`. All ranks must call it."""
+    vars(method)["is_forward_method"] = True
+    return method
 
 
 class Parallel(Generic[M]):

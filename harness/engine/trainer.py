@@ -149,7 +149,9 @@ class Trainer:
             findings.numbers = self._held_out_means(step, self.held_out)
             for name, feed in self.eval_sets.items():
                 findings.include(Findings(self._held_out_means(step, feed)), f"{name}/")
-            findings.include(self.loss.evaluate(step), "")
+            with self.parallel.computing():
+                findings.include(self.loss.evaluate(step), "")
+            self.parallel.reshard()
             self.loss.train()
         return findings
 

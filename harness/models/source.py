@@ -78,6 +78,11 @@ class ModelSource:
         config.vocab_size = self.new_rows.size
         return config
 
+    @property
+    def vocab_sizes(self) -> set[int]:
+        """Before and after new tokens are added."""
+        return {self._own_config.vocab_size, self.config.vocab_size}
+
     def _chat_template(self, name: str) -> tuple[Any, list[str]]:
         """Also the tokens that it needs, if it comes from a model."""
         if (path := Path(name).expanduser()).is_file():

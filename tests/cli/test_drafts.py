@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 from harness.cli.main import main
 from harness.distributed.world import World
+from harness.engine.loss import Step
 from harness.losses.draft.decoding.command import Benchmark
 from harness.losses.draft.files import read_weights
 from harness.run.build import prepare_data
@@ -67,7 +68,8 @@ def test_the_last_evaluation_decodes_as_the_command_does(trained, decode):
 
 def test_the_last_decode_can_be_turned_off():
     config = load_config(["model=tiny", "loss.decode_prompts=0"])
-    assert not config.loss.build(prepare_data(config, World())).conclude({}, None, {}).numbers
+    last = Step(1, 1, 0, 0, False, World())
+    assert not config.loss.build(prepare_data(config, World())).evaluate(last).numbers
 
 
 def test_given_prompts(decode, tmp_path):

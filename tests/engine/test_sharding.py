@@ -4,11 +4,14 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from harness.distributed.tensors import Shard
 from harness.distributed.world import World
 from harness.errors import UserError
-from harness.models.meta_init import WeightFiles, meta_causal_lm
+from harness.models import saving
+from harness.models.meta_init import WeightFiles, build_sharded, meta_causal_lm
 from harness.models.source import ModelSource
 from harness.run import footprint
 from harness.run.build import prepare_data
@@ -29,8 +32,32 @@ def test_rows_from_the_files_rebuild_the_model(family, tmp_path):
     torch.testing.assert_close(dict(hollow.named_buffers()), dict(whole.named_buffers()))
 
 
+@pytest.mark.parametrize("case", ["tiny", "experts", "tied experts with new tokens"])
+def test_shards_that_are_built_apart_make_up_the_model(case, tmp_path):
+    tokens = ["model.added_tokens=[t1,t2,t3,t4,t5,t6]"] * ("new" in case)
+    model = "model=tiny" if case == "tiny" else save_family(tmp_path, "mixtral", tie_word_embeddings="tied" in case)
+    source = ModelSource(load_config(["loss=sft", model, *tokens]).model)
+    whole = source.causal_lm(torch.float32)
+    built = [build_sharded(lambda: source.causal_lm(torch.float32), Shard(n, 3), source.vocab_sizes) for n in range(3)]
+    assert all(parameter.is_meta for parameter in built[0][0].parameters())
+    joined = {name: torch.cat([rows[name] for _, rows in built]) for name, _ in built[0][0].named_parameters()}
+    torch.testing.assert_close(joined, dict(whole.named_parameters()), rtol=0, atol=0)
+    torch.testing.assert_close(dict(built[0][0].named_buffers()), dict(whole.named_buffers()))
+
+
+def test_a_model_too_large_for_one_file_is_converted_back_in_parts(tmp_path, monkeypatch):
+    source = ModelSource(load_config([save_family(tmp_path, "mixtral")]).model)
+    model = source.causal_lm(torch.float32)
+    monkeypatch.setattr(saving, "_MAX_SINGLE_FILE_BYTES", 0)
+    saving.save_by_layer(model, model.state_dict(), tmp_path / "export")
+    files = set(json.loads((tmp_path / "export" / saving.INDEX).read_text())["weight_map"].values())
+    saved = {name: weight for file in files for name, weight in load_file(tmp_path / "export" / file).items()}
+    torch.testing.assert_close(saved, load_file(tmp_path / "model.safetensors"), rtol=0, atol=0)
+
+
 def test_a_model_that_is_never_whole_trains_and_exports_as_under_ddp(tmp_path):
     model = save_family(tmp_path / "model", "llama", tie_word_embeddings=True)
+    (tmp_path / "model/generation_config.json").write_text('{"temperature": 0.6}')  # which transformers calls invalid
     small = ["train.steps=3", "loader.batch_size=4", "data.eval_max_examples=4", "wandb.mode=disabled", "optim.lr=1e-3"]
     jobs = ["loss=sft,dpo", "parallel=fsdp,ddp", model, "data.max_length=128", "hydra.sweep.dir=."]
     run_ranks(3, TRAIN, "-m", *jobs, *small, "data.cache_dir=cache-${parallel.kind}", cwd=tmp_path)

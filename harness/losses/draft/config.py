@@ -115,19 +115,27 @@ class DraftConfig(DraftHyperparameters, LossConfig):
         from harness.losses.draft.loss import DraftLoss
         from harness.losses.draft.target import Target
         from harness.models.language_model import LanguageModel
+        from harness.models.meta_init import build_sharded
 
         source, device = context.source, context.world.device
         if self.attention == "flex" and device.type != "cuda":
             raise UserError(f"loss.attention=flex cannot train on {device.type}. Use loss.attention=sdpa.")
         if self.decode_prompts:
             check_cacheable(source.config, source.name, "Set loss.decode_prompts=0 to skip decoding.")
-        draft = initial_draft(self.architecture(source), self.warm_start, context.splits.train)
+        shape = self.architecture(source)
+        draft, own_rows = build_sharded(
+            lambda: initial_draft(shape, self.warm_start, context.splits.train), context.shard
+        )
+        if context.shard is None:
+            draft.to(device)
+        elif shape.draft_vocab_size is not None:
+            draft.d2t = draft.d2t.to(device)
         model = LanguageModel.load(source, context.dtype, device, packs=context.packs)
         target = Target(model, draft.architecture.target_layer_ids, needs_last_state=self.objective().needs_teacher)
         if self.feature_cache and context.trains:
             target.use_cache(context)
         final_decode = DecodeEvaluation.on_held_out(context, model, self.decode_prompts, self.decode_tokens)
-        return DraftLoss(draft.to(device), target, self.objective(), self, final_decode)
+        return DraftLoss(draft, target, self.objective(), self, final_decode, own_rows)
 
     def convert_export(self, saved: Path, layout: str, source: ModelSource, output: Path) -> str:
         from harness.losses.draft.export import export_draft

@@ -1,23 +1,25 @@
 """Saves, loads and warm-starts drafts. A run saves the layout of SGLang; all three layouts can be loaded."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
 from harness.data.examples import Dataset, TextExample
+from harness.distributed.device import is_simulated
 from harness.errors import UserError
 from harness.io.run_folder import RunFolder
 from harness.losses.draft.architecture import Architecture, GruHeadSpec, MarkovHeadSpec
 from harness.losses.draft.blocks import most_frequent_targets
 from harness.losses.draft.layouts import Json, read_config, sglang_config
 from harness.losses.draft.model import DraftModel
+from harness.models.saving import SINGLE_FILE, write_safetensors
 from harness.models.source import ModelSource
 from harness.terminal import command_line
 
@@ -28,13 +30,19 @@ _IGNORED_TENSORS = ("embed_tokens.", "lm_head.", "verifier_", "t2d")
 
 
 def save_draft(folder: Path, shape: Architecture, weights: Mapping[str, Tensor], num_anchors: int, target: str) -> None:
-    write_files(folder, sglang_config(shape, num_anchors), weights, target)
+    """Holds one of `weights` at a time."""
+    _write_config(folder, sglang_config(shape, num_anchors), target)
+    write_safetensors(folder / SINGLE_FILE, meta_draft(shape).state_dict(), weights.items())
 
 
 def write_files(folder: Path, config: Json, weights: Mapping[str, Tensor], target: str) -> None:
+    _write_config(folder, config, target)
+    save_file(dict(weights), folder / SINGLE_FILE, metadata={"format": "pt"})
+
+
+def _write_config(folder: Path, config: Json, target: str) -> None:
     config = {**config, "lockstep": {"version": FORMAT_VERSION, "target": target}}
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-    save_file(dict(weights), folder / "model.safetensors", metadata={"format": "pt"})
 
 
 def read_architecture(folder: Path) -> Architecture:
@@ -60,8 +68,16 @@ def read_architecture(folder: Path) -> Architecture:
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:
-    weights = {name: weight for file in _weight_files(folder) for name, weight in load_file(file).items()}
-    return {name: weight for name, weight in weights.items() if not name.startswith(_IGNORED_TENSORS)}
+    return dict(_each_weight(folder))
+
+
+def _each_weight(folder: Path) -> Iterator[tuple[str, Tensor]]:
+    for path in _weight_files(folder):
+        with safe_open(path, "pt") as file:
+            names = [name for name in file.offset_keys() if not name.startswith(_IGNORED_TENSORS)]
+        for name in names:
+            with safe_open(path, "pt") as file:  # opened for each, so that no mapped page stays resident
+                yield name, file.get_tensor(name)
 
 
 def load_draft(folder: Path) -> DraftModel:
@@ -112,10 +128,13 @@ def _tensor_shapes(folder: Path) -> dict[str, list[int]]:
     return shapes
 
 
+@torch.no_grad()
 def initial_draft(shape: Architecture, warm_start: str | None, train: Dataset[TextExample]) -> DraftModel:
     draft = DraftModel(shape)
     if warm_start is not None:
-        draft.load_state_dict(read_weights(draft_folder(warm_start)))  # with its vocabulary
+        own = draft.state_dict(keep_vars=True)  # with its vocabulary; `warm_architecture` has checked the names
+        for name, weight in () if is_simulated() else _each_weight(draft_folder(warm_start)):
+            own[name].copy_(weight)
     elif shape.draft_vocab_size is not None:
         draft.set_vocabulary(torch.from_numpy(most_frequent_targets(train, shape.vocab_size, shape.draft_vocab_size)))
     return draft

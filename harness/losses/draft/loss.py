@@ -13,14 +13,15 @@ from torch import Tensor, nn
 
 from harness.data.batch import TextBatch
 from harness.distributed.device import FastPath
+from harness.distributed.parallel import forward_method
+from harness.distributed.tensors import LazyWeights
 from harness.engine.loss import Loss, Output, ParameterGroup, Prepared, Step
 from harness.engine.observer import Findings
 from harness.losses.draft.architecture import DraftHyperparameters
 from harness.losses.draft.attention import attention_for
 from harness.losses.draft.blocks import Blocks, adjacent_targets, build_blocks, sample_anchors, slot_mean
-from harness.losses.draft.decoding.decoder import SpeculativeDecoder
 from harness.losses.draft.decoding.evaluation import DecodeEvaluation
-from harness.losses.draft.files import draft_from, save_draft
+from harness.losses.draft.files import save_draft
 from harness.losses.draft.model import DraftModel
 from harness.losses.draft.probes import HeadInputs, attention_path, head_path
 from harness.losses.draft.target import Features, Target
@@ -63,15 +64,19 @@ class DraftLoss(Loss[TextBatch, DraftInputs]):
         objective: Objective,
         config: DraftHyperparameters,
         final_decode: DecodeEvaluation | None = None,
+        own_rows: dict[str, Tensor] | None = None,  # of a draft on the meta device
     ) -> None:
         super().__init__()
         self.draft, self.target, self.objective = draft, target, objective
-        self.config, self.final_decode = config, final_decode
         self.fused_head = head_path(draft.architecture, objective.probe_head)
         self.head = VocabularyHead(target.output_weight, draft.tokens, config.chunk_size, self.fused_head)
         self.flex = attention_path(draft.architecture)
         self.flex.enabled = config.attention == "flex"  # even with train.fast_paths=false
+        self.config, self.final_decode, self._own_rows = config, final_decode, own_rows or {}
         self._layer_weights = sum(parameter.numel() for parameter in draft.layers.parameters())
+
+    def initial_rows(self, name: str, rows: slice) -> Tensor:
+        return self._own_rows.pop(name.removeprefix("draft."))
 
     def prepare_batch(self, batch: TextBatch, step: Step) -> Prepared[DraftInputs]:
         self.target.prefetch(batch, training=step.training)
@@ -139,22 +144,21 @@ class DraftLoss(Loss[TextBatch, DraftInputs]):
         for layer in self.draft.layers:  # the number of slots differs in every batch
             layer.get_submodule("mlp").compile(dynamic=True)
 
-    def conclude(self, weights: Mapping[str, Tensor], step: Step, evaluation: Mapping[str, float]) -> Findings:
-        if self.final_decode is None:
+    @forward_method
+    def evaluate(self, step: Step) -> Findings:
+        if self.final_decode is None or step.number < step.total:
             return Findings()
-        full_draft = draft_from(self.draft.architecture, _draft_weights(weights))  # self.draft may be sharded
-        return self.final_decode.run(SpeculativeDecoder(full_draft, self.target.model), evaluation)
+        return self.final_decode.run(self.draft, self.target.model, step.world)
+
+    def conclude(self, weights: Mapping[str, Tensor], step: Step, evaluation: Mapping[str, float]) -> Findings:
+        return Findings() if self.final_decode is None else self.final_decode.summary(evaluation)
 
     def export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
-        shape, target = self.draft.architecture, self.target.model.name
-        save_draft(folder, shape, _draft_weights(weights), self.config.num_anchors, target)
+        own = LazyWeights((name.removeprefix("draft.") for name in weights), lambda name: weights[f"draft.{name}"])
+        save_draft(folder, self.draft.architecture, own, self.config.num_anchors, self.target.model.name)
 
     def _draft_flops(self, blocks: Blocks, anchors: int) -> float:
         """The draft's layers, forward and backward, and the products with the frozen output matrix."""
         layers = 6 * self._layer_weights * anchors * self.draft.architecture.block_size
         teacher = 2 * len(blocks.slots.sources) * self.target.output_weight.numel() * self.objective.needs_teacher
         return layers + teacher + 4 * len(blocks.slots.indices) * self.head.weight.numel()
-
-
-def _draft_weights(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name.removeprefix("draft."): weight for name, weight in weights.items()}

@@ -1,6 +1,5 @@
 """What SFT and DPO share: a trainable language model, scored on its target positions only."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,11 +14,11 @@ from harness.engine.loss import Loss, Prepared
 from harness.losses.config import BuildContext
 from harness.losses.policy.head import fused_head_path
 from harness.models.language_model import LanguageModel
-from harness.models.meta_init import WeightFiles, meta_causal_lm, save_in_parts
+from harness.models.meta_init import WeightFiles, build_sharded, meta_causal_lm
+from harness.models.saving import save_by_layer, save_in_parts
 from harness.models.source import save_pretrained
 
 Inputs = TypeVar("Inputs")
-log = logging.getLogger(__name__)
 
 _PREFIX = "model.model."  # of the transformers model's keys in the loss's `state_dict`
 
@@ -52,18 +51,19 @@ class PolicyModel(NamedTuple):
     packs: bool = False
     checkpointed: bool = False  # activation checkpointing
     files: WeightFiles | None = None  # of a model whose parameters are still on the meta device
+    own_rows: dict[str, Tensor] | None = None  # of such a model, if its files cannot be read by rows
 
     @classmethod
     def load(cls, context: BuildContext, checkpointed: bool) -> "PolicyModel":
-        source, files = context.source, None
+        source, files, rows = context.source, None, dict[str, Tensor]()
         if context.shards:
             files = WeightFiles.of(source, model := meta_causal_lm(source))
-            if files is None and context.world.is_main and not source.settings.is_builtin:
-                log.warning("%s cannot be read shard by shard, so each rank loads all of it first.", source.name)
-        if files is None:
-            model = source.causal_lm(torch.float32)
+        if files is None:  # the embedding and output matrices are read to tie them, and for new tokens
+            model, rows = build_sharded(lambda: source.causal_lm(torch.float32), context.shard, source.vocab_sizes)
         tokenizer = context.prepare_export(model)
-        return cls(LanguageModel(model, source.name), tokenizer, context.packs, checkpointed, files)
+        # Unless it counts as unmodified, saving refuses what the model came with: a temperature without `do_sample`.
+        model.generation_config._original_object_hash = hash(model.generation_config)
+        return cls(LanguageModel(model, source.name), tokenizer, context.packs, checkpointed, files, rows or None)
 
     def head_inputs(self, targets: TargetTokens) -> tuple[Tensor, Tensor, Tensor]:
         """Hidden states, output matrix and labels."""
@@ -81,8 +81,11 @@ class PolicyLoss(Loss[TextBatch, Inputs]):
             self.model.wrap_layers(checkpointed=True)
 
     def initial_rows(self, name: str, rows: slice) -> Tensor:
-        assert self.policy.files is not None
-        return self.policy.files.rows(name.removeprefix(_PREFIX), rows)
+        name, policy = name.removeprefix(_PREFIX), self.policy
+        if policy.files is not None:
+            return policy.files.rows(name, rows)
+        assert policy.own_rows is not None
+        return policy.own_rows.pop(name)
 
     def start(self) -> None:
         with torch.compiler.set_stance("force_eager"):
@@ -109,8 +112,10 @@ class PolicyLoss(Loss[TextBatch, Inputs]):
         names = [name.removeprefix(_PREFIX) for name in weights]
         distinct = [name for name in names if name not in pretrained.all_tied_weights_keys]
         own = LazyWeights(distinct, lambda name: weights[_PREFIX + name])
-        if self.policy.files is None:
-            save_pretrained(pretrained, folder, state_dict=dict(own))
+        if self.policy.files is not None:
+            save_in_parts(pretrained, own.items(), folder)
+        elif self.policy.own_rows is not None:
+            save_by_layer(pretrained, own, folder)
         else:
-            save_in_parts(pretrained, own, folder)
+            save_pretrained(pretrained, folder, state_dict=dict(own))
         self.policy.tokenizer.save_pretrained(folder)

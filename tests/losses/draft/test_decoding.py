@@ -9,6 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from harness.data.examples import TextExample
+from harness.distributed.world import World
 from harness.errors import UserError
 from harness.generation.cache import KeyValueCache
 from harness.generation.sampling import accept_sampled, draw
@@ -257,10 +258,11 @@ def test_held_out_prompts_end_where_the_answer_starts():
 
 
 def test_a_flattering_estimate_raises_an_alert(llama):
-    trial, decoder = DecodeEvaluation([PROMPT], DecodeOptions(12)), decoder_for(llama)
-    honest, flattering = (trial.run(decoder, {"tau_greedy": estimate}) for estimate in (1.2, 4.5))
-    assert honest.numbers["accepted_length"] < 1.3
-    assert honest.tables["acceptance"][0]["position"] == 1
+    trial = DecodeEvaluation([PROMPT], DecodeOptions(12))
+    decoded = trial.run(random_draft("dspark", llama.config), LanguageModel(llama, "test"), World())
+    honest, flattering = (trial.summary(decoded.numbers | {"tau_greedy": estimate}) for estimate in (1.2, 4.5))
+    assert decoded.numbers["accepted_length"] < 1.3
+    assert decoded.tables["acceptance"][0]["position"] == 1
     assert not honest.alerts
     assert "estimates 4.50" in flattering.alerts[0]
     assert "unlike" in next(disagreement(3.0, 1.2, 16))

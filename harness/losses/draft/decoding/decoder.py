@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from harness.distributed.world import World
 from harness.engine.observer import TableRows
 from harness.generation.cache import KeyValueCache
 from harness.generation.sampling import accept_greedy, accept_sampled, choose, softmax_at
@@ -47,37 +48,48 @@ class Decoded:
 
 
 class SpeculativeDecoder:
-    """Modifies `draft` in place: it is moved to the target's device and dtype."""
+    """Modifies `draft` in place: it is moved to the target's device and dtype.
 
-    def __init__(self, draft: DraftModel, target: LanguageModel) -> None:
+    With a `world`, it is instead the draft in training, which stays as it is and may be sharded. All ranks then decode
+    together and take rank 0's tokens, so that they run equally many passes even if their kernels round differently.
+    """
+
+    def __init__(self, draft: DraftModel, target: LanguageModel, world: World | None = None) -> None:
         self._model = model = target.model
         # Training may have left its packed attention switched on.
         model.set_attn_implementation(model.get_correct_attn_implementation(None))
         self._target_layers = [target.layers[layer] for layer in draft.architecture.target_layer_ids]
-        self.draft = draft.requires_grad_(False).eval().to(model.device)
-        for module in draft.modules():
-            if isinstance(module, nn.Linear):  # otherwise autocast would convert these in every round
-                module.to(model.dtype)
+        self.draft, self._world = draft, world
+        if world is None:
+            draft.requires_grad_(False).eval().to(model.device)
+            draft.layers.to(model.dtype)  # with their norms, as in training
+            for module in draft.modules():
+                if isinstance(module, nn.Linear):  # otherwise autocast would convert these in every round
+                    module.to(model.dtype)
         embedding = model.get_input_embeddings().weight.detach()
         self._target = TargetWeights.for_draft(draft, embedding, target.output_weight.detach())
 
-    @torch.inference_mode()
     def speculate(self, prompt: list[int], options: DecodeOptions, rng: np.random.Generator) -> Decoded:
+        with torch.no_grad() if self._world else torch.inference_mode():  # FSDP cannot gather in inference mode
+            return self._speculate(prompt, options, rng, self._world or World())
+
+    def _speculate(self, prompt: list[int], options: DecodeOptions, rng: np.random.Generator, world: World) -> Decoded:
         end = self._end(prompt, options)
         verifier, proposer = Verifier(self._model, self._target_layers, end), Proposer(self.draft, self._target, end)
         depths = options.max_proposals or self.draft.architecture.proposals
         logits, layer_states = verifier.run(prompt, 0, last=1)
-        ids, rounds = [*prompt, int(choose(logits[0], options.temperature, rng.random()))], []
+        ids, rounds = [*prompt, world.broadcast(int(choose(logits[0], options.temperature, rng.random())))], []
         features, started = torch.cat(layer_states, dim=-1), time.perf_counter()
         while len(ids) < end and ids[-1] not in options.stop_tokens:
             anchor = len(ids) - 1  # both caches hold exactly the positions before it
             proposal = proposer.propose(features, ids[-1], depths, options.temperature, rng)
-            offered = _tokens_to_verify(proposal, options)[: end - len(ids) - 1]
+            offered = world.broadcast(_tokens_to_verify(proposal, options)[: end - len(ids) - 1])
             logits, layer_states = verifier.run([ids[-1], *offered], anchor, last=len(offered) + 1)
             if proposal.probs is None:
                 accepted, own = accept_greedy(offered, logits)
             else:
                 accepted, own = accept_sampled(offered, softmax_at(logits, options.temperature), proposal.probs, rng)
+            accepted, own = world.broadcast((accepted, own))
             ids += offered[:accepted]
             if ids[-1] not in options.stop_tokens:
                 ids.append(own)

@@ -9,11 +9,14 @@ import numpy as np
 import torch
 
 from harness.data.examples import Dataset, TextExample
+from harness.distributed.world import World
 from harness.engine.observer import Findings
 from harness.generation.chat import stop_tokens
 from harness.losses.config import BuildContext
 from harness.losses.draft.decoding.decoder import DecodeOptions, SpeculativeDecoder, accepted_length, by_position
+from harness.losses.draft.model import DraftModel
 from harness.models.language_model import LanguageModel
+from harness.trace import progress
 
 _PLAIN_PROMPT_TOKENS = 32
 # The estimate and the measurement disagree only if they differ by both of these. Less is a short decode's noise.
@@ -33,6 +36,7 @@ def held_out_prompts(dataset: Dataset[TextExample]) -> Iterator[list[int]]:
 class DecodeEvaluation:
     prompts: list[list[int]]
     options: DecodeOptions
+    is_sharded: bool = False  # all ranks must then run the draft; otherwise rank 0 decodes alone
 
     @classmethod
     def on_held_out(cls, context: BuildContext, target: LanguageModel, count: int, new_tokens: int) -> Self | None:
@@ -40,19 +44,30 @@ class DecodeEvaluation:
         prompts = list(itertools.islice(held_out_prompts(context.splits.eval), count))
         stops = stop_tokens(target.model, context.source.tokenizer, context.splits.summary.get("stop_tokens", ()))
         options = DecodeOptions(new_tokens, stop_tokens=stops)
-        return cls(prompts, options) if prompts else None
+        return cls(prompts, options, context.shard is not None) if prompts else None
 
-    def run(self, decoder: SpeculativeDecoder, evaluation: Mapping[str, float]) -> Findings:
-        rng = np.random.default_rng(0)  # unused, since decoding is greedy
+    def run(self, draft: DraftModel, target: LanguageModel, world: World) -> Findings:
+        """Every rank must call it."""
+        if not (self.is_sharded or world.is_main):
+            return Findings()
+        decoder = SpeculativeDecoder(draft, target, world if self.is_sharded else World(device=world.device))
+        rng, rounds = np.random.default_rng(0), []  # the generator is unused, since decoding is greedy
         with torch.compiler.set_stance("force_eager"):  # a compiled target would compile again for every length
-            rounds = [each for prompt in self.prompts for each in decoder.speculate(prompt, self.options, rng).rounds]
+            for done, prompt in enumerate(self.prompts, start=1):
+                rounds += decoder.speculate(prompt, self.options, rng).rounds
+                progress("Decoding", done, len(self.prompts))
         if not rounds:
             return Findings(notes=["No accepted length: the target ended every held-out answer at its first token."])
-        measured, estimate = accepted_length(rounds), evaluation.get("tau_greedy")
-        note = f"Accepted length {measured:.2f} in {len(rounds)} rounds of greedy decoding"
+        numbers = {"accepted_length": accepted_length(rounds), "decode_rounds": len(rounds)}
+        return Findings(numbers, tables={"acceptance": by_position(rounds)})
+
+    def summary(self, evaluation: Mapping[str, float]) -> Findings:
+        """Compares what `run` measured with the training estimate."""
+        measured, estimate = evaluation.get("accepted_length"), evaluation.get("tau_greedy")
+        if measured is None:
+            return Findings()
+        note = f"Accepted length {measured:.2f} in {evaluation['decode_rounds']} rounds of greedy decoding"
         return Findings(
-            numbers={"accepted_length": measured, "decode_rounds": len(rounds)},
-            tables={"acceptance": by_position(rounds)},
             notes=[f"{note}." if estimate is None else f"{note}; the training estimate is {estimate:.2f}."],
             alerts=[] if estimate is None else list(disagreement(measured, estimate, self.options.max_new_tokens)),
         )

@@ -55,7 +55,7 @@ class Proposer:
                 if temperature:
                     probs.append(softmax_at(corrected, temperature))
                 choice = draw(probs[-1], rng.random()) if temperature else most_likely(corrected)
-                tokens.append(self._target.tokens.take(choice))
+                tokens.append(self._target.tokens.index_select(0, choice[None])[0])
             chain = torch.stack(tokens)
             confidence = self._confidence(hidden, chain[:-1])
         return Proposal(chain[1:].tolist(), self._over_all_tokens(torch.stack(probs)) if probs else None, confidence)
@@ -95,4 +95,5 @@ class Proposer:
     def _over_all_tokens(self, probs: Tensor) -> Tensor:
         if self._shape.draft_vocab_size is None:
             return probs
-        return probs.new_zeros(len(probs), self._shape.vocab_size).index_copy_(1, self._target.tokens, probs)
+        spread = probs.new_zeros(len(probs), self._shape.vocab_size)
+        return spread.scatter_(1, self._target.tokens.expand_as(probs), probs)
