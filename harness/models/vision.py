@@ -7,9 +7,11 @@ tokens that are needed. Dropout is always off: it would use a per-rank random st
 import json
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -18,12 +20,48 @@ from harness.data.images.augment import FILTERS
 from harness.data.images.crop_config import CropGeometry, ModelInput
 from harness.errors import UserError
 from harness.models.config import NEW_VIT, TINY, VitConfig, VitSizes
-from harness.models.source import ModelSource, save_pretrained
+from harness.models.saving import save_by_layer
+from harness.models.source import ModelSource
 
 Shapes = tuple[tuple[int, int], ...]  # per size of crop: how many crops, and the tokens of each
 
 
+class KeptRows(NamedTuple):
+    """Stochastic depth in one block: the tokens that run its two residual branches, attention and the MLP."""
+
+    shapes: Shapes  # of the crops that attend
+    attending: Tensor  # their rows in the block's input
+    picked: Tensor | None  # in the last block: which of those are wanted
+    rows: tuple[Tensor, Tensor]  # per branch: the rows of the block's output that it is added to
+    scales: tuple[float, float]
+
+
+def kept_rows(kept: NDArray[np.bool_], scale: float, shapes: Shapes, wanted: NDArray[np.int64]) -> list[KeptRows]:
+    """For each block, given `kept`, [blocks, 2, crops]. Found on the host, so that selecting them needs no sync."""
+    counts, lengths = zip(*shapes, strict=True)
+    size_of = np.repeat(np.arange(len(shapes)), counts)  # of each crop
+    crop_of = np.repeat(np.arange(len(size_of)), np.repeat(lengths, counts))  # of each token
+    blocks = []
+    for number, branches in enumerate(kept.copy(), start=1):
+        runs = branches.any(axis=1)
+        branches[~runs, 0] = True  # one crop runs at scale 0, so that the branch's weights get a gradient
+        attends = branches[0, crop_of]
+        attending = torch.from_numpy(np.flatnonzero(attends))
+        outputs, picked, first = crop_of, None, attending
+        if number == len(kept):
+            outputs, found = crop_of[wanted], np.flatnonzero(attends[wanted])
+            picked, first = torch.from_numpy(attends.cumsum()[wanted[found]] - 1), torch.from_numpy(found)
+        second = torch.from_numpy(np.flatnonzero(branches[1, outputs]))
+        remaining = np.bincount(size_of[branches[0]], minlength=len(shapes)).tolist()
+        own_shapes = tuple(shape for shape in zip(remaining, lengths, strict=True) if shape[0])
+        scales = scale * bool(runs[0]), scale * bool(runs[1])
+        blocks.append(KeptRows(own_shapes, attending, picked, (first, second), scales))
+    return blocks
+
+
 class Block(nn.Module):
+    """Its weights may be bfloat16, with or without autocast. The residual stream and the norms stay float32."""
+
     def __init__(self, layer: Any) -> None:
         super().__init__()
         self.norm1, self.attention, self.layer_scale1 = layer.norm1, layer.attention, layer.layer_scale1
@@ -32,23 +70,30 @@ class Block(nn.Module):
         self.run: Callable[..., Tensor] = Block._run  # unbound, so that a copy of the block runs its own weights
 
     def forward(
-        self, tokens: Tensor, shapes: Shapes, kept: Tensor | None = None, wanted: Tensor | None = None
+        self, tokens: Tensor, shapes: Shapes, kept: KeptRows | None = None, wanted: Tensor | None = None
     ) -> Tensor:
-        """`tokens` is [tokens, width]. `kept`, [2, tokens, 1], scales the two residual branches."""
+        """`tokens` is [tokens, width]."""
         if self.checkpointed and torch.is_grad_enabled():
             return checkpoint(self.run, self, tokens, shapes, kept, wanted, use_reentrant=False)
         return self.run(self, tokens, shapes, kept, wanted)
 
-    def _run(self, tokens: Tensor, shapes: Shapes, kept: Tensor | None, wanted: Tensor | None) -> Tensor:
-        mixed = self._attend(self.norm1(tokens), shapes)
-        if wanted is not None:
-            tokens, mixed = tokens.index_select(0, wanted), mixed.index_select(0, wanted)
-            kept = None if kept is None else kept.index_select(1, wanted)
-        first, second = self.layer_scale1.lambda1, self.layer_scale2.lambda1
+    def _run(self, tokens: Tensor, shapes: Shapes, kept: KeptRows | None, wanted: Tensor | None) -> Tensor:
         if kept is not None:
-            first, second = first * kept[0], second * kept[1]
-        tokens = torch.addcmul(tokens, self.attention.o_proj(mixed), first)
-        return torch.addcmul(tokens, self.mlp(self.norm2(tokens)), second)
+            return self._run_kept(tokens, kept, wanted)
+        mixed = self._attend(_normed(self.norm1, tokens), shapes)
+        if wanted is not None:
+            tokens, mixed = tokens.index_select(0, wanted), _selected(mixed, wanted)
+        tokens = torch.addcmul(tokens, self.attention.o_proj(mixed), self.layer_scale1.lambda1)
+        return torch.addcmul(tokens, self.mlp(_normed(self.norm2, tokens)), self.layer_scale2.lambda1)
+
+    def _run_kept(self, tokens: Tensor, kept: KeptRows, wanted: Tensor | None) -> Tensor:
+        mixed = self._attend(_normed(self.norm1, tokens.index_select(0, kept.attending)), kept.shapes)
+        if wanted is not None and kept.picked is not None:
+            tokens, mixed = tokens.index_select(0, wanted), _selected(mixed, kept.picked)
+        first, second = (layer.lambda1.to(tokens.dtype) for layer in (self.layer_scale1, self.layer_scale2))
+        tokens = tokens.index_add(0, kept.rows[0], self.attention.o_proj(mixed) * (first * kept.scales[0]))
+        update = self.mlp(_normed(self.norm2, tokens.index_select(0, kept.rows[1])))
+        return tokens.index_add(0, kept.rows[1], update * (second * kept.scales[1]))
 
     def _attend(self, tokens: Tensor, shapes: Shapes) -> Tensor:
         attention, sizes = self.attention, [crops * length for crops, length in shapes]
@@ -70,19 +115,19 @@ class Backbone(nn.Module):
         self.encoder = nn.ModuleDict({"layer": nn.ModuleList(self.blocks)})
 
     def forward(
-        self, crops: Sequence[Tensor], wanted: Tensor, masks: Tensor | None = None, kept: Tensor | None = None
+        self,
+        crops: Sequence[Tensor],
+        wanted: Tensor,
+        masks: Tensor | None = None,
+        kept: Sequence[KeptRows] | None = None,
     ) -> Tensor:
         """The final states of the tokens `wanted`, which index the concatenated crops, CLS first in each.
 
-        `crops` holds one stack per size. `masks`, [crops, patches], is for the first stack. `kept`, [blocks, 2, crops],
-        scales each residual branch.
+        `crops` holds one stack per size. `masks`, [crops, patches], is for the first stack. `kept` is from `kept_rows`.
         """
         embedded = [self._embed(stack, None if index else masks) for index, stack in enumerate(crops)]
         shapes = tuple((len(stack), stack.shape[1]) for stack in embedded)
         tokens = _joined([stack.flatten(0, 1) for stack in embedded])
-        if kept is not None:
-            stacks = zip(kept.split([count for count, _ in shapes], dim=2), shapes, strict=True)
-            kept = torch.cat([part.repeat_interleave(length, dim=2) for part, (_, length) in stacks], dim=2)[..., None]
         for index, block in enumerate(self.blocks):
             last = block is self.blocks[-1]
             tokens = block(tokens, shapes, None if kept is None else kept[index], wanted if last else None)
@@ -112,6 +157,18 @@ class Backbone(nn.Module):
         width, depth = self.config.hidden_size, self.config.num_hidden_layers
         per_token = 2 * (4 + 2 * self.config.mlp_ratio) * width**2 + 4 * tokens_each * width
         return crops * tokens_each * depth * per_token
+
+
+def _normed(norm: nn.LayerNorm, tokens: Tensor) -> Tensor:
+    """Computed in the dtype of `tokens`, and returned in that of the weights."""
+    weight, bias = norm.weight.to(tokens.dtype), norm.bias.to(tokens.dtype)
+    return functional.layer_norm(tokens, norm.normalized_shape, weight, bias, norm.eps).to(norm.weight.dtype)
+
+
+def _selected(tokens: Tensor, rows: Tensor) -> Tensor:
+    """Through float32, since the backward pass is an `index_add_`, which an NPU may lack in bfloat16."""
+    exact = torch.promote_types(tokens.dtype, torch.float32)
+    return tokens.to(exact).index_select(0, rows).to(tokens.dtype)
 
 
 def _parts(tokens: Tensor, sizes: list[int]) -> Sequence[Tensor]:
@@ -179,8 +236,7 @@ def save_vit(
 
     with torch.device("meta"):
         model = Dinov2Model(config)
-    model.load_state_dict(weights, assign=True)
-    save_pretrained(model, folder)
+    save_by_layer(model, weights, folder)
     processor = {
         "image_processor_type": "BitImageProcessor",
         "do_convert_rgb": geometry.channels == 3,

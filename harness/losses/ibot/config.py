@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -75,11 +76,15 @@ class IbotConfig(IbotHyperparameters, LossConfig):
         return {"Use it": f"transformers.AutoModel.from_pretrained, and AutoImageProcessor, on {run}/export"}
 
     def build(self, context: BuildContext) -> AnyLoss:
+        from transformers.initialization import no_init_weights
+
         from harness.data.images.dataset import ImageSplits
         from harness.data.images.multicrop import MultiCropCollator
+        from harness.distributed.device import is_simulated
         from harness.losses.ibot.evaluation import Evaluation
         from harness.losses.ibot.loss import IbotLoss
         from harness.losses.ibot.network import Network
+        from harness.models.meta_init import build_sharded
         from harness.models.vision import Backbone, load_vit
 
         loader = context.training.loader
@@ -92,5 +97,8 @@ class IbotConfig(IbotHyperparameters, LossConfig):
             raise UserError(
                 "KoLeo needs two images in a step. Raise loader.batch_size or add images, or set loss.koleo_weight=0."
             )
-        student = Network(Backbone(load_vit(context.source)), self.head)
-        return IbotLoss(self, student, Evaluation(self, context.splits, collator, loader.config))
+        with no_init_weights() if is_simulated() else nullcontext():  # `trunc_normal_` reads what it has drawn
+            student, own_rows = build_sharded(
+                lambda: Network(Backbone(load_vit(context.source)), self.head), context.shard
+            )
+        return IbotLoss(self, student, Evaluation(self, context.splits, collator, loader.config), own_rows)

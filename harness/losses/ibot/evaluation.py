@@ -1,4 +1,7 @@
-"""Evaluates the teacher's backbone, and warns of collapse. Each image is evaluated once, on one of the ranks."""
+"""Evaluates the teacher's backbone, and warns of collapse. Each image is evaluated once, on one of the ranks.
+
+The teacher may be sharded, so all ranks call it equally often: with a blank crop, if they have nothing else.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -24,7 +27,7 @@ from harness.losses.ibot.network import Network
 from harness.losses.ibot.pictures import crop_sheet, pca_sheet
 from harness.losses.ibot.schedules import teacher_temperature
 from harness.losses.ibot.targets import TargetNormalizer, TeacherTargets
-from harness.losses.ibot.terms import FactoredLogits
+from harness.losses.ibot.terms import FactoredLogits, entropy
 from harness.trace import progress
 
 _PICTURE_IMAGES = 8
@@ -43,10 +46,9 @@ class Evaluation:
         self, teacher: Network, cls_normalizer: TargetNormalizer, patch_normalizer: TargetNormalizer, step: Step
     ) -> Findings:
         findings = self._monitor(teacher, {"cls": cls_normalizer, "patch": patch_normalizer}, step)
-        if self.splits.queries:
+        findings.include(self._picture(teacher, step), "")
+        if self.splits.queries:  # last, since no collective may wait for rank 0's probe
             findings.include(self._classify(teacher, step), "")
-        if step.world.is_main:
-            findings.include(self._picture(teacher, step), "")
         return findings
 
     def _monitor(self, teacher: Network, normalizers: dict[str, TargetNormalizer], step: Step) -> Findings:
@@ -55,7 +57,7 @@ class Evaluation:
         picked = np.sort(keyed_rng(0, "monitored patches").permutation(patches)[:_MONITORED_PATCHES]).tolist()
 
         def embed(crops: Tensor) -> Tensor:
-            cls, patches = teacher.backbone.last_blocks(crops, 1)
+            cls, patches = teacher.last_blocks(crops, 1)
             return torch.cat([cls, patches[:, picked]], dim=1)
 
         images = self.splits.train.part(sample(len(self.splits.train), self.config.monitor_images))
@@ -77,7 +79,7 @@ class Evaluation:
         probing = step.number == step.total and config.probe.steps > 0
 
         def embed(crops: Tensor) -> Tensor:
-            cls, patches = teacher.backbone.last_blocks(crops, PROBE_BLOCKS if probing else 1)
+            cls, patches = teacher.last_blocks(crops, PROBE_BLOCKS if probing else 1)
             return torch.cat([cls, patches.mean(1, keepdim=True)], dim=1)
 
         bank, readable = self._features(self.splits.bank, embed, world, self.collator)
@@ -107,28 +109,40 @@ class Evaluation:
         self, images: ImageDataset, embed: Callable[[Tensor], Tensor], world: World, collator: MultiCropCollator
     ) -> tuple[Labelled, ImageDataset]:
         """The features of all readable images, on every rank, and the subset of `images` that they belong to."""
-        geometry, task = collator.geometry, "Embedding images"
-        blank = torch.zeros(1, geometry.channels, geometry.global_side, geometry.global_side, device=world.device)
+        blank = self._blank(world)
         features = blank.new_zeros(len(images), *embed(blank).shape[1:])
         read = torch.zeros(len(images), dtype=torch.int32)
         own = torch.arange(len(images))[world.dp_rank :: world.dp_size]
         per_pass = self.loader.micro_batch_size or -(-(self.loader.batch_size or 1) // world.dp_size)
-        for rows in chunks(len(own), 2 * per_pass):  # as many crops as the teacher reads at once in training
+        limit = 2 * per_pass  # as many crops as the teacher reads at once in training
+        passes = 0
+        for rows in chunks(len(own), limit):
             readable, crops = collator.eval_crops([images[position] for position in own[rows].tolist()])
+            embedded = embed(crops.to(world.device) if len(crops) else blank)
             if len(crops):
-                features[own[rows][readable]] = embed(crops.to(world.device))
+                features[own[rows][readable]] = embedded
                 read[own[rows][readable]] = 1
-            progress(task, rows.stop, len(own))
+            passes += 1
+            progress("Embedding images", rows.stop, len(own))
+        for _ in range(passes, -(-len(images) // (limit * world.dp_size))):  # as many as the first rank runs
+            embed(blank)
         kept = world.sum(read).bool()
         labels = torch.from_numpy(images.labels)[kept].to(world.device)
         return Labelled(world.sum(features)[kept], labels), images.part(kept.numpy())
 
+    def _blank(self, world: World) -> Tensor:
+        geometry = self.collator.geometry
+        return torch.zeros(1, geometry.channels, geometry.global_side, geometry.global_side, device=world.device)
+
     def _picture(self, teacher: Network, step: Step) -> Findings:
+        if not step.world.is_main:
+            teacher.last_blocks(self._blank(step.world), 1)
+            return Findings()
         train, geometry, findings = self.splits.train, self.collator.geometry, Findings()
         examples = [train[position] for position in sample(len(train), _PICTURE_IMAGES).tolist()]
         _, crops = self.collator.eval_crops(examples)
+        _, patches = teacher.last_blocks(crops.to(step.world.device) if len(crops) else self._blank(step.world), 1)
         if len(crops):
-            _, patches = teacher.backbone.last_blocks(crops.to(step.world.device), 1)
             findings.pictures["patch_pca"] = pca_sheet(crops, patches, geometry)
             if step.number == 0:
                 findings.pictures["crops"] = crop_sheet(self.collator(examples), geometry)
@@ -143,15 +157,20 @@ _MIN_IMAGES = 16  # with fewer, a low rank or a single prototype may be due to t
 
 def target_monitors(scores: FactoredLogits, targets: TeacherTargets) -> dict[str, float]:
     """In nats. `information` is the mutual information of image and prototype: 0 if all targets are equal."""
-    count, entropy = len(scores.features), scores.features.new_zeros(())
-    mean, largest = scores.features.new_zeros(len(scores.prototypes)), torch.zeros_like(entropy)
+    count, mean_entropy = len(scores.features), scores.features.new_zeros(())
+    mean, largest = scores.features.new_zeros(len(scores.prototypes)), torch.zeros_like(mean_entropy)
     for rows in chunks(count, _ROWS):
         part = targets[rows]
-        entropy += torch.special.entr(part).sum() / count
+        mean_entropy += entropy(part) / count
         mean += part.sum(0) / count
         largest = torch.maximum(largest, (scores.features[rows] @ scores.prototypes.T).abs().max())
-    usage = torch.special.entr(mean).sum()
-    values = {"entropy": entropy, "usage_entropy": usage, "information": usage - entropy, "max_logit": largest}
+    usage = entropy(mean)
+    values = {
+        "entropy": mean_entropy,
+        "usage_entropy": usage,
+        "information": usage - mean_entropy,
+        "max_logit": largest,
+    }
     return {name: value.item() for name, value in values.items()}
 
 
@@ -160,7 +179,7 @@ def effective_rank(tokens: Tensor) -> float:
     if not tokens.isfinite().all():
         return math.nan
     values = torch.linalg.svdvals(functional.normalize(tokens, dim=1).cpu().double())
-    return torch.special.entr(values / values.sum()).sum().exp().item()
+    return entropy(values / values.sum()).exp().item()
 
 
 def collapse_warnings(numbers: Mapping[str, float], prototypes: int, images: int) -> Iterator[str]:

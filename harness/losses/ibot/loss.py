@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from harness.data.images.multicrop import CropBatch
-from harness.distributed.tensors import full_tensor, local_part, move
+from harness.distributed.tensors import LazyWeights, local_part, move
 from harness.engine.loss import Loss, Output, ParameterGroup, Prepared, Ratio, Step
 from harness.engine.observer import Findings
 from harness.losses.ibot import schedules, terms
 from harness.losses.ibot.evaluation import Evaluation
 from harness.losses.ibot.hyperparameters import IbotHyperparameters
-from harness.losses.ibot.network import Network, Views
+from harness.losses.ibot.network import DropPath, Network, Views
 from harness.losses.ibot.targets import GlobalBatchInfo, TeacherTargets, make_normalizer
 from harness.models.vision import save_vit
 from harness.trace import scope
@@ -37,32 +37,49 @@ class IbotInputs:
 
 
 class IbotLoss(Loss[CropBatch, IbotInputs]):
-    def __init__(self, config: IbotHyperparameters, student: Network, evaluation: Evaluation) -> None:
+    def __init__(
+        self,
+        config: IbotHyperparameters,
+        student: Network,
+        evaluation: Evaluation,
+        own_rows: Mapping[str, Tensor] | None = None,  # of a student on the meta device
+    ) -> None:
         super().__init__()
         self.config, self._evaluation = config, evaluation
-        self.student, self.teacher = student, copy.deepcopy(student).requires_grad_(False)
+        # Cloned here, since `deepcopy` would give a fake tensor a FakeTensorMode of its own.
+        frozen = {
+            id(weight): nn.Parameter(weight.detach().clone(), requires_grad=False) for weight in student.parameters()
+        }
+        self.student, self.teacher = student, copy.deepcopy(student, frozen)
         self.cls_balancer, self.patch_balancer = make_normalizer(config), make_normalizer(config)
-        self._meta_teacher = [_without_weights(self.teacher)]  # in a list, to stay out of the module tree
+        self._own_rows = {
+            f"{network}.{name}": rows for network in ("student", "teacher") for name, rows in (own_rows or {}).items()
+        }
         self._patch = student.backbone.config.patch_size
         for block in student.backbone.blocks:
             block.checkpointed = config.activation_checkpointing
+
+    def initial_rows(self, name: str, rows: slice) -> Tensor:
+        return self._own_rows.pop(name)
 
     def prepare(self, batches: Sequence[CropBatch], step: Step) -> list[Prepared[IbotInputs]]:
         self.cls_balancer.before_step()
         self.patch_balancer.before_step()
         global_batch = GlobalBatchInfo.gather(batches, step.world)
+        device = step.world.device  # up to three passes read the global crops, so they are copied here, once
+        batches = [replace(batch, global_crops=move(batch.global_crops, device)) for batch in batches]
         teacher_views = [Views.of(batch, self._patch, masked=False, local=False, patches=True) for batch in batches]
-        kept = [self._drop_path_scales(batch, step) for batch in batches]
+        drops = [self._drop_path(batch, step) for batch in batches]
         with scope("teacher"):
             cls_targets, patch_targets = self._targets(teacher_views, global_batch, step)
         koleo = None
         if global_batch.accumulates and self._has_koleo(global_batch):
-            koleo = self._precompute_koleo(batches, kept, global_batch)
+            koleo = self._precompute_koleo(batches, drops, global_batch)
 
         prepared = []
         for number, batch in enumerate(batches):
             images, positions = len(batch.loaded), global_batch.positions(batch)
-            views = Views.of(batch, self._patch, masked=True, local=True, patches=True, kept=kept[number])
+            views = Views.of(batch, self._patch, masked=True, local=True, patches=True, drop=drops[number])
             denominators: dict[str, float] = {
                 "dino": images * (2 + 2 * len(batch.local_crops)),
                 "ibot": 2 * images,
@@ -72,9 +89,7 @@ class IbotLoss(Loss[CropBatch, IbotInputs]):
             own_koleo = koleo.of(positions) if koleo else None
             targets = cls_targets[number], patch_targets[number]
             inputs = IbotInputs(views, *targets, weights, denominators, global_batch, positions, own_koleo)
-            flops = 3 * self._meta_teacher[0].forward_flops(views) + self._meta_teacher[0].forward_flops(
-                teacher_views[number]
-            )
+            flops = 3 * self.student.forward_flops(views) + self.teacher.forward_flops(teacher_views[number])
             prepared.append(Prepared(inputs, denominators, flops=flops if images else 0.0))
         return prepared
 
@@ -96,7 +111,7 @@ class IbotLoss(Loss[CropBatch, IbotInputs]):
                 "dino_local": Ratio(dino.of_local, denominators["dino"]),
                 "ibot": Ratio(ibot, denominators["ibot"]),
                 "koleo": Ratio(koleo, denominators["koleo"]),
-                "target_entropy": Ratio(torch.special.entr(cls_targets).sum(), 2 * images),
+                "target_entropy": Ratio(terms.entropy(cls_targets), 2 * images),
             },
         )
 
@@ -123,12 +138,12 @@ class IbotLoss(Loss[CropBatch, IbotInputs]):
         return self.config.koleo_weight > 0 and len(global_batch.images) > 1
 
     def _precompute_koleo(
-        self, batches: Sequence[CropBatch], kept: list[Tensor | None], global_batch: GlobalBatchInfo
+        self, batches: Sequence[CropBatch], drops: list[DropPath | None], global_batch: GlobalBatchInfo
     ) -> terms.Koleo:
         """An image's neighbour may be in a later micro-batch, so the student first runs on all global crops."""
         tokens = []
-        for batch, branches in zip(batches, kept, strict=True):
-            views = Views.of(batch, self._patch, masked=True, local=False, patches=False, kept=branches)
+        for batch, drop in zip(batches, drops, strict=True):
+            views = Views.of(batch, self._patch, masked=True, local=False, patches=False, drop=drop)
             output = self.student(move(views, global_batch.world.device))
             tokens.append(output.cls_tokens.unflatten(0, (2, len(batch.loaded))))
         positions = torch.cat([global_batch.positions(batch) for batch in batches])
@@ -142,14 +157,14 @@ class IbotLoss(Loss[CropBatch, IbotInputs]):
         koleo = inputs.koleo or terms.Koleo.at(inputs.global_batch.all_gather(tokens, own)).of(own)
         return koleo.attach_to(tokens.float())
 
-    def _drop_path_scales(self, batch: CropBatch, step: Step) -> Tensor | None:
-        """Stochastic depth, drawn per image: [blocks, 2, crops], each 0 or 1 / keep probability."""
+    def _drop_path(self, batch: CropBatch, step: Step) -> DropPath | None:
+        """Drawn per image, so that it is the same on any layout."""
         rate = self.config.stochastic_depth
         if not (rate and step.training and len(batch.loaded)):
             return None
         shape = (len(self.student.backbone.blocks), 2, 2 + len(batch.local_crops))
         draws = np.stack([step.rng(index, "depth").random(shape) for index in batch.loaded.tolist()], axis=-1)
-        return torch.from_numpy(draws >= rate).flatten(2) / (1 - rate)
+        return DropPath((draws >= rate).reshape(*shape[:2], -1), 1 / (1 - rate))
 
     def after_update(self, step: Step) -> None:
         networks = self.teacher, self.student  # FSDP shards both alike
@@ -159,19 +174,20 @@ class IbotLoss(Loss[CropBatch, IbotInputs]):
         self.patch_balancer.after_update()
 
     def evaluate(self, step: Step) -> Findings:
-        """Uses an unsharded copy of the teacher, so that ranks may run different numbers of images under FSDP."""
-        teacher = copy.deepcopy(self._meta_teacher[0])
-        weights = {name: full_tensor(part) for name, part in self.teacher.state_dict().items()}
-        teacher.load_state_dict(weights, assign=True)
-        return self._evaluation.run(teacher, self.cls_balancer, self.patch_balancer, step)
+        with torch.compiler.set_stance("force_eager"):  # its batches have many sizes
+            return self._evaluation.run(self.teacher, self.cls_balancer, self.patch_balancer, step)
 
     def export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
         prefix, collator = "teacher.backbone.", self._evaluation.collator
-        own = {name.removeprefix(prefix): weights[name] for name in weights if name.startswith(prefix)}
+        names = [name.removeprefix(prefix) for name in weights if name.startswith(prefix)]
+        own = LazyWeights(names, lambda name: weights[prefix + name])
         save_vit(self.teacher.backbone.config, own, collator.geometry, collator.config.interpolation, folder)
 
     def shard_units(self) -> list[nn.Module]:
         return [unit for network in (self.student, self.teacher) for unit in (*network.backbone.blocks, network)]
+
+    def bf16_modules(self) -> list[nn.Module]:
+        return [*self.student.backbone.blocks, *self.teacher.backbone.blocks]
 
     def compile_parts(self) -> None:
         for block in (*self.student.backbone.blocks, *self.teacher.backbone.blocks):
@@ -182,8 +198,3 @@ class IbotLoss(Loss[CropBatch, IbotInputs]):
 
     def clipping_groups(self) -> list[list[nn.Parameter]]:
         return [list(part.parameters()) for part in (self.student.backbone, *self.student.heads)]
-
-
-def _without_weights(network: Network) -> Network:
-    on_meta = {id(weight): nn.Parameter(weight.to("meta"), requires_grad=False) for weight in network.parameters()}
-    return copy.deepcopy(network, on_meta)

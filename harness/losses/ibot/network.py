@@ -4,14 +4,24 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
 from harness.data.images.multicrop import CropBatch
+from harness.distributed.parallel import forward_method
 from harness.losses.ibot.hyperparameters import HeadConfig
 from harness.losses.ibot.terms import FactoredLogits
-from harness.models.vision import Backbone
+from harness.models.vision import Backbone, KeptRows, kept_rows
+
+
+class DropPath(NamedTuple):
+    """The draws of stochastic depth."""
+
+    kept: NDArray[np.bool_]  # [blocks, 2, crops]: whether a crop runs a residual branch
+    scale: float  # 1 / keep probability
 
 
 @dataclass(frozen=True)
@@ -20,25 +30,26 @@ class Views:
 
     crops: tuple[Tensor, ...]  # one stack for each size, crop by crop: all first global crops, then all second ones
     masks: Tensor | None
-    kept: Tensor | None  # stochastic depth
+    kept: list[KeptRows] | None  # stochastic depth
     wanted: Tensor  # indices of each crop's CLS token, then of the masked patches
     cls_rows: int
 
     @classmethod
     def of(
-        cls, batch: CropBatch, patch: int, *, masked: bool, local: bool, patches: bool, kept: Tensor | None = None
+        cls, batch: CropBatch, patch: int, *, masked: bool, local: bool, patches: bool, drop: DropPath | None = None
     ) -> Self:
         stacks = [batch.global_crops, *[batch.local_crops] * (local and len(batch.local_crops) > 0)]
         crops, masks = tuple(stack.flatten(0, 1) for stack in stacks), batch.masks.flatten(0, 1)
-        lengths = torch.cat([torch.full((len(stack),), 1 + (stack.shape[-1] // patch) ** 2) for stack in crops])
-        wanted = starts = lengths.cumsum(0) - lengths
+        shapes = tuple((len(stack), 1 + (stack.shape[-1] // patch) ** 2) for stack in crops)
+        lengths = np.concatenate([np.full(*shape) for shape in shapes])
+        wanted = starts = lengths.cumsum() - lengths
         if patches:
-            crop, patch_index = masks.nonzero(as_tuple=True)
-            wanted = torch.cat([starts, starts[crop] + 1 + patch_index])
+            crop, patch_index = masks.numpy().nonzero()
+            wanted = np.concatenate([starts, starts[crop] + 1 + patch_index])
         if not len(batch.loaded):  # run one blank crop with no outputs, so that every weight gets a zero gradient
-            crops, masks, kept = (torch.zeros(1, *crops[0].shape[1:]),), masks.new_zeros(1, masks.shape[1]), None
-        kept = None if kept is None else kept[..., : len(starts)]
-        return cls(crops, masks if masked else None, kept, wanted, len(starts))
+            crops, masks = (crops[0].new_zeros(1, *crops[0].shape[1:]),), masks.new_zeros(1, masks.shape[1])
+        kept = kept_rows(drop.kept[..., : len(starts)], drop.scale, shapes, wanted) if drop else None
+        return cls(crops, masks if masked else None, kept, torch.from_numpy(wanted), len(starts))
 
 
 class NetworkOutput(NamedTuple):
@@ -86,10 +97,18 @@ class Network(nn.Module):
         return [self.cls_head] if self.patch_head is None else [self.cls_head, self.patch_head]
 
     def forward(self, views: Views) -> NetworkOutput:
-        return self.score(self.backbone(views.crops, views.wanted, views.masks, views.kept), views.cls_rows)
+        return self._score(self.backbone(views.crops, views.wanted, views.masks, views.kept), views.cls_rows)
 
+    @forward_method
+    def last_blocks(self, crops: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        return self.backbone.last_blocks(crops, count)
+
+    @forward_method
     def score(self, tokens: Tensor, cls_rows: int) -> NetworkOutput:
-        """`tokens` holds CLS tokens, then patches."""
+        """The heads alone. `tokens` holds CLS tokens, then patches."""
+        return self._score(tokens, cls_rows)
+
+    def _score(self, tokens: Tensor, cls_rows: int) -> NetworkOutput:
         cls, patches = slice(cls_rows), slice(cls_rows, None)
         if self.patch_head is not None:
             return NetworkOutput(tokens[cls], self.cls_head(tokens[cls]), self.patch_head(tokens[patches]))

@@ -55,6 +55,8 @@ def sinkhorn(
         matrix = logits.detach().to(torch.promote_types(logits.dtype, torch.float32), copy=not overwrite)
         zeros = matrix.new_zeros(matrix.shape[1])
         columns = column_scales(lambda: [matrix], zeros, temperature, iterations, ranks, kept=True)
+        if not len(matrix) and columns.rows.item() == 0:  # a rank with rows skips this host sync
+            raise ValueError("Sinkhorn needs at least one row on some rank, but every rank has none.")
         for rows in tiles(matrix):
             tile = matrix[rows].mul_(columns.scale)
             tile.mul_(tile.sum(1, keepdim=True).reciprocal_())
@@ -66,6 +68,7 @@ class Columns(NamedTuple):
 
     peak: Tensor
     scale: Tensor
+    rows: Tensor  # their number on all ranks; without any, `scale` is NaN
 
 
 def column_scales(
@@ -102,10 +105,8 @@ def column_scales(
                     row_scale = torch.mv(tile, scale).reciprocal_()
                 sums.addmv_(tile.T, row_scale)
         ranks.sum(pooled)
-        if count == 0 and total.item() == 0:  # a rank with rows skips this host sync
-            raise ValueError("Sinkhorn needs at least one row on some rank, but every rank has none.")
         scale = total / len(like) / sums
-    return Columns(peak, scale)
+    return Columns(peak, scale, total)
 
 
 def _exponentiate(tile: Tensor, peak: Tensor, temperature: float) -> Tensor:

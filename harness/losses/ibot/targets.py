@@ -1,6 +1,7 @@
 """A step's global batch, and the teacher's targets for it. Every rank must call, even with no rows."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from harness.data.images.multicrop import CropBatch
+from harness.distributed.device import kind_of
+from harness.distributed.tensors import move
 from harness.distributed.world import World
 from harness.losses.chunks import Buffers, chunk_rows, chunks, manual_autograd
 from harness.losses.ibot.hyperparameters import IbotHyperparameters
@@ -32,12 +35,13 @@ class GlobalBatchInfo:
         return cls(ordered, any(has_masks), any(accumulates), world)
 
     def positions(self, batch: CropBatch) -> Tensor:
-        return torch.from_numpy(self.images.searchsorted(batch.loaded.numpy()))
+        """Of its images in `images`, on the device."""
+        return move(torch.from_numpy(self.images.searchsorted(batch.loaded.numpy())), self.world.device)
 
     def all_gather(self, tokens: Tensor, positions: Tensor) -> Tensor:
         """[crops, own images, width] -> [crops, all images, width] on every rank, without gradient."""
         full = tokens.new_zeros(len(tokens), len(self.images), tokens.shape[2], dtype=torch.float32)
-        return self.world.sum(full.index_copy_(1, positions.to(tokens.device), tokens.detach().float()))
+        return self.world.sum(full.index_add_(1, positions, tokens.detach().float()))
 
 
 _MIN_ROWS = 128
@@ -46,6 +50,22 @@ _MIN_ROWS = 128
 def prototype_chunk_rows(chunk_size: int | None, prototypes: Tensor, rows: int) -> int:
     """A quarter of `chunk_rows`: the bottleneck is narrow, so fewer rows keep a matmul at full speed."""
     return min(chunk_size or max(chunk_rows(None, prototypes) // 4, _MIN_ROWS), max(rows, 1))
+
+
+@contextmanager
+def prototype_products(like: Tensor) -> Iterator[None]:
+    """`manual_autograd`, in which CUDA multiplies float32 matrices in TF32 if the run is in bfloat16."""
+    if not (kind_of(like.device) == "cuda" and torch.is_autocast_enabled(like.device.type)):
+        with manual_autograd(like):
+            yield
+        return
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        with manual_autograd(like):
+            yield
+    finally:
+        matmul.fp32_precision = before
 
 
 @dataclass(frozen=True)
@@ -62,7 +82,7 @@ class TeacherTargets:
         return cls(prototypes[:0], prototypes, prototypes[:, 0], temperature=1.0)
 
     def __getitem__(self, rows: slice) -> Tensor:
-        with manual_autograd(self.features):
+        with prototype_products(self.features):
             logits = (self.features[rows] @ self.prototypes.T).sub_(self.shift).div_(self.temperature)
             return torch.softmax(logits, dim=1, out=logits)
 
@@ -99,10 +119,10 @@ class Sinkhorn(TargetNormalizer):
             for part in features:
                 yield from (buffers.product("logits", part[rows], prototypes) for rows in chunks(len(part), limit))
 
-        with manual_autograd(prototypes):
+        with prototype_products(prototypes):
             full = [features[0] @ prototypes.T] if kept else []
             blocks = (lambda: full) if kept else recompute
-            peak, scale = column_scales(blocks, like, temperature, self._iterations, world, kept=kept)
+            peak, scale, _ = column_scales(blocks, like, temperature, self._iterations, world, kept=kept)
             shift = peak - temperature * scale.log()
         return [TeacherTargets(part, prototypes, shift, temperature) for part in features]
 

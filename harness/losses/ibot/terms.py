@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from harness.losses.chunks import Buffers, chunks, manual_autograd, tiles, with_gradients
-from harness.losses.ibot.targets import TeacherTargets, prototype_chunk_rows
+from harness.losses.ibot.targets import TeacherTargets, prototype_chunk_rows, prototype_products
 
 _KOLEO_EPSILON = 1e-8
 _NEIGHBOUR_ROWS = 1024
@@ -46,6 +46,11 @@ def ibot(
     return _cross_entropy(student, targets.__getitem__, weights, temperature, chunk_size)[0]
 
 
+def entropy(probs: Tensor) -> Tensor:
+    """In nats, summed over rows. An NPU lacks `special.entr`."""
+    return -torch.xlogy(probs, probs).sum()
+
+
 def patch_weights(masks: Tensor) -> Tensor:
     """[crops, patches] -> for each masked patch, 1 over the number masked in its crop."""
     counts = masks.sum(1)
@@ -62,7 +67,7 @@ def _cross_entropy(
     """The weighted sum over rows, and each row's term. The gradient is computed chunk by chunk in the forward pass."""
     features, prototypes = student
     wants_gradient = torch.is_grad_enabled()
-    with manual_autograd(features):
+    with prototype_products(features):
         limit = prototype_chunk_rows(chunk_size, prototypes, len(features))
         buffers, scaled, losses = Buffers(limit), features / temperature, torch.empty_like(weights)
         gradients = [torch.empty_like(features), torch.zeros_like(prototypes)] if wants_gradient else []

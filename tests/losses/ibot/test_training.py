@@ -1,23 +1,31 @@
 """The loss in one process: its network, optimiser groups, teacher, evaluation and export."""
 
+import contextlib
 import copy
+import dataclasses
 import math
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoImageProcessor, AutoModel, Dinov2Config, Dinov2Model
 
 from harness.config.check import check
+from harness.distributed.device import Simulation, simulating
 from harness.distributed.world import World
 from harness.engine.loss import Step
+from harness.engine.metrics import MetricAccumulator
 from harness.errors import UserError
 from harness.losses.ibot import classifiers
 from harness.losses.ibot.evaluation import collapse_warnings
 from harness.losses.ibot.hyperparameters import ProbeConfig
-from harness.models.vision import Backbone
+from harness.models.vision import Backbone, kept_rows
 from harness.run.build import build_trainer, prepare_data
 from harness.run.config import Config
 from tests.support.scenarios import settings_of
@@ -54,11 +62,97 @@ def test_the_backbone_computes_what_transformers_does(swiglu):
     assert_close(backbone.last_blocks(small, 4)[1], model(small)[0][:, 1:])
     assert backbone.state_dict().keys() == model.state_dict().keys()
 
-    kept = torch.ones(2, 2, 5)
-    kept[:, :, 3] = 0  # the second small crop skips every branch
-    dropped = backbone([large, small], torch.arange(len(theirs)), masks, kept)
-    assert_close(dropped[39:44], model.layernorm(model.embeddings(small))[1])
-    assert_close(dropped[:39], theirs[:39])
+
+@pytest.mark.parametrize("share", [0.6, 0.2, 0.0])
+def test_stochastic_depth_skips_rows_with_the_results_of_multiplying_by_zero(share):
+    torch.manual_seed(0)
+    model = Dinov2Model(Dinov2Config(hidden_size=16, num_hidden_layers=3, num_attention_heads=2, patch_size=4))
+    stacks, shapes = [torch.randn(2, 3, 16, 16), torch.randn(3, 3, 8, 8)], ((2, 17), (3, 5))
+    kept, wanted = np.random.default_rng(0).random((3, 2, 5)) < share, torch.randperm(49)[:20]
+
+    def multiplied(crops, scales):
+        tokens = model.embeddings(crops)
+        for layer, (first, second) in zip(model.encoder.layer, scales[..., None, None], strict=True):
+            tokens = tokens + first * layer.layer_scale1(layer.attention(layer.norm1(tokens))[0])
+            tokens = tokens + second * layer.layer_scale2(layer.mlp(layer.norm2(tokens)))
+        return model.layernorm(tokens).flatten(0, 1)
+
+    def flops(rows):
+        with FlopCounterMode(display=False) as counter:
+            Backbone(model)(stacks, wanted, None, rows)
+        return counter.get_total_flops()
+
+    rows = kept_rows(kept, 1.5, shapes, wanted.numpy())
+    theirs = torch.cat(list(map(multiplied, stacks, (1.5 * torch.from_numpy(kept)).split([2, 3], dim=2))))[wanted]
+    ours, upstream = Backbone(model)(stacks, wanted, None, rows), torch.randn(20, 16)
+    assert_close(ours, theirs)
+    weights = [weight for name, weight in model.named_parameters() if "mask_token" not in name]
+    assert_close(*(torch.autograd.grad(each, weights, upstream) for each in (ours, theirs)), rtol=1e-4, atol=1e-3)
+    assert flops(rows) < 0.9 * flops(None)
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        name = "non_blocking_copy" if (kwargs or {}).get("non_blocking") else func.overloadpacket.__name__
+        self.calls.append((name, args, result, torch.backends.cuda.matmul.fp32_precision))
+        return result
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp32"])
+def test_the_operators_of_a_step_on_cuda(precision):
+    chosen = ["loss.head.prototypes=77", "loss.stochastic_depth=0.3", "loader.micro_batch_size=3", "loader.prefetch=0"]
+    trainer = trainer_of(f"train.precision={precision}", *chosen)
+    with simulating(Simulation.CUDA), Operators() as seen:
+        steps(trainer, 1, 1)
+    products = {
+        (any(77 in factor.shape for factor in args[-2:]), result.dtype, mode == "tf32")
+        for name, args, result, mode in seen.calls
+        if name in ("mm", "addmm", "addmm_")
+    }
+    of_prototypes = {(dtype, is_tf32) for has_prototypes, dtype, is_tf32 in products if has_prototypes}
+    assert of_prototypes == {(torch.float32, precision == "bf16")}
+    assert not any(is_tf32 for has_prototypes, _, is_tf32 in products if not has_prototypes)
+    assert not {name for name, *_ in seen.calls} & {"special_entr", "index_copy_", "take"}
+    assert {args[0].dtype for name, args, *_ in seen.calls if name.startswith("index_add")} == {torch.float32}
+
+
+@pytest.mark.parametrize("layout", ["whole", "accumulated", "empty"])
+def test_a_step_never_waits_for_the_device_and_copies_each_crop_once(layout, monkeypatch):
+    """The meta device holds no values, so reading one on the host fails."""
+    trainer = trainer_of("loss.stochastic_depth=0.3", f"loader.micro_batch_size={6 if layout == 'whole' else 2}")
+    (share,) = trainer.training.loader.iterate(trainer.training.plan.steps(1))
+    world = World(device=torch.device("meta"))
+    trainer.loss.to(world.device)
+    if layout == "empty":  # while a peer has images and masks
+        share = dataclasses.replace(share, batches=[])
+        monkeypatch.setattr(world, "gather", lambda own: [own, ([0, 1], True, False)])
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
+    with Operators() as seen:
+        trainer.accumulate(Step(1, 10, 0, 0, True, world), share, MetricAccumulator())
+    crossing = [
+        (name, argument)
+        for name, args, result, _ in seen.calls
+        for argument in tree_leaves(args)
+        if getattr(result, "is_meta", False)
+        and isinstance(argument, torch.Tensor)
+        and argument.is_cpu
+        and argument.ndim
+    ]
+    assert {name for name, _ in crossing} == {"non_blocking_copy"}
+    pixels = sum(batch.global_crops.numel() + batch.local_crops.numel() for batch in share.batches)
+    assert sum(copied.numel() for _, copied in crossing if copied.ndim >= 4) == pixels
+
+
+def test_it_can_be_built_without_values():
+    config = check(Config, settings_of(*SMALL))
+    context = prepare_data(config, World())
+    with FakeTensorMode() as mode, simulating(Simulation.CPU):
+        assert all(mode.is_our_fake(weight) for weight in config.loss.build(context).parameters())
 
 
 def test_rates_and_decay_by_layer():
@@ -112,6 +206,16 @@ def test_accumulation_keeps_nothing_of_the_size_rows_by_prototypes():
     targets = [each for inputs in lessons for each in (inputs.cls_targets, inputs.patch_targets)]
     assert {each.features.shape[1] for each in targets} == {64}
     assert len({each.prototypes.data_ptr() for each in targets}) == 1
+
+
+def test_the_export_is_what_save_pretrained_writes(tmp_path):
+    loss = trainer_of("model=vit_mini", "model.vit.swiglu=true").loss
+    loss.export(loss.state_dict(), tmp_path / "ours")
+    model = Dinov2Model(loss.teacher.backbone.config)
+    model.load_state_dict(loss.teacher.backbone.state_dict())
+    model.save_pretrained(tmp_path / "theirs")
+    for name in ("config.json", "model.safetensors"):
+        assert (tmp_path / "ours" / name).read_bytes() == (tmp_path / "theirs" / name).read_bytes()
 
 
 def test_bfloat16_stays_near_float32():
