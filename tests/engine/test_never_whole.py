@@ -85,7 +85,9 @@ def _work(folder):
 @pytest.fixture(scope="module")
 def launch(tmp_path_factory):
     folder = tmp_path_factory.mktemp("never-whole")
-    text = ["data.eval_max_examples=3", "data.max_length=128", "collator=padded"]
+    lines = (json.dumps({"text": f"{number} times seven is {7 * number}."}) for number in range(12))
+    (folder / "text.jsonl").write_text("\n".join(lines))
+    text = [f"data.path='{folder / 'text.jsonl'}'", "data.eval_fraction=0.25", "collator=padded"]
     dspark = ["loss=dspark", save_family(folder / "target", "llama", intermediate_size=MLP, num_hidden_layers=2), *text]
     dspark += [f"loss.num_layers={DEPTH}", "loss.target_layer_ids=[0]", "loss.num_anchors=2", "loss.block_size=3"]
     dspark += ["loss.decode_prompts=2", "loss.decode_tokens=6", "loss.draft_vocab_size=100", "loss.markov_rank=8"]
