@@ -42,6 +42,8 @@ def device_type(choice: str, *, warns: bool = True) -> str:
         raise UserError(f"train.device={choice} is not available here. {advice}")
     if problem and warns and prints_for_its_node():
         _warn_once(f"Running on the CPU. {problem}")
+    # cuDNN's attention builds a plan for each new shape, which takes about a second, and our shapes keep changing.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return available if choice == "auto" else choice
 
 

@@ -89,7 +89,7 @@ def full_tensor(tensor: Tensor) -> Tensor:
         return tensor.full_tensor()
 
 
-class Shard(NamedTuple):
+class WeightShard(NamedTuple):
     """One of the parts into which FSDP cuts the first axis of every parameter."""
 
     number: int
@@ -103,4 +103,4 @@ class Shard(NamedTuple):
 
 def local_rows(sharded: Any) -> slice:
     mesh = sharded.device_mesh
-    return Shard(mesh.get_coordinate()[-1], mesh.shape[-1]).rows(len(sharded))
+    return WeightShard(mesh.get_coordinate()[-1], mesh.shape[-1]).rows(len(sharded))

@@ -5,7 +5,7 @@ The host's tensors stay real, since a loss computes with them, for example to fi
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -62,7 +62,7 @@ def fake_world(ranks: int) -> Iterator[World]:
 
 
 @contextmanager
-def fake_tensors() -> Iterator[FakeTensorMode]:
+def fake_tensors() -> Iterator[None]:
     """Every new tensor is fake. The libraries are kept on the path that they take with real ones."""
     with ExitStack() as stack:
         # transformers would skip each check that reads a tensor, and with it a host sync.
@@ -77,7 +77,8 @@ def fake_tensors() -> Iterator[FakeTensorMode]:
         stack.enter_context(patch.object(ShardingPropagator, name, _on_the_host(getattr(ShardingPropagator, name))))
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "Accessing the data pointer of FakeTensor")  # as `deepcopy` does
-        yield stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
+        stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
+        yield
 
 
 def all_reduce_bucket(_: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
@@ -102,17 +103,13 @@ class HostAndDevice(TorchFunctionMode):
     Calls `on_sync` for each that would make the host wait for the device.
     """
 
-    def __init__(self, fake: FakeTensorMode, on_sync: Callable[[], None]) -> None:
+    def __init__(self, on_sync: Callable[[], None]) -> None:
         super().__init__()
-        self._fake, self._on_sync = fake, on_sync
+        self._on_sync = on_sync
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        with (
-            patch.object(FakeTensor, "tolist", lambda tensor: self._read(tensor).tolist()),
-            self,
-        ):
-            yield
+    def reading_lists(self) -> AbstractContextManager[Any]:
+        """A fake tensor has its own `tolist`, which no mode sees."""
+        return patch.object(FakeTensor, "tolist", lambda tensor: self._read(tensor).tolist())
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

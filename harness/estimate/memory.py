@@ -51,7 +51,7 @@ class MemoryTracker:
     def track(self, result: Any) -> None:
         for tensor in tensors_in(result, fake=True):
             if id(storage := tensor.untyped_storage()) not in self._live:
-                part = "gather_buffers" if self.default_part == "temporaries" and _in_fsdp() else self.default_part
+                part = "gather_buffers" if _in_fsdp() else self.default_part
                 self._live[id(storage)] = block = _Block(part)
                 weakref.finalize(storage, self._free, id(storage))
                 self._resize(block, storage.nbytes())

@@ -56,9 +56,10 @@ def estimate(config: Config, ranks: int) -> Estimate:
     with simulating(device), fake_world(ranks) as world:
         work, memory = Workload.of(config, world), MemoryTracker()
         recorder = StepRecorder(memory)
-        with fake_tensors() as fake, memory.tracking_resizes(), recorder, listening(recorder):
+        placement = HostAndDevice(recorder.host_sync)
+        with fake_tensors(), placement.reading_lists(), memory.tracking_resizes(), recorder, listening(recorder):
             trainer = _build(config, work, memory)
-            with HostAndDevice(fake, recorder.host_sync).active():
+            with placement:
                 kept = _measure_prepare(trainer.loss)
                 sections = _run(trainer, work, recorder, memory)
     parts = memory.peak()

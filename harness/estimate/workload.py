@@ -16,6 +16,7 @@ from harness.data.randomness import StepDraws
 from harness.distributed.world import World
 from harness.errors import UserError
 from harness.losses.config import BuildContext
+from harness.models.config import ModelConfig
 from harness.models.source import ModelSource
 from harness.run.build import build_context
 from harness.run.config import Config
@@ -27,6 +28,10 @@ _SHORT_LENGTH = 32  # tokens; shorter examples would hold fewer targets in all
 class RandomModelSource(ModelSource):
     """Reads only config.json, and a tokeniser only if the config changes it, since that may add tokens."""
 
+    def __init__(self, settings: ModelConfig, device: torch.device) -> None:
+        super().__init__(settings)
+        self._device = device  # where a language model's weights are drawn; a CPU takes minutes for a large one
+
     @cached_property
     def tokenizer(self) -> Any:
         from harness.models.tiny import tiny_tokenizer
@@ -37,7 +42,8 @@ class RandomModelSource(ModelSource):
         from transformers import AutoModelForCausalLM
 
         config, trusted = copy.deepcopy(self.config), self.settings.trust_remote_code
-        return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=trusted)
+        with self._device:
+            return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=trusted)
 
     def weights(self, kind: Any, dtype: torch.dtype, described: str) -> Any:
         return kind(self.from_pretrained(kind.config_class)).to(dtype)
@@ -84,7 +90,7 @@ class Workload:
 
     @classmethod
     def of(cls, config: Config, world: World) -> "Workload":
-        source, loader = RandomModelSource(config.model), config.loader
+        source, loader = RandomModelSource(config.model, world.device), config.loader
         collator = config.loss.build_collator(config.collator, source)
         splits = _splits(config, source)
         # The model is built whole, which fake tensors make free, and nothing is cached.

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from harness.data.batch import Collator
     from harness.data.examples import Splits
     from harness.data.loader_config import CollatorConfig
-    from harness.distributed.tensors import Shard
+    from harness.distributed.tensors import WeightShard
     from harness.distributed.world import World
     from harness.engine.loss import AnyLoss
     from harness.engine.trainer import DataFeed
@@ -41,7 +41,7 @@ class BuildContext:
     shards: bool  # whether FSDP will split the loss, so that large weights are best left on the meta device
     trains: bool = True  # false when the loss is built only to export a checkpoint
     eval_sets: dict[str, DataFeed] = field(default_factory=dict)
-    shard: Shard | None = None  # this rank's part of each weight, if a run `shards`
+    shard: WeightShard | None = None  # this rank's part of each weight, if a run `shards`
 
     @property
     def packs(self) -> bool:

@@ -37,11 +37,12 @@ class LanguageModel(nn.Module):
     @classmethod
     def load(cls, source: ModelSource, dtype: torch.dtype, device: torch.device, *, packs: bool) -> "LanguageModel":
         model = cls(source.causal_lm(dtype).to(device), source.name)
-        if not is_simulated():
-            model.check(packs=packs)
+        model.check(packs=packs)
         return model
 
     def check(self, *, packs: bool) -> None:
+        if is_simulated():
+            return
         self.check_plain_head()
         if packs:
             self.check_packing()

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
-from harness.distributed.tensors import Shard
+from harness.distributed.tensors import WeightShard
 from harness.models.saving import INDEX, SINGLE_FILE
 from harness.models.source import ModelSource
 from harness.models.vocabulary import NewRows
@@ -24,7 +24,7 @@ _SERIAL_LOADING = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
 def build_sharded(
-    build: Callable[[], M], shard: Shard | None, whole_lengths: Container[int] = ()
+    build: Callable[[], M], shard: WeightShard | None, whole_lengths: Container[int] = ()
 ) -> tuple[M, dict[str, Tensor]]:
     """The module with its parameters on the meta device, and `shard`'s rows of each. Without one, just `build()`.
 
@@ -47,7 +47,7 @@ def build_sharded(
 class _OneParameterAtATime(TorchFunctionMode):
     """Only the parameter that was last registered or written to has memory. Of the others, a shard's rows are kept."""
 
-    def __init__(self, shard: Shard, whole_lengths: Container[int]) -> None:
+    def __init__(self, shard: WeightShard, whole_lengths: Container[int]) -> None:
         super().__init__()
         self._shard, self._whole_lengths = shard, whole_lengths
         self._resident: Tensor | None = None

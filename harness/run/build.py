@@ -24,9 +24,9 @@ from harness.diag.scopes.recorder import ScopeStats
 from harness.diag.stragglers.monitor import StragglerMonitor
 from harness.diag.sync_gc import SyncedGc
 from harness.diag.throughput import Throughput, bf16_peak_tflops
-from harness.distributed.device import choose_fast_paths, is_simulated
+from harness.distributed.device import choose_fast_paths
 from harness.distributed.parallel import DdpParallel, Parallel
-from harness.distributed.tensors import DTYPES, Shard, precision
+from harness.distributed.tensors import DTYPES, WeightShard, precision
 from harness.distributed.world import World
 from harness.engine.loss import AnyLoss
 from harness.engine.observer import Observer
@@ -81,7 +81,7 @@ def build_context(
         raise UserError(
             f"Ranks {differing} read other data than rank 0. Give every node the same data.path and tokeniser."
         )
-    shard = Shard(world.dp_rank % shards, shards) if shards > 1 else None
+    shard = WeightShard(world.dp_rank % shards, shards) if shards > 1 else None
     on_meta = shards > 1 or not trains  # an export reads no initial weights
     cache = config.data.cache_root()
     return BuildContext(
@@ -121,9 +121,8 @@ def parallelize(loss: AnyLoss, world: World, shards: int = 1, dtype: torch.dtype
 
         units, methods = loss.shard_units(), ("start", "prepare")
         parallel = FsdpParallel(loss, world, units, methods, loss.initial_rows, in_bf16, shards)
-    if not is_simulated():  # `start` checks and scores with the weights' values
-        with torch.no_grad(), parallel.computing():
-            loss.start()
+    with torch.no_grad(), parallel.computing():
+        loss.start()
     parallel.reshard()
     return parallel
 

@@ -145,6 +145,7 @@ class _Job:
             restore(trainer, checkpoint)
         if self.state:
             self.state.record_resume(trainer)
+            self.state.writer.update(fast_paths={path.name: path.enabled for path in trainer.loss.fast_paths()})
         if self.watchdog:
             self.watchdog.step = trainer.done
         world.barrier("preparing the run folder")

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from harness.distributed.tensors import Shard
+from harness.distributed.tensors import WeightShard
 from harness.distributed.world import World
 from harness.errors import UserError
 from harness.models import saving
@@ -38,7 +38,9 @@ def test_shards_that_are_built_apart_make_up_the_model(case, tmp_path):
     model = "model=tiny" if case == "tiny" else save_family(tmp_path, "mixtral", tie_word_embeddings="tied" in case)
     source = ModelSource(load_config(["loss=sft", model, *tokens]).model)
     whole = source.causal_lm(torch.float32)
-    built = [build_sharded(lambda: source.causal_lm(torch.float32), Shard(n, 3), source.vocab_sizes) for n in range(3)]
+    built = [
+        build_sharded(lambda: source.causal_lm(torch.float32), WeightShard(n, 3), source.vocab_sizes) for n in range(3)
+    ]
     assert all(parameter.is_meta for parameter in built[0][0].parameters())
     joined = {name: torch.cat([rows[name] for _, rows in built]) for name, _ in built[0][0].named_parameters()}
     torch.testing.assert_close(joined, dict(whole.named_parameters()), rtol=0, atol=0)

@@ -109,6 +109,7 @@ class DraftConfig(DraftHyperparameters, LossConfig):
         return {"Decode with it": f"harness decode {run}"} | serve
 
     def build(self, context: BuildContext) -> DraftLoss:
+        from harness.distributed.device import kind_of
         from harness.generation.cache import check_cacheable
         from harness.losses.draft.decoding.evaluation import DecodeEvaluation
         from harness.losses.draft.files import initial_draft
@@ -118,8 +119,8 @@ class DraftConfig(DraftHyperparameters, LossConfig):
         from harness.models.meta_init import build_sharded
 
         source, device = context.source, context.world.device
-        if self.attention == "flex" and device.type != "cuda":
-            raise UserError(f"loss.attention=flex cannot train on {device.type}. Use loss.attention=sdpa.")
+        if self.attention == "flex" and kind_of(device) != "cuda":
+            raise UserError(f"loss.attention=flex cannot train on {kind_of(device)}. Use loss.attention=sdpa.")
         if self.decode_prompts:
             check_cacheable(source.config, source.name, "Set loss.decode_prompts=0 to skip decoding.")
         shape = self.architecture(source)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from harness.data.batch import TextBatch
+from harness.distributed.device import is_simulated
 from harness.engine.loss import Output, Prepared, Ratio, Step
 from harness.losses.policy.base import PolicyLoss, PolicyModel, TargetTokens
 from harness.losses.policy.head import TokenScores, token_scores
@@ -95,7 +96,7 @@ class DpoLoss(PolicyLoss[Pairs]):
 
     def start(self) -> None:
         super().start()
-        if self._score_reference:
+        if self._score_reference and not is_simulated():
             with torch.compiler.set_stance("force_eager"):  # every pair has a length of its own
                 self.reference = self._score_reference()
 
