@@ -1,7 +1,8 @@
-"""The judge of scripts/bench/run, on sides that do next to nothing."""
+"""The judge of scripts/bench/run, on sides that do next to nothing; and scripts/bench/accelerator."""
 
 import argparse
 import importlib
+import json
 import sys
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,8 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+
+from tests.support.launch import ROOT, environment, run
 
 
 @pytest.fixture
@@ -75,3 +78,21 @@ def test_a_device_that_would_be_ignored_is_refused(versus, monkeypatch, capsys, 
     with pytest.raises(SystemExit):
         importlib.import_module("devices").parse_with_device(parser)
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_accelerator_benchmark_runs_on_a_cpu(tmp_path):
+    done = run(
+        [ROOT / "scripts/bench/accelerator", "--device", "cpu"],
+        cwd=tmp_path,
+        env=environment(PYTHON=sys.executable),
+        check=False,
+    )
+    assert [path.name for path in tmp_path.iterdir()] == ["accelerator.json"]
+    report = json.loads((tmp_path / "accelerator.json").read_text())
+    assert done.returncode == 0, json.dumps(report["tests"] | report["steps"], indent=2)
+    assert sum(each["tests"] - each["skipped"] for each in report["tests"].values()) == 14
+    assert list(report["steps"]) == ["sft", "dspark", "domino", "ibot"]
+    for step in report["steps"].values():
+        assert step["estimated_peak_bytes"] == pytest.approx(step["peak_bytes"], rel=0.2)
+    assert report["steps"]["sft"]["fast_paths"]["packed attention"]["loss_difference"] < 1e-5

@@ -1,5 +1,6 @@
 # @package _global_
 # DINOv2's settings for a ViT-L/14 from scratch. Never run by this project.
+# By `harness estimate`: 34 GB a rank on 32 GPUs, so 40 GB cards will do.
 defaults:
   - dinov2_vits16
   - _self_

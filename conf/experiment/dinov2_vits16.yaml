@@ -1,5 +1,6 @@
 # @package _global_
 # DINOv2's default settings, on a ViT-S/16 from scratch. Never run to the end by this project.
+# By `harness estimate`: 9 GB a rank on 8 GPUs, so 16 GB cards will do.
 defaults:
   - override /loss: ibot
   - override /model: vit_small

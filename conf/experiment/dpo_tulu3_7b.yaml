@@ -1,9 +1,11 @@
 # @package _global_
-# Tulu 3's DPO settings on a 7B model. Checked to compose; never run by this project.
+# Tulu 3's DPO settings on a 7B model. Never run by this project.
+# By `harness estimate`: 24 GB a rank on 8 GPUs, so 40 GB cards will do.
 defaults:
   - override /loss: dpo
   - override /parallel: fsdp
   - override /model: olmo2_7b_sft
+  - override /collator: packed_8k
 
 data:
   path: ${required:'preference pairs'}

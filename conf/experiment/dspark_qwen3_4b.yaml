@@ -1,8 +1,10 @@
 # @package _global_
-# The DSpark paper's settings. Checked to compose; never run by this project.
+# The DSpark paper's settings. Never run by this project.
+# By `harness estimate`: 31 GB a rank on 8 GPUs, so 40 GB cards will do.
 defaults:
   - override /loss: dspark
   - override /model: qwen3_4b
+  - override /collator: packed_8k
 
 data:
   path: ${required:'chats answered by the target itself'}
@@ -16,6 +18,7 @@ loss:
   decode_tokens: 128
 loader:
   batch_size: 512
+  micro_batch_size: 4 # each example brings its own anchors, however short it is
 train:
   epochs: 10
 eval:

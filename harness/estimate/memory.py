@@ -23,7 +23,7 @@ _FSDP_DEPTH = 8  # frames above the allocating operator
 
 
 @dataclass(eq=False)
-class _Block:
+class _Allocation:
     part: str
     size: int = 0
 
@@ -31,8 +31,8 @@ class _Block:
 class MemoryTracker:
     def __init__(self) -> None:
         self.default_part = "temporaries"  # of new tensors
-        self._live: dict[int, _Block] = {}  # by storage
-        self._events: list[tuple[_Block, int]] = []  # each change of a block's size
+        self._live: dict[int, _Allocation] = {}  # by storage
+        self._events: list[tuple[_Allocation, int]] = []  # each change of a block's size
         self._watched_from = 0
 
     @contextmanager
@@ -52,7 +52,7 @@ class MemoryTracker:
         for tensor in tensors_in(result, fake=True):
             if id(storage := tensor.untyped_storage()) not in self._live:
                 part = "gather_buffers" if _in_fsdp() else self.default_part
-                self._live[id(storage)] = block = _Block(part)
+                self._live[id(storage)] = block = _Allocation(part)
                 weakref.finalize(storage, self._free, id(storage))
                 self._resize(block, storage.nbytes())
 
@@ -82,7 +82,7 @@ class MemoryTracker:
     def _free(self, storage: int) -> None:
         self._resize(self._live.pop(storage), 0)
 
-    def _resize(self, block: _Block, size: int) -> None:
+    def _resize(self, block: _Allocation, size: int) -> None:
         self._events.append((block, size - block.size))
         block.size = size
 

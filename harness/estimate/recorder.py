@@ -30,7 +30,7 @@ _NOT_THE_CAUSE = (
 
 
 @dataclass
-class Section:
+class StepPart:
     """A step's `prepare`, one micro-batch, or its update."""
 
     counts: Counter[str] = field(default_factory=Counter)  # operators and flops
@@ -41,14 +41,14 @@ class Section:
 class StepRecorder(TorchDispatchMode, Listener):
     def __init__(self, memory: MemoryTracker) -> None:
         super().__init__()
-        self.sections = [Section()]
+        self.sections = [StepPart()]
         self._memory, self._fused = memory, False
         # A check that reads the device is taken to find the usual case: `all()` true, and `any()` false.
         self._last_op: object = None
 
     def enter(self, name: str) -> None:
         if name in ("prepare", "forward", "optimizer"):
-            self.sections.append(Section())
+            self.sections.append(StepPart())
         elif name == "backward":
             self._memory.relabel("temporaries", "activations")
         elif name == FUSED:

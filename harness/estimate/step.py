@@ -18,7 +18,7 @@ from harness.engine.metrics import MetricAccumulator
 from harness.engine.trainer import Trainer
 from harness.estimate.fake import HostAndDevice, all_reduce_bucket, fake_tensors, fake_world
 from harness.estimate.memory import MemoryTracker
-from harness.estimate.recorder import Section, StepRecorder
+from harness.estimate.recorder import StepPart, StepRecorder
 from harness.estimate.workload import Workload
 from harness.run.build import build_trainer
 from harness.run.config import Config
@@ -121,7 +121,7 @@ def _storages(inputs: Any) -> set[torch.UntypedStorage]:
     return found
 
 
-def _run(trainer: Trainer, work: Workload, recorder: StepRecorder, memory: MemoryTracker) -> list[Section]:
+def _run(trainer: Trainer, work: Workload, recorder: StepRecorder, memory: MemoryTracker) -> list[StepPart]:
     """A step that is not the first. Two micro-batches stand for any more: the second finds gradients allocated."""
     trained, adamw = trainer.loss.trainable(), trainer.optimizer.adamw
     first = RankBatches(0, [], [work.longest])
@@ -160,7 +160,7 @@ def _notes(config: Config, device: Simulation, trainer: Trainer) -> Iterator[str
         yield "FSDP's streams are not simulated. Where they overlap, a layer's buffers live a little longer."
 
 
-def _total(sections: Sequence[Section], name: str, micro_batches: int) -> Counter[str]:
+def _total(sections: Sequence[StepPart], name: str, micro_batches: int) -> Counter[str]:
     """For a step of this many micro-batches of the longest examples."""
     prepare, *passes, update = (getattr(section, name) for section in sections)
     if micro_batches == 1:

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from harness.data.batch import TextBatch
 from harness.data.collators import PackedCollator, SingleCollator
 from harness.data.examples import Document, TextExample
-from harness.distributed.device import is_simulated
+from harness.distributed.device import is_cpu, is_simulated
 from harness.distributed.tensors import move
 from harness.errors import UserError
 from harness.models.packing import IMPLEMENTATION, Packing, varlen_path
@@ -32,6 +32,8 @@ class LanguageModel(nn.Module):
         self.varlen = varlen_path(
             heads, getattr(model.config, "num_key_value_heads", None) or heads, head_size(model.config)
         )
+        if type(embedding := model.get_input_embeddings()) is nn.Embedding:
+            embedding.forward = MethodType(_embed, embedding)  # type: ignore[method-assign]
         self._layer_weights = sum(p.numel() for layer in self.layers for p in layer.parameters() if p.ndim > 1)
 
     @classmethod
@@ -141,6 +143,14 @@ class LanguageModel(nn.Module):
 
     def _cannot_pack(self, reason: str) -> UserError:
         return UserError(f"model.name={self.name} cannot use collator=packed: {reason}. Use collator=padded.")
+
+
+def _embed(embedding: nn.Embedding, ids: Tensor) -> Tensor:
+    """A CPU would sum a token's gradients in bfloat16. CUDA's kernel sums in float32 by itself."""
+    weight = embedding.weight
+    if weight.dtype == torch.bfloat16 and weight.requires_grad and torch.is_grad_enabled() and is_cpu(weight.device):
+        return nn.functional.embedding(ids, weight.float(), embedding.padding_idx).to(weight.dtype)
+    return nn.Embedding.forward(embedding, ids)
 
 
 def head_size(config: Any) -> int:

@@ -35,7 +35,7 @@ class TokenScores(NamedTuple):
     collision: Tensor  # the sum of q squared, which WPO needs; empty unless asked for
 
 
-class _Options(NamedTuple):
+class _HeadOptions(NamedTuple):
     chunk_size: int | None
     fused: bool = False
     collision: bool = False
@@ -45,7 +45,7 @@ def summed_cross_entropy(
     hidden: Tensor, weight: Tensor, labels: Tensor, chunk_size: int | None, *, fused: bool = False
 ) -> tuple[Tensor, TokenScores]:
     """All positions have equal weight, so the gradient is computed in the forward pass, with no recomputation."""
-    work = _ChunkedLogProbs(hidden, weight, labels, _Options(chunk_size, fused))
+    work = _ChunkedLogProbs(hidden, weight, labels, _HeadOptions(chunk_size, fused))
     wants_gradient = torch.is_grad_enabled()
     with manual_autograd(hidden):
         upstream = torch.full_like(work.scores.log_prob, -1)
@@ -67,7 +67,7 @@ def token_scores(
     collision: bool = False,
 ) -> TokenScores:
     """For a loss whose per-token weights are not known yet. Backward recomputes all chunks but the last."""
-    return TokenScores(*_ScoreTokens.apply(hidden, weight, labels, _Options(chunk_size, fused, collision)))
+    return TokenScores(*_ScoreTokens.apply(hidden, weight, labels, _HeadOptions(chunk_size, fused, collision)))
 
 
 def fused_head_path(vocabulary: int, *, collision: bool) -> FastPath:
@@ -84,7 +84,7 @@ def fused_head_path(vocabulary: int, *, collision: bool) -> FastPath:
 
 class _ScoreTokens(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, options: _Options) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, options: _HeadOptions) -> tuple[Tensor, ...]:
         ctx.work = work = _ChunkedLogProbs(hidden, weight, labels, options)
         with manual_autograd(hidden):
             for rows in work.chunks:
@@ -105,7 +105,7 @@ class _ScoreTokens(torch.autograd.Function):
 
 
 class _ChunkedLogProbs:
-    def __init__(self, hidden: Tensor, weight: Tensor, labels: Tensor, options: _Options) -> None:
+    def __init__(self, hidden: Tensor, weight: Tensor, labels: Tensor, options: _HeadOptions) -> None:
         max_rows, dtype, count = chunk_rows(options.chunk_size, weight), product_dtype(hidden), len(hidden)
         self.chunks = list(chunks(count, max_rows))
         zeros = partial(hidden.new_zeros, dtype=torch.float32)

@@ -14,6 +14,7 @@ from harness.losses.policy import reference
 from harness.losses.policy.head import summed_cross_entropy, token_scores
 from harness.run.build import build_trainer, prepare_data
 from harness.run.config import Config
+from tests.support.allocations import LiveStorages
 from tests.support.families import family_model, save_family
 from tests.support.launch import write_lines
 from tests.support.scenarios import settings_of, train
@@ -38,7 +39,10 @@ def test_both_heads_equal_autograd(rows, chunk_size, monkeypatch):
     total, scores = summed_cross_entropy(hidden, weight, labels, chunk_size)
     assert_close(total, plain.sum())
     assert_close(scores.correct, logits.argmax(dim=1) == labels)
-    assert_close(scores.collision, logits.softmax(dim=1).square().sum(dim=1))
+    assert_close(
+        token_scores(hidden, weight, labels, chunk_size, collision=True).collision,
+        logits.softmax(dim=1).square().sum(dim=1),
+    )
     weighted = (weights * token_scores(hidden, weight, labels, chunk_size).log_prob).sum()
     for ours, theirs in ((0.3 * total, 0.3 * plain.sum()), (weighted, -(weights * plain).sum())):
         expected = torch.autograd.grad(theirs, inputs, retain_graph=True)
@@ -143,3 +147,11 @@ def test_a_damaged_reference_is_scored_again(dpo, tmp_path, damage):
     path.write_bytes(damage(path.read_bytes()))
     again, scored = dpo()
     assert (losses(again), scored) == (losses(whole), 8)
+
+
+def test_a_frozen_head_gets_no_gradient_and_allocates_none():
+    hidden, weight = torch.randn(9, 4, requires_grad=True), torch.randn(1000, 4)
+    with LiveStorages() as storages:
+        summed_cross_entropy(hidden, weight, torch.arange(9), chunk_size=1)[0].backward()
+    assert hidden.grad.any()
+    assert storages.peak < 2 * weight.nbytes
