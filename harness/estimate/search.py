@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from harness.config.compose import override_key
 from harness.estimate.step import Estimate, estimate
 from harness.run.config import Config
+from harness.run.spec import with_overrides
 
 _MOST_RANKS = 4096
 _FSDP, _CHECKPOINTING = "parallel=fsdp", "loss.activation_checkpointing=true"
@@ -34,7 +34,7 @@ def cheapest_fit(
     @cache
     def tried(ranks: int, added: Overrides) -> Remedy:
         is_first = (ranks, added) == (first.ranks, ())
-        return Remedy(ranks, added, first if is_first else estimate(load(_combined(overrides, added)), ranks))
+        return Remedy(ranks, added, first if is_first else estimate(load(with_overrides(overrides, added)), ranks))
 
     def largest_that_fits(ranks: int, layout: Overrides) -> Remedy | None:
         def fits(size: Overrides) -> bool:
@@ -52,20 +52,16 @@ def cheapest_fit(
         if remedy := largest_that_fits(first.ranks, layout):
             return remedy
 
-    layout, ranks = sharding + checkpointing, 2 * first.ranks
-    least = tried(ranks, layout + sizes[-1]).estimate
+    ranks = 2 * first.ranks
+    least = tried(ranks, sharding + checkpointing + sizes[-1]).estimate
     fixed = least.peak_bytes - sum(least.parts[part] for part in ("weights", "gradients", "optimiser"))
     while fixed < limit and ranks <= _MOST_RANKS:
         may_fit = fixed + (least.peak_bytes - fixed) * least.ranks / ranks <= limit
-        if may_fit and (remedy := largest_that_fits(ranks, layout)):
-            return remedy
+        for layout in dict.fromkeys([sharding, sharding + checkpointing]) if may_fit else ():
+            if remedy := largest_that_fits(ranks, layout):
+                return remedy
         ranks *= 2
     return None
-
-
-def _combined(overrides: Sequence[str], added: Overrides) -> list[str]:
-    replaced = {*map(override_key, added), *["parallel.shard_size"] * (_FSDP in added)}
-    return [*(each for each in overrides if override_key(each) not in replaced), *added]
 
 
 def _micro_batches(config: Config, first: Estimate) -> Iterator[Overrides]:

@@ -128,7 +128,7 @@ def load_recorded_job(
     old = [each for each in record.metadata["overrides"] if not override_key(each).startswith(per_attempt)]
     added = {override_key(each) for each in old if each.startswith("+")}  # no config file has these, so they need `+`
     new = [f"++{each}" if each.partition("=")[0] in added else each for each in overrides]
-    merged = list({override_key(override): override for override in [*old, *new]}.values())
+    merged = with_overrides(old, new)
     with _suggesting_keys():
         base, wanted = composer.compose(old), composer.compose(merged)
 
@@ -147,6 +147,13 @@ def load_recorded_job(
         settings["observers"] = {}
     resume.restore_hidden(record, settings, overrides, wanted)
     return JobSpec.checked(settings, merged, composer, asked)
+
+
+def with_overrides(old: Sequence[str], new: Sequence[str]) -> list[str]:
+    """Each key once. A new choice of `parallel` drops the old one's keys, which it may lack."""
+    if "parallel" in map(override_key, new):
+        old = [each for each in old if not override_key(each).startswith("parallel.")]
+    return list({override_key(override): override for override in [*old, *new]}.values())
 
 
 def check_output_folder(overrides: Sequence[str], *, sweep: bool) -> None:

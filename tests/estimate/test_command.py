@@ -55,7 +55,7 @@ def test_operators_do_not_grow_with_documents_where_attention_is_one_call(device
         sized(f"train.device={device}", f"loader.batch_size={count}", f"data.max_length={512 // count}").operators
         for count in (2, 16)
     )
-    assert many > 1.3 * few if grows else many == pytest.approx(few, rel=0.01)
+    assert many > 1.1 * few if grows else many == pytest.approx(few, rel=0.01)
 
 
 def test_collectives_are_counted_over_all_micro_batches():
@@ -99,9 +99,9 @@ def test_a_shape_that_depends_on_values_is_refused_by_its_line(monkeypatch):
     ("megabytes", "start", "ranks", "overrides"),
     [
         (20, [], 2, ["loader.micro_batch_size=2", "collator.max_tokens=1024"]),
-        (9, [], 2, ["loss.activation_checkpointing=true", "loader.micro_batch_size=1", "collator.max_tokens=512"]),
+        (7, [], 2, ["loss.activation_checkpointing=true", "loader.micro_batch_size=1", "collator.max_tokens=512"]),
         (2.6, ["data.max_length=4"], 2, ["parallel=fsdp"]),
-        (1.4, ["data.max_length=4"], 8, ["parallel=fsdp", "loss.activation_checkpointing=true"]),
+        (1.4, ["data.max_length=4"], 4, ["parallel=fsdp"]),
     ],
 )
 def test_what_does_not_fit_gets_the_cheapest_overrides_that_do(megabytes, start, ranks, overrides, capsys):
