@@ -14,7 +14,7 @@ from harness.run.config import Config
 from tests.support.launch import ROOT
 
 PAGES = {page: page.read_text() for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
-COMMAND = r"^\s*(?:scripts/run|(?:torchrun|python) .*harness/train\.py|harness (?:train|verify|data|regenerate)) (.+)"
+COMMAND = r"^\s*(?:scripts/run|(?:torchrun|python) .*harness/train\.py|harness (?:train|verify|estimate|data|regenerate)) (.+)"
 SECTIONS = "train|eval|optim|loss|data|loader|collator|model|diag|wandb|checkpoint"
 GROUPS = [path.name for path in CONF.iterdir() if path.is_dir()]
 FILES = (".py", ".json", ".jsonl", ".safetensors", ".yaml")
@@ -46,6 +46,7 @@ def test_commands_compose(line):
     words = shlex.split(line, comments=True)
     folder = str(ROOT / words[words.index("--config-dir") + 1]) if "--config-dir" in words else None
     overrides = [word for word in words if "=" in word and not word.startswith("-")]
+    overrides += ["data.path=x"] * ("--ranks" in words)  # an estimate reads none
     for _, settings in Composer(config_dir=folder).compose_launch(overrides, multirun="-m" in words).jobs:
         check(Config, settings)
 

@@ -55,7 +55,7 @@ def test_operators_do_not_grow_with_documents_where_attention_is_one_call(device
         sized(f"train.device={device}", f"loader.batch_size={count}", f"data.max_length={512 // count}").operators
         for count in (2, 16)
     )
-    assert many > 1.1 * few if grows else many == pytest.approx(few, rel=0.01)
+    assert many - few == (14 * 4 * 2 if grows else 0)  # documents, layers, forward and backward
 
 
 def test_collectives_are_counted_over_all_micro_batches():

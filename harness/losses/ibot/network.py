@@ -109,12 +109,13 @@ class Network(nn.Module):
         return self._score(tokens, cls_rows)
 
     def _score(self, tokens: Tensor, cls_rows: int) -> NetworkOutput:
+        """The outputs are copies, since FSDP warns about views."""
         cls, patches = slice(cls_rows), slice(cls_rows, None)
         if self.patch_head is not None:
-            return NetworkOutput(tokens[cls], self.cls_head(tokens[cls]), self.patch_head(tokens[patches]))
+            return NetworkOutput(tokens[cls].clone(), self.cls_head(tokens[cls]), self.patch_head(tokens[patches]))
         features, prototypes = self.cls_head(tokens)
         return NetworkOutput(
-            tokens[cls], FactoredLogits(features[cls], prototypes), FactoredLogits(features[patches], prototypes)
+            tokens[cls].clone(), *(FactoredLogits(features[rows].clone(), prototypes) for rows in (cls, patches))
         )
 
     def forward_flops(self, views: Views) -> float:
