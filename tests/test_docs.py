@@ -14,7 +14,8 @@ from harness.run.config import Config
 from tests.support.launch import ROOT
 
 PAGES = {page: page.read_text() for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
-COMMAND = r"^\s*(?:scripts/run|(?:torchrun|python) .*harness/train\.py|harness (?:train|verify|estimate|data|regenerate)) (.+)"
+TAKE_OVERRIDES = "train|verify|estimate|data|regenerate"
+COMMAND = rf"^\s*(?:scripts/run|(?:torchrun|python) .*harness/train\.py|harness (?:{TAKE_OVERRIDES})) (.+)"
 SECTIONS = "train|eval|optim|loss|data|loader|collator|model|diag|wandb|checkpoint"
 GROUPS = [path.name for path in CONF.iterdir() if path.is_dir()]
 FILES = (".py", ".json", ".jsonl", ".safetensors", ".yaml")

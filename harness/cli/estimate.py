@@ -39,6 +39,10 @@ def main(arguments: list[str]) -> None:
             return shared.load_job(argparse.Namespace(**vars(options) | {"overrides": overrides})).config
 
     config, limit = load(options.overrides), options.memory * 1e9
+    if config.parallel.kind == "hsdp" and config.parallel.shard_size is None:
+        raise UserError(
+            "parallel=hsdp shards within a node, whose size is unknown here. Add parallel.shard_size=8, say."
+        )
 
     from harness.estimate.search import cheapest_fit
     from harness.estimate.step import estimate
@@ -78,10 +82,10 @@ def _show(found: "Estimate", config: "Config", memory: float) -> None:
 
 
 def _fields(found: "Estimate") -> Iterator[tuple[str, str]]:
-    fullest = ", ".join(
+    most = ", ".join(
         f"{found.micro_batch[name]:,} {name}" for name in ("examples", "tokens") if name in found.micro_batch
     )
-    yield "Micro-batches", f"{found.micro_batches:,} of the longest examples; the fullest has {fullest}"
+    yield "Micro-batches", f"{found.micro_batches:,} of the longest examples; each has at most {most}"
     yield "FLOPs", f"{found.flops / 1e12:,.4g} T"
     yield "Operators", f"{found.operators:,}"
     yield "Collectives", ", ".join(f"{kind} {_size(size)}" for kind, size in found.collective_bytes.items()) or "none"

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ from harness.distributed.world import World
 log = logging.getLogger(__name__)
 
 FUSED = "fused"  # in a simulation, the scope of what would be one compiled function
+_MOST_COMPILATIONS = 256  # of one function, over all jobs of a sweep
 _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}  # relative to a result's norm
 
 
@@ -81,6 +84,17 @@ class FastPath:
             log.info("The probe of %s failed.", self.name, exc_info=True)
             return f"failed with {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
         return None if difference <= _TOLERANCE[dtype] else f"differs from the plain form by {difference:.2g}"
+
+
+def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """`torch.compile`, on first use. Past 8 variants it would run eagerly, and one job can need 7 of them."""
+    once = cache(lambda: torch.compile(function, **options))
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        with torch._dynamo.config.patch(recompile_limit=_MOST_COMPILATIONS):
+            return once()(*arguments, **keywords)
+
+    return call
 
 
 def probe_tensors(shapes: Sequence[Sequence[int]], device: torch.device, dtype: torch.dtype) -> list[Tensor]:

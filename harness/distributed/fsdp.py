@@ -4,6 +4,7 @@ import ctypes
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -46,11 +47,11 @@ class FsdpParallel(Parallel[M]):
         if any(parameter.is_meta for parameter in module.parameters()):
             self._fill_shards(initial_rows)
         for method in forward_methods:
-            register_fsdp_forward_method(module, method)
+            _gather_for(module, method)
         self._units = [each for each in module.modules() if isinstance(each, FSDPModule)]
         for unit in self._units:
             for name, _ in inspect.getmembers(type(unit), lambda member: hasattr(member, "is_forward_method")):
-                register_fsdp_forward_method(unit, name)
+                _gather_for(unit, name)
         self._has_replicas, self._reduce_scatter = mesh.ndim > 1, _TracedCollective("reduce_scatter")
         if world.device.type == "cpu":  # elsewhere these run on side streams and block nothing
             for sharded in self._units:
@@ -101,6 +102,14 @@ class FsdpParallel(Parallel[M]):
             buffer.copy_(buffers[name])
         for name, parameter in self.module.named_parameters():
             local_part(parameter).copy_(initial_rows(name, local_rows(parameter)))
+
+
+def _gather_for(unit: nn.Module, name: str) -> None:
+    """FSDP sees one more argument, since on an accelerator torch 2.11 fails on a call that has none."""
+    method = getattr(unit, name)
+    setattr(unit, name, lambda _, *arguments, **options: method(*arguments, **options))
+    register_fsdp_forward_method(unit, name)
+    setattr(unit, name, partial(getattr(unit, name), None))
 
 
 def _mmap_large_allocations() -> None:

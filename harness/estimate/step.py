@@ -35,7 +35,7 @@ class Estimate:
     precision: str
     shards: int
     micro_batches: int
-    micro_batch: dict[str, int]  # the counts of the fullest
+    micro_batch: dict[str, int]  # the largest of each count
     longest_example: int  # tokens, for text
     parts: dict[str, int]  # bytes, at the peak
     state_bytes: int  # weights, optimiser and all gradients, which need not be there at the peak
@@ -72,7 +72,7 @@ def estimate(config: Config, ranks: int) -> Estimate:
         precision=str(trainer.dtype).removeprefix("torch."),
         shards=config.parallel.shards(ranks),
         micro_batches=work.micro_batches,
-        micro_batch={"examples": len(work.fullest.index), **work.fullest.counts()},
+        micro_batch=work.largest_counts(),
         longest_example=int(work.context.splits.train.lengths.max()),
         parts=parts,
         state_bytes=parts["weights"] + parts["optimiser"] + gradients,
@@ -138,7 +138,9 @@ def _run(trainer: Trainer, work: Workload, recorder: StepRecorder, memory: Memor
 
     memory.reset_peak()
     recorder.sections.clear()
-    batches = [work.fullest] if work.micro_batches == 1 else [work.longest, work.fullest]
+    batches = (
+        [work.longest] if work.micro_batches == 1 and work.fullest is work.longest else [work.longest, work.fullest]
+    )
     trainer.train_step(1, iter([RankBatches(0, [], batches)]))
     return recorder.sections
 
@@ -163,7 +165,7 @@ def _notes(config: Config, device: Simulation, trainer: Trainer) -> Iterator[str
 def _total(sections: Sequence[StepPart], name: str, micro_batches: int) -> Counter[str]:
     """For a step of this many micro-batches of the longest examples."""
     prepare, *passes, update = (getattr(section, name) for section in sections)
-    if micro_batches == 1:
+    if len(passes) == 1:
         return prepare + passes[0] + update
     # A `prepare` that runs a model does so for each micro-batch.
     total = _times(prepare, micro_batches / 2 if sections[0].counts["flops"] else 1) + update
@@ -171,7 +173,7 @@ def _total(sections: Sequence[StepPart], name: str, micro_batches: int) -> Count
         return total + _times(passes[0], micro_batches)
     # The first pass may find weights gathered by `prepare`, and only the last one all-reduces.
     between = Counter({kind: size for kind, size in passes[1].items() if kind != "all_reduce"})
-    return total + passes[0] + _times(between, micro_batches - 2) + passes[1]
+    return total + passes[0] + passes[1] + _times(between, micro_batches - 2)
 
 
 def _times(counts: Counter[str], factor: float) -> Counter[str]:

@@ -22,6 +22,7 @@ from harness.run.build import build_context
 from harness.run.config import Config
 from harness.run.plugins import PluginData
 
+_MOST_EXAMPLES, _MOST_TOKENS = 2**14, 2**22  # that are made up, and so in a micro-batch
 _SHORT_LENGTH = 32  # tokens; shorter examples would hold fewer targets in all
 
 
@@ -88,6 +89,10 @@ class Workload:
     def micro_batches(self) -> int:
         return -(-self.examples // len(self.longest.index))
 
+    def largest_counts(self) -> dict[str, int]:
+        one, other = ({"examples": len(batch.index), **batch.counts()} for batch in (self.longest, self.fullest))
+        return {name: max(count, other[name]) for name, count in one.items()}
+
     @classmethod
     def of(cls, config: Config, world: World) -> "Workload":
         source, loader = RandomModelSource(config.model, world.device), config.loader
@@ -132,5 +137,10 @@ def _splits(config: Config, source: ModelSource) -> Splits[Any]:
     length = min(limit, getattr(source.config, "max_position_embeddings", None) or limit)
     documents = 1 + config.loss.reads_pairs
     count = config.loader.batch_size or -(-(config.loader.tokens or 1) // (length * documents))
-    train = RandomText(count, length, documents, source.config.vocab_size)
+    train = RandomText(
+        min(count, _MOST_EXAMPLES, _MOST_TOKENS // (length * documents) + 1),
+        length,
+        documents,
+        source.config.vocab_size,
+    )
     return Splits(train, replace(train, count=0), fingerprint="random", summary={})

@@ -5,13 +5,13 @@ The heads' own in-place code is the plain form. `labels` is [rows, 1], and weigh
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, wraps
+from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
-from harness.distributed.device import FUSED, FastPath, is_simulated
+from harness.distributed.device import FUSED, FastPath, compiled, is_simulated
 from harness.losses.chunks import RowScores
 from harness.trace import scope
 
@@ -25,16 +25,14 @@ def head_path(probe: Callable[[torch.device, torch.dtype], Sequence[Tensor]]) ->
 
 
 def _fused(function: Callable[P, T]) -> Callable[P, T]:
-    @cache
-    def compiled() -> Callable[..., T]:
-        return torch.compile(function)
+    fast = compiled(function)
 
     @wraps(function)
     def call(*arguments: P.args, **options: P.kwargs) -> T:
         if is_simulated():
             with scope(FUSED):
                 return function(*arguments, **options)
-        return compiled()(*map(_with_any_rows, arguments), **options)
+        return fast(*map(_with_any_rows, arguments), **options)
 
     return call
 

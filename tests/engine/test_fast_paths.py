@@ -24,6 +24,7 @@ from harness.models.tiny import tiny_model
 from harness.run.build import prepare_data
 from harness.run.config import Config
 from tests.support.scenarios import settings_of, train
+from tests.support.text import a_step
 
 CPU = torch.device("cpu")
 LIMITS = [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)]
@@ -135,6 +136,19 @@ def flash_attention_on_a_cpu():
         library.impl("_flash_attention_forward", forward, "CPU")
         library.impl("_flash_attention_backward", backward, "CPU")
         yield
+
+
+def test_a_draft_layer_computes_the_same_on_an_accelerator_s_path():
+    """There it repeats the key heads, and recomputes its norms and activations."""
+    config = check(Config, settings_of("loss=dspark", "loss.num_layers=2"))
+    loss, results = config.loss.build(prepare_data(config, World())), []
+    inputs = loss.prepare_batch(PackedCollator(99, False)(documents(40, 30)), a_step()).inputs
+    states = loss.target.features(inputs.batch).layer_states
+    for device in (Simulation.CPU, Simulation.NPU):
+        with simulating(device):
+            output = loss.slot_states(inputs, states)
+            results.append([output, *torch.autograd.grad(output[..., 0].sum(), list(loss.draft.layers.parameters()))])
+    assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
 def test_the_call_for_cuda_has_the_right_layout_and_window(flash_attention_on_a_cpu):

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.utils.flop_counter import FlopCounterMode
 
 from harness.cli.main import main
@@ -122,3 +123,28 @@ def test_when_nothing_fits_it_says_so(capsys):
 def test_groups_that_do_not_divide_the_ranks_are_refused(capsys):
     code, output = command(capsys, "--ranks", 6, *SFT, "parallel=hsdp", "parallel.shard_size=4")
     assert (code, "Set parallel.shard_size to 2 or 3 or 6" in output.err) == (2, True)
+
+
+def test_hsdp_needs_the_size_of_its_groups(capsys):
+    code, output = command(capsys, "--ranks", 16, *SFT, "parallel=hsdp")
+    assert (code, "Add parallel.shard_size" in output.err) == (2, True)
+
+
+def test_an_example_longer_than_a_rank_s_share_of_tokens_counts_in_full():
+    by_tokens = sized("data.max_length=4096", "loader=tokens", "loader.tokens=4096", "parallel=fsdp", ranks=8)
+    by_examples = sized("data.max_length=4096", "loader.batch_size=8", "parallel=fsdp", ranks=8)
+    assert (by_tokens.peak_bytes, by_tokens.flops) == (by_examples.peak_bytes, by_examples.flops)
+    assert by_tokens.collective_bytes == by_examples.collective_bytes
+
+
+def test_a_huge_step_is_scaled_and_not_made():
+    assert sized("loader.batch_size=100000000").micro_batches == 50_000_000
+
+
+def test_fsdp_never_sees_a_call_without_arguments(monkeypatch):
+    """On an accelerator, torch 2.11 fails on one."""
+    seen, before = [], FSDPState._root_pre_forward
+    monkeypatch.setattr(FSDPState, "_root_pre_forward", lambda *call: seen.append(call[2]) or before(*call))
+    sized("parallel=fsdp", ranks=2)
+    assert seen
+    assert all(seen)

@@ -1,6 +1,5 @@
 """Draft attention. A slot attends to its document's context strictly before the anchor, and to its whole block."""
 
-from functools import cache
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from harness.distributed.device import is_cpu, is_simulated
+from harness.distributed.device import compiled, is_cpu, is_simulated
 from harness.losses.chunks import chunks
 from harness.losses.draft.blocks import Blocks
 
@@ -16,6 +15,7 @@ _CPU_GROUP_SLOTS = 128
 _ACCELERATOR_GROUP_SLOTS = 1024
 _TILE = 128  # FlexAttention's
 _NO_DECODING: Any = {"BACKEND": "TRITON"}  # a micro-batch with few slots must not take another, unprobed kernel
+_compiled_flex_attention = compiled(flex_attention, dynamic=True)
 
 
 class KeysValues(NamedTuple):
@@ -52,12 +52,20 @@ class GroupedAttention:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # the groups differ in every batch
     def __call__(self, layer: int, queries: Tensor, context: KeysValues, own: KeysValues) -> Tensor:
+        if not is_cpu(queries.device):  # CUDA's kernels for a mask lack GQA, but for one that stores all the scores
+            repeats = len(queries) // len(own.keys)
+            context, own = (
+                KeysValues(*(part.repeat_interleave(repeats, dim=0) for part in each)) for each in (context, own)
+            )
+        shares_heads = len(own.keys) < len(queries)
         per_group = (part.split(self._slots, dim=1) for part in (queries, *own))
         results = []
         for rows, mask, query, own_keys, own_values in zip(self._contexts, self._masks, *per_group, strict=True):
             keys = torch.cat([context.keys[:, rows], own_keys], dim=1)
             values = torch.cat([context.values[:, rows], own_values], dim=1)
-            results.append(scaled_dot_product_attention(query[None], keys[None], values[None], mask, enable_gqa=True))
+            results.append(
+                scaled_dot_product_attention(query[None], keys[None], values[None], mask, enable_gqa=shares_heads)
+            )
         return torch.cat(results, dim=2)[0]
 
 
@@ -88,8 +96,8 @@ class BlockSparseAttention:
         if is_simulated():  # FlexAttention cannot run on fake tensors. This keeps as much, and computes about as much
             seen = (part[:, :, : self._mean_keys] for part in (keys, values))
             return scaled_dot_product_attention(queries, next(seen), next(seen), enable_gqa=True)[0]
-        attend = _compiled_flex_attention() if queries.is_cuda else flex_attention
-        result: Any = attend(queries, keys, values, block_mask=self.mask, enable_gqa=True, kernel_options=_NO_DECODING)
+        attend: Any = _compiled_flex_attention if queries.is_cuda else flex_attention
+        result = attend(queries, keys, values, block_mask=self.mask, enable_gqa=True, kernel_options=_NO_DECODING)
         return result[0]
 
 
@@ -118,8 +126,3 @@ def _listed(tiles: Tensor) -> tuple[Tensor, Tensor]:
 
 def attention_for(blocks: Blocks, positions: Tensor, *, flex: bool) -> Attend:
     return BlockSparseAttention(blocks, positions) if flex else GroupedAttention(blocks)
-
-
-@cache
-def _compiled_flex_attention() -> Any:
-    return torch.compile(flex_attention, dynamic=True)
