@@ -86,7 +86,7 @@ def _fields(found: "Estimate") -> Iterator[tuple[str, str]]:
         f"{found.micro_batch[name]:,} {name}" for name in ("examples", "tokens") if name in found.micro_batch
     )
     yield "Micro-batches", f"{found.micro_batches:,} of the longest examples; each has at most {most}"
-    yield "FLOPs", f"{found.flops / 1e12:,.4g} T"
+    yield "FLOPs", f"{found.flops:.2e}"
     yield "Operators", f"{found.operators:,}"
     yield "Collectives", ", ".join(f"{kind} {_size(size)}" for kind, size in found.collective_bytes.items()) or "none"
     yield "Host syncs", "; ".join("{count} at {line}".format_map(sync) for sync in found.host_syncs)
