@@ -82,7 +82,8 @@ class FastPath:
             difference = self.difference(device, dtype)
         except Exception as error:  # a missing compiler, an old GPU or a kernel's limit, with no common base class
             log.info("The probe of %s failed.", self.name, exc_info=True)
-            return f"failed with {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+            cause = str(error).strip().partition("\n")[0][:200].rstrip(".")
+            return f"failed with {type(error).__name__}: {cause}"
         return None if difference <= _TOLERANCE[dtype] else f"differs from the plain form by {difference:.2g}"
 
 
