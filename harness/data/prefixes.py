@@ -36,8 +36,8 @@ def shared_prefixes(documents: Sequence[NDArray[np.int64]]) -> SharedPrefixes | 
 
 
 def repeat_rows(states: Tensor, origin: Tensor) -> Tensor:
-    """states[origin]. The gradients of a row's copies are summed in float32, which `index_select` does not do."""
-    return states.index_select(0, origin) if states.dtype == torch.float32 else _RepeatRows.apply(states, origin)
+    """states[origin]. Backward sums in float32 at least: in bfloat16 it would round, and an NPU may lack it."""
+    return states.index_select(0, origin) if states.itemsize >= 4 else _RepeatRows.apply(states, origin)
 
 
 class _RepeatRows(torch.autograd.Function):

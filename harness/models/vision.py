@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from harness.data.images.augment import FILTERS
 from harness.data.images.crop_config import CropGeometry, ModelInput
+from harness.data.prefixes import repeat_rows
 from harness.errors import UserError
 from harness.models.config import NEW_VIT, TINY, VitConfig, VitSizes
 from harness.models.saving import save_by_layer
@@ -82,14 +83,14 @@ class Block(nn.Module):
             return self._run_kept(tokens, kept, wanted)
         mixed = self._attend(_normed(self.norm1, tokens), shapes)
         if wanted is not None:
-            tokens, mixed = tokens.index_select(0, wanted), _selected(mixed, wanted)
+            tokens, mixed = tokens.index_select(0, wanted), repeat_rows(mixed, wanted)
         tokens = torch.addcmul(tokens, self.attention.o_proj(mixed), self.layer_scale1.lambda1)
         return torch.addcmul(tokens, self.mlp(_normed(self.norm2, tokens)), self.layer_scale2.lambda1)
 
     def _run_kept(self, tokens: Tensor, kept: KeptRows, wanted: Tensor | None) -> Tensor:
         mixed = self._attend(_normed(self.norm1, tokens.index_select(0, kept.attending)), kept.shapes)
         if wanted is not None and kept.picked is not None:
-            tokens, mixed = tokens.index_select(0, wanted), _selected(mixed, kept.picked)
+            tokens, mixed = tokens.index_select(0, wanted), repeat_rows(mixed, kept.picked)
         first, second = (layer.lambda1.to(tokens.dtype) for layer in (self.layer_scale1, self.layer_scale2))
         tokens = tokens.index_add(0, kept.rows[0], self.attention.o_proj(mixed) * (first * kept.scales[0]))
         update = self.mlp(_normed(self.norm2, tokens.index_select(0, kept.rows[1])))
@@ -163,12 +164,6 @@ def _normed(norm: nn.LayerNorm, tokens: Tensor) -> Tensor:
     """Computed in the dtype of `tokens`, and returned in that of the weights."""
     weight, bias = norm.weight.to(tokens.dtype), norm.bias.to(tokens.dtype)
     return functional.layer_norm(tokens, norm.normalized_shape, weight, bias, norm.eps).to(norm.weight.dtype)
-
-
-def _selected(tokens: Tensor, rows: Tensor) -> Tensor:
-    """Through float32, since the backward pass is an `index_add_`, which an NPU may lack in bfloat16."""
-    exact = torch.promote_types(tokens.dtype, torch.float32)
-    return tokens.to(exact).index_select(0, rows).to(tokens.dtype)
 
 
 def _parts(tokens: Tensor, sizes: list[int]) -> Sequence[Tensor]:
