@@ -4,6 +4,7 @@ defaults:
   - model: smollm2
   - collator: packed
   - optim: adamw
+  - adapter: none
   - diag: basic
   - parallel: ddp
   - loss: dspark # may change the choices and values above it

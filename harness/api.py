@@ -8,7 +8,9 @@ from harness.engine.loss import Loss, Output, ParameterGroup, Prepared, Ratio, S
 from harness.engine.observer import Findings, Observer, StepRecord
 from harness.errors import UserError
 from harness.losses.config import BuildContext, Quality, Workshop
+from harness.models.frozen import FrozenModel
 from harness.models.language_model import LanguageModel
+from harness.models.trainable import TrainableModel
 from harness.trace import progress, scope
 
 __all__ = [
@@ -19,6 +21,7 @@ __all__ = [
     "Dataset",
     "Document",
     "Findings",
+    "FrozenModel",
     "LanguageModel",
     "Loss",
     "Observer",
@@ -32,6 +35,7 @@ __all__ = [
     "StepRecord",
     "TextBatch",
     "TextExample",
+    "TrainableModel",
     "UserError",
     "Workshop",
     "World",

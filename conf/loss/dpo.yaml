@@ -8,8 +8,11 @@ loss:
   label_smoothing: 0.0
   gamma_beta_ratio: null # SimPO's margin; null is 0.3
   sft_weight: 0.0 # adds this much of the chosen answers' mean cross-entropy
+  reference: null # a Hugging Face id or a folder; null is model.name as it starts, without any adapter
   activation_checkpointing: false # recompute each layer in backward: less memory, a third more time
   chunk_size: null # target tokens whose logits are computed at once; null chooses by device
+  balance_weight: null # of the balance loss in a mixture of experts; null is the model's own
+  export_dtype: null # bfloat16, float16 or float32; null is the dtype that the model came in
 
 data:
   eval_max_examples: 32

@@ -5,6 +5,8 @@ loss:
   name: sft
   activation_checkpointing: false # recompute each layer in backward: less memory, a third more time
   chunk_size: null # target tokens whose logits are computed at once; null chooses by device
+  balance_weight: null # of the balance loss in a mixture of experts; null is the model's own
+  export_dtype: null # bfloat16, float16 or float32; null is the dtype that the model came in
 
 data:
   builtin: instructions

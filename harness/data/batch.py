@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from harness.data.examples import FILLER_INDEX, Example
@@ -90,6 +91,13 @@ class TextBatch(Batch):
     def predicted(self) -> Tensor:
         """[rows, width]: the targets that have a token before them in their own document."""
         return self.loss_mask & (self.position_ids > 0)
+
+    def uses(self) -> Tensor:
+        """For each token that the model runs, how many tokens of real documents it stands for. On the host."""
+        real = torch.zeros(self.input_ids.numel())
+        for span in () if self.is_filler else self.spans:
+            real[span.where] = 1
+        return torch.zeros(len(self.shared.distinct)).index_add_(0, self.shared.origin, real) if self.shared else real
 
     def counts(self) -> dict[str, int]:
         tokens = sum(span.length for span in self.spans)

@@ -1,7 +1,6 @@
 """FSDP2 and HSDP. A module that is built on the meta device is never materialised in full on any rank."""
 
 import ctypes
-import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -25,14 +24,13 @@ _BF16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.floa
 
 
 class FsdpParallel(Parallel[M]):
-    is_sharded = True
+    is_sharded = needs_equal_passes = True
 
     def __init__(
         self,
         module: M,
         world: World,
         units: Sequence[nn.Module],  # submodules that are gathered one at a time
-        forward_methods: Sequence[str],  # besides `forward`, those that compute with parameters
         initial_rows: Callable[[str, slice], Tensor],  # of a parameter that is on the meta device
         bf16_modules: Sequence[nn.Module] = (),
         shard_size: int | None = None,  # HSDP, if it is below the number of ranks
@@ -46,11 +44,9 @@ class FsdpParallel(Parallel[M]):
             fully_shard(unit, mesh=mesh, mp_policy=_BF16 if is_bf16 else MixedPrecisionPolicy())
         if any(parameter.is_meta for parameter in module.parameters()):
             self._fill_shards(initial_rows)
-        for method in forward_methods:
-            _gather_for(module, method)
         self._units = [each for each in module.modules() if isinstance(each, FSDPModule)]
         for unit in self._units:
-            for name, _ in inspect.getmembers(type(unit), lambda member: hasattr(member, "is_forward_method")):
+            for name in _forward_methods(type(unit)):
                 _gather_for(unit, name)
         self._has_replicas, self._reduce_scatter = mesh.ndim > 1, _TracedCollective("reduce_scatter")
         if world.device.type == "cpu":  # elsewhere these run on side streams and block nothing
@@ -69,10 +65,6 @@ class FsdpParallel(Parallel[M]):
         self._reduce_scatter.precedes_all_reduce = last and self._has_replicas
         with self._reduce_scatter.waiting:
             yield
-
-    def micro_batches_to_run(self, own: int) -> int:
-        """Every pass gathers weights, so all ranks must run equally many."""
-        return int(self.world.max(torch.tensor(max(own, 1))))
 
     def reshard(self) -> None:
         for unit in self._units:
@@ -96,12 +88,21 @@ class FsdpParallel(Parallel[M]):
 
     @torch.no_grad()
     def _fill_shards(self, initial_rows: Callable[[str, slice], Tensor]) -> None:
-        buffers = dict(self.module.named_buffers())
+        """Whatever was not on the meta device keeps its value."""
+        real = {name: local_part(each.detach()) for name, each in self._tensors() if not each.is_meta}
         self.module.to_empty(device=self.world.device)
-        for name, buffer in self.module.named_buffers():
-            buffer.copy_(buffers[name])
-        for name, parameter in self.module.named_parameters():
-            local_part(parameter).copy_(initial_rows(name, local_rows(parameter)))
+        for name, tensor in self._tensors():
+            local_part(tensor).copy_(real.pop(name) if name in real else initial_rows(name, local_rows(tensor)))
+
+    def _tensors(self) -> list[tuple[str, Tensor]]:
+        return [*self.module.named_parameters(), *self.module.named_buffers()]
+
+
+def _forward_methods(kind: type) -> set[str]:
+    """An override of one is one too."""
+    return {
+        name for base in kind.__mro__ for name, member in vars(base).items() if hasattr(member, "is_forward_method")
+    }
 
 
 def _gather_for(unit: nn.Module, name: str) -> None:

@@ -31,6 +31,7 @@ class Parallel(Generic[M]):
     """The base class, for a single rank."""
 
     is_sharded = False
+    needs_equal_passes = False  # on all ranks, as when every pass gathers the weights of some model
     keeps_gradients = False  # whether they are to be zeroed between steps, and not freed
 
     def __init__(self, module: M, world: World, bf16_modules: Sequence[nn.Module] = ()) -> None:
@@ -43,7 +44,7 @@ class Parallel(Generic[M]):
         self._loss_scale = world.dp_size if world.dp_size.bit_count() == 1 else 1
 
     def micro_batches_to_run(self, own: int) -> int:
-        return max(own, 1)
+        return int(self.world.max(torch.tensor(max(own, 1)))) if self.needs_equal_passes else max(own, 1)
 
     def computing(self) -> AbstractContextManager[Any]:
         """Spans any call of the module that computes with its weights."""

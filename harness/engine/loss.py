@@ -12,8 +12,11 @@ from harness.data.batch import Batch
 from harness.data.examples import FILLER_INDEX
 from harness.data.randomness import keyed_rng
 from harness.distributed.device import FastPath
+from harness.distributed.parallel import forward_method
+from harness.distributed.tensors import LazyWeights
 from harness.distributed.world import World
 from harness.engine.observer import Findings
+from harness.models.trainable import TrainableModel
 
 B = TypeVar("B", bound=Batch)
 Inputs = TypeVar("Inputs")
@@ -75,13 +78,24 @@ class Loss(nn.Module, Generic[B, Inputs]):
     tree, so that they are neither broadcast nor saved. A checkpoint holds the `state_dict` and nothing else.
     """
 
+    @forward_method
+    def check_models(self) -> None:
+        """Called before `start`, when a model that FSDP fills has its weights."""
+        for model in self.trainable_models().values():
+            model.check(packs=model.packs)
+
+    @forward_method
     def start(self) -> None:
         """Called once on every rank, wrapped like `prepare`, while the weights are still the initial ones."""
 
     def initial_rows(self, name: str, rows: slice) -> Tensor:
         """The initial value of one rank's shard, for a loss that FSDP finds built on the meta device."""
+        for prefix, model in self.trainable_models().items():
+            if name.startswith(f"{prefix}."):
+                return model.initial_rows(name.removeprefix(f"{prefix}."), rows)
         raise NotImplementedError
 
+    @forward_method
     def prepare(self, batches: Sequence[B], step: Step) -> Sequence[Prepared[Inputs]]:
         """Prepare all of this rank's micro-batches, fillers included, before the step's first forward pass.
 
@@ -101,7 +115,15 @@ class Loss(nn.Module, Generic[B, Inputs]):
         """Write the trained model from the full `state_dict`, which is gathered as it is read. Called on rank 0."""
         from safetensors.torch import save_file
 
-        save_file({name: weight.contiguous().clone() for name, weight in weights.items()}, folder / "model.safetensors")
+        models, others = self.trainable_models(), dict.fromkeys(weights)
+        for prefix, model in models.items():
+            own = {name.removeprefix(f"{prefix}."): name for name in weights if name.startswith(f"{prefix}.")}
+            (place := folder / prefix if len(models) > 1 else folder).mkdir(exist_ok=True)
+            model.export(LazyWeights(own, lambda name, own=own: weights[own[name]]), place)  # type: ignore[misc]
+            others = {name: None for name in others if name not in own.values()}
+        if others:  # not beside a model's files, where servers would take them for its own
+            (place := folder / "other_weights" if models else folder).mkdir(exist_ok=True)
+            save_file({name: weights[name].contiguous().clone() for name in others}, place / "model.safetensors")
 
     def evaluate(self, step: Step) -> Findings:
         """Results beyond the held-out terms and metrics. Called on every rank; rank 0's result is logged."""
@@ -116,14 +138,14 @@ class Loss(nn.Module, Generic[B, Inputs]):
 
     def shard_units(self) -> list[nn.Module]:
         """Submodules that FSDP gathers one at a time. Tied weights must not be split between them."""
-        return []
+        return [unit for model in self.trainable_models().values() for unit in model.shard_units()]
 
     def bf16_modules(self) -> list[nn.Module]:
         """Submodules whose weights are bfloat16 copies under `train.precision=bf16`, from their first call in a pass.
 
         All other weights stay float32, under autocast. FSDP gathers a unit in bfloat16 if these hold all its weights.
         """
-        return []
+        return [part for model in self.trainable_models().values() for part in (model, *model.shard_units())]
 
     def fast_paths(self) -> list[FastPath]:
         """To be probed before `start`. By default, those that are attributes of this module or a submodule."""
@@ -143,6 +165,10 @@ class Loss(nn.Module, Generic[B, Inputs]):
     def clipping_groups(self) -> list[list[nn.Parameter]]:
         """Sets of parameters whose gradient norms are clipped separately."""
         return [self.trainable()]
+
+    def trainable_models(self) -> dict[str, TrainableModel]:
+        """Those from `context.trainable_model()`, by their names in this module."""
+        return {name: module for name, module in self.named_modules() if isinstance(module, TrainableModel)}
 
     def trainable(self) -> list[nn.Parameter]:
         return [parameter for parameter in self.parameters() if parameter.requires_grad]

@@ -18,6 +18,7 @@ from harness.errors import UserError
 from harness.losses.config import BuildContext
 from harness.models.config import ModelConfig
 from harness.models.source import ModelSource
+from harness.models.structure import keep_only_text
 from harness.run.build import build_context
 from harness.run.config import Config
 from harness.run.plugins import PluginData
@@ -39,14 +40,17 @@ class RandomModelSource(ModelSource):
 
         return ModelSource(self.settings).tokenizer if self.settings.text_keys else tiny_tokenizer()
 
-    def causal_lm(self, dtype: torch.dtype) -> Any:
-        from transformers import AutoModelForCausalLM
-
-        config, trusted = copy.deepcopy(self.config), self.settings.trust_remote_code
+    def causal_lm(self, dtype: torch.dtype, *, whole: bool = False) -> Any:
+        config, trusted = copy.deepcopy(self.whole_config), self.settings.trust_remote_code
         with self._device:
-            return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=trusted)
+            model = self.model_class.from_config(config, dtype=dtype, trust_remote_code=trusted)
+        keep_only_text(model)
+        return model
 
-    def weights(self, kind: Any, dtype: torch.dtype, described: str) -> Any:
+    def second_model(self, name: str, key: str) -> ModelSource:
+        return RandomModelSource(ModelConfig(name, None, self.settings.trust_remote_code), self._device)
+
+    def weights(self, kind: Any, dtype: torch.dtype, described: str, **options: Any) -> Any:
         return kind(self.from_pretrained(kind.config_class)).to(dtype)
 
 
@@ -106,7 +110,7 @@ class Workload:
 
         def collated(examples: list[Example]) -> Batch:
             draws = StepDraws(config.seed, 0, training=True, indices=tuple(example.index for example in examples))
-            return collator.for_step(draws)(examples)
+            return context.training.loader.collator.for_step(draws)(examples)
 
         tokens = loader.tokens and -(-loader.tokens // world.dp_size)
         count = -(-tokens // int(data.lengths.max())) if tokens else -(-(loader.batch_size or 1) // world.dp_size)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 from harness.config.targets import builtin_targets
 from harness.data.config import DataConfig, TextConfig
 from harness.errors import UserError
+from harness.models.config import AdapterConfig, DtypeName
 
 if TYPE_CHECKING:
     import torch
@@ -22,7 +23,10 @@ if TYPE_CHECKING:
     from harness.distributed.world import World
     from harness.engine.loss import AnyLoss
     from harness.engine.trainer import DataFeed
+    from harness.models.frozen import FrozenModel
+    from harness.models.loading import InitialRows
     from harness.models.source import ModelSource
+    from harness.models.trainable import TrainableModel
 
 
 @dataclass(frozen=True)
@@ -42,10 +46,72 @@ class BuildContext:
     trains: bool = True  # false when the loss is built only to export a checkpoint
     eval_sets: dict[str, DataFeed] = field(default_factory=dict)
     shard: WeightShard | None = None  # this rank's part of each weight, if a run `shards`
+    adapter: AdapterConfig = field(default_factory=AdapterConfig)
+    sharded_models: list[FrozenModel] = field(default_factory=list)  # frozen ones; each makes a pass a collective
 
     @property
     def packs(self) -> bool:
         return self.training.loader.collator.packs
+
+    def trainable_model(self, export_dtype: DtypeName | None = None) -> TrainableModel:
+        """`model.name`, with the run's adapter. Under FSDP no rank reads more than its shard."""
+        import torch
+
+        from harness.models.loading import load_for_sharding
+        from harness.models.meta_init import meta_causal_lm
+
+        dtype, rows = self.dtype if self.adapter.enabled else torch.float32, None
+        if self.shard and self.trains:
+            pretrained, rows = load_for_sharding(self.source, dtype, self.shard)
+        elif self.shards:
+            pretrained = meta_causal_lm(self.source, dtype)
+        else:
+            pretrained = self.source.causal_lm(dtype)
+        return self.as_trainable(pretrained, export_dtype, rows)
+
+    def as_trainable(
+        self, pretrained: Any, export_dtype: DtypeName | None = None, rows: InitialRows | None = None
+    ) -> TrainableModel:
+        import torch
+
+        from harness.models.adapter import Adapter
+        from harness.models.trainable import TrainableModel
+
+        is_loaded = not any(weight.is_meta for weight in pretrained.parameters())
+        tokenizer, adapter = self.prepare_export(pretrained), None
+        if self.adapter.enabled:
+            self.source.require_own_vocabulary("with adapter=lora its embeddings are frozen")
+            adapter = Adapter(pretrained, self.source, self.adapter, self.seed)
+        model = TrainableModel(
+            pretrained,
+            self.source,
+            tokenizer,
+            packs=self.packs,
+            adapter=adapter,
+            export_dtype=export_dtype and getattr(torch, export_dtype),
+            initial_rows=rows,
+        )
+        if is_loaded and not self.shards:
+            model.to(self.world.device).check(packs=False)
+            model.freeze_unused()
+        return model
+
+    def frozen_model(self, name: str | None = None, *, sharded: bool = False, key: str = "the model") -> FrozenModel:
+        """A second model, by default `model.name`, on this rank's device and in the run's precision.
+
+        Every rank must call it. `sharded` splits it over the ranks, and `key` is the setting that named it.
+        """
+        from harness.distributed.tensors import WeightShard
+        from harness.models.frozen import FrozenModel
+
+        source, world = self.source.second_model(name, key) if name else self.source, self.world
+        shard = self.shard or WeightShard(world.dp_rank, world.dp_size)
+        model = FrozenModel(
+            source, self.dtype, world, packs=self.packs, shard=shard if sharded and shard.of > 1 else None
+        )
+        if model.is_sharded:
+            self.sharded_models.append(model)
+        return model
 
     def prepare_export(self, model: Any) -> Any:
         """Declares the trained stop tokens in a transformers model. Returns the tokeniser to save with it.
@@ -53,6 +119,7 @@ class BuildContext:
         That one's chat template renders, by default, what the run trains on.
         """
         from harness.data.text.template import plain_template
+        from harness.models.model_files import rehearse
         from harness.models.vocabulary import declare_stop_tokens, with_defaults
 
         summary, source = self.splits.summary, self.source
@@ -62,6 +129,8 @@ class BuildContext:
         declare_stop_tokens(
             model, tokenizer, summary.get("stop_tokens", ()), source.new_rows.pieces if source.new_rows else ()
         )
+        if self.trains:
+            rehearse(source, model, tokenizer)
         return tokenizer
 
 
@@ -78,6 +147,7 @@ class Sizes(NamedTuple):
     trained: int
     frozen: int = 0  # replicated on every rank, and never saved
     averaged: int = 0  # sharded and saved, but with no optimiser state
+    base: int = 0  # frozen under an adapter: sharded, and never saved
 
 
 class Panel(NamedTuple):
@@ -99,6 +169,7 @@ class LossConfig:
 
     quality: ClassVar[Quality] = Quality("eval/loss", higher_is_better=False)
     reads_pairs: ClassVar[bool] = False
+    takes_adapter: ClassVar[bool] = False
     demo_keys: ClassVar[tuple[str, ...]] = ()  # keys whose defaults are sized for a demo on a CPU
     # Keys under `loss` that change only speed or memory. The default is what version 0.1 allowed for every loss.
     may_change_on_resume: ClassVar[tuple[str, ...]] = (
@@ -113,6 +184,11 @@ class LossConfig:
         """For estimates of memory and disk, without reading any weight. None if unknown."""
         return None
 
+    def sizes_with(self, adapter: AdapterConfig, source: ModelSource) -> Sizes | None:
+        """An adapter's own weights are few, and left out."""
+        sizes = self.sizes(source)
+        return sizes._replace(trained=0, base=sizes.trained) if sizes and adapter.enabled else sizes
+
     def build_collator(self, collator: CollatorConfig, source: ModelSource) -> Collator[Any]:
         """Override it to fit the collator to the model, or to refuse one whose batches the loss cannot read."""
         return collator.build()
@@ -124,8 +200,10 @@ class LossConfig:
         data = data.as_kind(TextConfig)
         positions = getattr(source.config, "max_position_embeddings", None) or data.max_length
         splits = load_text_data(data, source.tokenizer, pairs=self.reads_pairs)
-        if positions < min(
-            data.max_length, max(part.lengths.max(initial=0) for part in (splits.train, splits.all_held_out))
+        if (
+            0
+            < positions
+            < min(data.max_length, max(part.lengths.max(initial=0) for part in (splits.train, splits.all_held_out)))
         ):
             raise UserError(
                 f"data.max_length={data.max_length} lets in examples longer than the {positions} positions of "

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from harness.distributed.device import FUSED, FastPath, compiled, is_simulated
 from harness.losses.chunks import RowScores
+from harness.models.head import cap_slope
 from harness.trace import scope
 
 P = ParamSpec("P")
@@ -46,12 +47,13 @@ def _with_any_rows(argument: Any) -> Any:
 
 @_fused
 def cross_entropy_(
-    logits: Tensor, labels: Tensor, weights: Tensor, *, collision: bool = False
+    logits: Tensor, labels: Tensor, weights: Tensor, *, cap: float | None = None, collision: bool = False
 ) -> tuple[RowScores, Tensor | None]:
-    """With `collision`, also each row's sum of q squared."""
-    q, is_label, scores = _softmax(logits.float(), labels)
+    """`logits` are before any `cap`. With `collision`, also returns each row's sum of q squared."""
+    z = cap * torch.tanh(logits.float() / cap) if cap else logits.float()
+    q, is_label, scores = _softmax(z, labels)
     squares = q.square().sum(dim=1) if collision else None
-    logits.copy_(weights[:, None] * (q - is_label))
+    logits.copy_(weights[:, None] * (q - is_label) * (cap_slope(z, cap) if cap else 1))
     return scores, squares
 
 

@@ -1,6 +1,8 @@
+import importlib.util
 import os
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, Field, dataclass, field, fields
 from pathlib import Path
+from typing import Any, Literal
 
 from harness.config.fields import Positive, PositiveInt
 from harness.config.targets import register
@@ -9,6 +11,9 @@ from harness.io.paths import suggestion
 
 TINY = "builtin:tiny"
 NEW_VIT = "builtin:vit"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+DtypeName = Literal["bfloat16", "float16", "float32"]
 
 
 @dataclass(frozen=True)
@@ -47,14 +52,71 @@ class ModelConfig:
             )
             if is_path and not path.exists():
                 raise UserError(f"model.{key}={name} does not exist. {suggestion(path)}")
-        folder = Path(self.name).expanduser()
-        if folder.is_dir():
-            if not (folder / "config.json").is_file():
-                raise UserError(f"model.name={self.name} has no config.json. Name the folder that holds the model.")
-            if self.revision:
-                raise UserError(f"model.revision applies to the hub, but {self.name} is a folder. Drop it.")
-        elif _looks_like_a_path(self.name) or folder.is_file():
-            raise UserError(f"model.name={self.name} is not a folder. Give a model's folder or a Hugging Face id.")
+        check_model_name("model.name", self.name)
+        if self.revision and Path(self.name).expanduser().is_dir():
+            raise UserError(f"model.revision applies to the hub, but {self.name} is a folder. Drop it.")
+
+
+def check_model_name(key: str, name: str) -> None:
+    folder = Path(name).expanduser()
+    if not folder.is_dir() and (_looks_like_a_path(name) or folder.is_file()):
+        raise UserError(f"{key}={name} is not a folder. Give a model's folder or a Hugging Face id.")
+    if (folder / ADAPTER_CONFIG).is_file():
+        raise UserError(
+            f"{key}={name} is an adapter, not a model. Make a model of it with `harness export RUN --merge`, "
+            f"or train it further with adapter=lora adapter.warm_start={name}."
+        )
+    if folder.is_dir() and not (folder / "config.json").is_file():
+        raise UserError(f"{key}={name} has no config.json. Name the folder that holds the model.")
+
+
+@dataclass(frozen=True)
+class AdapterConfig:
+    kind: Literal["none", "lora"] = "none"
+    rank: PositiveInt = 16
+    alpha: PositiveInt = 32
+    target_modules: list[str] | None = None
+    target_parameters: list[str] = field(default_factory=list)
+    dropout: float = 0.0
+    warm_start: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.kind == "none" and vars(self) != {each.name: _default(each) for each in fields(self)}:
+            raise UserError("The keys under `adapter` have no effect with adapter=none. Use adapter=lora.")
+        if self.dropout:
+            raise UserError(
+                "adapter.dropout would draw from each rank's own random stream, so the result would depend on the "
+                "layout. Set it to 0, and regularise with optim.weight_decay or a lower adapter.rank."
+            )
+
+    @property
+    def enabled(self) -> bool:
+        return self.kind != "none"
+
+    @property
+    def start(self) -> str | None:
+        """`warm_start`, or its `export/` if it is a run."""
+        if self.warm_start and (export := Path(self.warm_start).expanduser() / "export").is_dir():
+            return str(export)
+        return self.warm_start
+
+    def check_paths(self) -> None:
+        if self.enabled and importlib.util.find_spec("peft") is None:
+            raise UserError("adapter=lora needs peft. Install it with: pip install peft")
+        if not self.start:
+            return
+        folder = Path(self.start).expanduser()
+        if folder.exists() or _looks_like_a_path(self.start):
+            for file in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
+                if not (folder / file).is_file():
+                    raise UserError(
+                        f"adapter.warm_start={self.warm_start} has no {file}. Name a folder that peft saved "
+                        "in safetensors format, or a finished run with adapter=lora."
+                    )
+
+
+def _default(setting: Field[Any]) -> Any:
+    return setting.default_factory() if callable(setting.default_factory) else setting.default
 
 
 def _looks_like_a_path(name: str) -> bool:

@@ -1,22 +1,28 @@
-"""A Hugging Face causal language model, as the text losses use it: hidden states and an output matrix."""
+"""A Hugging Face causal language model, as the text losses use it: hidden states and an output layer."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import MethodType
-from typing import Any
+from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from harness.data.batch import TextBatch
-from harness.data.collators import PackedCollator, SingleCollator
-from harness.data.examples import Document, TextExample
 from harness.distributed.device import is_cpu, is_simulated
-from harness.distributed.tensors import move
 from harness.errors import UserError
+from harness.models import probes, structure
+from harness.models.head import OutputHead, logit_cap
 from harness.models.packing import IMPLEMENTATION, Packing, varlen_path
+from harness.models.routing import Routers
 from harness.models.source import ModelSource
+from harness.models.structure import head_size
+
+
+class _OutputLayerReachedError(Exception):
+    """Stops the model's own forward pass before it computes logits for every position."""
 
 
 class LanguageModel(nn.Module):
@@ -24,125 +30,201 @@ class LanguageModel(nn.Module):
 
     def __init__(self, model: Any, name: str) -> None:
         super().__init__()
+        output = model.get_output_embeddings()
+        if not isinstance(output, nn.Linear) or dict(output.named_parameters()).keys() - {"weight", "bias"}:
+            raise _unsupported(name, model, "its output layer is not a plain linear one")
         self.model = model.eval()
         self.name = name
-        self._own_attention = model.config._attn_implementation
+        self.layers = structure.decoder_layers(model)
+        self.routers = Routers.of(model)
+        self.cap = logit_cap(self.config)
+        self._logit_rule = probes.LogitRule()
+        self._own_attention = self.config._attn_implementation
         self._may_pack = is_simulated()  # the checks need the weights' values
-        heads = model.config.num_attention_heads
-        self.varlen = varlen_path(
-            heads, getattr(model.config, "num_key_value_heads", None) or heads, head_size(model.config)
-        )
+        heads, key_heads = structure.attention_heads(self.config), structure.key_heads(self.config)
+        self.varlen = varlen_path(heads, key_heads, head_size(self.config))
         if type(embedding := model.get_input_embeddings()) is nn.Embedding:
             embedding.forward = MethodType(_embed, embedding)  # type: ignore[method-assign]
-        self._layer_weights = sum(p.numel() for layer in self.layers for p in layer.parameters() if p.ndim > 1)
+        self._weights_per_token = sum(map(self._active_weights, self.layers))
 
     @classmethod
-    def load(cls, source: ModelSource, dtype: torch.dtype, device: torch.device, *, packs: bool) -> "LanguageModel":
+    def load(cls, source: ModelSource, dtype: torch.dtype, device: torch.device, *, packs: bool) -> Self:
         model = cls(source.causal_lm(dtype).to(device), source.name)
         model.check(packs=packs)
+        model.freeze_unused()
         return model
-
-    def check(self, *, packs: bool) -> None:
-        if is_simulated():
-            return
-        self.check_plain_head()
-        if packs:
-            self.check_packing()
 
     @property
     def config(self) -> Any:
-        return self.model.config
+        return structure.text_config(self.model.config)
 
     @property
-    def layers(self) -> list[nn.Module]:
-        for module in self.model.base_model.modules():
-            if isinstance(module, nn.ModuleList) and len(module) == self.config.num_hidden_layers:
-                return list(module)
-        raise UserError(f"model.name={self.name} has no plain list of decoder layers. Choose another model.")
+    def head(self) -> OutputHead:
+        layer, (scale, kept) = self.model.get_output_embeddings(), self._logit_rule
+        weight, bias = layer.weight, layer.bias if layer.bias is None or scale == 1 else scale * layer.bias
+        if kept:
+            weight, bias = weight[:kept], None if bias is None else bias[:kept]
+        return OutputHead(weight, bias, self.cap)
 
     @property
     def output_weight(self) -> Tensor:
-        """[vocabulary, hidden]"""
-        return self.model.get_output_embeddings().weight
+        """[vocabulary, hidden], of a model whose logits are hidden @ output_weight.T."""
+        if (head := self.head).bias is not None or head.cap:
+            raise UserError(
+                f"{self.name} caps or biases its logits, so they are no product with `output_weight`. "
+                "In the loss, use `model.logits(hidden)`."
+            )
+        return head.weight
 
-    def train(self, mode: bool = True) -> "LanguageModel":
+    @property
+    def device(self) -> torch.device:
+        return self.model.get_output_embeddings().weight.device
+
+    def train(self, mode: bool = True) -> Self:
         return super().train(False)
 
     def forward(self, batch: TextBatch) -> Tensor:
-        """The last hidden state, after the final norm, flattened to [rows x width, hidden]."""
+        """The input of the output layer, flattened to [rows x width, hidden]."""
         if batch.packed and not self._may_pack:
             raise UserError("A collator made a packed batch without saying so. Set `packs = True` on its class.")
         return self._run(batch, self._packing(batch) if batch.packed else None)
 
+    def logits(self, hidden: Tensor) -> Tensor:
+        """With the model's own scale, bias and cap."""
+        return self.head.logits(hidden)
+
+    def hidden_states(self, **inputs: Any) -> Tensor:
+        """The input of the output layer, times any logit scale, for these arguments of the transformers model."""
+        reached: list[Tensor] = []
+
+        def stop(_layer: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+            reached.append(arguments[0])
+            raise _OutputLayerReachedError
+
+        try:
+            with self.model.get_output_embeddings().register_forward_pre_hook(stop), self._attention_for(inputs):
+                self.model(**inputs)
+        except _OutputLayerReachedError:
+            return reached.pop() if (scale := self._logit_rule.scale) == 1 else scale * reached.pop()
+        raise _unsupported(self.name, self.model, "it computes logits without calling its output layer")
+
+    def shard_units(self) -> list[nn.Module]:
+        return structure.separable_layers(self.model)
+
     def wrap_layers(self, *, checkpointed: bool = False, compiled: bool = False) -> None:
         """transformers' own checkpointing works only in training mode, which would bring dropout back."""
+
+        def rerunnable(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+            with self._attention_for(options):
+                return forward(*arguments, **options)
+
         for layer in self.layers:
             forward = MethodType(type(layer).forward, layer)
             inner = torch.compile(forward) if compiled else forward  # inside, or the compiler would skip it all
-            layer.forward = partial(checkpoint, inner, use_reentrant=False) if checkpointed else inner
+            layer.forward = partial(checkpoint, rerunnable, inner, use_reentrant=False) if checkpointed else inner
 
     def forward_flops(self, batch: TextBatch, *, with_padding: bool = False) -> float:
-        """The FLOPs of the decoder layers, without halving attention for causality."""
+        """Of the decoder layers, without halving attention for causality. Of a recurrent layer, only its matrices."""
         lengths = batch.segments if with_padding else [span.length for span in batch.spans]
-        config = self.config
-        window = getattr(config, "sliding_window", None) or max(lengths)
-        pairs = sum(length * min(length, window) for length in lengths)
-        attention = 4 * pairs * config.num_attention_heads * (head_size(config) + 1) * config.num_hidden_layers
-        return 2 * self._layer_weights * (sum(lengths) - batch.repeats) + attention
+        config, longest = self.config, max(lengths)
+        window = getattr(structure.first_layer(config), "sliding_window", None) or longest
+        kinds = structure.layer_kinds(config) or ["sliding"] * len(self.layers)
+        reaches = [
+            window if "sliding" in kind else longest for kind in kinds if kind not in ("linear_attention", "conv")
+        ]
+        pairs = sum(reaches.count(reach) * sum(n * min(n, reach) for n in lengths) for reach in set(reaches))
+        attention = 4 * pairs * structure.attention_heads(config) * (head_size(config) + 1)
+        return 2 * self._weights_per_token * (sum(lengths) - batch.repeats) + attention
 
     @torch.no_grad()
-    def check_plain_head(self) -> None:
-        """The chunked heads compute logits as hidden @ output_weight.T. Refuse a model that does anything else."""
-        batch = move(SingleCollator()([_probe_example(self.config.vocab_size, 0)]), self.output_weight.device)
-        ours = self(batch) @ self.output_weight.T  # first, since it selects the model's own attention
-        logits = self.model(input_ids=batch.input_ids, use_cache=False).logits[0]
-        capped = getattr(self.config, "final_logit_softcapping", None)  # invisible while logits are small
-        biased = self.model.get_output_embeddings().bias is not None
-        if capped or biased or not _close(ours, logits, tolerance=1e-2):
-            raise UserError(
-                f"model.name={self.name} scales, caps or biases its logits, which the chunked vocabulary head "
-                "cannot represent. Choose a model with a plain output layer, such as Llama, Qwen, Mistral or GPT-2."
-            )
+    def check(self, *, packs: bool) -> None:
+        """Measures what the model does to its logits, and refuses it unless our forward pass gives its own."""
+        if is_simulated():
+            return
+        try:
+            with torch.compiler.set_stance("force_eager"):
+                problem = self._problem()
+        except probes.MODEL_ERRORS as error:
+            problem = f"its forward pass on plain text fails ({probes.first_line(error)})"
+        if problem:
+            raise _unsupported(self.name, self.model, problem)
+        if packs:
+            self.check_packing()
 
     @torch.no_grad()
     def check_packing(self) -> None:
-        """Run documents packed and separately, and refuse a model in which one document affects another."""
-        first, other_first, second = (_probe_example(self.config.vocab_size, seed) for seed in range(3))
-        device, pack = self.output_weight.device, PackedCollator(max_tokens=64, fixed_length=False)
-        rows = [
-            move(pack([before, second]), device) for before in (first, other_first, _probe_with_shared_prefix(second))
-        ]
-        packings = [self._packing(row) for row in rows]
-        try:
-            after_first, after_other, after_shared = (
-                self._run(row, packing)[row.spans[1].where] for row, packing in zip(rows, packings, strict=True)
+        with torch.compiler.set_stance("force_eager"):
+            reason = structure.packing_problem(self.config) or probes.find_leak(
+                self._run, self._packing, self.config, self.device
             )
-        except (TypeError, ValueError, KeyError, AttributeError, RuntimeError) as error:
-            raise self._cannot_pack(str(error)) from error
-        apart = self._run(move(SingleCollator()([second]), device), None)
-        same = _close(after_first, after_other, tolerance=1e-3) and _close(after_first, apart)
-        if not (same and _close(after_shared, apart)):
-            raise self._cannot_pack("a document's output changes with the documents before it")
-
-        kinds = set(getattr(self.config, "layer_types", None) or ["sliding_attention"])
-        window = getattr(self.config, "sliding_window", None) if "sliding_attention" in kinds else None
-        if "chunked_attention" in kinds or (window and window not in packings[0].windows_seen):
-            raise self._cannot_pack("its local attention exists only as a mask over the whole row")
+        if reason:
+            raise probes.CannotPackError(self.name, reason)
         self._may_pack = True
+
+    @torch.no_grad()
+    def check_balance_loss(self) -> None:
+        if is_simulated() or self.routers is None:
+            return
+        with torch.compiler.set_stance("force_eager"):
+            ids = probes.probe_batch(self.config.vocab_size, self.device).input_ids
+            if not probes.has_our_balance_loss(self.model, self.routers, ids):
+                raise UserError(
+                    f"{self.name} is a {self.model.config.model_type} model, whose balance loss is not that of Switch "
+                    "Transformers. Set loss.balance_weight: to 0 for none, or higher for that one."
+                )
+
+    def freeze_unused(self) -> None:
+        """DDP would wait for the gradient of a weight that text never reaches, such as one of cross-attention."""
+        if is_simulated():
+            return
+        try:
+            with torch.enable_grad():
+                hidden = self(probes.probe_batch(self.config.vocab_size, self.device))
+                used = probes.weights_behind(hidden, self.model.get_input_embeddings().weight)
+        except probes.MODEL_ERRORS as error:
+            raise _unsupported(
+                self.name, self.model, f"its backward pass fails ({probes.first_line(error)})"
+            ) from error
+        used |= set(self.model.get_output_embeddings().parameters())
+        for weight in set(self.parameters()) - used:
+            weight.requires_grad_(False)
+
+    def _problem(self) -> str | None:
+        batch = probes.probe_batch(self.config.vocab_size, self.device)
+        self._logit_rule = (
+            rule := probes.measure_logit_rule(self.model, batch.input_ids, self.cap)
+        ) or self._logit_rule
+        ours = self.logits(self(batch))
+        theirs = self.model(input_ids=batch.input_ids, use_cache=False).logits[0]
+        if rule is None or not probes.close(ours, theirs, 1e-3 if ours.dtype == torch.float32 else 3e-2):
+            return "its logits are not its output layer's, scaled or capped"
+        if not probes.is_causal(self, self.config.vocab_size, self.device):
+            return "a token's state depends on the tokens after it"
+        return None
+
+    def _active_weights(self, layer: nn.Module) -> float:
+        """Of the experts' matrices, a token meets only its share."""
+        share = self.routers.share_of_experts if self.routers else lambda _: 1.0
+        return sum(weight.numel() * share(weight) for weight in layer.parameters() if weight.ndim > 1)
 
     def _packing(self, batch: TextBatch) -> Packing:
         return Packing.of(batch.segments, batch.shared, batch.input_ids.device, one_call=self.varlen.enabled)
 
     def _run(self, batch: TextBatch, packing: Packing | None) -> Tensor:
-        # Left set after the call, because activation checkpointing runs the layers again in backward.
-        self.config._attn_implementation = IMPLEMENTATION if packing else self._own_attention
         computed = batch.shared.distinct if batch.shared else slice(None)
         options = {"position_ids": batch.position_ids[:, computed], "packing": packing} if packing else {}
-        output = self.model.base_model(input_ids=batch.input_ids[:, computed], use_cache=False, **options)
-        return batch.expand_shared(output.last_hidden_state.flatten(0, 1))
+        hidden = self.hidden_states(input_ids=batch.input_ids[:, computed], use_cache=False, **options)
+        return batch.expand_shared(hidden.flatten(0, 1))
 
-    def _cannot_pack(self, reason: str) -> UserError:
-        return UserError(f"model.name={self.name} cannot use collator=packed: {reason}. Use collator=padded.")
+    @contextmanager
+    def _attention_for(self, options: dict[str, Any]) -> Iterator[None]:
+        """Between our calls the model has its own attention, so that `generate()` and the like work on it."""
+        before = self.config._attn_implementation
+        self.config._attn_implementation = IMPLEMENTATION if "packing" in options else self._own_attention
+        try:
+            yield
+        finally:
+            self.config._attn_implementation = before
 
 
 def _embed(embedding: nn.Embedding, ids: Tensor) -> Tensor:
@@ -153,23 +235,8 @@ def _embed(embedding: nn.Embedding, ids: Tensor) -> Tensor:
     return nn.Embedding.forward(embedding, ids)
 
 
-def head_size(config: Any) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-
-
-def _probe_example(vocabulary: int, seed: int) -> TextExample:
-    ids = np.random.default_rng(seed).integers(vocabulary, size=6)
-    return TextExample(seed, (Document(ids, np.ones(len(ids), np.bool_)),))
-
-
-def _probe_with_shared_prefix(example: TextExample) -> TextExample:
-    """Shares a prefix with `example` and sorts before it, so that the shared tokens are run as part of it."""
-    ids = example.documents[0].ids.copy()
-    ids[3:] = 0
-    return TextExample(example.index + 1, (Document(ids, example.documents[0].targets),))
-
-
-def _close(ours: Tensor, theirs: Tensor, tolerance: float | None = None) -> bool:
-    if tolerance is None:
-        tolerance = 1e-3 if ours.dtype == torch.float32 else 0.1  # bfloat16 rounds by batch shape
-    return bool((ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm())
+def _unsupported(name: str, model: Any, reason: str) -> UserError:
+    return UserError(
+        f"{name} is a {model.config.model_type} model, which Lockstep cannot use: {reason}. "
+        "docs/families.md lists the families that work."
+    )

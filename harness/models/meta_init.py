@@ -4,19 +4,16 @@ import copy
 import os
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
 from harness.distributed.tensors import WeightShard
-from harness.models.saving import INDEX, SINGLE_FILE
 from harness.models.source import ModelSource
-from harness.models.vocabulary import NewRows
+from harness.models.structure import keep_only_text
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -102,70 +99,18 @@ def _serial_loading() -> Iterator[None]:
             os.environ[_SERIAL_LOADING] = before
 
 
-def meta_causal_lm(source: ModelSource) -> Any:
-    """Parameters on the meta device. Buffers, such as rotary frequencies, are computed and real."""
-    from transformers import AutoModelForCausalLM, GenerationConfig
+def meta_causal_lm(source: ModelSource, dtype: torch.dtype = torch.float32, *, whole: bool = False) -> Any:
+    """Like `source.causal_lm`, with parameters on the meta device. Buffers, such as rotary frequencies, are real."""
+    from transformers import GenerationConfig
 
     def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
-        model = AutoModelForCausalLM.from_config(
-            copy.deepcopy(source.config), dtype=torch.float32, trust_remote_code=source.settings.trust_remote_code
-        )
+    config, trusted = copy.deepcopy(source.whole_config), source.settings.trust_remote_code
+    with register_module_parameter_registration_hook(to_meta), source.reporting_load_errors():  # type: ignore[arg-type]
+        model = source.model_class.from_config(config, dtype=dtype, trust_remote_code=trusted)
     if generation := source.optional_json("generation_config.json"):
         model.generation_config = GenerationConfig.from_dict(generation)
+    if not whole:
+        keep_only_text(model)
     return model
-
-
-def count_parameters(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())
-
-
-class WeightFiles:
-    def __init__(self, files: dict[str, tuple[Path, str]], resized: dict[str, NewRows]) -> None:
-        self._resized = resized  # the embedding and the output matrix, if there are new tokens
-        self._files = files  # by the model's name of a parameter: its file, and its name there
-
-    @classmethod
-    def of(cls, source: ModelSource, model: Any) -> "WeightFiles | None":
-        """None unless every parameter is stored unchanged. transformers rearranges some, such as fused experts."""
-        if model.state_dict().keys() & dict(model.named_buffers()).keys():  # only parameters are read here
-            return None
-        stored: dict[str, tuple[Path, list[int]]] = {}
-        for path in _safetensors(source):
-            with safe_open(path, "pt") as file:
-                stored |= {name: (path, file.get_slice(name).get_shape()) for name in file.offset_keys()}
-        aliases: dict[int, list[str]] = {}  # a tied weight is stored under any one of its names
-        for name, parameter in model.named_parameters(remove_duplicate=False):
-            aliases.setdefault(id(parameter), []).extend([name, name.removeprefix(f"{model.base_model_prefix}.")])
-        files, resized = {}, {}
-        by_token = {id(layer.weight) for layer in (model.get_input_embeddings(), model.get_output_embeddings())}
-        for name, parameter in model.named_parameters():
-            found = next((alias for alias in aliases[id(parameter)] if alias in stored), None)
-            if source.new_rows and id(parameter) in by_token:
-                resized[name] = source.new_rows
-            fixed = slice(name in resized, None)
-            if found is None or stored[found][1][fixed] != list(parameter.shape)[fixed]:
-                return None
-            files[name] = stored[found][0], found
-        return cls(files, resized)
-
-    def rows(self, name: str, rows: slice) -> Tensor:
-        path, stored_name = self._files[name]
-        with safe_open(path, "pt") as file:  # opened for each, so that no mapped page stays resident
-            weight = file.get_tensor(stored_name)
-            if new_rows := self._resized.get(name):
-                return new_rows.applied(weight, rows, torch.float32)
-            return weight[rows].to(torch.float32, copy=True)
-
-
-def _safetensors(source: ModelSource) -> list[Path]:
-    if source.settings.is_builtin:
-        return []
-    names = sorted(set(source.optional_json(INDEX).get("weight_map", {}).values())) or [SINGLE_FILE]
-    if not (folder := Path(source.name).expanduser()).is_dir():
-        from huggingface_hub import snapshot_download
-
-        folder = Path(snapshot_download(source.name, revision=source.revision, allow_patterns=names))
-    return [folder / name for name in names if (folder / name).is_file()]

@@ -1,5 +1,6 @@
 """Attention over a packed row, within each document, so that it costs the sum of the squared lengths."""
 
+import sys
 from dataclasses import dataclass, field
 from itertools import accumulate
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from harness.distributed.tensors import move
 from harness.models import varlen
 
 IMPLEMENTATION = "lockstep_packed"  # it has no mask function, so transformers builds no [row, row] mask
+_LARGEST_CUDA_HEAD = 256
 _PROBE_SEGMENTS = [150, 1, 41]
 
 
@@ -47,7 +49,7 @@ def varlen_path(heads: int, key_heads: int, head_size: int) -> FastPath:
         return results
 
     def suits(kind: str, dtype: torch.dtype) -> bool:
-        return kind == "cpu" or (kind == "cuda" and dtype == torch.bfloat16)
+        return heads > 0 and (kind == "cpu" or (kind == "cuda" and dtype == torch.bfloat16))
 
     path = FastPath("packed attention", probe, suits)
     return path
@@ -75,19 +77,28 @@ def _attend(
 
 
 def _fits_varlen(key: Tensor, value: Tensor, options: dict[str, Any]) -> bool:
-    has_kernel = value.dtype == torch.bfloat16 or is_cpu(value.device)
-    is_plain = options.get("softcap") is None and options.get("position_bias") is None
+    has_kernel = is_cpu(value.device) or (value.dtype == torch.bfloat16 and value.shape[-1] <= _LARGEST_CUDA_HEAD)
+    is_plain = not _needs_eager(options) and options.get("position_bias") is None
     return has_kernel and is_plain and key.shape[-1] == value.shape[-1]
+
+
+def _needs_eager(options: dict[str, Any]) -> bool:
+    """No fused kernel of torch's has capped scores or attention sinks."""
+    return options.get("softcap") is not None or options.get("s_aux") is not None
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # the segments differ in every batch
 def _attend_per_document(module: nn.Module, parts: list[Tensor], packing: Packing, options: dict[str, Any]) -> Tensor:
-    results = []
+    results, window = [], options.get("sliding_window")
     for query, key, value in zip(
         *(part.transpose(0, 1)[None].split(packing.segments, 2) for part in parts), strict=True
     ):
-        mask = varlen.window_mask(query.shape[2], options.get("sliding_window"), query.device)
-        results.append(sdpa_attention_forward(module, query, key, value, mask, **options)[0])
+        attention, mask = sdpa_attention_forward, varlen.window_mask(query.shape[2], window, query.device)
+        if _needs_eager(options):
+            attention = sys.modules[type(module).__module__].eager_attention_forward
+            causal = query.new_ones(1, 1, query.shape[2], query.shape[2]).tril()
+            mask = (causal if mask is None else mask.to(query.dtype)).log()
+        results.append(attention(module, query, key, value, mask, **options)[0])
     return torch.cat(results, dim=1)[0]
 
 

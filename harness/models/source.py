@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -12,15 +13,26 @@ from typing import Any
 import torch
 
 from harness.errors import UserError
-from harness.models.config import NEW_VIT, TINY, ModelConfig
+from harness.models.config import ADAPTER_CONFIG, NEW_VIT, TINY, ModelConfig, check_model_name
+from harness.models.safetensors_files import INDEX, SINGLE_FILE, StoredTensor, list_tensors
+from harness.models.structure import keep_only_text, text_config
 from harness.models.vocabulary import NewRows, add_tokens, read_template, tokens_of_template
+
+_DEQUANTISABLE = ("mxfp4", "fp8")  # as gpt-oss and DeepSeek are published
+# A file that the repository must have, by the key that names it.
+_KNOWN_FILE = {
+    "model.tokenizer": "tokenizer_config.json",
+    "model.chat_template": "tokenizer_config.json",
+    "adapter.warm_start": ADAPTER_CONFIG,
+}
 
 
 class ModelSource:
     """Loads each part on first use, so that data can be checked before any weight is read."""
 
-    def __init__(self, settings: ModelConfig, key: str = "name") -> None:
-        self.name, self._key = settings.name, key
+    def __init__(self, settings: ModelConfig, key: str = "model.name") -> None:
+        """`key` is the setting that names it, for messages."""
+        self.name, self._key, self._setting = settings.name, key, f"{key}={settings.name}"
         self.settings = settings
         self._folder = Path(settings.name).expanduser()
 
@@ -58,30 +70,94 @@ class ModelSource:
             not self.settings.tokenizer and len(self.tokenizer) == len(self._own_tokenizer)
         ):
             return None
-        rows = NewRows.between(self._own_tokenizer, self.tokenizer, self._own_config.vocab_size)
+        rows = NewRows.between(self._own_tokenizer, self.tokenizer, text_config(self.own_config).vocab_size)
         return rows if rows.pieces else None
 
-    def require_own_vocabulary(self) -> None:
-        """For a model that is not trained."""
+    def require_own_vocabulary(self, why: str = "here it is not trained") -> None:
         if self.new_rows:
             token = self.tokenizer.convert_ids_to_tokens(min(self.new_rows.pieces))
             raise UserError(
                 f"{' and '.join(self.settings.text_keys)} would give {self.name} tokens that it does not know, such as "
-                f"{token!r}, and here it is not trained. Teach it those with loss=sft first, and use that export."
+                f"{token!r}, and {why}. Teach it those with loss=sft first, and use that export."
             )
 
     @cached_property
-    def config(self) -> Any:
-        if not self.new_rows:
-            return self._own_config
-        config = copy.deepcopy(self._own_config)
-        config.vocab_size = self.new_rows.size
+    def whole_config(self) -> Any:
+        """With any vision and audio parts, and with room for new tokens."""
+        config = copy.deepcopy(self.own_config)
+        vars(config).pop("quantization_config", None)  # the weights are dequantised as they are read
+        if self.new_rows:
+            text_config(config).vocab_size = self.new_rows.size
         return config
+
+    @property
+    def config(self) -> Any:
+        """Of the language model alone."""
+        return text_config(self.whole_config)
 
     @property
     def vocab_sizes(self) -> set[int]:
         """Before and after new tokens are added."""
-        return {self._own_config.vocab_size, self.config.vocab_size}
+        return {text_config(self.own_config).vocab_size, self.config.vocab_size}
+
+    @cached_property
+    def stored_dtype(self) -> torch.dtype:
+        """The dtype that the model came in."""
+        config = self.optional_json("config.json")
+        if stated := config.get("dtype") or config.get("torch_dtype"):
+            return getattr(torch, stated)
+        by_size = sorted(self.stored_tensors.values(), key=lambda tensor: -math.prod(tensor.shape))
+        return next((tensor.dtype for tensor in by_size if tensor.dtype), torch.float32)
+
+    @cached_property
+    def stored_tensors(self) -> dict[str, StoredTensor]:
+        """By their names in the files, which this downloads."""
+        if self.settings.is_builtin:
+            return {}
+        names = sorted(set(self.optional_json(INDEX).get("weight_map", {}).values())) or [SINGLE_FILE]
+        with self.reporting_load_errors():
+            return {name: tensor for path in self.files(names) for name, tensor in list_tensors(path).items()}
+
+    def files(self, patterns: list[str]) -> list[Path]:
+        """Those of the model's files that match, downloaded if need be."""
+        if self.settings.is_builtin:
+            return []
+        if not (folder := self._folder).is_dir():
+            from huggingface_hub import snapshot_download
+
+            with self.reporting_load_errors():
+                folder = Path(snapshot_download(self.name, revision=self._commit, allow_patterns=patterns))
+        return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
+
+    def file(self, name: str) -> Path:
+        if not (found := self.files([name])):
+            raise UserError(f"{self._setting} has no {name}. Check the name.")
+        return found[0]
+
+    @property
+    def model_class(self) -> Any:
+        """A model of text and images is loaded whole, so that its weights keep their names."""
+        from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+        from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+        config = self.own_config
+        is_nested = (
+            text_config(config) is not config and config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+        )
+        return AutoModelForImageTextToText if is_nested else AutoModelForCausalLM
+
+    def second_model(self, name: str, key: str) -> "ModelSource":
+        """One that will be given this model's token ids."""
+        check_model_name(key, name)
+        other = ModelSource(ModelConfig(name, None, self.settings.trust_remote_code and name != TINY), key)
+        known = other._own_tokenizer.get_vocab() if other._own_tokenizer else self.tokenizer.get_vocab()
+        for token, id_ in sorted(self.tokenizer.get_vocab().items(), key=lambda entry: entry[1]):
+            if known.get(token) != id_ or other.config.vocab_size <= id_ < self.config.vocab_size:
+                raise UserError(
+                    f"{other._setting} does not have {token!r} as token {id_}, as {self.name} does. "
+                    "Choose a model with the same tokeniser."
+                )
+        return other
 
     def _chat_template(self, name: str) -> tuple[Any, list[str]]:
         """Also the tokens that it needs, if it comes from a model."""
@@ -96,11 +172,11 @@ class ModelSource:
         name = getattr(self.settings, key)
         if (path := Path(name).expanduser()).is_file():  # such as its tokenizer.json
             name = str(path.parent)
-        return ModelSource(ModelConfig(name, None, self.settings.trust_remote_code and name != TINY), key)
+        return ModelSource(ModelConfig(name, None, self.settings.trust_remote_code and name != TINY), f"model.{key}")
 
     def _required_tokenizer(self) -> Any:
         if self._own_tokenizer is None:
-            raise UserError(f"model.{self._key}={self.name} has no tokeniser. Save one there, or set model.tokenizer.")
+            raise UserError(f"{self._setting} has no tokeniser. Save one there, or set model.tokenizer.")
         return self._own_tokenizer
 
     @cached_property
@@ -117,47 +193,58 @@ class ModelSource:
         return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None  # as when its files are missing
 
     @cached_property
-    def _own_config(self) -> Any:
+    def own_config(self) -> Any:
         if self.name == TINY:
             from harness.models.tiny import tiny_config
 
             return tiny_config()
         from transformers import AutoConfig
-        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        from transformers.models.auto import modeling_auto as auto
 
         config = self.from_pretrained(AutoConfig)
-        causal = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or self.settings.trust_remote_code
-        if not causal or getattr(config, "is_encoder_decoder", False) or not hasattr(config, "num_attention_heads"):
+        known = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+        is_known = config.model_type in known or self.settings.trust_remote_code
+        has_sizes = all(hasattr(text_config(config), key) for key in ("vocab_size", "hidden_size"))
+        if not (is_known and has_sizes) or getattr(config, "is_encoder_decoder", False):
             raise UserError(
-                f"model.name={self.name} is a {config.model_type} model, not a plain decoder of text. "
-                "Choose one such as Llama, Qwen, Mistral or GPT-2."
+                f"{self._setting} is a {config.model_type} model, not a plain decoder of text. "
+                "docs/families.md lists the families that work."
             )
+        method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
+        if method not in (None, *_DEQUANTISABLE):
+            raise UserError(f"{self._setting} is quantised with {method}. Name the model that it was made from.")
         return config
 
-    def causal_lm(self, dtype: torch.dtype) -> Any:
+    def causal_lm(self, dtype: torch.dtype, *, whole: bool = False) -> Any:
+        """Without its vision and audio encoders, unless `whole`."""
         if self.name == TINY:
             from harness.models.tiny import tiny_model
 
             model = tiny_model().to(dtype)
         else:
-            from transformers import AutoModelForCausalLM
-
-            model = self.weights(AutoModelForCausalLM, dtype, "a causal language model")
+            config = copy.deepcopy(self.own_config)
+            if hasattr(config, "quantization_config"):
+                config.quantization_config["dequantize"] = True
+            model = self.weights(self.model_class, dtype, "a causal language model", config=config)
         if self.new_rows:
             self.new_rows.apply_to(model)
+        if not whole:
+            keep_only_text(model)
         return model
 
-    def weights(self, kind: Any, dtype: torch.dtype, described: str) -> Any:
+    def weights(self, kind: Any, dtype: torch.dtype, described: str, **options: Any) -> Any:
         """A pretrained model of this transformers class, with no weight left random."""
         from huggingface_hub.utils import enable_progress_bars
         from transformers.utils.logging import disable_progress_bar
 
         disable_progress_bar()  # "Loading weights", once per rank
         enable_progress_bars()  # downloads
-        model, report = self.from_pretrained(kind, dtype=dtype, use_safetensors=True, output_loading_info=True)
+        model, report = self.from_pretrained(
+            kind, dtype=dtype, use_safetensors=True, output_loading_info=True, **options
+        )
         if missing := sorted(report["missing_keys"]):
             raise UserError(
-                f"model.name={self.name} has no weights for {', '.join(missing[:3])}, which would stay random. "
+                f"{self._setting} has no weights for {', '.join(missing[:3])}, which would stay random. "
                 f"Choose a checkpoint of {described}."
             )
         return model
@@ -168,8 +255,8 @@ class ModelSource:
 
         if self.settings.is_builtin:
             return {}
-        name, revision = self._location()
-        with self._reporting_load_errors():
+        name, revision = self.location
+        with self.reporting_load_errors():
             path = cached_file(name, filename, revision=revision, _raise_exceptions_for_missing_entries=False)
             return json.loads(Path(path).read_bytes()) if path else {}
 
@@ -178,24 +265,27 @@ class ModelSource:
         """Resolved once, so that tokeniser, config and weights cannot come from different commits."""
         from huggingface_hub import hf_hub_download
 
-        with self._reporting_load_errors():
-            file = "config.json" if self._key == "name" else "tokenizer_config.json"
+        with self.reporting_load_errors():
+            file = _KNOWN_FILE.get(self._key, "config.json")
             return Path(hf_hub_download(self.name, file, revision=self.settings.revision)).parent.name
 
     def from_pretrained(self, kind: Any, **options: Any) -> Any:
-        name, revision = self._location()
-        with self._reporting_load_errors():
+        name, revision = self.location
+        with self.reporting_load_errors():
             return kind.from_pretrained(
                 name, revision=revision, trust_remote_code=self.settings.trust_remote_code, **options
             )
 
-    def _location(self) -> tuple[str, str | None]:
+    @property
+    def location(self) -> tuple[str, str | None]:
         if self.name == NEW_VIT:
             raise UserError(f"model.name={NEW_VIT} reads images, not text. Use loss=ibot, or another model.")
-        return (str(self._folder), None) if self._folder.is_dir() else (self.name, self._commit)
+        if self.name == TINY:
+            return self.name, None
+        return (str(self._folder.absolute()), None) if self._folder.is_dir() else (self.name, self._commit)
 
     @contextmanager
-    def _reporting_load_errors(self) -> Iterator[None]:
+    def reporting_load_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # the hub, its HTTP client and transformers share no base class
@@ -206,7 +296,7 @@ class ModelSource:
                 hint = "The folder must hold config.json, weights in safetensors format and, for text, a tokeniser."
             else:
                 hint = "Check the name, the network and `hf auth login`, or try model=tiny, which needs no download."
-            raise UserError(f"Could not load model.{self._key}={self.name}: {cause}\n{hint}") from error
+            raise UserError(f"Could not load {self._setting}: {cause}\n{hint}") from error
 
 
 def save_pretrained(model: Any, folder: Path, **options: Any) -> None:

@@ -225,13 +225,18 @@ def load_vit(source: ModelSource) -> Any:
 
 
 def save_vit(
-    config: Any, weights: Mapping[str, Tensor], geometry: CropGeometry, interpolation: str, folder: Path
+    source: ModelSource,
+    config: Any,
+    weights: Mapping[str, Tensor],
+    geometry: CropGeometry,
+    interpolation: str,
+    folder: Path,
 ) -> None:
     from transformers import Dinov2Model
 
     with torch.device("meta"):
         model = Dinov2Model(config)
-    save_by_layer(model, weights, folder)
+    save_by_layer(source, model, weights, folder, source.stored_dtype)
     processor = {
         "image_processor_type": "BitImageProcessor",
         "do_convert_rgb": geometry.channels == 3,

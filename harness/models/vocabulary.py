@@ -83,13 +83,15 @@ class NewRows:
 
     @torch.no_grad()
     def apply_to(self, model: Any) -> None:
-        matrices = [
-            self.applied(layer.weight) for layer in (model.get_input_embeddings(), model.get_output_embeddings())
-        ]
+        def by_token() -> list[Tensor]:
+            """With the output layer's bias, if it has one."""
+            return [*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()]
+
+        values = [self.applied(weight) for weight in by_token()]
         with torch.random.fork_rng(devices=[]):  # resizing draws values, which are then overwritten
             model.resize_token_embeddings(self.size, mean_resizing=False)
-        for layer, matrix in zip((model.get_input_embeddings(), model.get_output_embeddings()), matrices, strict=True):
-            layer.weight.copy_(matrix)
+        for weight, value in zip(by_token(), values, strict=True):
+            weight.copy_(value)
 
 
 def with_defaults(tokenizer: Any, variables: dict[str, Any]) -> Any:
@@ -117,3 +119,5 @@ def declare_stop_tokens(model: Any, tokenizer: Any, stop_tokens: Iterable[str], 
         for key in ("bos_token_id", "pad_token_id"):
             if getattr(config, key, None) in reassigned:
                 setattr(config, key, getattr(tokenizer, key))
+    # Unless it counts as unmodified, saving refuses what the model came with: a temperature without `do_sample`.
+    generation._original_object_hash = hash(generation)

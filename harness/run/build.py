@@ -1,12 +1,15 @@
 """Builds the parts of a run. The data comes first, so that a mistake shows before any weight is read."""
 
 import dataclasses
+import gc
+import logging
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from harness.data.batch import Collator
+from harness.data.collators import PackedCollator, PaddedCollator, SingleCollator
 from harness.data.examples import Dataset, Splits
 from harness.data.loader import Loader
 from harness.data.mixture import Mixture
@@ -35,11 +38,15 @@ from harness.engine.trainer import DataFeed, Trainer
 from harness.errors import UserError
 from harness.io.run_folder import DiagDir
 from harness.losses.config import BuildContext
+from harness.models.probes import CannotPackError
 from harness.models.source import ModelSource
+from harness.models.structure import packing_problem, padding_problem
 from harness.report.page.deps import publish_graph
 from harness.report.page.scopes import publish_scopes
 from harness.run.config import Config
 from harness.run.footprint import check_memory
+
+log = logging.getLogger(__name__)
 
 
 def prepare_data(config: Config, world: World, *, trains: bool = True) -> BuildContext:
@@ -84,12 +91,43 @@ def build_context(
     shard = WeightShard(world.dp_rank % shards, shards) if shards > 1 else None
     on_meta = shards > 1 or not trains  # an export reads no initial weights
     cache = config.data.cache_root()
-    return BuildContext(
-        source, splits, training, held_out, steps, dtype, cache, world, config.seed, on_meta, trains, eval_sets, shard
-    )
+    parts = (source, splits, training, held_out, steps, dtype, cache, world, config.seed, on_meta, trains, eval_sets)
+    context = BuildContext(*parts, shard, config.adapter)
+    if isinstance(collator, PackedCollator | PaddedCollator):
+        longest = max(int(part.lengths.max(initial=0)) for part in (splits.train, splits.all_held_out))
+        if reason := padding_problem(source.config, longest):
+            _replace_collator(context, SingleCollator(), f"collator=single is used for {source.name}, since {reason}.")
+        elif collator.packs and (reason := packing_problem(source.config)):
+            _stop_packing(context, CannotPackError(source.name, reason))
+    return context
+
+
+def _stop_packing(context: BuildContext, why: CannotPackError) -> None:
+    if not isinstance(packed := context.training.loader.collator, PackedCollator):  # a user's own cannot be replaced
+        raise why
+    message = f"collator=padded is used, since {why.name} cannot pack documents: {why.reason}."
+    _replace_collator(context, PaddedCollator(packed.max_tokens), message)
+
+
+def _replace_collator(context: BuildContext, collator: Collator[Any], message: str) -> None:
+    """Every text loss gives the same result with each of the built-in ones."""
+    for feed in (context.training, context.held_out, *context.eval_sets.values()):
+        feed.loader.collator = collator
+    if context.world.is_main:
+        log.warning("%s", message)
 
 
 def build_trainer(config: Config, context: BuildContext) -> Trainer:
+    try:
+        return _build_trainer(config, context)
+    except CannotPackError as why:  # all ranks probe the same weights
+        _stop_packing(context, why)
+    context.sharded_models.clear()
+    gc.collect()
+    return _build_trainer(config, context)
+
+
+def _build_trainer(config: Config, context: BuildContext) -> Trainer:
     world = context.world
     torch.manual_seed(config.seed)  # every rank starts from the same weights
     loss = config.loss.build(context).train()  # `from_pretrained` leaves a model in evaluation mode
@@ -97,8 +135,10 @@ def build_trainer(config: Config, context: BuildContext) -> Trainer:
     choose_fast_paths(loss.fast_paths(), config.train.fast_paths, world, context.dtype)
     if config.train.compile:
         loss.compile_parts()
+    parallel = parallelize(loss, world, config.parallel.shards(world.dp_size), context.dtype)
+    parallel.needs_equal_passes |= bool(context.sharded_models)
     return Trainer(
-        parallelize(loss, world, config.parallel.shards(world.dp_size), context.dtype),
+        parallel,
         Optimizer(loss, config.optim.at_batch_size(config.loader.batch_size), world.device),
         context.training,
         context.held_out,
@@ -119,9 +159,9 @@ def parallelize(loss: AnyLoss, world: World, shards: int = 1, dtype: torch.dtype
     else:
         from harness.distributed.fsdp import FsdpParallel  # takes seconds to import
 
-        units, methods = loss.shard_units(), ("start", "prepare")
-        parallel = FsdpParallel(loss, world, units, methods, loss.initial_rows, in_bf16, shards)
+        parallel = FsdpParallel(loss, world, loss.shard_units(), loss.initial_rows, in_bf16, shards)
     with torch.no_grad(), parallel.computing():
+        loss.check_models()
         loss.start()
     parallel.reshard()
     return parallel

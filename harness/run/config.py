@@ -1,6 +1,6 @@
 """The whole config, typed. Neither this module nor any that it imports may import torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any
 
 from annotated_types import Interval
@@ -13,7 +13,7 @@ from harness.diag.config import DiagConfig
 from harness.engine.config import CheckpointConfig, EvalConfig, OptimConfig, ParallelConfig, TrainConfig, in_steps
 from harness.errors import UserError
 from harness.losses.config import LossConfig, discover_losses
-from harness.models.config import ModelConfig
+from harness.models.config import AdapterConfig, ModelConfig
 from harness.report.config import WandbConfig
 from harness.run.plugins import PluginData, PluginObserver
 
@@ -43,10 +43,15 @@ class Config:
     checkpoint: CheckpointConfig
     wandb: WandbConfig
     observers: dict[str, PluginObserver]
+    adapter: AdapterConfig = field(default_factory=AdapterConfig)
 
     def __post_init__(self) -> None:
         if self.train.epochs is None:
             self.check_length(self.train.steps)
+        if self.adapter.enabled and not self.loss.takes_adapter:
+            raise UserError(
+                f"adapter=lora is for SFT, DPO and your own losses, not for loss={self.loss.name}. Drop it."
+            )
         if self.train.device == "npu" and self.autoload is False:
             raise UserError("train.device=npu needs torch_npu, which autoload=false keeps out. Drop one of the two.")
 
@@ -64,4 +69,5 @@ class Config:
 
     def check_paths(self) -> None:
         self.model.check_paths()
+        self.adapter.check_paths()
         self.data.check_paths()

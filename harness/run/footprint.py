@@ -24,11 +24,12 @@ _TRAINING = 16  # and the gradient
 def check_memory(config: Config, source: ModelSource, world: World, dtype: torch.dtype) -> None:
     """Activations are left out, so what is refused can never fit. All ranks reach the same decision."""
     shards = config.parallel.shards(world.dp_size)
-    if (sizes := config.loss.sizes(source)) is None:
+    if (sizes := config.loss.sizes_with(config.adapter, source)) is None:
         return
     world.barrier("reading the model's config")
     available = min(world.gather_all(memory_per_rank(world.device)))
     trained, frozen = _TRAINING * sizes.trained + _WEIGHT * sizes.averaged, dtype.itemsize * sizes.frozen
+    trained += dtype.itemsize * sizes.base
     if trained / shards + frozen <= available:
         return
     cures = []
@@ -75,7 +76,7 @@ def disk_need(configs: Sequence[Config], *, at_once: bool) -> tuple[int, int]:
 
 def _sizes(config: Config) -> Sizes | None:
     try:
-        return config.loss.sizes(ModelSource(config.model))
+        return config.loss.sizes_with(config.adapter, ModelSource(config.model))
     except UserError as error:
         log.info("The size of a job is unknown, and the job will say why: %s", error)
         return None

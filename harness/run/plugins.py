@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from tempfile import TemporaryFile
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 import yaml
@@ -45,6 +46,7 @@ class PluginLoss(Plugin, LossConfig):
     """The target may set any of the class attributes in `_FROM_TARGET`, as a `LossConfig` would."""
 
     provides = ("workshop",)  # the name of `context` in version 0.1
+    takes_adapter = True
 
     def __post_init__(self) -> None:
         declared = {name: getattr(self.call.target, name, getattr(self, name)) for name in _FROM_TARGET}
@@ -60,7 +62,27 @@ class PluginLoss(Plugin, LossConfig):
     def build(self, context: BuildContext) -> AnyLoss:
         from harness.engine.loss import Loss
 
-        return self.instantiate(Loss, context=context, workshop=context)
+        loss = self.instantiate(Loss, context=context, workshop=context)
+        if context.adapter.enabled and not loss.trainable_models():
+            self._add_adapter(loss, context)
+        return loss
+
+    def _add_adapter(self, loss: AnyLoss, context: BuildContext) -> None:
+        """For a loss that uses `LanguageModel.load`. Its own `export` would not know the adapter's names."""
+        from harness.engine.loss import Loss
+        from harness.models.language_model import LanguageModel
+
+        for name, module in list(loss.named_modules()):
+            if isinstance(module, LanguageModel) and any(weight.requires_grad for weight in module.parameters()):
+                for weight in module.parameters():
+                    weight.data = weight.data.to(context.dtype)
+                loss.set_submodule(name, context.as_trainable(module.model))
+        if not loss.trainable_models():
+            raise UserError(
+                f"adapter=lora finds no language model to adapt in {self.call.key}. "
+                "Load one with `context.trainable_model()`, or drop the adapter."
+            )
+        loss.export = MethodType(Loss.export, loss)  # type: ignore[method-assign]
 
 
 @dataclass(frozen=True)

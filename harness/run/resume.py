@@ -1,12 +1,14 @@
 """What a resume may change, and what it must check. Imports no torch."""
 
 import copy
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.config.compose import override_key
 from harness.config.record import ConfigChange, Settings, copy_value, diff_settings, flattened, list_changes
+from harness.config.targets import BUILTIN_TARGETS
 from harness.errors import UserError, listed
 from harness.io.checkpoints import UNREPORTED, Checkpoint
 from harness.io.paths import absolute_path
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
 ATTEMPT_KEYS = ("resume", "repeat", "train.stop_after")  # they say how an attempt was started, not what it trains
 
 # A checkpoint is valid only for the values of these...
-_FIXED = ("seed", "loss.", "model.", "data.", "collator.", "loader.")
+_FIXED = ("seed", "loss.", "model.", "data.", "collator.", "loader.", "adapter.")
 # ...except for these, which change only locations, speed or memory. Files are compared by their contents instead.
 _MAY_CHANGE = (
     *("model.name", "model.revision", "model.trust_remote_code", "model.tokenizer", "model.chat_template"),
@@ -36,7 +38,7 @@ _CHANGE_THE_RESULT = (
     *("data.path", "data.eval_path", "data.mix", "data.eval_sets"),
 )
 # Today's defaults of these differ from what version 0.1 did. Its runs go on without them, which restores that.
-_ADDED_DATA_KEYS = ("rewritten_turns", "ignore_fields")
+_ADDED_KEYS = ("data.rewritten_turns", "data.ignore_fields", "loss.balance_weight", "loss.export_dtype")
 _COUNTS = ("files", "examples", "tokens", "targets", "labelled", "skipped")
 
 
@@ -70,9 +72,12 @@ def check_settings(record: RunRecord, config: Config, settings: Settings, *, str
 
 
 def with_old_defaults(record: RunRecord, settings: Settings, overrides: Sequence[str]) -> Settings:
-    typed = set(map(override_key, overrides))
-    lacking = [key for key in _ADDED_DATA_KEYS if key not in record.settings["data"] and f"data.{key}" not in typed]
-    return settings | {"data": {key: value for key, value in settings["data"].items() if key not in lacking}}
+    typed, recorded, result = set(map(override_key, overrides)), flattened(record.settings), copy.deepcopy(settings)
+    is_builtin = record.settings["loss"]["_target_"] in BUILTIN_TARGETS
+    for section, _, name in (key.partition(".") for key in _ADDED_KEYS if key not in recorded and key not in typed):
+        if section != "loss" or is_builtin:
+            result[section].pop(name, None)
+    return result
 
 
 def restore_hidden(
@@ -152,7 +157,14 @@ def path_keys(record: RunRecord, of_loss: Sequence[str] = ()) -> list[str]:
         name = record.settings["model"].get(key)
         model += [f"model.{key}"] * bool(name and (record.working_directory / name).exists())
     data = ["data.path", "data.eval_path", "data.cache_dir", *_source_keys(record.settings)]
-    return [*model, *data, *(f"loss.{key}" for key in of_loss)]
+    values = flattened(record.settings)
+    others = ["adapter.warm_start", *(f"loss.{key}" for key in of_loss)]
+    return [*model, *data, *(key for key in others if not _is_on_the_hub(values.get(key), record))]
+
+
+def _is_on_the_hub(name: Any, record: RunRecord) -> bool:
+    is_id = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
+    return bool(is_id) and not (record.working_directory / name).exists()
 
 
 def _source_keys(settings: Settings) -> list[str]:

@@ -129,17 +129,17 @@ class LayoutRun:
             step, loss = trainer.step_at(self.step, share), trainer.loss
             trainer.accumulate(step, share, metrics)
             terms = metrics.means(self._world).terms
+            saved = loss.state_dict().keys()
             gradients = _cpu_copies(
                 {
                     name: torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
                     for name, parameter in loss.named_parameters()
-                    if parameter.requires_grad
+                    if name in saved  # an unused one is frozen only under DDP
                 }
             )
             trainer.optimizer.clip()
             trainer.update(step)
             trainer.optimizer.zero_grad()
-        saved = loss.state_dict().keys()
         buffers = _cpu_copies({name: buffer for name, buffer in loss.named_buffers() if name in saved})
         return StepResult(terms, gradients, buffers, used_global_rng=rng_states != _global_rng_states())
 

@@ -11,8 +11,9 @@ from harness.distributed.tensors import WeightShard
 from harness.distributed.world import World
 from harness.errors import UserError
 from harness.models import saving
-from harness.models.meta_init import WeightFiles, build_sharded, meta_causal_lm
+from harness.models.meta_init import build_sharded, meta_causal_lm
 from harness.models.source import ModelSource
+from harness.models.weight_files import WeightFiles
 from harness.run import footprint
 from harness.run.build import prepare_data
 from harness.run.spec import load_config
@@ -24,7 +25,7 @@ from tests.support.launch import TRAIN, read_lines, run_ranks
 def test_rows_from_the_files_rebuild_the_model(family, tmp_path):
     source = ModelSource(load_config([save_family(tmp_path, family)]).model)
     hollow, whole = meta_causal_lm(source), source.causal_lm(torch.float32)
-    files = WeightFiles.of(source, hollow)
+    files = WeightFiles(source, hollow)
     assert all(parameter.is_meta for parameter in hollow.parameters())
     assert dict(hollow.named_parameters()).keys() == dict(whole.named_parameters()).keys()
     for name, parameter in whole.named_parameters():
@@ -51,8 +52,10 @@ def test_a_model_too_large_for_one_file_is_converted_back_in_parts(tmp_path, mon
     source = ModelSource(load_config([save_family(tmp_path, "mixtral")]).model)
     model = source.causal_lm(torch.float32)
     monkeypatch.setattr(saving, "_MAX_SINGLE_FILE_BYTES", 0)
-    saving.save_by_layer(model, model.state_dict(), tmp_path / "export")
+    monkeypatch.setattr(saving, "_MAX_PART_BYTES", 10**5)
+    saving.save_by_layer(source, model, model.state_dict(), tmp_path / "export", torch.float32)
     files = set(json.loads((tmp_path / "export" / saving.INDEX).read_text())["weight_map"].values())
+    assert len(files) > 3
     saved = {name: weight for file in files for name, weight in load_file(tmp_path / "export" / file).items()}
     torch.testing.assert_close(saved, load_file(tmp_path / "model.safetensors"), rtol=0, atol=0)
 
@@ -67,8 +70,6 @@ def test_a_model_that_is_never_whole_trains_and_exports_as_under_ddp(tmp_path):
         for ours, theirs in zip(*(read_lines(job / "metrics.jsonl") for job in (sharded, replicated)), strict=True):
             for name in ours.keys() & {"train/loss", "train/grad_norm", "eval/loss"}:
                 assert ours[name] == pytest.approx(theirs[name], rel=1e-4)
-        index = json.loads((sharded / "export/model.safetensors.index.json").read_text())
-        assert len(set(index["weight_map"].values())) > 3
         ours, theirs = (AutoModelForCausalLM.from_pretrained(job / "export") for job in (sharded, replicated))
         assert (ours.config.architectures, ours.generation_config) == (
             theirs.config.architectures,

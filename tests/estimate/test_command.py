@@ -82,15 +82,15 @@ def test_collectives_are_counted_over_all_micro_batches():
     ],
 )
 def test_a_host_sync_is_named_by_its_line(sync, monkeypatch):
-    forward = SftLoss.forward
-    monkeypatch.setattr(SftLoss, "forward", lambda loss, inputs: (sync(inputs.labels), forward(loss, inputs))[1])
+    forward = SftLoss.score
+    monkeypatch.setattr(SftLoss, "score", lambda loss, inputs: (sync(inputs.labels), forward(loss, inputs))[1])
     found = sized("loader.batch_size=3", "loader.micro_batch_size=1").host_syncs
     assert {"line": f"tests/estimate/test_command.py:{sync.__code__.co_firstlineno} in <lambda>", "count": 3} in found
     assert len(found) == 2
 
 
 def test_a_shape_that_depends_on_values_is_refused_by_its_line(monkeypatch):
-    monkeypatch.setattr(SftLoss, "forward", lambda _, inputs: inputs.labels.nonzero())
+    monkeypatch.setattr(SftLoss, "score", lambda _, inputs: inputs.labels.nonzero())
     with pytest.raises(UserError, match=r"test_command\.py:\d+ .* depends on values"):
         sized()
 

@@ -25,8 +25,7 @@ def wrapped(family, **changes):
 )
 def test_a_batched_document_gets_the_logits_it_gets_alone(family, changes, collator):
     model, alone = wrapped(family, **changes).train(), family_model(family, **changes).eval()
-    model.check_packing()
-    model.check_plain_head()
+    model.check(packs=True)
     batch = collator(EXAMPLES)
     logits = model(batch) @ model.output_weight.T
     for span, example in zip(batch.spans, EXAMPLES, strict=True):
@@ -73,12 +72,6 @@ def test_the_probe_refuses_a_model_that_would_leak(family, changes):
 def test_a_packed_batch_needs_the_probe():
     with pytest.raises(UserError, match="packs = True"):
         wrapped("llama")(PackedCollator(99, False)(EXAMPLES))
-
-
-@pytest.mark.parametrize(("family", "changes"), [("granite", {"logits_scaling": 1.5}), ("gemma2", {}), ("phi", {})])
-def test_a_head_that_is_not_a_plain_product_is_refused(family, changes):
-    with pytest.raises(UserError, match="scales, caps or biases its logits"):
-        wrapped(family, **changes).check_plain_head()
 
 
 def test_flops_follow_each_documents_length_and_match_a_count():

@@ -9,9 +9,10 @@ from torch.testing import assert_close
 from harness.data.collators import PackedCollator, PaddedCollator
 from harness.data.examples import TextExample
 from harness.data.text.load import load_text_data
-from harness.losses.policy.base import PolicyModel, TargetTokens
+from harness.losses.policy.base import TargetTokens
 from harness.losses.policy.dpo import Pairs
 from harness.losses.policy.head import token_scores
+from harness.models.head import OutputHead
 from harness.models.language_model import LanguageModel
 from harness.models.source import ModelSource
 from harness.run.spec import load_config
@@ -46,7 +47,9 @@ def score(logits, targets):
     rows = torch.zeros(targets.batch.input_ids.numel(), logits[0].shape[1])
     for span, number in zip(targets.batch.spans, ORDER, strict=True):
         rows[span.where] = logits[number]
-    return token_scores(rows[targets.sources], torch.eye(rows.shape[1]), targets.labels, chunk_size=5, collision=True)
+    return token_scores(
+        rows[targets.sources], OutputHead(torch.eye(rows.shape[1])), targets.labels, chunk_size=5, collision=True
+    )
 
 
 @pytest.mark.parametrize("collator", COLLATORS)
@@ -97,8 +100,7 @@ def test_the_packed_row():
 
 @pytest.fixture(scope="module")
 def smollm2():
-    source = ModelSource(load_config([]).model)
-    return PolicyModel(LanguageModel.load(source, torch.float32, torch.device("cpu"), packs=True), source.tokenizer)
+    return ModelSource(load_config([]).model)
 
 
 def read(records, tokenizer, folder, *, pairs):
@@ -123,8 +125,9 @@ def test_real_pairs_from_text_to_log_probabilities(smollm2, tmp_path, collator):
         assert text.targets.tolist() == [label != -100 for label in wanted["labels"]]
 
     targets = TargetTokens.of(collate(collator, examples))
+    model = LanguageModel.load(smollm2, torch.float32, torch.device("cpu"), packs=True)
     with torch.no_grad():
-        sums = targets.per_document(token_scores(*smollm2.head_inputs(targets), chunk_size=None).log_prob)
+        sums = targets.per_document(token_scores(*targets.head_inputs(model), chunk_size=None).log_prob)
     assert_close(sums, torch.tensor([wanted["logp_sum"] for wanted in expected]), atol=1e-3, rtol=0)
 
 

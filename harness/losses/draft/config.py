@@ -85,7 +85,8 @@ class DraftConfig(DraftHyperparameters, LossConfig):
 
     def sizes(self, source: ModelSource) -> Sizes:
         from harness.losses.draft.files import meta_draft
-        from harness.models.meta_init import count_parameters, meta_causal_lm
+        from harness.models.meta_init import meta_causal_lm
+        from harness.models.structure import count_parameters
 
         draft, target = meta_draft(self.architecture(source)), meta_causal_lm(source)
         return Sizes(trained=count_parameters(draft), frozen=count_parameters(target))
@@ -150,7 +151,7 @@ class DraftConfig(DraftHyperparameters, LossConfig):
 
     def _new_architecture(self, source: ModelSource) -> Architecture:
         """Sizes are the target's. One without RoPE, GQA or a gated MLP, such as GPT-2, gets common defaults."""
-        from harness.models.language_model import head_size
+        from harness.models.structure import head_size
 
         target = source.config
         if (self.draft_vocab_size or 0) >= target.vocab_size:

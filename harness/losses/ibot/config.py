@@ -49,7 +49,7 @@ class IbotConfig(IbotHyperparameters, LossConfig):
         from transformers import Dinov2Model
 
         from harness.losses.ibot.network import Network
-        from harness.models.meta_init import count_parameters
+        from harness.models.structure import count_parameters
         from harness.models.vision import Backbone, vit_config
 
         with torch.device("meta"):
@@ -101,4 +101,5 @@ class IbotConfig(IbotHyperparameters, LossConfig):
             student, own_rows = build_sharded(
                 lambda: Network(Backbone(load_vit(context.source)), self.head), context.shard
             )
-        return IbotLoss(self, student, Evaluation(self, context.splits, collator, loader.config), own_rows)
+        evaluation = Evaluation(self, context.splits, collator, loader.config)
+        return IbotLoss(self, student, evaluation, context.source, own_rows)

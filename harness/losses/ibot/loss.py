@@ -18,6 +18,7 @@ from harness.losses.ibot.evaluation import Evaluation
 from harness.losses.ibot.hyperparameters import IbotHyperparameters
 from harness.losses.ibot.network import DropPath, Network, Views
 from harness.losses.ibot.targets import GlobalBatchInfo, TeacherTargets, make_normalizer
+from harness.models.source import ModelSource
 from harness.models.vision import save_vit
 from harness.trace import scope
 
@@ -42,10 +43,11 @@ class IbotLoss(Loss[CropBatch, IbotInputs]):
         config: IbotHyperparameters,
         student: Network,
         evaluation: Evaluation,
+        source: ModelSource,
         own_rows: Mapping[str, Tensor] | None = None,  # of a student on the meta device
     ) -> None:
         super().__init__()
-        self.config, self._evaluation = config, evaluation
+        self.config, self._evaluation, self._source = config, evaluation, source
         # Cloned here, since `deepcopy` would give a fake tensor a FakeTensorMode of its own.
         frozen = {
             id(weight): nn.Parameter(weight.detach().clone(), requires_grad=False) for weight in student.parameters()
@@ -181,7 +183,9 @@ class IbotLoss(Loss[CropBatch, IbotInputs]):
         prefix, collator = "teacher.backbone.", self._evaluation.collator
         names = [name.removeprefix(prefix) for name in weights if name.startswith(prefix)]
         own = LazyWeights(names, lambda name: weights[prefix + name])
-        save_vit(self.teacher.backbone.config, own, collator.geometry, collator.config.interpolation, folder)
+        save_vit(
+            self._source, self.teacher.backbone.config, own, collator.geometry, collator.config.interpolation, folder
+        )
 
     def shard_units(self) -> list[nn.Module]:
         return [unit for network in (self.student, self.teacher) for unit in (*network.backbone.blocks, network)]

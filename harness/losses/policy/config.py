@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -14,10 +14,12 @@ from harness.config.fields import NonNegative, Positive, PositiveInt
 from harness.config.targets import register
 from harness.errors import UserError
 from harness.losses.config import BuildContext, LossConfig, Panel, Quality, Sizes
+from harness.models.config import DtypeName
 from harness.terminal import command_line
 
 if TYPE_CHECKING:
     from harness.engine.loss import AnyLoss
+    from harness.losses.policy.base import PolicyOptions
     from harness.losses.policy.dpo import DpoObjective
     from harness.models.source import ModelSource
 
@@ -26,14 +28,25 @@ if TYPE_CHECKING:
 class PolicyConfig(LossConfig):
     activation_checkpointing: bool
     chunk_size: PositiveInt | None
+    _: KW_ONLY
+    # The defaults are for runs that were recorded without these keys.
+    balance_weight: NonNegative | None = 0.0
+    export_dtype: DtypeName | None = "float32"
 
+    takes_adapter = True
     demo_keys = ("train.steps", "loader.batch_size", "optim.lr")
-    may_change_on_resume = ("chunk_size", "activation_checkpointing")
+    may_change_on_resume = ("chunk_size", "activation_checkpointing", "export_dtype")
 
     def sizes(self, source: ModelSource) -> Sizes:
-        from harness.models.meta_init import count_parameters, meta_causal_lm
+        from harness.models.meta_init import meta_causal_lm
+        from harness.models.structure import count_parameters
 
         return Sizes(trained=count_parameters(meta_causal_lm(source)))
+
+    def options(self) -> PolicyOptions:
+        from harness.losses.policy.base import PolicyOptions
+
+        return PolicyOptions(self.activation_checkpointing, self.chunk_size, self.balance_weight)
 
 
 @register("sft")
@@ -47,10 +60,9 @@ class SftConfig(PolicyConfig):
         return {"Go on with DPO": command_line("harness", "train", "loss=dpo", model, "data.path=PAIRS")}
 
     def build(self, context: BuildContext) -> AnyLoss:
-        from harness.losses.policy.base import PolicyModel
         from harness.losses.policy.sft import SftLoss
 
-        return SftLoss(PolicyModel.load(context, self.activation_checkpointing), self.chunk_size)
+        return SftLoss(context.trainable_model(self.export_dtype), self.options())
 
 
 @register("dpo")
@@ -61,9 +73,11 @@ class DpoConfig(PolicyConfig):
     label_smoothing: Annotated[float, Interval(ge=0, lt=0.5)]
     gamma_beta_ratio: NonNegative | None
     sft_weight: NonNegative
+    reference: str | None = None
 
     quality = Quality("eval/reward_accuracy", higher_is_better=True)
     reads_pairs = True
+    path_keys = ("reference",)
     dashboard_title = "DPO"
     panels = (
         Panel("Reward accuracy", "eval/reward_accuracy"),
@@ -76,6 +90,8 @@ class DpoConfig(PolicyConfig):
             raise UserError(f"loss.label_smoothing has no effect with loss.variant={self.variant}. Set it to 0.")
         if self.gamma_beta_ratio is not None and self.variant != "simpo":
             raise UserError("loss.gamma_beta_ratio is SimPO's margin. Set loss.variant=simpo, or drop it.")
+        if self.reference and self.variant == "simpo":
+            raise UserError("loss.variant=simpo has no reference model. Drop loss.reference.")
 
     def objective(self) -> DpoObjective:
         from harness.losses.policy.dpo import DpoObjective
@@ -85,10 +101,10 @@ class DpoConfig(PolicyConfig):
         return DpoObjective(self.variant, beta, self.label_smoothing, margin, self.sft_weight)
 
     def build(self, context: BuildContext) -> AnyLoss:
-        from harness.losses.policy.base import PolicyModel
         from harness.losses.policy.dpo import DpoLoss
         from harness.losses.policy.reference import Reference
 
-        policy = PolicyModel.load(context, self.activation_checkpointing)
-        score = partial(Reference.load_or_score, policy, context, self.chunk_size)
-        return DpoLoss(policy, self.chunk_size, self.objective(), None if self.variant == "simpo" else score)
+        other = context.source.second_model(self.reference, "loss.reference") if self.reference else None
+        policy = context.trainable_model(self.export_dtype)
+        score = partial(Reference.load_or_score, policy, other, context, self.chunk_size)
+        return DpoLoss(policy, self.options(), self.objective(), None if self.variant == "simpo" else score)

@@ -10,9 +10,10 @@ from torch.nn.functional import logsigmoid
 from harness.data.batch import TextBatch
 from harness.distributed.device import is_simulated
 from harness.engine.loss import Output, Prepared, Ratio, Step
-from harness.losses.policy.base import PolicyLoss, PolicyModel, TargetTokens
+from harness.losses.policy.base import PolicyInputs, PolicyLoss, PolicyOptions, TargetTokens
 from harness.losses.policy.head import TokenScores, token_scores
 from harness.losses.policy.reference import Reference
+from harness.models.trainable import TrainableModel
 
 
 @dataclass(frozen=True)
@@ -84,12 +85,12 @@ class DpoObjective:
 class DpoLoss(PolicyLoss[Pairs]):
     def __init__(
         self,
-        policy: PolicyModel,
-        chunk_size: int | None,
+        model: TrainableModel,
+        options: PolicyOptions,
         objective: DpoObjective,
         score_reference: Callable[[], Reference] | None,
     ) -> None:
-        super().__init__(policy, chunk_size, collision=objective.needs_collision)
+        super().__init__(model, options, collision=objective.needs_collision)
         self.objective = objective
         self._score_reference = score_reference
         self.reference: Reference | None = None
@@ -100,16 +101,16 @@ class DpoLoss(PolicyLoss[Pairs]):
             with torch.compiler.set_stance("force_eager"):  # every pair has a length of its own
                 self.reference = self._score_reference()
 
-    def prepare_batch(self, batch: TextBatch, step: Step) -> Prepared[Pairs]:
+    def prepare_batch(self, batch: TextBatch, step: Step) -> Prepared[PolicyInputs[Pairs]]:
         targets, reference = TargetTokens.of(batch), torch.zeros(len(batch.index), 2)
         if self.reference is not None and not batch.is_filler:
             reference = self.reference.lookup(batch.index, training=step.training)
-        return self.with_flops(Pairs(targets, reference), targets, self.objective.denominators(targets))
+        return self.prepared(Pairs(targets, reference), targets, self.objective.denominators(targets))
 
-    def forward(self, inputs: Pairs) -> Output:
+    def score(self, inputs: Pairs) -> Output:
         scores = token_scores(
-            *self.policy.head_inputs(inputs.targets),
-            self.chunk_size,
+            *inputs.targets.head_inputs(self.model),
+            self.options.chunk_size,
             fused=self.fused_head.enabled,
             collision=self.objective.needs_collision,
         )

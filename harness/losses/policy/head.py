@@ -1,6 +1,7 @@
-"""Log-probabilities of labels under a trainable output matrix, a chunk of positions at a time.
+"""Log-probabilities of labels under an output layer, a chunk of positions at a time.
 
-With q = softmax(W h), the gradient of log q[label] in the logits is onehot(label) - q. The logits' memory holds
+With q = softmax(W h), the gradient of log q[label] in the logits is onehot(label) - q, times the slope of any cap.
+The logits' memory holds
 q and then that gradient, so nothing of size positions x vocabulary outlives a chunk.
 """
 
@@ -25,6 +26,7 @@ from harness.losses.chunks import (
     tiles,
     with_gradients,
 )
+from harness.models.head import OutputHead, cap_slope
 
 
 class TokenScores(NamedTuple):
@@ -42,10 +44,10 @@ class _HeadOptions(NamedTuple):
 
 
 def summed_cross_entropy(
-    hidden: Tensor, weight: Tensor, labels: Tensor, chunk_size: int | None, *, fused: bool = False
+    hidden: Tensor, head: OutputHead, labels: Tensor, chunk_size: int | None, *, fused: bool = False
 ) -> tuple[Tensor, TokenScores]:
     """All positions have equal weight, so the gradient is computed in the forward pass, with no recomputation."""
-    work = _ChunkedLogProbs(hidden, weight, labels, _HeadOptions(chunk_size, fused))
+    work = _ChunkedLogProbs(hidden, head, labels, _HeadOptions(chunk_size, fused))
     wants_gradient = torch.is_grad_enabled()
     with manual_autograd(hidden):
         upstream = torch.full_like(work.scores.log_prob, -1)
@@ -54,12 +56,15 @@ def summed_cross_entropy(
             if wants_gradient:
                 work.backward_chunk(rows, upstream)
     total = -work.scores.log_prob.sum()
-    return with_gradients(total, work.gradients(), [hidden, weight]) if wants_gradient else total, work.scores
+    if wants_gradient:
+        inputs = [each for each in (hidden, head.weight, head.bias) if each is not None]
+        total = with_gradients(total, work.gradients()[: len(inputs)], inputs)
+    return total, work.scores
 
 
 def token_scores(
     hidden: Tensor,
-    weight: Tensor,
+    head: OutputHead,
     labels: Tensor,
     chunk_size: int | None,
     *,
@@ -67,15 +72,17 @@ def token_scores(
     collision: bool = False,
 ) -> TokenScores:
     """For a loss whose per-token weights are not known yet. Backward recomputes all chunks but the last."""
-    return TokenScores(*_ScoreTokens.apply(hidden, weight, labels, _HeadOptions(chunk_size, fused, collision)))
+    return TokenScores(*_ScoreTokens.apply(hidden, *head, labels, _HeadOptions(chunk_size, fused, collision)))
 
 
-def fused_head_path(vocabulary: int, *, collision: bool) -> FastPath:
+def fused_head_path(vocabulary: int, cap: float | None, *, collision: bool) -> FastPath:
     def probe(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
         rows = probe_rows(device)
         inputs = [part.requires_grad_() for part in probe_tensors([(rows, 8), (vocabulary, 8)], device, dtype)]
         labels = torch.arange(rows, device=device) * (vocabulary - 1) // (rows - 1)
-        scores = token_scores(inputs[0], inputs[1], labels, rows, fused=path.enabled, collision=collision)
+        scores = token_scores(
+            inputs[0], OutputHead(inputs[1], None, cap), labels, rows, fused=path.enabled, collision=collision
+        )
         return [*scores, *torch.autograd.grad(scores.log_prob.sum(), inputs)]
 
     path = kernels.head_path(probe)
@@ -84,8 +91,16 @@ def fused_head_path(vocabulary: int, *, collision: bool) -> FastPath:
 
 class _ScoreTokens(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, options: _HeadOptions) -> tuple[Tensor, ...]:
-        ctx.work = work = _ChunkedLogProbs(hidden, weight, labels, options)
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        cap: float | None,
+        labels: Tensor,
+        options: _HeadOptions,
+    ) -> tuple[Tensor, ...]:
+        ctx.work = work = _ChunkedLogProbs(hidden, OutputHead(weight, bias, cap), labels, options)
         with manual_autograd(hidden):
             for rows in work.chunks:
                 work.score(rows)
@@ -101,11 +116,12 @@ class _ScoreTokens(torch.autograd.Function):
                 if rows != work.chunks[-1]:
                     work.score(rows)
                 work.backward_chunk(rows, upstream)
-        return *work.gradients(), None, None
+        return *work.gradients(), None, None, None
 
 
 class _ChunkedLogProbs:
-    def __init__(self, hidden: Tensor, weight: Tensor, labels: Tensor, options: _HeadOptions) -> None:
+    def __init__(self, hidden: Tensor, head: OutputHead, labels: Tensor, options: _HeadOptions) -> None:
+        weight, self._head = head.weight, head
         max_rows, dtype, count = chunk_rows(options.chunk_size, weight), product_dtype(hidden), len(hidden)
         self.chunks = list(chunks(count, max_rows))
         zeros = partial(hidden.new_zeros, dtype=torch.float32)
@@ -114,16 +130,17 @@ class _ChunkedLogProbs:
         self._options, self._trains_weight = options, weight.requires_grad
         self._buffers = Buffers(min(max_rows, count))
         self._weight_gradient: Tensor | None = None
+        self._bias_gradient = zeros(len(weight)) if head.bias is not None and head.bias.requires_grad else None
 
     @cached_property
     def _hidden_gradient(self) -> Tensor:
         return torch.empty_like(self._hidden, dtype=torch.float32)
 
     def gradients(self) -> list[Tensor | None]:
-        """Of `hidden` and `weight`, once every chunk has had its `backward_chunk`."""
+        """Of `hidden`, the weight and the bias, once every chunk has had its `backward_chunk`."""
         if self._trains_weight and not self.chunks:
             self._weight_gradient = torch.zeros_like(self._weight)
-        return [self._hidden_gradient, self._weight_gradient]
+        return [self._hidden_gradient, self._weight_gradient, self._bias_gradient]
 
     def score(self, rows: slice) -> None:
         """Scores these rows, and keeps their q - onehot(label) for `backward_chunk`."""
@@ -136,19 +153,26 @@ class _ChunkedLogProbs:
                 collision[tile] = squares
 
     def _plain(self, logits: Tensor, labels: Tensor) -> tuple[RowScores, Tensor | None]:
-        scores = softmax_(q := logits.float(), labels)
+        q, cap = self._head.finish_(logits.float()), self._head.cap
+        slope = cap_slope(q, cap) if cap else None
+        scores = softmax_(q, labels)
         squares = torch.linalg.vector_norm(q, dim=1).square() if self._options.collision else None
-        logits.copy_(q.scatter_add_(1, labels, q.new_full((len(q), 1), -1)))
+        q.scatter_add_(1, labels, q.new_full((len(q), 1), -1))
+        logits.copy_(q if slope is None else q.mul_(slope))
         return scores, squares
 
     def _fused(self, logits: Tensor, labels: Tensor) -> tuple[RowScores, Tensor | None]:
         ones = logits.new_ones(len(logits), dtype=torch.float32)
-        return kernels.cross_entropy_(logits, labels, ones, collision=self._options.collision)
+        if self._head.bias is not None:
+            logits += self._head.bias
+        return kernels.cross_entropy_(logits, labels, ones, cap=self._head.cap, collision=self._options.collision)
 
     def backward_chunk(self, rows: slice, upstream: Tensor) -> None:
         """`upstream` is the gradient of each log-probability. It scales hidden-sized tensors, not the logits."""
         scale = -upstream[rows, None]
         self._hidden_gradient[rows] = scale * (self._residual @ self._weight)
+        if self._bias_gradient is not None:
+            add_product(self._bias_gradient[None], scale.T.to(self._residual.dtype), self._residual)
         if self._trains_weight:
             factors = self._residual.T, (scale * self._hidden[rows]).to(self._hidden.dtype)
             if self._weight_gradient is None:

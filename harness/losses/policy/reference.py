@@ -1,4 +1,4 @@
-"""DPO's reference: the untrained policy's log-probabilities, scored once and shared by all jobs.
+"""DPO's reference: the log-probabilities of the untrained policy or another model, scored once and shared by all jobs.
 
 No second model stays in memory. Only the pairs that this run will use are scored. Their batches depend neither on
 the rank count nor on what is cached, so a run that was killed while scoring gets the same values as one that was not.
@@ -10,7 +10,9 @@ import logging
 import sys
 import zipfile
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -26,8 +28,12 @@ from harness.errors import UserError
 from harness.io.cache import MOVE_IT, check_writable, using_cache
 from harness.io.files import write_atomic
 from harness.losses.config import BuildContext
-from harness.losses.policy.base import PolicyModel, TargetTokens
+from harness.losses.policy.base import TargetTokens
 from harness.losses.policy.head import token_scores
+from harness.models.frozen import FrozenModel
+from harness.models.language_model import LanguageModel
+from harness.models.source import ModelSource
+from harness.models.trainable import TrainableModel
 from harness.trace import progress
 
 FORMAT_VERSION = 1
@@ -50,15 +56,17 @@ class Reference:
     held_out: _Split
 
     @classmethod
-    def load_or_score(cls, policy: PolicyModel, context: BuildContext, chunk_size: int | None) -> "Reference":
-        """Every rank must call it, before the first update."""
+    def load_or_score(
+        cls, policy: TrainableModel, other: ModelSource | None, context: BuildContext, chunk_size: int | None
+    ) -> "Reference":
+        """Every rank must call it, before the first update. `other` is a separate reference model."""
         splits = context.splits
         planned = np.zeros(len(splits.train), np.bool_)
         for step in context.training.plan.steps(context.steps):
             if step.epoch > 0 and not splits.mixture:  # later epochs of a mixture may show other pairs
                 break
             planned[step.positions] = True
-        scorer = _ReferenceScorer(policy, context, chunk_size)
+        scorer = _ReferenceScorer(policy, other, context, chunk_size)
         train = scorer.sums("train", splits.train, planned)
         held_out = splits.all_held_out
         sums = scorer.sums("held-out", held_out, np.ones(len(held_out), np.bool_))
@@ -71,7 +79,8 @@ class Reference:
 
 @dataclass(frozen=True)
 class _ReferenceScorer:
-    policy: PolicyModel
+    policy: TrainableModel
+    other: ModelSource | None
     context: BuildContext
     chunk_size: int | None
 
@@ -100,7 +109,7 @@ class _ReferenceScorer:
             if len(broken := positions[~np.isfinite(sums[positions]).all(axis=1)]):
                 raise UserError(
                     f"The reference model gives no finite log-probability for examples {dataset.indices[broken[:8]]}. "
-                    "Check model.name, or try train.precision=fp32."
+                    "Check the model, or try train.precision=fp32."
                 )
             if path:
                 try:
@@ -152,15 +161,30 @@ class _ReferenceScorer:
         device, dtype = self.context.world.device, self.context.dtype
         collator = PackedCollator(sys.maxsize, False) if self.context.packs else PaddedCollator(sys.maxsize)
         targets = move(TargetTokens.of(collator(pairs)), device)
-        with autocast(device, dtype):
-            scores = token_scores(*self.policy.head_inputs(targets), self.chunk_size)
-        return targets.per_document(scores.log_prob).view(-1, 2)
+
+        def score(model: LanguageModel) -> Tensor:
+            with autocast(device, dtype):
+                hidden, head, labels = targets.head_inputs(model)
+                return token_scores(hidden, head, labels, self.chunk_size).log_prob
+
+        if self._other_model:
+            return targets.per_document(self._other_model.run(score)).view(-1, 2)
+        with self.policy.adapter.disabled() if self.policy.adapter else nullcontext():
+            return targets.per_document(score(self.policy)).view(-1, 2)
+
+    @cached_property
+    def _other_model(self) -> FrozenModel | None:
+        """Loaded only if some pair is not cached, and freed with this object."""
+        context = self.context
+        if self.other is None:
+            return None
+        return FrozenModel(self.other, context.dtype, context.world, packs=context.packs, shard=context.shard)
 
     def _path(self, name: str) -> Path:
         """The revision identifies the weights, and the fingerprint the token ids and labels."""
         context = self.context
         rounding = (context.dtype, context.world.device.type, context.packs)
-        identity = (context.source.revision, context.splits.fingerprint, *rounding)
+        identity = ((self.other or context.source).revision, context.splits.fingerprint, *rounding)
         key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
         return context.cache_root / f"reference-v{FORMAT_VERSION}" / f"{key}-{name}.npz"
 

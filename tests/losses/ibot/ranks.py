@@ -91,7 +91,7 @@ def objective(world, oracle, settings, micro_batches):
 
     config = check(IbotConfig, settings)
     table = torch.cat([tokens("student"), local_cls[:, None].expand(-1, 1 + side**2, -1)])
-    loss = IbotLoss(config, Network(TokenTable(table), config.head), evaluation=None)
+    loss = IbotLoss(config, Network(TokenTable(table), config.head), evaluation=None, source=None)
     loss.teacher.backbone.table.data = tokens("teacher")
     for name, weight in loss.named_parameters():
         if "_head." in name:

@@ -12,6 +12,7 @@ from harness.distributed.world import World
 from harness.errors import UserError
 from harness.losses.policy import reference
 from harness.losses.policy.head import summed_cross_entropy, token_scores
+from harness.models.head import OutputHead
 from harness.run.build import build_trainer, prepare_data
 from harness.run.config import Config
 from tests.support.allocations import LiveStorages
@@ -28,22 +29,29 @@ def trainer_of(*overrides):
     return build_trainer(config, prepare_data(config, World()))
 
 
-@pytest.mark.parametrize(("rows", "chunk_size"), [(23, None), (23, 5), (0, 5)])
-def test_both_heads_equal_autograd(rows, chunk_size, monkeypatch):
+@pytest.mark.parametrize(("biased", "cap"), [(False, None), (True, None), (False, 9.0), (True, 9.0)])
+@pytest.mark.parametrize(
+    ("rows", "chunk_size", "fused"), [(23, None, False), (23, 5, False), (23, 5, True), (0, 5, False)]
+)
+def test_both_heads_equal_autograd(rows, chunk_size, fused, biased, cap, monkeypatch):
+    monkeypatch.setattr("harness.losses.kernels.is_simulated", lambda: True)  # the fused form, without the compiler
     monkeypatch.setattr("harness.losses.chunks._CPU_TILE_ELEMENTS", 150)
     torch.manual_seed(0)
-    inputs = hidden, weight = (8 * torch.randn(rows, 8)).requires_grad_(), torch.randn(50, 8, requires_grad=True)
-    labels, weights, logits = torch.randint(50, [rows]), torch.randn(rows), hidden @ weight.T
+    inputs = [each.requires_grad_() for each in (8 * torch.randn(rows, 8), torch.randn(50, 8), torch.randn(50))]
+    hidden, weight, bias = inputs
+    inputs, head = inputs[: 2 + biased], OutputHead(weight, bias if biased else None, cap)
+    labels, weights, logits = torch.randint(50, [rows]), torch.randn(rows), hidden @ weight.T + biased * bias
+    logits = cap * torch.tanh(logits / cap) if cap else logits
     plain = cross_entropy(logits, labels, reduction="none")
 
-    total, scores = summed_cross_entropy(hidden, weight, labels, chunk_size)
+    total, scores = summed_cross_entropy(hidden, head, labels, chunk_size, fused=fused)
     assert_close(total, plain.sum())
     assert_close(scores.correct, logits.argmax(dim=1) == labels)
     assert_close(
-        token_scores(hidden, weight, labels, chunk_size, collision=True).collision,
+        token_scores(hidden, head, labels, chunk_size, fused=fused, collision=True).collision,
         logits.softmax(dim=1).square().sum(dim=1),
     )
-    weighted = (weights * token_scores(hidden, weight, labels, chunk_size).log_prob).sum()
+    weighted = (weights * token_scores(hidden, head, labels, chunk_size, fused=fused).log_prob).sum()
     for ours, theirs in ((0.3 * total, 0.3 * plain.sum()), (weighted, -(weights * plain).sum())):
         expected = torch.autograd.grad(theirs, inputs, retain_graph=True)
         assert_close(torch.autograd.grad(ours, inputs), expected, rtol=1e-4, atol=1e-5)
@@ -152,6 +160,6 @@ def test_a_damaged_reference_is_scored_again(dpo, tmp_path, damage):
 def test_a_frozen_head_gets_no_gradient_and_allocates_none():
     hidden, weight = torch.randn(9, 4, requires_grad=True), torch.randn(1000, 4)
     with LiveStorages() as storages:
-        summed_cross_entropy(hidden, weight, torch.arange(9), chunk_size=1)[0].backward()
+        summed_cross_entropy(hidden, OutputHead(weight), torch.arange(9), chunk_size=1)[0].backward()
     assert hidden.grad.any()
     assert storages.peak < 2 * weight.nbytes

@@ -1,0 +1,72 @@
+"""A language model that a loss only reads, such as a teacher or a reference."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from harness.data.batch import TextBatch
+from harness.distributed.parallel import Parallel, forward_method
+from harness.distributed.tensors import WeightShard
+from harness.distributed.world import World
+from harness.models.language_model import LanguageModel
+from harness.models.loading import load_for_sharding
+from harness.models.source import ModelSource
+
+T = TypeVar("T")
+
+
+class FrozenModel:
+    """Not an nn.Module, which keeps it out of a loss's parameters, broadcasts and checkpoints.
+
+    If it is sharded, every call gathers its weights, so all ranks must make the same calls.
+    """
+
+    def __init__(
+        self, source: ModelSource, dtype: torch.dtype, world: World, *, packs: bool, shard: WeightShard | None
+    ) -> None:
+        self._parallel: Parallel[_Root]
+        self.source, self.is_sharded = source, shard is not None
+        if shard is None:
+            self.model = LanguageModel(source.causal_lm(dtype).to(world.device), source.name).requires_grad_(False)
+            self._parallel = Parallel(_Root(self.model), world)
+        else:
+            from harness.distributed.fsdp import FsdpParallel  # takes seconds to import
+
+            pretrained, rows = load_for_sharding(source, dtype, shard)
+            self.model = LanguageModel(pretrained, source.name).requires_grad_(False)
+            world.barrier(f"loading {source.name}")
+            self._parallel = FsdpParallel(
+                _Root(self.model),
+                world,
+                self.model.shard_units(),
+                lambda name, part: rows(name.removeprefix("model.model."), part),
+                shard_size=shard.of,
+            )
+        self.run(lambda model: model.check(packs=packs))
+
+    def __call__(self, batch: TextBatch) -> Tensor:
+        """[rows x width, hidden]: the input of the output layer."""
+        return self.run(lambda model: model(batch))
+
+    def logits(self, batch: TextBatch, positions: Tensor) -> Tensor:
+        """[positions, vocabulary]. `positions` index the flattened batch, and each predicts the token after it."""
+        return self.run(lambda model: model.logits(model(batch).index_select(0, positions)))
+
+    @torch.no_grad()
+    def run(self, compute: Callable[[LanguageModel], T]) -> T:
+        """`compute` may read the weights, which a sharded model holds only meanwhile."""
+        result = self._parallel.module.run(compute)
+        self._parallel.reshard()
+        return result
+
+
+class _Root(nn.Module):
+    def __init__(self, model: LanguageModel) -> None:
+        super().__init__()
+        self.model = model
+
+    @forward_method
+    def run(self, compute: Callable[[LanguageModel], T]) -> T:
+        return compute(self.model)

@@ -1,0 +1,112 @@
+"""The files of an export besides its weights, in a form that transformers 4.57 and 5 both read."""
+
+import copy
+import json
+import logging
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness.errors import UserError
+from harness.models.probes import MODEL_ERRORS, first_line
+from harness.models.safetensors_files import SINGLE_FILE
+from harness.models.source import ModelSource, save_pretrained
+
+_PROCESSOR_FILES = ["*processor_config.json"]
+_VOCABULARY_FILES = ["tokenizer.model", "vocab.json", "vocab.txt", "merges.txt"]  # transformers 5 no longer writes them
+
+Json = dict[str, Any]
+log = logging.getLogger(__name__)
+
+
+def save_configs(source: ModelSource, model: Any, folder: Path, dtype: torch.dtype) -> None:
+    """And the model's own code, if it has any."""
+    save_pretrained(model, folder, state_dict={})
+    (folder / SINGLE_FILE).unlink(missing_ok=True)
+    original = source.optional_json("config.json")
+    edit_json(folder / "config.json", lambda saved: with_dtype(_with_older_keys(model.config, saved, original), dtype))
+
+
+def save_tokenizer(source: ModelSource, tokenizer: Any, folder: Path) -> None:
+    tokenizer.save_pretrained(folder)
+    edit_json(folder / "tokenizer_config.json", _older_tokenizer_config)
+    for path in source.files(_PROCESSOR_FILES + _VOCABULARY_FILES * (not source.settings.tokenizer)):
+        shutil.copyfile(path, folder / path.name)
+
+
+def rehearse(source: ModelSource, model: Any, tokenizer: Any) -> None:
+    """Writes these files once and discards them, so that what would fail after the last step fails before the first."""
+    with tempfile.TemporaryDirectory(prefix="lockstep-") as folder:
+        try:
+            save_configs(source, model, Path(folder), source.stored_dtype)
+            save_tokenizer(source, tokenizer, Path(folder))
+        except MODEL_ERRORS as error:
+            raise UserError(
+                f"{source.name} could be trained, but transformers would not save it: {first_line(error)}. "
+                "Mend its config files in a local copy, and name that."
+            ) from error
+
+
+def with_dtype(config: Json, dtype: torch.dtype) -> Json:
+    """Servers take their dtype from here, and make float16 of float32."""
+    name = str(dtype).removeprefix("torch.")
+    parts = {key: with_dtype(part, dtype) for key, part in config.items() if _is_model_config(part)}
+    return config | parts | {"dtype": name, "torch_dtype": name}
+
+
+def edit_json(path: Path, edit: Callable[[Json], Json]) -> None:
+    edited = edit(json.loads(path.read_bytes()))
+    path.write_text(json.dumps(edited, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+def _is_model_config(value: Any) -> bool:
+    return isinstance(value, dict) and bool(value.get("model_type"))
+
+
+def _with_older_keys(config: Any, saved: Json, original: Json) -> Json:
+    """transformers 5 renames keys as it reads them. An older version would take its defaults for them, in silence."""
+    kept = {key: value for key, value in original.items() if key != "quantization_config"}
+    older = _older_rope_keys(saved.get("rope_parameters") or {}) | kept
+    # In a few families that only transformers 5 has, an older key would win over the newer one.
+    added = {key: older[key] for key in older.keys() - saved.keys() if _is_harmless(config, saved, key, older[key])}
+    parts = {
+        key: _with_older_keys(getattr(config, key), saved[key], original.get(key) or {})
+        for key in config.sub_configs
+        if saved.get(key)
+    }
+    return saved | added | parts
+
+
+def _is_harmless(config: Any, saved: Json, key: str, value: Any) -> bool:
+    before = type(config).from_dict(copy.deepcopy(saved)).to_dict()
+    try:
+        after = type(config).from_dict(copy.deepcopy(saved | {key: value})).to_dict()
+    except MODEL_ERRORS as error:
+        log.info("%s is left out of the export's config.json, since transformers refuses it: %s", key, error)
+        return False
+    return all(after.get(name) == before[name] for name in before.keys() - {key})
+
+
+def _older_rope_keys(rope: Json) -> Json:
+    if "full_attention" in rope:  # one set for each kind of layer
+        local = (rope.get("sliding_attention") or {}).get("rope_theta")
+        return _older_rope_keys(rope["full_attention"] or {}) | ({"rope_local_base_freq": local} if local else {})
+    if "rope_theta" not in rope:
+        return {}
+    scaling = {key: value for key, value in rope.items() if key not in ("rope_theta", "partial_rotary_factor")}
+    keys = {"rope_theta": rope["rope_theta"], "rope_scaling": None if scaling == {"rope_type": "default"} else scaling}
+    if share := rope.get("partial_rotary_factor"):
+        keys |= {"partial_rotary_factor": share, "rotary_pct": share}
+    return keys
+
+
+def _older_tokenizer_config(saved: Json) -> Json:
+    if saved.get("tokenizer_class") == "TokenizersBackend":
+        saved["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(saved.get("extra_special_tokens"), list):
+        saved["additional_special_tokens"] = saved.pop("extra_special_tokens")
+    return saved
