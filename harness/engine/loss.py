@@ -145,7 +145,7 @@ class Loss(nn.Module, Generic[B, Inputs]):
 
         All other weights stay float32, under autocast. FSDP gathers a unit in bfloat16 if these hold all its weights.
         """
-        return [part for model in self.trainable_models().values() for part in (model, *model.shard_units())]
+        return [part for model in self.trainable_models().values() for part in (model.model, *model.shard_units())]
 
     def fast_paths(self) -> list[FastPath]:
         """To be probed before `start`. By default, those that are attributes of this module or a submodule."""

@@ -13,8 +13,7 @@ import torch
 
 from harness.errors import UserError
 from harness.models.probes import MODEL_ERRORS, first_line
-from harness.models.safetensors_files import SINGLE_FILE
-from harness.models.source import ModelSource, save_pretrained
+from harness.models.source import ModelSource
 
 _PROCESSOR_FILES = ["*processor_config.json"]
 _VOCABULARY_FILES = ["tokenizer.model", "vocab.json", "vocab.txt", "merges.txt"]  # transformers 5 no longer writes them
@@ -25,10 +24,17 @@ log = logging.getLogger(__name__)
 
 def save_configs(source: ModelSource, model: Any, folder: Path, dtype: torch.dtype) -> None:
     """And the model's own code, if it has any."""
-    save_pretrained(model, folder, state_dict={})
-    (folder / SINGLE_FILE).unlink(missing_ok=True)
+    from transformers.dynamic_module_utils import custom_object_save
+
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    if model._auto_class:
+        custom_object_save(model, folder, config=config)
+    config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
     original = source.optional_json("config.json")
-    edit_json(folder / "config.json", lambda saved: with_dtype(_with_older_keys(model.config, saved, original), dtype))
+    edit_json(folder / "config.json", lambda saved: with_dtype(_with_older_keys(config, saved, original), dtype))
 
 
 def save_tokenizer(source: ModelSource, tokenizer: Any, folder: Path) -> None:

@@ -1,6 +1,5 @@
 """Writes a transformers model as its weights are gathered, so that a rank never holds a full model to export it."""
 
-import copy
 import itertools
 import json
 import re
@@ -35,7 +34,7 @@ def export_model(
     """The whole model, laid out as its source is. `trained` gives the configs, and the source what `weights` lacks."""
     dtype = dtype or source.stored_dtype
     model = meta_causal_lm(source, dtype, whole=True)
-    model.config, model.generation_config = copy.deepcopy(trained.config), trained.generation_config
+    model.config, model.generation_config = trained.config, trained.generation_config
     files = WeightFiles(source, model)
     if not hasattr(source.own_config, "quantization_config"):  # whose names are those of the quantised tensors
         model._weight_conversions = files.conversions

@@ -61,9 +61,7 @@ def test_packed_attention_costs_the_sum_of_the_documents_squares(monkeypatch):
     assert sum(pairs) == len(model.layers) * (17**2 + 9**2 + 2**2)
 
 
-@pytest.mark.parametrize(
-    ("family", "changes"), [("bloom", {}), ("lfm2", {"layer_types": ["conv", "full_attention", "conv"]})]
-)
+@pytest.mark.parametrize(("family", "changes"), [("bloom", {}), ("lfm2", {})])
 def test_the_probe_refuses_a_model_that_would_leak(family, changes):
     with pytest.raises(UserError, match=r"cannot use collator=packed.*Use collator=padded"):
         wrapped(family, **changes).check_packing()
