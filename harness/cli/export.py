@@ -1,9 +1,11 @@
 """Write a servable model from a run or a checkpoint: a draft in a server's layout, any other as transformers'."""
 
 from pathlib import Path
+from typing import get_args
 
 from harness.cli import options as shared
 from harness.losses.config import discover_losses
+from harness.models.config import DtypeName
 from harness.terminal import show
 
 
@@ -14,9 +16,13 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--layout", choices=layouts, help="for a loss that has several (default: its first)")
     folder = "a new folder (default: RUN/export-LAYOUT, with the step for a checkpoint)"
     parser.add_argument("--output", type=Path, metavar="FOLDER", help=folder)
+    parser.add_argument("--merge", action="store_true", help="add a LoRA adapter into its model's weights")
+    parser.add_argument("--dtype", choices=get_args(DtypeName), help="default: the dtype that the model came in")
     options = parser.parse_intermixed_args(arguments)
     record = shared.open_run(options)
 
     from harness.run.export import export_run
 
-    show(export_run(record, options.layout, options.output, options.overrides))
+    show(
+        export_run(record, options.layout, options.output, options.overrides, merge=options.merge, dtype=options.dtype)
+    )

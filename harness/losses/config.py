@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import logging
 import pkgutil
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
     from harness.models.loading import InitialRows
     from harness.models.source import ModelSource
     from harness.models.trainable import TrainableModel
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,10 @@ class BuildContext:
             export_dtype=export_dtype and getattr(torch, export_dtype),
             initial_rows=rows,
         )
+        is_float32 = (export_dtype or str(self.source.stored_dtype)).endswith("float32") and adapter is None
+        if is_float32 and self.trains and self.world.is_main and not self.source.settings.is_builtin:
+            message = "The export will be in float32, which SGLang and vLLM may serve as float16. To serve it, use %s."
+            log.warning(message, "`harness export RUN --dtype bfloat16`")
         if is_loaded and not self.shards:
             model.to(self.world.device).check(packs=False)
             model.freeze_unused()

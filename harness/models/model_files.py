@@ -77,8 +77,10 @@ def _with_older_keys(config: Any, saved: Json, original: Json) -> Json:
     """transformers 5 renames keys as it reads them. An older version would take its defaults for them, in silence."""
     kept = {key: value for key, value in original.items() if key != "quantization_config"}
     older = _older_rope_keys(saved.get("rope_parameters") or {}) | kept
-    # In a few families that only transformers 5 has, an older key would win over the newer one.
-    added = {key: older[key] for key in older.keys() - saved.keys() if _is_harmless(config, saved, key, older[key])}
+    before, added = type(config).from_dict(copy.deepcopy(saved)).to_dict(), Json()
+    for key, value in older.items():  # in a few families that only transformers 5 has, an older key changes the model
+        if key not in saved and _reads_as(before, type(config), saved | added | {key: value}):
+            added[key] = value
     parts = {
         key: _with_older_keys(getattr(config, key), saved[key], original.get(key) or {})
         for key in config.sub_configs
@@ -87,14 +89,13 @@ def _with_older_keys(config: Any, saved: Json, original: Json) -> Json:
     return saved | added | parts
 
 
-def _is_harmless(config: Any, saved: Json, key: str, value: Any) -> bool:
-    before = type(config).from_dict(copy.deepcopy(saved)).to_dict()
+def _reads_as(expected: Json, config_class: Any, content: Json) -> bool:
     try:
-        after = type(config).from_dict(copy.deepcopy(saved | {key: value})).to_dict()
+        found = config_class.from_dict(copy.deepcopy(content)).to_dict()
     except MODEL_ERRORS as error:
-        log.info("%s is left out of the export's config.json, since transformers refuses it: %s", key, error)
+        log.info("A key is left out of the export's config.json, since transformers refuses it: %s", error)
         return False
-    return all(after.get(name) == before[name] for name in before.keys() - {key})
+    return all(found.get(key) == value for key, value in expected.items())
 
 
 def _older_rope_keys(rope: Json) -> Json:

@@ -23,7 +23,7 @@ from harness.io.files import new_folder
 from harness.io.paths import absolute_path
 from harness.io.run_folder import RunRecord
 from harness.losses.config import LossConfig
-from harness.models.config import ModelConfig
+from harness.models.config import ADAPTER_CONFIG, DtypeName, ModelConfig
 from harness.run import resume
 from harness.run.spec import load_recorded_job
 from harness.terminal import say
@@ -40,13 +40,23 @@ class RunInputs:
     data: TextConfig
 
 
-def export_run(record: RunRecord, layout: str | None, output: Path | None, overrides: Sequence[str]) -> str:
+def export_run(
+    record: RunRecord,
+    layout: str | None,
+    output: Path | None,
+    overrides: Sequence[str],
+    *,
+    merge: bool = False,
+    dtype: DtypeName | None = None,
+) -> str:
     """Returns what to tell the user."""
-    loss = builtin_loss(record)
+    loss, name = builtin_loss(record), record.settings["loss"]["name"]
     layouts = loss.export_layouts if loss else ()
     if layout and layout not in layouts:
-        name, fix = record.settings["loss"]["name"], f"Use {' or '.join(layouts)}" if layouts else "Drop --layout"
+        fix = f"Use {' or '.join(layouts)}" if layouts else "Drop --layout"
         raise UserError(f"{record.path} trained loss={name}, which has no layout {layout}. {fix}.")
+    if merge and record.settings.get("adapter", {}).get("kind", "none") == "none":
+        raise UserError(f"{record.path} trained no adapter, so there is nothing to merge. Drop --merge.")
     checkpoint = choose_checkpoint(record)
     step = f"-step{checkpoint.step}" if checkpoint else ""
     if loss and layouts:
@@ -54,15 +64,46 @@ def export_run(record: RunRecord, layout: str | None, output: Path | None, overr
         source = model_source(record, model)
         with exported(record, checkpoint, overrides) as saved:
             return loss.convert_export(saved, layout, source, output or record.path / f"export-{layout}{step}")
-    if checkpoint is None and output is None:
+    if not (checkpoint or output or merge or dtype):
         return f"The model is ready in {record.folder.export}."
-    output = output or record.path / f"export{step}"
+    output = output or record.path / f"export{'-merged' * merge}{f'-{dtype}' if dtype else ''}{step}"
+    if checkpoint and dtype and hasattr(loss, "export_dtype"):  # so that nothing is rounded twice
+        overrides = [*overrides, "loss.export_dtype=float32"]
     with new_folder(output.expanduser()) as folder:
+        if merge or dtype:
+            return f"Wrote {output}.{_convert(record, checkpoint, overrides, folder, merge=merge, dtype=dtype)}"
         if checkpoint:
             _export_checkpoint(record, checkpoint, overrides, folder)
         else:
             shutil.copytree(record.folder.export, folder, dirs_exist_ok=True)
     return f"Wrote {output}."
+
+
+def _convert(
+    record: RunRecord,
+    checkpoint: Checkpoint | None,
+    overrides: Sequence[str],
+    folder: Path,
+    *,
+    merge: bool,
+    dtype: DtypeName | None,
+) -> str:
+    """Returns any remark for the user."""
+    import torch
+
+    from harness.models.convert import change_dtype, merge_adapter
+
+    wanted: Any = dtype and getattr(torch, dtype)
+    with exported(record, checkpoint, overrides) as saved:
+        if not merge:
+            widened = change_dtype(saved, folder, wanted)
+            return " Its values were rounded already: for float32's precision, name a checkpoint." * widened
+        of_inputs = [each for each in overrides if not each.startswith("loss.export_dtype=")]
+        base = model_source(record, run_inputs(record, of_inputs, reads_data=False).model)
+        if not (saved / ADAPTER_CONFIG).is_file():
+            raise UserError(f"The export of {record.path} is not one adapter, so it cannot be merged. Use peft.")
+        merge_adapter(base, saved, folder, wanted)
+    return ""
 
 
 def builtin_loss(record: RunRecord) -> LossConfig | None:

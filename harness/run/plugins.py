@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import inspect
 import json
+import logging
 import shutil
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
     from harness.engine.observer import Observer
     from harness.models.source import ModelSource
 
+log = logging.getLogger(__name__)
+
 _FROM_TARGET = ("quality", "reads_pairs", "may_change_on_resume", "path_keys")
 _ONLY_FOR_RECORDS = (
     *("eval_path", "eval_sets", "eval_fraction", "eval_max_examples", "limit", "overlong", "skip_broken"),
@@ -61,10 +64,15 @@ class PluginLoss(Plugin, LossConfig):
 
     def build(self, context: BuildContext) -> AnyLoss:
         from harness.engine.loss import Loss
+        from harness.models.language_model import LanguageModel
 
         loss = self.instantiate(Loss, context=context, workshop=context)
         if context.adapter.enabled and not loss.trainable_models():
             self._add_adapter(loss, context)
+        trained = [each for each in loss.modules() if isinstance(each, LanguageModel)]
+        if context.world.is_main and any(each.routers and each.routers.own_weight for each in trained):
+            message = "%s is a mixture of experts. Unlike SFT and DPO, %s gets no balance loss for its routers."
+            log.warning(message, context.source.name, self.call.key)
         return loss
 
     def _add_adapter(self, loss: AnyLoss, context: BuildContext) -> None:

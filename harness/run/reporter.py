@@ -22,7 +22,7 @@ from harness.report.wandb_run import Identity, WandbRun, choose_mode
 from harness.run import warnings
 from harness.run.spec import JobSpec
 from harness.run.state import RunStateWriter
-from harness.terminal import pasteable, shown_path
+from harness.terminal import command_line, pasteable, shown_path
 
 log = logging.getLogger(__name__)
 
@@ -127,8 +127,11 @@ class RunReporter:
         fields = {"Run folder": run, **page}
         if metadata["status"] == "finished":
             headline = self._progress.summary()
-            fields |= {"Trained model": shown_path(self._folder.export)}
+            has_adapter = self._config.adapter.enabled
+            fields |= {"Trained adapter" if has_adapter else "Trained model": shown_path(self._folder.export)}
             commands = self._config.loss.next_commands(shlex.quote(run))
+            if has_adapter:
+                commands = {"Make a model of it": command_line("harness", "export", run, "--merge")}
             fields |= {label: pasteable(command) for label, command in commands.items()}
         else:
             headline = "The run was stopped by {stopped_by}. Step {steps} is saved.".format_map(metadata)

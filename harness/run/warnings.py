@@ -43,6 +43,10 @@ def idle_override_warnings(config: Config, overrides: list[str]) -> Iterator[str
         "diag.dep_gen.": not diag.dep_gen.enabled and "dep-gen is off. Set diag.dep_gen.enabled=true",
         "diag.scope_stats.": not diag.scope_stats.enabled and "scope-stats is off. Set diag.scope_stats.enabled=true",
         "diag.profiler.": not diag.profiler.enabled and "the profiler is off. Set diag.profiler.enabled=true",
+        **dict.fromkeys(
+            ("adapter.rank", "adapter.alpha", "adapter.target_"),
+            config.adapter.warm_start and "the adapter of adapter.warm_start has its own. Drop one of them",
+        ),
         "model.vit.": config.model.name != NEW_VIT and f"{config.model.name} has its own sizes. Drop one of them",
         "optim.min_lr": config.optim.schedule == "constant" and "the rate is constant. Set optim.schedule=cosine",
         **config.loss.idle_keys(),

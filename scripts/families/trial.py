@@ -35,7 +35,7 @@ class Result:
     family: str
     outcomes: dict[str, str] = field(default_factory=dict)  # by check: ok, refused, wrong, crashed or not built
     reasons: dict[str, str] = field(default_factory=dict)
-    packs: bool = False
+    collator: str = ""  # the one that Lockstep uses when asked to pack
 
     def attempt(self, check: str, run: Callable[[], None]) -> bool:
         try:
@@ -87,7 +87,8 @@ class Trial:
         expected = None
         for overrides in (["loader.micro_batch_size=3"], ["collator=padded", "loss.activation_checkpointing=true"]):
             self._sft = trainer = self._trainer(*overrides)
-            self.result.packs |= trainer.training.loader.collator.packs
+            kind = type(trainer.training.loader.collator).__name__.removesuffix("Collator").lower()
+            self.result.collator = self.result.collator or kind
             expected = expected or self._own_step(trainer)
             loss = _one_step(trainer)
             ours = dict(trainer.loss.model.model.named_parameters())

@@ -1,4 +1,4 @@
-"""Installs the packages of peers.txt into .peers/, where they cannot affect the project's own environment."""
+"""Installs a list of packages into .peers/, where they cannot affect the project's own environment."""
 
 import shutil
 import sys
@@ -11,8 +11,8 @@ from tests.support.launch import ROOT, run
 PEERS = ROOT / ".peers"
 
 
-def installed_peers():
-    pins, packages, stamp = Path(__file__).with_suffix(".txt"), PEERS / "packages", PEERS / "installed.txt"
+def installed_peers(name="peers"):
+    pins, packages, stamp = Path(__file__).with_name(f"{name}.txt"), PEERS / name, PEERS / f"{name}.txt"
     wanted = sys.version + pins.read_text()
     PEERS.mkdir(exist_ok=True)
     with FileLock(PEERS / "lock"):

@@ -41,7 +41,7 @@ def train(settings, world=None):
         return torch.cat([(part.full_tensor() if hasattr(part, "full_tensor") else part).flatten() for part in tensors])
 
     def keep_gradient_and_clip():
-        history.gradients.append(flat(parameter.grad for parameter in parameters))
+        history.gradients.append(flat(parameter.grad for parameter in parameters if parameter.grad is not None))
         return clip()
 
     def on_step(record):

@@ -37,6 +37,8 @@ def contests(questions: Path | None, pairs: Path | None) -> dict[str, Callable[[
         "ibot": ibot.contest,
         "sft": partial(policy.contest, "sft", questions),
         "dpo": partial(policy.contest, "dpo", pairs),
+        "sft-lora": partial(policy.contest, "sft", questions, lora=True),
+        "dpo-lora": partial(policy.contest, "dpo", pairs, lora=True),
         "overhead": engine.overhead,
         "two-ranks": partial(engine.two_ranks, questions),
     }

@@ -13,6 +13,7 @@ from transformers import TrainerCallback
 from harness.config.compose import as_override
 from harness.data.examples import TextExample
 from harness.distributed.world import World
+from harness.models.config import AdapterConfig
 from harness.run.build import prepare_data
 from harness.run.spec import load_config
 from versus.contest import Contest, Side
@@ -22,20 +23,23 @@ from versus.stopwatch import Stopwatch
 EXAMPLES = 8  # a step, as TRL has it by default
 
 
-def contest(loss: str, data: Path | None) -> Contest:
+def contest(loss: str, data: Path | None, *, lora: bool = False) -> Contest:
     job = [f"loss={loss}", f"loader.batch_size={EXAMPLES}", "optim.lr=1e-6", *CONSTANT_RATE, *ONLY_TRAINING]
-    job += data_override(data)
+    job += data_override(data) + ["adapter=lora"] * lora
+    against = partial(Side, memory_target=1 if lora else None)
     sides = [
         Side("ours", partial(_ours, job)),
-        Side("TRL, defaults", partial(_trl, job, {}), speed_target=1.5),
-        Side("TRL, one example a pass", partial(_trl, job, _in_passes_of(1)), speed_target=1),
+        against("TRL, defaults", partial(_trl, job, {}), speed_target=1.3 if lora else 1.5),
+        against("TRL, one example a pass", partial(_trl, job, _in_passes_of(1)), speed_target=1),
     ]
     if loss == "sft":
-        sides.append(Side("TRL, padding_free", partial(_trl, job, {"padding_free": True}), speed_target=1))
+        sides.append(against("TRL, padding_free", partial(_trl, job, {"padding_free": True}), speed_target=1))
     else:
-        sides.append(Side("TRL, two examples a pass", partial(_trl, job, _in_passes_of(2)), speed_target=1))
-    title = f"A step of {loss.upper()} on SmolLM2-135M with {EXAMPLES} examples of {data_name(data)}"
-    return Contest(title, sides, rounds=4, tolerance=2e-3)
+        sides.append(against("TRL, two examples a pass", partial(_trl, job, _in_passes_of(2)), speed_target=1))
+    title = (
+        f"A step of {loss.upper()}{' with LoRA' * lora} on SmolLM2-135M with {EXAMPLES} examples of {data_name(data)}"
+    )
+    return Contest(title, sides, rounds=4, tolerance=2e-3, weighs=lora)
 
 
 def _in_passes_of(examples: int) -> dict[str, int]:
@@ -92,12 +96,27 @@ def _trl(job: list[str], changes: dict[str, Any], watch: Stopwatch, folder: Path
 
     arguments = (trl.DPOConfig if is_dpo else trl.SFTConfig)(**settings)
     arguments._n_gpu = min(arguments.n_gpu, 1)  # or it would spread a larger batch over every visible GPU
-    Tokenised(
+    trainer = Tokenised(
         model=config.model.name,
         args=arguments,
         train_dataset=datasets.Dataset.from_list([(_as_pair if is_dpo else _as_row)(each) for each in examples]),
         callbacks=[_TrlLaps(watch)],
-    ).train()
+        peft_config=_lora_config(config.adapter),
+    )
+    if config.adapter.enabled:  # from our initial values
+        ours = context.trainable_model().model.state_dict()
+        trainer.model.base_model.model.load_state_dict(
+            {name: ours[name] for name in ours if ".lora_" in name}, strict=False
+        )
+    trainer.train()
+
+
+def _lora_config(adapter: AdapterConfig) -> Any:
+    from peft import LoraConfig
+
+    if not adapter.enabled:
+        return None
+    return LoraConfig(task_type="CAUSAL_LM", r=adapter.rank, lora_alpha=adapter.alpha, target_modules="all-linear")
 
 
 def _as_row(example: TextExample) -> dict[str, list[int]]:

@@ -18,7 +18,7 @@ Json = dict[str, Any]
 
 def machine(device: str) -> Json:
     processor = Path("/proc/cpuinfo").read_text().partition("model name")[2].partition("\n")[0].strip(": \t")
-    packages = ("torch", "transformers", "specforge", "speculators", "lightly", "trl")
+    packages = ("torch", "transformers", "specforge", "speculators", "lightly", "trl", "peft")
     return {
         "processor": processor or platform.machine(),
         "device": device if device == "cpu" else torch.get_device_module(device).get_device_name(),
