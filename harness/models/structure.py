@@ -86,7 +86,9 @@ def keep_only_text(model: Any) -> None:
     for parent in list(model.modules()):
         for name, child in list(parent.named_children()):
             if hasattr(child, "base_model") and isinstance(child.config, others):
-                vars(parent)[name] = parent._modules.pop(name).to("meta")  # the model may still read its config
+                vars(parent)[name] = parent._modules.pop(name)  # the model may still read its config
+                for part in child.modules():
+                    part._parameters.clear()
     if text_config(config) is not config:
         text = {*text_decoder(model).parameters(), *model.get_output_embeddings().parameters()}
         for weight in set(model.parameters()) - text:
