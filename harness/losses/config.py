@@ -94,8 +94,8 @@ class BuildContext:
             export_dtype=export_dtype and getattr(torch, export_dtype),
             initial_rows=rows,
         )
-        is_float32 = (export_dtype or str(self.source.stored_dtype)).endswith("float32") and adapter is None
-        if is_float32 and self.trains and self.world.is_main and not self.source.settings.is_builtin:
+        will_be_served = self.trains and adapter is None and not self.source.settings.is_builtin
+        if will_be_served and self.world.is_main and "float32" in (export_dtype or str(self.source.stored_dtype)):
             message = "The export will be in float32, which SGLang and vLLM may serve as float16. To serve it, use %s."
             log.warning(message, "`harness export RUN --dtype bfloat16`")
         if is_loaded and not self.shards:

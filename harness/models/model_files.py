@@ -15,7 +15,7 @@ from harness.errors import UserError
 from harness.models.probes import MODEL_ERRORS, first_line
 from harness.models.source import ModelSource
 
-_PROCESSOR_FILES = ["*processor_config.json"]
+_PROCESSOR_FILES = ["processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"]
 _VOCABULARY_FILES = ["tokenizer.model", "vocab.json", "vocab.txt", "merges.txt"]  # transformers 5 no longer writes them
 
 Json = dict[str, Any]
@@ -40,8 +40,10 @@ def save_configs(source: ModelSource, model: Any, folder: Path, dtype: torch.dty
 def save_tokenizer(source: ModelSource, tokenizer: Any, folder: Path) -> None:
     tokenizer.save_pretrained(folder)
     edit_json(folder / "tokenizer_config.json", _older_tokenizer_config)
-    for path in source.files(_PROCESSOR_FILES + _VOCABULARY_FILES * (not source.settings.tokenizer)):
-        shutil.copyfile(path, folder / path.name)
+    is_nested = source.config is not source.whole_config
+    for name in _PROCESSOR_FILES * is_nested + _VOCABULARY_FILES * (not source.settings.tokenizer):
+        if path := source.optional_file(name):
+            shutil.copyfile(path, folder / name)
 
 
 def rehearse(source: ModelSource, model: Any, tokenizer: Any) -> None:

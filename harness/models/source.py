@@ -114,25 +114,29 @@ class ModelSource:
         """By their names in the files, which this downloads."""
         if self.settings.is_builtin:
             return {}
+        from transformers.utils.hub import cached_files
+
         names = sorted(set(self.optional_json(INDEX).get("weight_map", {}).values())) or [SINGLE_FILE]
+        location, revision = self.location
         with self.reporting_load_errors():
-            return {name: tensor for path in self.files(names) for name, tensor in list_tensors(path).items()}
+            paths = cached_files(location, names, revision=revision) or []
+            return {name: tensor for path in paths for name, tensor in list_tensors(Path(path)).items()}
 
-    def files(self, patterns: list[str]) -> list[Path]:
-        """Those of the model's files that match, downloaded if need be."""
+    def optional_file(self, filename: str) -> Path | None:
+        """One that a model may or may not come with, downloaded if need be."""
+        from transformers.utils import cached_file
+
         if self.settings.is_builtin:
-            return []
-        if not (folder := self._folder).is_dir():
-            from huggingface_hub import snapshot_download
+            return None
+        name, revision = self.location
+        with self.reporting_load_errors():
+            path = cached_file(name, filename, revision=revision, _raise_exceptions_for_missing_entries=False)
+        return Path(path) if path else None
 
-            with self.reporting_load_errors():
-                folder = Path(snapshot_download(self.name, revision=self._commit, allow_patterns=patterns))
-        return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
-
-    def file(self, name: str) -> Path:
-        if not (found := self.files([name])):
-            raise UserError(f"{self._setting} has no {name}. Check the name.")
-        return found[0]
+    def file(self, filename: str) -> Path:
+        if not (path := self.optional_file(filename)):
+            raise UserError(f"{self._setting} has no {filename}. Check the name.")
+        return path
 
     @property
     def model_class(self) -> Any:
@@ -250,15 +254,9 @@ class ModelSource:
         return model
 
     def optional_json(self, filename: str) -> dict[str, Any]:
-        """The content of a file that a model may or may not come with."""
-        from transformers.utils import cached_file
-
-        if self.settings.is_builtin:
-            return {}
-        name, revision = self.location
+        path = self.optional_file(filename)
         with self.reporting_load_errors():
-            path = cached_file(name, filename, revision=revision, _raise_exceptions_for_missing_entries=False)
-            return json.loads(Path(path).read_bytes()) if path else {}
+            return json.loads(path.read_bytes()) if path else {}
 
     @cached_property
     def _commit(self) -> str:
