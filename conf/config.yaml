@@ -22,6 +22,8 @@ loss:
 resume: null
 # A run folder, to train its recorded config again in a new one. `harness rerun` uses it.
 repeat: null
+# Another run's folder or checkpoint, to start from its weights at step 0, with a new optimiser.
+init_from: null
 
 # Whether importing torch loads device plug-ins such as torch_npu. null obeys TORCH_DEVICE_BACKEND_AUTOLOAD.
 autoload: null
@@ -38,7 +40,7 @@ train:
   skip_limit: 10 # steps in a row with a non-finite loss or gradient that are skipped; one more ends the run
 
 checkpoint:
-  every: 500 # steps between saves; 0 for none by step count
+  every: 500 # steps between saves; the last step is saved too. 0 for none by step count
   minutes: 30 # also save when the last save is this old; null for none by the clock
   keep: 2 # the newest; the one with the best evaluation is kept too
   keep_finished: true # false deletes them, and so the optimiser state, once the run has its export

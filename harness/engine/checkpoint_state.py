@@ -1,6 +1,7 @@
 """A trainer's tensors in torch.distributed.checkpoint's format, which any layout can read.
 
-Keys are `weights/<name in the state_dict>` and `adamw/<parameter>/<moment>`. A tied weight is stored once.
+Keys are `weights/<name in the state_dict>` and `<updater>/<parameter>/<key of its state>`, such as
+`adamw/norm.weight/exp_avg`. A tied weight is stored once.
 """
 
 import io
@@ -8,6 +9,7 @@ import os
 import pickle
 import warnings
 import zlib
+from collections import defaultdict
 from collections.abc import Generator
 from contextlib import contextmanager
 from functools import cached_property
@@ -21,23 +23,35 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint.filesystem import FileSystem
 
 from harness.distributed.tensors import LazyWeights
+from harness.engine.optim import Optimizer
 from harness.errors import UserError
 
 METADATA = ".metadata"
 _WEIGHTS = "weights/"
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 # One process saves a replicated model, and each rank loads by itself. torch warns about both.
 warnings.filterwarnings("ignore", message="torch.distributed is disabled, unavailable or uninitialized")
 
 
-def tensors_of(loss: nn.Module, adamw: torch.optim.Optimizer, *, copy_buffers: bool = False) -> dict[str, Tensor]:
+def tensors_of(loss: nn.Module, optimizer: Optimizer, *, copy_buffers: bool = False) -> dict[str, Tensor]:
     """The live tensors. With `copy_buffers` they all stay as they are until the next optimiser step."""
+    state, names = _weights_of(loss, copy_buffers=copy_buffers), {each: name for name, each in loss.named_parameters()}
+    for updater in optimizer.updaters:
+        for parameter in updater.held:
+            state |= {
+                f"{updater.name}/{names[parameter]}/{key}": each for key, each in updater.state(parameter).items()
+            }
+    return state
+
+
+def weight_shapes(loss: nn.Module) -> dict[str, torch.Size]:
+    return {key.removeprefix(_WEIGHTS): tensor.shape for key, tensor in _weights_of(loss).items()}
+
+
+def _weights_of(loss: nn.Module, *, copy_buffers: bool = False) -> dict[str, Tensor]:
     live, state = loss.state_dict(keep_vars=True), {}
     for name in dict.fromkeys(_stored_names(loss).values()):
         tensor, is_buffer = live[name].detach(), not isinstance(live[name], nn.Parameter)
         state[_WEIGHTS + name] = tensor.clone() if copy_buffers and is_buffer else tensor
-    for name, parameter in loss.named_parameters():
-        state |= {f"adamw/{name}/{key}": value for key, value in adamw.state.get(parameter, {}).items()}
     return state
 
 
@@ -95,22 +109,45 @@ class CheckpointReader(dcp.FileSystemReader):
     def read_metadata(self, *_: Any, **__: Any) -> dcp.Metadata:
         return self._metadata
 
-    def restore(self, loss: nn.Module, adamw: torch.optim.Optimizer) -> None:
+    def restore(self, loss: nn.Module, optimizer: Optimizer) -> None:
         """In place, and without collectives: each rank reads the rows that it holds."""
-        stored = self._metadata.state_dict_metadata
-        for name, parameter in loss.named_parameters():
-            if f"adamw/{name}/step" in stored:  # absent if the parameter has had no gradient yet
-                step = torch.zeros((), device=parameter.device if adamw.defaults["fused"] else "cpu")
-                adamw.state[parameter] = {"step": step, **{key: torch.zeros_like(parameter) for key in _MOMENTS}}
-        state = tensors_of(loss, adamw)
-        for key in sorted(state.keys() | stored.keys()):
-            wanted, found = (state[key].shape if key in state else "absent"), getattr(stored.get(key), "size", "absent")
-            if wanted != found:
-                raise UserError(
-                    f"{key} is {found} in {self._folder}, but {wanted} in the loss as it is built now. "
-                    "Resume with the code that wrote it."
-                )
-        dcp.load(state, storage_reader=self, no_dist=True)
+        shapes, stored_shapes = weight_shapes(loss), self.weight_shapes()
+        for name in sorted(shapes.keys() | stored_shapes.keys()):
+            if (found := stored_shapes.get(name, "absent")) != (wanted := shapes.get(name, "absent")):
+                raise self._mismatch(f"{_WEIGHTS}{name} is {found}", str(wanted))
+        self._restore_optimizer(loss, optimizer)
+        self.load_weights(loss)
+
+    def weight_shapes(self) -> dict[str, torch.Size]:
+        stored: dict[str, Any] = self._metadata.state_dict_metadata
+        return {key.removeprefix(_WEIGHTS): each.size for key, each in stored.items() if key.startswith(_WEIGHTS)}
+
+    def load_weights(self, loss: nn.Module) -> None:
+        dcp.load(_weights_of(loss), storage_reader=self, no_dist=True)
+
+    def _restore_optimizer(self, loss: nn.Module, optimizer: Optimizer) -> None:
+        """A parameter that has had no gradient yet has no state."""
+        parameters = dict(loss.named_parameters())
+        updaters = {parameter: updater for updater in optimizer.updaters for parameter in updater.parameters}
+        stored: dict[str, Any] = self._metadata.state_dict_metadata
+        tensors, states = {}, defaultdict[nn.Parameter, dict[str, Tensor]](dict)
+        for key in (key for key in stored if not key.startswith(_WEIGHTS)):
+            kind, name, part = key.split("/", 2)
+            parameter = parameters.get(name)
+            if parameter is None or parameter not in updaters or (updater := updaters[parameter]).name != kind:
+                raise self._mismatch(f"{key} is present", "absent")
+            if parameter in updater.held:
+                empty = updater.empty_state(parameter, part, stored[key].size, stored[key].properties.dtype)
+                tensors[key] = states[parameter][part] = empty
+        dcp.load(tensors, storage_reader=self, no_dist=True)
+        for parameter, state in states.items():
+            updaters[parameter].set_state(parameter, state)
+
+    def _mismatch(self, found: str, wanted: str) -> UserError:
+        return UserError(
+            f"{found} in {self._folder}, but {wanted} in the loss as it is built now. "
+            "Resume with the code that wrote it."
+        )
 
     def weights(self, loss: nn.Module) -> LazyWeights:
         """What was `loss.state_dict()`, read one tensor at a time."""

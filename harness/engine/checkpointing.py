@@ -16,7 +16,7 @@ from harness.engine.observer import Control, Counters, Requests, StepRecord
 from harness.engine.saver import AsyncSaver
 from harness.engine.trainer import Trainer
 from harness.errors import UserError
-from harness.io.checkpoints import UNREPORTED, Checkpoint, CheckpointDir
+from harness.io.checkpoints import STABLE, UNREPORTED, Checkpoint, CheckpointDir
 from harness.terminal import shown_path
 from harness.trace import scope
 
@@ -44,7 +44,9 @@ class CheckpointManager(Control):
         self._stop_after, self._stop_requested = stop_after, stop_requested
         self._prune: Callable[[int], None] = lambda keep: directory.prune(keep, *quality)
         self._saver = AsyncSaver(trainer, directory, spare, prune=lambda: self._prune(config.keep))
-        self._saved_at = time.monotonic()
+        self._saved_at, self._is_main = time.monotonic(), trainer.world.is_main
+        optim = trainer.optimizer.config
+        self._stable_step = optim.decay_start(trainer.steps) if optim.schedule == "wsd" else None
 
     def __enter__(self) -> Self:
         return self
@@ -61,15 +63,25 @@ class CheckpointManager(Control):
         config, is_last = self._config, record.step == self._steps
         stops = not is_last and (requests.stop or record.step == self._stop_after)
         due = requests.save or (config.every > 0 and record.step % config.every == 0)
+        may_go_on = config.every > 0 and config.keep_finished  # whether the run is to keep what makes it longer
         saves = stops or (due and (config.keep_finished or not is_last))
+        saves |= may_go_on and record.step == self._stable_step and not is_last
         problem = self._saver.wait() if saves or is_last else None
         if problem.is_rescued if problem else saves:  # after a rescue the run ends, and has trained on meanwhile
-            numbers = {name: value for name, value in record.numbers.items() if math.isfinite(value)}
-            self._saver.save({"evaluation": {name: numbers[name] for name in numbers if name.startswith("eval/")}})
-            self._saved_at = time.monotonic()
+            self._save(record)
         if (stops or is_last or problem) and (problem := self._saver.wait() or problem):
             raise self._error(problem.message)
+        if is_last and may_go_on and not saves:  # the run has its export, so it finishes even if this fails
+            self._save(record)
+            if self._saver.wait() and self._is_main:
+                log.warning("The last step could not be saved in the run's folder. logs/rank0.log has the cause.")
         return stops
+
+    def _save(self, record: StepRecord) -> None:
+        numbers = {name: value for name, value in record.numbers.items() if math.isfinite(value)}
+        evaluation = {name: numbers[name] for name in numbers if name.startswith("eval/")}
+        self._saver.save({"evaluation": evaluation, **({STABLE: True} if record.step == self._stable_step else {})})
+        self._saved_at = time.monotonic()
 
     def export_failed(self, record: StepRecord, cause: str) -> NoReturn:
         if self._unreported_step == record.step:  # the export has failed again
@@ -89,12 +101,16 @@ class CheckpointManager(Control):
         )
 
 
-def latest_intact(directory: CheckpointDir, world: World) -> Checkpoint | None:
-    """None if nothing was ever saved. Newer checkpoints that are damaged are reported and renamed."""
+def latest_intact(directory: CheckpointDir, world: World, named: int | None = None) -> Checkpoint | None:
+    """None if nothing was ever saved. Newer checkpoints that are damaged are reported and renamed.
+
+    With `named`, only the checkpoint of that step is tried.
+    """
     if world.is_main:
         directory.discard_partials()
     damaged: dict[Checkpoint, str] = {}
-    for checkpoint in world.broadcast(directory.checkpoints() if world.is_main else []):
+    candidates = [each for each in directory.checkpoints() if named in (None, each.step)] if world.is_main else []
+    for checkpoint in world.broadcast(candidates):
         with scope("checkpoint"):
             own = checkpoint.damage(world.rank, world.size)
             world.barrier("checking a checkpoint")
@@ -103,7 +119,7 @@ def latest_intact(directory: CheckpointDir, world: World) -> Checkpoint | None:
             continue
         for newer, message in damaged.items() if world.is_main else ():
             log.warning("%s The checkpoint of step %d is used instead.", message, checkpoint.step)
-            directory.mark_damaged(newer)
+            directory.set_aside(newer, "damaged")
         return checkpoint
     if damaged:
         raise UserError(
@@ -119,7 +135,7 @@ def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
     if trainer.world.dp_size > 2 and not trainer.parallel.is_sharded:
         _rebuild_ddp_buckets(trainer)
     with scope("checkpoint"):
-        CheckpointReader(checkpoint.path).restore(trainer.loss, trainer.optimizer.adamw)
+        CheckpointReader(checkpoint.path).restore(trainer.loss, trainer.optimizer)
         manifest = checkpoint.manifest()
         trainer.counters = Counters(**manifest["counters"])
         trainer.unreported = StepRecord(**manifest[UNREPORTED]) if UNREPORTED in manifest else None

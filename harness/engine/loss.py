@@ -15,6 +15,7 @@ from harness.distributed.device import FastPath
 from harness.distributed.parallel import forward_method
 from harness.distributed.tensors import LazyWeights
 from harness.distributed.world import World
+from harness.engine.hidden_matrices import find_hidden_matrices
 from harness.engine.observer import Findings
 from harness.models.trainable import TrainableModel
 
@@ -161,6 +162,10 @@ class Loss(nn.Module, Generic[B, Inputs]):
             ParameterGroup([parameter for parameter in trainable if parameter.ndim > 1]),
             ParameterGroup([parameter for parameter in trainable if parameter.ndim <= 1], decay_scale=lambda _: 0.0),
         ]
+
+    def hidden_matrices(self) -> list[nn.Parameter]:
+        """What Muon updates under `optim=muon`: matrices, or stacks of them. AdamW updates the rest."""
+        return find_hidden_matrices(self)
 
     def clipping_groups(self) -> list[list[nn.Parameter]]:
         """Sets of parameters whose gradient norms are clipped separately."""

@@ -47,7 +47,7 @@ class AsyncSaver:
         self.problem: SaveProblem | None = None  # of this rank's writer
         self._staged = threading.Event()  # clear while the writer reads the live tensors
         self._staged.set()
-        trainer.optimizer.adamw.register_step_pre_hook(lambda *_: self._wait_for_staging())
+        trainer.optimizer.before_step.append(self._wait_for_staging)
 
     def save(self, metadata: Mapping[str, Any], make_room: Callable[[], None] = lambda: None) -> None:
         """Call `wait` first. `metadata` goes into the manifest, and rank 0 calls `make_room` if the write fails."""
@@ -57,7 +57,7 @@ class AsyncSaver:
         with scope("checkpoint"):
             from harness.engine.checkpoint_state import tensors_of  # takes a second to import
 
-            live = tensors_of(trainer.loss, trainer.optimizer.adamw, copy_buffers=True)
+            live = tensors_of(trainer.loss, trainer.optimizer, copy_buffers=True)
             stage = partial(self._stage, list(live), HostCopy(list(live.values()), self._world.device))
         metadata = {"counters": dataclasses.asdict(trainer.counters), **metadata, "world_size": self._world.size}
         self._writer = threading.Thread(target=self._save, args=(trainer.done, stage, metadata, make_room), daemon=True)

@@ -20,7 +20,12 @@ from harness.trace import Listener
 
 aten = torch.ops.aten
 _MOST_SYNCS = 5000
-_COLLECTIVES = {"allgather": "all_gather", "reducescatter": "reduce_scatter", "allreduce": "all_reduce"}
+_COLLECTIVES = {
+    "allgather": "all_gather",
+    "reducescatter": "reduce_scatter",
+    "allreduce": "all_reduce",
+    "alltoall": "all_to_all",
+}
 _LAUNCH_NOTHING = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten._unsafe_view, aten.lift_fresh)
 _NOT_THE_CAUSE = (
     str(Path(torch.__file__).parent),

@@ -15,6 +15,7 @@ from harness.distributed.device import Simulation, simulating
 from harness.distributed.tensors import local_part, map_tensors
 from harness.engine.loss import AnyLoss, Prepared
 from harness.engine.metrics import MetricAccumulator
+from harness.engine.optim import state_bytes
 from harness.engine.trainer import Trainer
 from harness.estimate.fake import HostAndDevice, all_reduce_bucket, fake_tensors, fake_world
 from harness.estimate.memory import MemoryTracker
@@ -53,6 +54,7 @@ class Estimate:
 
 def estimate(config: Config, ranks: int) -> Estimate:
     device = Simulation("cuda" if config.train.device == "auto" else config.train.device)
+    state_bytes(config.optim, torch.device("cpu"), sharded=config.parallel.shards(ranks) > 1)  # for its refusals
     with simulating(device), fake_world(ranks) as world:
         work, memory = Workload.of(config, world), MemoryTracker()
         recorder = StepRecorder(memory)
@@ -123,9 +125,9 @@ def _storages(inputs: Any) -> set[torch.UntypedStorage]:
 
 def _run(trainer: Trainer, work: Workload, recorder: StepRecorder, memory: MemoryTracker) -> list[StepPart]:
     """A step that is not the first. Two micro-batches stand for any more: the second finds gradients allocated."""
-    trained, adamw = trainer.loss.trainable(), trainer.optimizer.adamw
+    trained, optimizer = trainer.loss.trainable(), trainer.optimizer
     first = RankBatches(0, [], [work.longest])
-    adamw.register_step_pre_hook(lambda *_: memory.label((weight.grad for weight in trained), "gradients"))
+    optimizer.before_step.append(lambda: memory.label((weight.grad for weight in trained), "gradients"))
     if isinstance(ddp := trainer.parallel.wrapped, DistributedDataParallel):
         ddp.register_comm_hook(None, all_reduce_bucket)
         trainer.accumulate(trainer.step_at(1, first), first, MetricAccumulator())  # gradients now lie in its buckets
@@ -134,7 +136,8 @@ def _run(trainer: Trainer, work: Workload, recorder: StepRecorder, memory: Memor
             weight.grad = torch.empty_like(weight)
     trainer.optimizer.step(trainer.step_at(1, first))
     trainer.optimizer.zero_grad(free=not trainer.parallel.keeps_gradients)
-    memory.label((value for state in adamw.state.values() for value in state.values()), "optimiser")
+    states = [each.optimizer.state.values() for each in optimizer.updaters if each.optimizer]
+    memory.label(tensors_in([list(own.values()) for state in states for own in state], fake=True), "optimiser")
 
     memory.reset_peak()
     recorder.sections.clear()

@@ -11,13 +11,14 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from harness.errors import UserError
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
 UNREPORTED = "unreported"  # in a manifest: the record of a step that the run's logs lack
+STABLE = "stable"  # in a manifest: true for the last step before the decay of optim.schedule=wsd
 _RESCUED = "rescued-checkpoints"
 _NAME = re.compile(r"step-(\d+)")
 _CHUNK_BYTES = 1 << 22
@@ -49,6 +50,13 @@ class Checkpoint:
             raise UserError(f"{self.path} has format version {version}. Use the Lockstep that wrote it.")
         return manifest
 
+    @property
+    def is_stable(self) -> bool:
+        try:
+            return bool(self.manifest().get(STABLE))
+        except DamagedCheckpointError:
+            return False
+
     def damage(self, part: int = 0, parts: int = 1) -> str | None:
         """What is wrong with it, if anything. Ranks share the reading by each checking a part of the files."""
         try:
@@ -70,6 +78,14 @@ class CheckpointDir:
         """Newest first."""
         return sorted(filter(None, map(Checkpoint.at, self.path.glob("step-*"))), reverse=True)
 
+    @property
+    def initial(self) -> Path:
+        """The run's own copy of what `init_from` named."""
+        return self.path / "initial"
+
+    def last_stable(self) -> Checkpoint | None:
+        return next((each for each in self.checkpoints() if each.is_stable), None)
+
     def partial(self, step: int) -> Path:
         return self.path / f".step-{step}.partial"
 
@@ -86,14 +102,15 @@ class CheckpointDir:
     def prune(self, keep: int, metric: str, higher_is_better: bool) -> None:
         checkpoints = self.checkpoints()
         best = _best(checkpoints, metric, higher_is_better) or _best(checkpoints, "eval/loss", higher_is_better=False)
+        kept = (best, self.last_stable())
         for checkpoint in checkpoints[keep:]:
-            if checkpoint != best:
+            if checkpoint not in kept:
                 _remove(checkpoint.path.rename(self.partial(checkpoint.step)))
 
-    def mark_damaged(self, checkpoint: Checkpoint) -> None:
+    def set_aside(self, checkpoint: Checkpoint, reason: Literal["damaged", "superseded"]) -> None:
         """Renamed, so that the step can be saved again, but not deleted: someone may want to salvage it."""
-        earlier = len(list(self.path.glob(f"damaged-{checkpoint.path.name}*")))
-        checkpoint.path.rename(self.path / f"damaged-{checkpoint.path.name}{f'-{earlier}' if earlier else ''}")
+        earlier = len(list(self.path.glob(f"{reason}-{checkpoint.path.name}*")))
+        checkpoint.path.rename(self.path / f"{reason}-{checkpoint.path.name}{f'-{earlier}' if earlier else ''}")
 
     def discard_partials(self) -> None:
         """Also links whose target has been deleted, which would be in the way of that step's next save."""

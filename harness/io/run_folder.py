@@ -130,6 +130,9 @@ class RunFolder:
     def last_metrics(self) -> dict[str, Any]:
         return next(iter(deque(self.read_metrics(), maxlen=1)), {})
 
+    def rate_at(self, step: int) -> float | None:
+        return next((row.get("train/lr") for row in self.read_metrics() if row["step"] == step), None)
+
     def media_files(self) -> list[tuple[int, Path]]:
         """Every table and picture, with its step, in order of name."""
         steps = {path: path.stem.removeprefix("step") for path in sorted(self.media.glob("*/step*.*"))}

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -79,6 +80,13 @@ class RunFolderWriter:
         }
         self.update(status="running")
         self._write_settings(settings)
+
+    def keep_finished_records(self) -> None:
+        """Before a finished run goes on: its metrics may be cut, and its calibration is of the old weights."""
+        folder, suffix = self.folder, f"-before-resume{len(self.metadata['resumes'])}"
+        shutil.copyfile(folder.metrics, folder.metrics.with_stem(folder.metrics.stem + suffix))
+        if (calibration := folder.calibration(None)).exists():
+            calibration.rename(calibration.with_stem(calibration.stem + suffix))
 
     def commit_resume(self, last: int, *, keep_export: bool) -> None:
         """Make the deferred writes, and delete what was recorded after step `last`, which will be recorded again."""

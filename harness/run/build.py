@@ -27,7 +27,7 @@ from harness.diag.scopes.recorder import ScopeStats
 from harness.diag.stragglers.monitor import StragglerMonitor
 from harness.diag.sync_gc import SyncedGc
 from harness.diag.throughput import Throughput, bf16_peak_tflops
-from harness.distributed.device import choose_fast_paths
+from harness.distributed.device import choose_fast_paths, is_simulated
 from harness.distributed.parallel import DdpParallel, Parallel
 from harness.distributed.tensors import DTYPES, WeightShard, precision
 from harness.distributed.world import World
@@ -45,6 +45,7 @@ from harness.report.page.deps import publish_graph
 from harness.report.page.scopes import publish_scopes
 from harness.run.config import Config
 from harness.run.footprint import check_memory
+from harness.run.weights import InitialWeights
 
 log = logging.getLogger(__name__)
 
@@ -117,17 +118,21 @@ def _replace_collator(context: BuildContext, collator: Collator[Any], message: s
         log.warning("%s", message)
 
 
-def build_trainer(config: Config, context: BuildContext) -> Trainer:
+def build_trainer(config: Config, context: BuildContext, initial: InitialWeights | None = None) -> Trainer:
+    if config.init_from and not is_simulated():
+        initial = initial or InitialWeights.find(config.init_from)
+        # What a loss caches may depend on its initial weights, as DPO's reference does.
+        context = dataclasses.replace(context, cache_root=context.cache_root / "init-from" / initial.digest[:32])
     try:
-        return _build_trainer(config, context)
+        return _build_trainer(config, context, initial)
     except CannotPackError as why:  # all ranks probe the same weights
         _stop_packing(context, why)
     context.sharded_models.clear()
     gc.collect()
-    return _build_trainer(config, context)
+    return _build_trainer(config, context, initial)
 
 
-def _build_trainer(config: Config, context: BuildContext) -> Trainer:
+def _build_trainer(config: Config, context: BuildContext, initial: InitialWeights | None) -> Trainer:
     world = context.world
     torch.manual_seed(config.seed)  # every rank starts from the same weights
     loss = config.loss.build(context).train()  # `from_pretrained` leaves a model in evaluation mode
@@ -135,7 +140,7 @@ def _build_trainer(config: Config, context: BuildContext) -> Trainer:
     choose_fast_paths(loss.fast_paths(), config.train.fast_paths, world, context.dtype)
     if config.train.compile:
         loss.compile_parts()
-    parallel = parallelize(loss, world, config.parallel.shards(world.dp_size), context.dtype)
+    parallel = parallelize(loss, world, config.parallel.shards(world.dp_size), context.dtype, initial)
     parallel.needs_equal_passes |= bool(context.sharded_models)
     return Trainer(
         parallel,
@@ -151,7 +156,13 @@ def _build_trainer(config: Config, context: BuildContext) -> Trainer:
     )
 
 
-def parallelize(loss: AnyLoss, world: World, shards: int = 1, dtype: torch.dtype = torch.float32) -> Parallel[AnyLoss]:
+def parallelize(
+    loss: AnyLoss,
+    world: World,
+    shards: int = 1,
+    dtype: torch.dtype = torch.float32,
+    initial: InitialWeights | None = None,
+) -> Parallel[AnyLoss]:
     parallel: Parallel[AnyLoss]
     in_bf16 = loss.bf16_modules() if dtype == torch.bfloat16 else []
     if shards == 1:
@@ -160,6 +171,9 @@ def parallelize(loss: AnyLoss, world: World, shards: int = 1, dtype: torch.dtype
         from harness.distributed.fsdp import FsdpParallel  # takes seconds to import
 
         parallel = FsdpParallel(loss, world, loss.shard_units(), loss.initial_rows, in_bf16, shards)
+    if initial:
+        initial.weights.load(loss)
+        world.barrier("loading init_from")
     with torch.no_grad(), parallel.computing():
         loss.check_models()
         loss.start()

@@ -10,7 +10,7 @@ from harness.data.images import config as _images  # noqa: F401 (registers `imag
 from harness.data.images import crop_config as _crops  # noqa: F401 (registers `multicrop`)
 from harness.data.loader_config import CollatorConfig, LoaderConfig
 from harness.diag.config import DiagConfig
-from harness.engine.config import CheckpointConfig, EvalConfig, OptimConfig, ParallelConfig, TrainConfig, in_steps
+from harness.engine.config import CheckpointConfig, EvalConfig, OptimConfig, ParallelConfig, TrainConfig
 from harness.errors import UserError
 from harness.losses.config import LossConfig, discover_losses
 from harness.models.config import AdapterConfig, ModelConfig
@@ -44,6 +44,7 @@ class Config:
     wandb: WandbConfig
     observers: dict[str, PluginObserver]
     adapter: AdapterConfig = field(default_factory=AdapterConfig)
+    init_from: str | None = None
 
     def __post_init__(self) -> None:
         if self.train.epochs is None:
@@ -56,11 +57,7 @@ class Config:
             raise UserError("train.device=npu needs torch_npu, which autoload=false keeps out. Drop one of the two.")
 
     def check_length(self, steps: int) -> None:
-        if in_steps(self.optim.warmup, steps) > steps:
-            raise UserError(
-                f"optim.warmup={self.optim.warmup:g} is longer than the run, of {steps} steps. "
-                "Use fewer steps of warm-up, or a share of the run such as optim.warmup=0.04."
-            )
+        self.optim.check_length(steps)
 
     def load_data(self, source: "ModelSource") -> "Splits[Any]":
         if isinstance(self.data, PluginData):

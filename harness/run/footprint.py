@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from harness.distributed.world import World
+from harness.engine.optim import state_bytes
 from harness.errors import UserError
 from harness.losses.config import Sizes
 from harness.models.source import ModelSource
@@ -15,21 +16,19 @@ from harness.run.config import Config
 
 log = logging.getLogger(__name__)
 
-# Bytes per trained parameter, all in float32.
-_WEIGHT = 4
-_CHECKPOINT = 12  # and AdamW's two moments
-_TRAINING = 16  # and the gradient
+_WEIGHT = _GRADIENT = 4  # bytes per trained parameter, in float32
 
 
 def check_memory(config: Config, source: ModelSource, world: World, dtype: torch.dtype) -> None:
     """Activations are left out, so what is refused can never fit. All ranks reach the same decision."""
     shards = config.parallel.shards(world.dp_size)
+    state, _ = state_bytes(config.optim, world.device, sharded=shards > 1)
     if (sizes := config.loss.sizes_with(config.adapter, source)) is None:
         return
     world.barrier("reading the model's config")
     available = min(world.gather_all(memory_per_rank(world.device)))
-    trained, frozen = _TRAINING * sizes.trained + _WEIGHT * sizes.averaged, dtype.itemsize * sizes.frozen
-    trained += dtype.itemsize * sizes.base
+    trained = (_WEIGHT + _GRADIENT + state) * sizes.trained + _WEIGHT * sizes.averaged + dtype.itemsize * sizes.base
+    frozen = dtype.itemsize * sizes.frozen
     if trained / shards + frozen <= available:
         return
     cures = []
@@ -62,21 +61,25 @@ def disk_need(configs: Sequence[Config], *, at_once: bool) -> tuple[int, int]:
     """An upper bound in bytes, and the number of jobs whose size is unknown."""
     kept, temporary, unknown = 0, [0], 0
     for config in configs:
-        if (sizes := _sizes(config)) is None:
+        if (known := _sizes(config)) is None:
             unknown += 1
             continue
-        settings, one = config.checkpoint, _CHECKPOINT * sizes.trained + _WEIGHT * sizes.averaged
-        most = settings.keep + 1  # with the best
+        sizes, state = known
+        settings, one = config.checkpoint, (_WEIGHT + state) * sizes.trained + _WEIGHT * sizes.averaged
+        stable = config.optim.schedule == "wsd"
+        most = settings.keep + 1 + stable  # with the best
         if settings.minutes is None and config.train.epochs is None:
-            most = min(most, config.train.steps // settings.every if settings.every else 0)
+            most = min(most, -(-config.train.steps // settings.every) + stable if settings.every else 0)
         kept += _WEIGHT * sizes.trained + most * one * settings.keep_finished
         temporary.append(one * (1 + most * (not settings.keep_finished)))  # with the one being written
     return kept + (sum(temporary) if at_once else max(temporary)), unknown
 
 
-def _sizes(config: Config) -> Sizes | None:
+def _sizes(config: Config) -> tuple[Sizes, int] | None:
+    """Also the most bytes of optimiser state for a parameter."""
     try:
-        return config.loss.sizes_with(config.adapter, ModelSource(config.model))
+        sizes = config.loss.sizes_with(config.adapter, ModelSource(config.model))
+        return sizes and (sizes, state_bytes(config.optim, torch.device("cpu"), sharded=False)[1])
     except UserError as error:
         log.info("The size of a job is unknown, and the job will say why: %s", error)
         return None

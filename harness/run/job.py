@@ -130,6 +130,9 @@ class _Job:
 
     def _build(self) -> Trainer:
         config, world, fault = self.config, self.world, self.config.diag.fault
+        initial = self.state.record_initial_weights() if self.state else None
+        world.barrier("checking init_from")
+        initial, named_step = world.broadcast((initial, self.state.named_step if self.state else None))
         context = prepare_data(config, world)
         if self.state and self.reporter:
             self.state.record_inputs(context)
@@ -137,10 +140,13 @@ class _Job:
         if not self.folder.diag.drill_marker(fault.kind).exists():
             fault.check_run(world.size, context.steps)
         world.barrier("checking the data")
-        checkpoint = latest_intact(self.folder.checkpoints, world) if self.resumes else None
+        checkpoint = latest_intact(self.folder.checkpoints, world, named_step) if self.resumes else None
+        if self.state and self.state.extends:
+            resume.check_longer(config, self.state.extends, checkpoint, context.steps)
+        world.barrier("checking the run's length")
         if checkpoint:
             resume.check_length(config, self.folder, checkpoint, context.steps)
-        trainer = build_trainer(config, context)
+        trainer = build_trainer(config, context, initial)
         if checkpoint:
             restore(trainer, checkpoint)
         if self.state:

@@ -4,6 +4,7 @@ import logging
 import shlex
 from collections.abc import Iterable
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, Self
 
 from harness.config.compose import resume_command
@@ -54,6 +55,9 @@ class RunReporter:
             "Data": f"{source} ({', '.join(counts)})",
             "Folder": shown_path(self._folder.path),
         }
+        if initial := self._state.initial:
+            fields["Starts from"] = f"step {initial.weights.step}, in {shown_path(Path(initial.origin))}"
+            _warn(warnings.other_model_warnings(initial.revision, context.source.revision, config))
         if config.model.text_keys and (new := context.source.new_rows):
             fields["Vocabulary"] = (
                 f"{new.size:,}, with {plural(len(new.pieces), 'token')} that the model has yet to learn"
@@ -79,6 +83,9 @@ class RunReporter:
                 start = f"The last launch was killed. {start}"
             changes = self._state.changes
             self._console.print(f"{start}, with {list_changes(changes)}." if changes else f"{start}.")
+        if extends := self._state.extends:
+            _warn(warnings.retraining_warnings(done, extends.metadata["steps"], self._state.named_step))
+        _warn(warnings.rate_warnings(self._config, self._folder, self._state.rate_before, done, steps))
         self._progress = TrainingProgress(
             self._console, steps, self._config.loss.quality.metric, self._folder.read_metrics()
         )

@@ -6,16 +6,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from harness.config.compose import override_key
+from harness.config.compose import as_override, override_key
 from harness.config.record import ConfigChange, Settings, copy_value, diff_settings, flattened, list_changes
-from harness.config.targets import BUILTIN_TARGETS
+from harness.config.targets import BUILTIN_TARGETS, TARGET
+from harness.engine.config import in_steps
 from harness.errors import UserError, listed
 from harness.io.checkpoints import UNREPORTED, Checkpoint
 from harness.io.paths import absolute_path
 from harness.io.run_folder import RunFolder, RunRecord
 from harness.redaction import HIDDEN, could_be
 from harness.run.config import Config
-from harness.terminal import command_line
+from harness.terminal import command_line, shown_path
 
 if TYPE_CHECKING:
     from harness.data.examples import Splits
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 ATTEMPT_KEYS = ("resume", "repeat", "train.stop_after")  # they say how an attempt was started, not what it trains
 
 # A checkpoint is valid only for the values of these...
-_FIXED = ("seed", "loss.", "model.", "data.", "collator.", "loader.", "adapter.")
+_FIXED = ("seed", "init_from", "optim._target_", "loss.", "model.", "data.", "collator.", "loader.", "adapter.")
 # ...except for these, which change only locations, speed or memory. Files are compared by their contents instead.
 _MAY_CHANGE = (
     *("model.name", "model.revision", "model.trust_remote_code", "model.tokenizer", "model.chat_template"),
@@ -39,6 +40,7 @@ _CHANGE_THE_RESULT = (
 )
 # Today's defaults of these differ from what version 0.1 did. Its runs go on without them, which restores that.
 _ADDED_KEYS = ("data.rewritten_turns", "data.ignore_fields", "loss.balance_weight", "loss.export_dtype")
+_ADAMW_DEFAULTS = {"betas": [0.9, 0.999], "eps": 1e-8}  # version 0.1 recorded these, where today's config has null
 _COUNTS = ("files", "examples", "tokens", "targets", "labelled", "skipped")
 
 
@@ -47,6 +49,11 @@ def check_settings(record: RunRecord, config: Config, settings: Settings, *, str
     paths = path_keys(record, config.loss.path_keys)
     before = with_absolute_paths(record.settings, paths, record.working_directory)
     after = with_absolute_paths(settings, paths, Path.cwd())
+    before = {"init_from": None, **before, "optim": {TARGET: "adamw", **before["optim"]}}  # for a run that lacks them
+    after = {"init_from": None, **after, "optim": {TARGET: "adamw", **after["optim"]}}
+    for key, default in _ADAMW_DEFAULTS.items():
+        for optim in (before["optim"], after["optim"]):
+            optim[key] = default if optim[TARGET] == "adamw" and optim.get(key) is None else optim.get(key)
     pinned = {"model.revision": record.revision, "data.template_date": record.template_date}
     changes = [
         change
@@ -64,11 +71,36 @@ def check_settings(record: RunRecord, config: Config, settings: Settings, *, str
 
     if refused := [change for change in changes if is_refused(change.key)]:
         state = "has finished" if record.status == "finished" else "cannot continue"
+        longer = " resume=RUN train.steps=N makes a run longer." * changes_length(refused)
         raise UserError(
             f"The run in {record.path} {state}, and was trained with other settings: {list_changes(refused)}. "
-            "Put them back, or start a new run in another folder."
+            f"Put them back, or start a new run in another folder.{longer}"
         )
     return changes
+
+
+def changes_length(changes: Sequence[ConfigChange]) -> bool:
+    return any(change.key in ("train.steps", "train.epochs") for change in changes)
+
+
+def with_warmup_kept(record: RunRecord, settings: Settings) -> Settings:
+    """A finished run that is made longer keeps its steps of warm-up. As a share, they could reach past its old end."""
+    if record.status != "finished" or not changes_length(diff_settings(record.settings, settings)):
+        return settings
+    warmup = in_steps(record.settings["optim"]["warmup"], record.metadata["steps"])
+    return settings | {"optim": settings["optim"] | {"warmup": warmup}}
+
+
+def check_longer(config: Config, record: RunRecord, checkpoint: Checkpoint | None, steps: int) -> None:
+    """For a finished run that is to go on."""
+    if steps <= (done := record.metadata["steps"]):
+        key = "train.epochs, which wins over train.steps" if config.train.epochs else "train.steps"
+        raise UserError(f"The run has finished {done} steps, and {steps} are now asked for. Raise {key}.")
+    if checkpoint is None:
+        raise UserError(
+            f"The run in {record.path} has kept no checkpoint, so its optimiser's state is gone. Start a new run from "
+            f"its weights with {as_override('init_from', shown_path(record.path))}."
+        )
 
 
 def with_old_defaults(record: RunRecord, settings: Settings, overrides: Sequence[str]) -> Settings:
@@ -159,7 +191,7 @@ def path_keys(record: RunRecord, of_loss: Sequence[str] = ()) -> list[str]:
     data = ["data.path", "data.eval_path", "data.cache_dir", *_source_keys(record.settings)]
     values = flattened(record.settings)
     others = ["adapter.warm_start", *(f"loss.{key}" for key in of_loss)]
-    return [*model, *data, *(key for key in others if not _is_on_the_hub(values.get(key), record))]
+    return ["init_from", *model, *data, *(key for key in others if not _is_on_the_hub(values.get(key), record))]
 
 
 def _is_on_the_hub(name: Any, record: RunRecord) -> bool:

@@ -49,12 +49,14 @@ class JobSpec:
         overrides: Sequence[str],
         composer: Composer,
         asked: AutoloadRequest | None = None,
+        *,
+        checks_data: bool = True,
     ) -> "JobSpec":
         remember(settings)
         asked = asked or _request_autoload(settings)  # first, since a user's `_target_` may import torch
         composer.extend_import_path()
         config = check(Config, settings)
-        config.check_paths()
+        (config if checks_data else config.model).check_paths()
         return cls(config, settings, list(overrides), composer, asked)
 
 
@@ -117,7 +119,12 @@ def load_config(overrides: Sequence[str], composer: Composer | None = None) -> C
 
 
 def load_recorded_job(
-    record: RunRecord, overrides: Sequence[str], composer: Composer | None = None, *, trains: bool = True
+    record: RunRecord,
+    overrides: Sequence[str],
+    composer: Composer | None = None,
+    *,
+    trains: bool = True,
+    checks_data: bool = True,
 ) -> JobSpec:
     """A run's recorded config, with `overrides` on top."""
     if "overrides" not in record.metadata:
@@ -143,10 +150,12 @@ def load_recorded_job(
     settings = resume.with_old_defaults(record, settings, overrides)
     if "template_date" in settings["data"]:
         settings["data"]["template_date"] = settings["data"]["template_date"] or record.template_date
-    if not trains:
-        settings["observers"] = {}
+    if not trains:  # so that their code need not be at hand
+        settings |= {"observers": {}, "optim": Composer().compose([])["optim"]}
+    elif override_value("resume", overrides) and "optim.warmup" not in map(override_key, overrides):
+        settings = resume.with_warmup_kept(record, settings)
     resume.restore_hidden(record, settings, overrides, wanted)
-    return JobSpec.checked(settings, merged, composer, asked)
+    return JobSpec.checked(settings, merged, composer, asked, checks_data=checks_data)
 
 
 def with_overrides(old: Sequence[str], new: Sequence[str]) -> list[str]:
@@ -174,10 +183,10 @@ def _named_run(overrides: Sequence[str]) -> RunRecord | None:
     if resumes and repeated is not None:
         raise UserError("resume=RUN continues a run, and repeat=RUN starts it anew. Drop one of them.")
     record = RunRecord.open(Path(str(resumed if resumes else repeated)).absolute())
-    if record.checkpoint:
+    if record.checkpoint and not (resumes and record.checkpoint.is_stable):
         raise UserError(
             f"A run continues from its newest intact checkpoint. Name its folder, {record.path}; to go back "
-            "further, first move the newer checkpoints away."
+            "further, first move the newer checkpoints away. init_from=CHECKPOINT starts a new run from any of them."
         )
     folder = override_value("hydra.run.dir", overrides)
     if resumes and folder is not None and Path(str(folder)).resolve() != record.path.resolve():

@@ -8,18 +8,20 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
-from harness.config.record import ConfigChange
+from harness.config.record import ConfigChange, diff_settings
 from harness.data.config import TextConfig
 from harness.distributed.rendezvous import BACKENDS, launch_stamp
 from harness.distributed.tensors import precision
 from harness.distributed.world import World
 from harness.engine.trainer import Trainer
+from harness.io.checkpoints import Checkpoint
 from harness.io.run_folder import RunFolder, RunRecord
 from harness.io.run_writer import RunFolderWriter, timestamp
 from harness.losses.config import BuildContext
 from harness.run import provenance, resume
 from harness.run.failure import JobEndedError
 from harness.run.spec import JobResult, JobSpec
+from harness.run.weights import InitialWeights
 
 
 class RunStateWriter:
@@ -30,12 +32,25 @@ class RunStateWriter:
         self.folder, self.writer = folder, RunFolderWriter(folder)
         self._earlier: RunRecord | None = None  # the run that this job continues
         self.changes: list[ConfigChange] = []  # against that run
+        self.initial: InitialWeights | None = None
+        self.rate_before: float | None = None  # of the step that this job goes on from, in this run or another
         self.data_change: str | None = None  # if the same data is now read differently
         self.result: JobResult | None = None  # set on entering if the folder already holds this run, finished
 
     @property
     def resumes(self) -> bool:
         return self._earlier is not None
+
+    @property
+    def extends(self) -> RunRecord | None:
+        """The finished run that this job makes longer."""
+        return self._earlier if self._earlier and self._earlier.status == "finished" else None
+
+    @property
+    def named_step(self) -> int | None:
+        """Of the checkpoint that `resume` names. A launch that torchrun restarts goes on from the newest instead."""
+        named = Checkpoint.at(Path(self._config.resume or "").expanduser())
+        return named.step if named and self._earlier and not _is_restart(self._earlier) else None
 
     def __enter__(self) -> Self:
         self.writer.lock()
@@ -85,6 +100,14 @@ class RunStateWriter:
             settled |= {key: getattr(TextConfig, key) for key in self._spec.settings["data"].keys() - kept.keys()}
         return settled
 
+    def record_initial_weights(self) -> InitialWeights | None:
+        config = self._config
+        if config.init_from:
+            earlier = self._earlier or (RunRecord.open(Path(config.repeat)) if config.repeat else None)
+            self.initial = InitialWeights.find(config.init_from, earlier)
+            self.writer.update(init_from=self.initial.as_metadata())
+        return self.initial
+
     def record_inputs(self, context: BuildContext) -> None:
         splits, source = context.splits, context.source
         if self._earlier:
@@ -97,15 +120,22 @@ class RunStateWriter:
     def record_resume(self, trainer: Trainer) -> None:
         """Call it once nothing can refuse the resume any more, since it changes the folder."""
         self.writer.set_reserve_aside()
+        step, checkpoints = trainer.done, self.folder.checkpoints
+        self.rate_before = self.folder.rate_at(step) if step else self.initial.rate if self.initial else None
+        if self.initial and not checkpoints.initial.exists():  # each resume needs them, for `Loss.start`
+            self.initial.weights.link_to(checkpoints.initial)
         if self._earlier is None:
             return
-        step = trainer.done
         earlier, changed = self._earlier.metadata, list(map(str, self.changes))
         before = {name: earlier.get(name) for name in ("status", "error", "world_size", "commit", "diff", "versions")}
         before |= {"status": "killed"} if before["status"] == "running" else {}  # this job holds the lock now
         entry = {"step": step, "world_size": self._world.size, "at": timestamp(), "changed": changed, "before": before}
         entry |= {"data": self.data_change} if self.data_change else {}
         self.writer.update(resumes=[*earlier["resumes"], entry])
+        if self.extends:
+            self.writer.keep_finished_records()
+        for newer in (each for each in checkpoints.checkpoints() if each.step > step):
+            checkpoints.set_aside(newer, "superseded")
         # From step 0, its evaluation is repeated too. An attempt may have died after its export.
         recorded = step - 1 if trainer.unreported or not step else step
         self.writer.commit_resume(recorded, keep_export=step == trainer.steps)
@@ -146,12 +176,15 @@ class RunStateWriter:
     def _open(self) -> None:
         spec = self._spec
         earlier = RunRecord.open(self.folder.path) if self.folder.has_results else None
-        is_restart = earlier is not None and earlier.metadata.get("launch") == launch_stamp()  # by torchrun
+        is_restart = earlier is not None and _is_restart(earlier)
         if not (earlier and (spec.config.resume or spec.sweep or is_restart)):
             self.writer.create(spec.settings)
             return
-        finished = earlier.status == "finished"
         settings = resume.with_old_defaults(earlier, spec.settings, spec.overrides)
+        goes_on = spec.config.resume not in (None, "auto") and resume.changes_length(
+            diff_settings(earlier.settings, settings)
+        )
+        finished = earlier.status == "finished" and not goes_on
         self.changes = resume.check_settings(earlier, spec.config, settings, strict=finished or bool(spec.sweep))
         if finished:
             self.result = JobResult("finished", self._quality())
@@ -161,3 +194,8 @@ class RunStateWriter:
 
     def _quality(self) -> float | None:
         return self.folder.last_metrics().get(self._config.loss.quality.metric)
+
+
+def _is_restart(earlier: RunRecord) -> bool:
+    """Whether torchrun has restarted the launch that wrote it."""
+    return earlier.metadata.get("launch") == launch_stamp()

@@ -1,15 +1,20 @@
 """Warnings about settings that are valid, but probably not what the user meant."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
-from harness.config.compose import Composer
+from harness.config.compose import Composer, resume_command
 from harness.config.record import Settings, flattened
 from harness.diag import autoload
+from harness.engine.config import in_steps
 from harness.errors import UserError, nearest
+from harness.io.run_folder import RunFolder
 from harness.models.config import NEW_VIT, TINY
 from harness.run.config import Config
 from harness.run.plugins import PluginLoss
+
+_RATE_JUMP = 0.1  # relative
 
 
 def demo_size_warnings(config: Config, settings: Settings, composer: Composer) -> Iterator[str]:
@@ -49,6 +54,7 @@ def idle_override_warnings(config: Config, overrides: list[str]) -> Iterator[str
         ),
         "model.vit.": config.model.name != NEW_VIT and f"{config.model.name} has its own sizes. Drop one of them",
         "optim.min_lr": config.optim.schedule == "constant" and "the rate is constant. Set optim.schedule=cosine",
+        "optim.decay": config.optim.schedule != "wsd" and "only wsd reads it. Set optim.schedule=wsd",
         **config.loss.idle_keys(),
         "data.builtin": data.describe() and "data.path or data.mix is set. Drop one of them",
         "data.eval_fraction": data.eval_path and "data.eval_path is set. Drop one of them",
@@ -57,6 +63,46 @@ def idle_override_warnings(config: Config, overrides: list[str]) -> Iterator[str
         for start, reason in switched_off.items():
             if reason and key.startswith(start) and not key.endswith((".enabled", ".level")):
                 yield f"{key} has no effect: {reason}."
+
+
+def rate_warnings(config: Config, folder: RunFolder, before: float | None, done: int, steps: int) -> Iterator[str]:
+    """`before` is the rate at which step `done` was trained, or for a new run the last rate of `init_from`."""
+    from harness.engine.optim import learning_rate
+
+    if before is None or done == steps:
+        return
+    optim = config.optim.at_batch_size(config.loader.batch_size)
+    after, is_warming = learning_rate(optim, done + 1, steps), in_steps(optim.warmup, steps) > 1
+    # A schedule that has not changed may itself move fast, so the two are compared at one step.
+    compared = learning_rate(optim, done, steps) if done else after
+    if math.isclose(before, compared, rel_tol=_RATE_JUMP) or (not done and is_warming and after < before):
+        return
+    if not done:
+        cure = "To start more gently, raise optim.warmup or lower optim.lr." if after > before else ""
+        yield f"The learning rate jumps from {before:.3g} in init_from to {after:.3g} at step 1. {cure}".strip()
+        return
+    cure = ""
+    if after > before and (stable := folder.checkpoints.last_stable()) and stable.step < done:
+        command = resume_command(
+            stable.path, f"train.epochs={config.train.epochs}" if config.train.epochs else f"train.steps={steps}"
+        )
+        cure = f"To go on from before the decay instead, stop this and run:\n  {command}"
+    elif after > before:
+        cure = "A lower optim.lr softens that. A run with optim.schedule=wsd can be made longer without a jump."
+    yield f"The learning rate jumps from {before:.3g} at step {done} to {after:.3g} at step {done + 1}. {cure}".strip()
+
+
+def retraining_warnings(done: int, finished: int, named_step: int | None) -> Iterator[str]:
+    if done < finished and named_step is None:
+        yield f"The run has no checkpoint of its last step, so steps {done + 1} to {finished} are trained again."
+
+
+def other_model_warnings(before: str, now: str, config: Config) -> Iterator[str]:
+    if before != now:
+        yield (
+            f"init_from was trained with another model than {config.model.name}. Only the trained weights come from "
+            "it: the tokeniser and any frozen model, such as a draft's target, are those of model.name."
+        )
 
 
 def quality_warnings(config: Config, last_row: dict[str, Any]) -> Iterator[str]:

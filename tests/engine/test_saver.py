@@ -51,7 +51,7 @@ def test_only_the_next_update_waits_for_a_slow_copy_and_the_saved_step_is_kept(s
 
     (trainer, saver, step), go, opened, copy = saving, threading.Event(), [], HostCopy.run
     monkeypatch.setattr(HostCopy, "run", lambda self: go.wait(20) and copy(self))
-    saved = {key: tensor.clone() for key, tensor in tensors_of(trainer.loss, trainer.optimizer.adamw).items()}
+    saved = {key: tensor.clone() for key, tensor in tensors_of(trainer.loss, trainer.optimizer).items()}
     saver.save({"evaluation": {}})
     with listening(Scopes()):
         step()
@@ -61,7 +61,7 @@ def test_only_the_next_update_waits_for_a_slow_copy_and_the_saved_step_is_kept(s
     (checkpoint,) = CheckpointDir(tmp_path).checkpoints()
     restore(trainer, checkpoint)
     assert trainer.done == 1
-    assert_close(tensors_of(trainer.loss, trainer.optimizer.adamw), saved, rtol=0, atol=0)
+    assert_close(tensors_of(trainer.loss, trainer.optimizer), saved, rtol=0, atol=0)
 
 
 def test_checksums_are_right_without_reading_back(saving, tmp_path, monkeypatch):

@@ -203,6 +203,7 @@ def test_under_ddp_a_parameter_without_gradient_is_named():
         ("optim.schedule=linear optim.warmup=2", [0.5, 1, 1, 0.75, 0.5, 0.25]),
         ("optim.schedule=cosine optim.warmup=0.5", [1 / 3, 2 / 3, 1, 1, 0.75, 0.25]),
         ("optim.schedule=linear optim.warmup=0 optim.final_lr_share=0.4", [1, 0.9, 0.8, 0.7, 0.6, 0.5]),
+        ("optim.schedule=wsd optim.warmup=2 optim.decay=0.5", [0.5, 1, 1, 1, 2 / 3, 1 / 3]),
         ("optim.schedule=constant optim.warmup=6", [step / 6 for step in range(1, 7)]),
     ],
 )

@@ -41,6 +41,14 @@ def test_a_config_file_is_all_that_it_reads(tmp_path, capsys):
     assert [path.name for path in tmp_path.iterdir()] == ["config.json"]
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_chosen_optimisers_state_is_counted(ranks):
+    muon = sized("optim=muon", "parallel=fsdp", "data.max_length=16", ranks=ranks)
+    embeddings = 2 * 4 * 260 * 64
+    assert muon.parts["optimiser"] == pytest.approx((WEIGHT_BYTES + embeddings) / ranks, 0.02)
+    assert ("all_to_all" in muon.collective_bytes) == (ranks > 1)
+
+
 def test_flops_are_those_that_torch_counts_for_the_plain_model():
     found, model = sized("loader.batch_size=5", "loader.micro_batch_size=1", "data.max_length=100"), tiny_model()
     model.set_attn_implementation("eager")

@@ -65,7 +65,7 @@ def test_one_unchanged_command_starts_continues_and_leaves_a_finished_run_alone(
     assert [(train(*command)[0], run_json(folder)["status"]) for _ in range(2)] == [(0, "stopped"), (0, "finished")]
     before = contents(folder)
     assert train(*command) == (0, "The run in run has finished already.\n")
-    assert "train.steps (8 -> 9)" in train("resume=run", "train.steps=9")[1]
+    assert "train.steps (8 -> 9)" in train(*command, "train.steps=9")[1]
     code, printed = train(*OWN, *SMALL)
     assert (code, "already holds a run" in printed, contents(folder)) == (1, True, before)
 

@@ -142,8 +142,8 @@ def _bare_loop(watch: Stopwatch, _: Path) -> None:
     trainer = trainer_for(SHORT_STEPS, watch.device)
     loss, config, loader = trainer.loss, trainer.optimizer.config, trainer.training.loader
     weights, planned = loss.trainable(), trainer.training.plan.steps(watch.laps * STEPS_A_LAP)
-    fused = trainer.optimizer.adamw.defaults["fused"]
-    adamw = torch.optim.AdamW(weights, config.lr, tuple(config.betas), config.eps, weight_decay=0, fused=fused)
+    fused = trainer.optimizer.updaters[0].optimizer.defaults["fused"]
+    adamw = torch.optim.AdamW(weights, config.lr, **config.betas_and_eps(), weight_decay=0, fused=fused)
     step = Step(1, 1, 0, 0, training=True, world=trainer.world)
     while watch.start():
         for _lap_step in range(STEPS_A_LAP):

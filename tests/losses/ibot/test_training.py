@@ -192,7 +192,9 @@ def test_the_state_dict_and_the_optimiser_are_all_that_a_resume_needs():
     first, second = (trainer_of("loss.targets=centering", "loss.stochastic_depth=0.2") for _ in range(2))
     steps(first, 1, 2)
     second.loss.load_state_dict(first.loss.state_dict())
-    second.optimizer.adamw.load_state_dict(copy.deepcopy(first.optimizer.adamw.state_dict()))
+    second.optimizer.updaters[0].optimizer.load_state_dict(
+        copy.deepcopy(first.optimizer.updaters[0].optimizer.state_dict())
+    )
     first.evaluate(2)  # must leave no trace
     assert steps(first, 3, 4)[-1]["train/loss"] == steps(second, 3, 4)[-1]["train/loss"]
     assert first.loss.state_dict()["patch_balancer.centre"].any()
