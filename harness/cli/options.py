@@ -55,7 +55,7 @@ def add_run(parser: argparse.ArgumentParser, example: str) -> None:
     parser.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help=f"such as {example}")
 
 
-def open_run(options: argparse.Namespace) -> "RunRecord":
+def open_run(options: argparse.Namespace, *, quiet: bool = False) -> "RunRecord":
     """Call it before anything imports torch, since it applies the autoload switch: the run's, unless overridden."""
     from harness.config.compose import override_value
     from harness.diag import autoload
@@ -65,7 +65,8 @@ def open_run(options: argparse.Namespace) -> "RunRecord":
     if not isinstance(switch, bool | None):
         raise UserError(f"autoload={switch} is neither true nor false.")
     autoload.request(record.settings["autoload"] if switch is None else switch)
-    say_if_unfinished(record.path)
+    if not quiet:
+        say_if_unfinished(record.path)
     return record
 
 

@@ -131,7 +131,7 @@ def ranks_here(config: Config, wanted: int | None) -> int:
     return wanted if wanted and wanted <= (2 * (os.cpu_count() or 1) if on_cpu else usual) else usual
 
 
-def torchrun(ranks: int, arguments: list[str]) -> int:
+def torchrun(ranks: int, arguments: list[str], module: str = "harness.train") -> int:
     """Returns the exit code."""
     import torch
     from torch.distributed.elastic.multiprocessing.api import SignalException
@@ -150,7 +150,7 @@ def torchrun(ranks: int, arguments: list[str]) -> int:
         f"--signals-to-handle={forwarded}",
     ]
     try:
-        run_torchrun([*options, "-m", "harness.train", "--", *arguments])
+        run_torchrun([*options, "-m", module, "--", *arguments])
     except SignalException as stop:
         return 128 + stop.sigval
     except ChildFailedError as failed:

@@ -103,6 +103,16 @@ def test_a_draft_decodes_the_same_answers(expected, name, capsys):
     assert [key for key in ours if ours[key] != theirs[key] and not re.search("speedup|per_second", key)] == []
 
 
+@pytest.mark.slow
+def test_runs_evaluate_to_their_own_numbers(expected):
+    run_ranks(1, TRAIN, "loss=domino", "init_from=finished", *make.FINISHED[1:], *make.COMMON, "hydra.run.dir=new")
+    assert make.numbers(Path("new"))[0]["eval/loss"] != make.numbers(Path("finished"))[0]["eval/loss"]
+    for name in (*make.STOPPED, "finished"):  # in new processes, for the module of the release's example
+        found = json.loads(run_ranks(1, "-m", "harness.cli.evaluate", "--json", name).stdout)
+        wanted = {key: value for key, value in make.numbers(Path(name))[-1].items() if "train/" not in key}
+        assert {key: found[key] for key in wanted} == pytest.approx(wanted, rel=1e-3, abs=1e-4), name
+
+
 def test_reports_are_rebuilt(expected):
     stragglers = Path("finished/diag/stragglers.jsonl")
     recorded = stragglers.read_text()

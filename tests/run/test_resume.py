@@ -16,9 +16,9 @@ JOBS = list(itertools.product(LOSSES, ("ddp", "fsdp")))
 COMMON = ["model=tiny", "train.steps=4", "checkpoint.every=2", "loader.batch_size=5", "data.eval_max_examples=3"]
 
 
-def sweep(folder, ranks, parallel):
+def sweep(folder, ranks, parallel, *overrides):
     options = [f"loss={','.join(LOSSES)}", f"parallel={parallel}", "wandb.mode=disabled", f"hydra.sweep.dir={folder}"]
-    run_ranks(ranks, TRAIN, "-m", *COMMON, *options, cwd=folder.parent)
+    run_ranks(ranks, TRAIN, "-m", *COMMON, *options, *overrides, cwd=folder.parent)
     return folder
 
 
@@ -68,6 +68,26 @@ def test_another_rank_count_and_the_other_parallel_keep_the_result(whole, ranks)
             for name in ("train/loss", "train/grad_norm"):
                 assert results(ours)[step][name] == pytest.approx(results(theirs)[step][name], rel=tolerance), job
         assert (weights(ours / "export") - weights(theirs / "export")).norm() < 1e-4 * weights(ours / "export").norm()
+
+
+@pytest.mark.slow
+def test_muon_resumes_bit_for_bit_under_fsdp(tmp_path):
+    whole = sweep(tmp_path / "whole", 2, "fsdp", "optim=muon")
+    resumed = sweep(as_if_killed(whole, tmp_path / "same"), 2, "fsdp", "optim=muon")
+    for number, loss in enumerate(LOSSES):
+        assert results(resumed / str(number)) == results(whole / str(number)), loss
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", JOBS[1::2], ids=str)
+def test_evaluating_again_in_one_process_gives_the_last_numbers(whole, job, capsys):
+    folder = whole / str(JOBS.index(job))
+    main(["evaluate", "--json", str(folder)])
+    found, wanted = (
+        {key: row[key] for key in row if key.startswith("eval/")}
+        for row in (json.loads(capsys.readouterr().out), results(folder)[-1])
+    )
+    assert found == pytest.approx(wanted, rel=1e-3, abs=1e-4)
 
 
 @pytest.mark.parametrize("job", JOBS, ids=str)

@@ -129,6 +129,28 @@ def load_text_data(config: TextConfig, tokenizer: Any, *, pairs: bool) -> Splits
     )
 
 
+def load_eval_data(config: TextConfig, tokenizer: Any, *, pairs: bool) -> Splits[TextExample]:
+    """Holds nothing back for training: `path` and `eval_sets` are read as held-out data, and `train` is `eval`."""
+    named = {
+        "data.path": SourceConfig(config.path or []),
+        **{f"data.eval_sets.{name}": each for name, each in config.eval_sets.items()},
+    }
+    sources = [_load_source(key, config.of_source(each), tokenizer, pairs=pairs) for key, each in named.items()]
+    stores = [source.store for source in sources]
+    offsets = np.cumsum([0, *map(len, stores)]).tolist()
+    sets = [
+        TextDataset(store, sample(len(store), config.eval_max_examples), offset)
+        for store, offset in zip(stores, offsets, strict=False)
+    ]
+    summary = {
+        **counts(stores[0].manifest.stats, stores[0].lengths()),
+        "template_args": config.template_args,
+        "warnings": [text for source in sources for text in source.warnings],
+    }
+    fingerprint = value_digest([[store.manifest.digests for store in stores], config.eval_max_examples])
+    return Splits(sets[0], sets[0], fingerprint, summary, eval_sets=dict(zip(config.eval_sets, sets[1:], strict=True)))
+
+
 def _load_source(
     key: str, config: TextConfig, tokenizer: Any, *, pairs: bool, taken: dict[Any, str] | None = None
 ) -> _LoadedSource:
