@@ -82,7 +82,8 @@ class SavedWeights:
         stored = {name: reader for reader in readers for name in reader.keys()}  # noqa: SIM118
         state, sources = loss.state_dict(keep_vars=True), dict[torch.Tensor, str]()
         for name, tensor in state.items():
-            endings = (name.split(".", depth)[-1] for depth in range(name.count(".") + 1))
+            endings = [name.split(".", depth)[-1] for depth in range(name.count(".") + 1)]
+            endings += [f"base_model.model.{each.replace('.default.', '.')}" for each in endings]  # peft's names
             if source := next((ending for ending in endings if ending in stored), None):
                 sources.setdefault(tensor, source)
         wanted = {sources.get(tensor, name): tensor.shape for name, tensor in state.items()}

@@ -134,7 +134,7 @@ def _load_named(
     if own and not isinstance(own.train.filler(), TextExample):
         raise UserError("This run's data._target_ makes its own examples, and takes no `path`. Change its own keys.")
     text = TextConfig(**{field.name: getattr(data.as_kind(TextConfig), field.name) for field in fields(TextConfig)})
-    positions = getattr(source.config, "max_position_embeddings", None) or text.max_length
+    positions = max(getattr(source.config, "max_position_embeddings", None) or 0, 0) or text.max_length
     text = replace(text, path=path, eval_path=None, mix={}, max_length=min(text.max_length, positions))
     text.check_paths()
     return load_eval_data(text, source.tokenizer, pairs=config.loss.reads_pairs)

@@ -103,6 +103,19 @@ def test_dpo_from_an_sft_run_on_another_layout_has_that_as_its_reference(tmp_pat
 
 
 @pytest.mark.slow
+def test_an_adapter_under_muon_and_fsdp_goes_on_and_evaluates_from_its_export(tmp_path, capsys):
+    small = ["loss=dpo", "model=tiny", "data.eval_max_examples=4", "wandb.mode=disabled", "optim.schedule=constant"]
+    lora = [TRAIN, *small, "adapter=lora", "optim=muon", "optim.lr=1e-2", "optim.warmup=0", "parallel=fsdp"]
+    run_ranks(2, *lora, "train.steps=4", "checkpoint.keep_finished=false", "hydra.run.dir=long", cwd=tmp_path)
+    run_ranks(2, *lora, "train.steps=2", "hydra.run.dir=run", cwd=tmp_path)
+    run_ranks(2, TRAIN, "resume=run", "train.steps=4", cwd=tmp_path)
+    assert column(tmp_path / "run") == column(tmp_path / "long")
+    main(["evaluate", "--json", str(tmp_path / "long")])
+    margin = column(tmp_path / "run", "eval/reward_margin")[-1]
+    assert json.loads(capsys.readouterr().out)["eval/reward_margin"] == pytest.approx(margin, rel=1e-3)
+
+
+@pytest.mark.slow
 def test_a_drafts_vocabulary_from_other_data_is_refused(train):
     draft = ["loss=dflash", "model=tiny", "loss.draft_vocab_size=40", "loss.decode_prompts=0", "train.steps=1"]
     train(*draft, "wandb.mode=disabled", "data.eval_max_examples=2", "hydra.run.dir=run")
