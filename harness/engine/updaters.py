@@ -29,9 +29,14 @@ class Updater:
         own = [(group, [self.held[each] for each in group.parameters if each in self.held]) for group in groups]
         self._groups = [group for group, tensors in own if tensors]
         self.optimizer = build([{"params": tensors} for _, tensors in own if tensors]) if self.held else None
-        self._torch_groups = self.optimizer.param_groups if self.optimizer else []
-        self._group_of = {tensor: group for group in self._torch_groups for tensor in group["params"]}
-        self._configured = {id(group): copy.deepcopy(_settings(group)) for group in self._torch_groups}
+        self._group_of = {
+            tensor: number for number, group in enumerate(self._torch_groups) for tensor in group["params"]
+        }
+        self._configured = [copy.deepcopy(_settings(group)) for group in self._torch_groups]
+
+    @property
+    def _torch_groups(self) -> list[dict[str, Any]]:
+        return self.optimizer.param_groups if self.optimizer else []
 
     def _hold(self) -> dict[nn.Parameter, nn.Parameter]:
         return {parameter: parameter for parameter in self.parameters}
@@ -48,9 +53,10 @@ class Updater:
     def state(self, parameter: nn.Parameter) -> dict[str, Tensor]:
         """The live tensors of one of `held`. Each includes what the optimiser keeps for its group, or for all."""
         assert self.optimizer is not None
-        own, group = self.optimizer.state.get(self.held[parameter], {}), self._group_of[self.held[parameter]]
+        own, number = self.optimizer.state.get(self.held[parameter], {}), self._group_of[self.held[parameter]]
         tensors = {key: value for key, value in own.items() if isinstance(value, Tensor)}
-        configured = self._configured[id(group)]  # left out, so that a resume can change them
+        group = self._torch_groups[number]
+        configured = self._configured[number]  # left out, so that a resume can change them
         other = (
             {key: value for key, value in own.items() if key not in tensors},
             {key: value for key, value in _settings(group).items() if not _is_same(value, configured.get(key, ...))},
@@ -63,7 +69,7 @@ class Updater:
 
     def empty_state(self, parameter: nn.Parameter, key: str, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         """Room for one tensor of `state`, on the device that torch's `load_state_dict` would choose."""
-        group = self._group_of[self.held[parameter]]
+        group = self._torch_groups[self._group_of[self.held[parameter]]]
         if key == _OTHER_STATE or (key == "step" and not (group.get("fused") or group.get("capturable"))):
             return torch.empty(shape, dtype=dtype)
         if shape == parameter.shape and self.held[parameter] is parameter:
@@ -80,7 +86,7 @@ class Updater:
                 weights_only=True,
             )
             state |= own
-            self._group_of[self.held[parameter]].update(of_group)
+            self._torch_groups[self._group_of[self.held[parameter]]].update(of_group)
             self.optimizer.state.update(of_all)
         self.optimizer.state[self.held[parameter]] = state
 

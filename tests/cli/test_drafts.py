@@ -140,6 +140,7 @@ def test_what_is_no_finished_draft_of_this_target(trained, refusal, tmp_path, co
     (folder / "run.json").write_text(json.dumps(facts | {"model": {"revision": "sha256:0"}}))
     assert "has changed since" in refusal(command, folder)
     shutil.rmtree(folder / "export")
+    shutil.rmtree(folder / "checkpoints")
     assert "no trained model" in refusal(command, folder)
     (folder / "config.yaml").write_text(yaml.safe_dump(settings_of("loss=sft")))
     message = refusal(command, folder, *["--layout=sglang"] * (command == "export"))
