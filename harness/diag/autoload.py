@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.machinery import ModuleSpec, PathFinder
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from typing import Any
@@ -68,11 +69,37 @@ def keep_transformers_from_loading(requested: AutoloadRequest) -> None:
     """
     if _enables(requested.raw) or "torch_npu" in sys.modules or find_spec("torch_npu") is None:
         return
-    sys.modules["torch_npu"] = None  # type: ignore[assignment]
-    try:
+    with _torch_npu_hidden():
         from transformers.utils import is_torch_npu_available
 
         is_torch_npu_available()
+    if _AccelerateFinder not in sys.meta_path:
+        sys.meta_path.insert(0, _AccelerateFinder)
+
+
+class _AccelerateFinder:
+    """accelerate, which comes with peft, does the same as it is imported. Importing it now would import torch."""
+
+    @classmethod
+    def find_spec(cls, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        spec: Any = PathFinder.find_spec(name, path, target) if name == "accelerate" else None
+        if spec and "torch_npu" not in sys.modules:
+            execute = spec.loader.exec_module
+
+            def execute_without_npu(module: Any) -> None:
+                with _torch_npu_hidden():
+                    execute(module)
+                    module.utils.is_npu_available()
+
+            spec.loader.exec_module = execute_without_npu
+        return spec
+
+
+@contextmanager
+def _torch_npu_hidden() -> Iterator[None]:
+    sys.modules["torch_npu"] = None  # type: ignore[assignment]
+    try:
+        yield
     finally:
         del sys.modules["torch_npu"]
 

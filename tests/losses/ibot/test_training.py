@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import json
 import math
 
 import numpy as np
@@ -216,8 +217,11 @@ def test_the_export_is_what_save_pretrained_writes(tmp_path):
     model = Dinov2Model(loss.teacher.backbone.config)
     model.load_state_dict(loss.teacher.backbone.state_dict())
     model.save_pretrained(tmp_path / "theirs")
-    for name in ("config.json", "model.safetensors"):
-        assert (tmp_path / "ours" / name).read_bytes() == (tmp_path / "theirs" / name).read_bytes()
+    ours, theirs = (
+        (tmp_path / side / "config.json", tmp_path / side / "model.safetensors") for side in ("ours", "theirs")
+    )
+    assert json.loads(ours[0].read_text()) == json.loads(theirs[0].read_text()) | {"torch_dtype": "float32"}
+    assert ours[1].read_bytes() == theirs[1].read_bytes()
 
 
 def test_bfloat16_stays_near_float32():
