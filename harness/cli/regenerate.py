@@ -36,12 +36,11 @@ def main(arguments: list[str]) -> None:
 
 
 def _local(job: "RegenerateJob", config: "Config", options: argparse.Namespace) -> "Answerer":
-    from harness.generation.cache import check_cacheable
     from harness.generation.local import LocalGenerator
+    from harness.models.language_model import LanguageModel
 
-    check_cacheable(job.source.config, job.source.name, "Serve it, and use --server.")
     device, dtype = shared.placement(config.train.device, options.precision or config.train.precision)
-    model = job.source.causal_lm(dtype).to(device)
+    model = LanguageModel.load(job.source, dtype, device, packs=False)
     return LocalGenerator(
         model, job.chat_format, batch_size=options.batch_size, temperature=options.temperature, seed=config.seed
     ).answer

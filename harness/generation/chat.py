@@ -5,7 +5,7 @@ from typing import Any
 
 from harness.data.config import TextConfig
 from harness.data.text.records import BrokenRecord, Chat, first_surrogate
-from harness.data.text.template import ChatTemplate
+from harness.data.text.template import ChatTemplate, start_of_text
 from harness.errors import UserError
 
 
@@ -20,6 +20,14 @@ class ChatFormat:
             text = self._template.prompt(chat)
         except BrokenRecord as problem:
             raise UserError(f"{location}: {problem}") from None
+        return self._encode(text, location)
+
+    def opening(self, text: str, location: str) -> list[int]:
+        """The token ids of a plain text that is to be continued."""
+        start = start_of_text(self.tokenizer)
+        return self._encode(start + text.removeprefix(start), location)
+
+    def _encode(self, text: str, location: str) -> list[int]:
         if first_surrogate(text) is not None:
             raise UserError(f"{location}: some bytes of the prompt are not text. Remove them.")
         return self.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids

@@ -7,6 +7,7 @@ from typing import IO, Any
 import numpy as np
 
 from harness.data.config import Fields, TextConfig
+from harness.data.examples import Dataset, Document, TextExample
 from harness.data.randomness import keyed_rng
 from harness.data.text.formats import FormatReader
 from harness.data.text.read import read_records
@@ -16,6 +17,7 @@ from harness.errors import UserError
 from harness.generation.chat import ChatFormat
 from harness.io.digests import value_digest
 
+_PLAIN_PROMPT_TOKENS = 32
 _TO_ANSWER = {"role": "assistant", "content": ""}
 _ABOUT_THE_OLD_ANSWER = ("label", "kto_tag")
 _PROMPT_COLUMNS = ("turns", "prompt", "question", "instruction", "query", "problem", "input")
@@ -184,3 +186,21 @@ class Conversation:
         self.max_tokens = max(0, min(self._limits.new_tokens, self._limits.length - len(self.ids)))
         if self.max_tokens:
             self.chat.messages.extend(given)
+
+
+def prompt_length(document: Document) -> int:
+    """The tokens before its first answer or, for plain text, its first tokens."""
+    answer = int(document.targets.argmax())
+    return answer if answer > 1 else min(_PLAIN_PROMPT_TOKENS, len(document.ids) // 2)
+
+
+def held_out_prompts(dataset: Dataset[TextExample]) -> Iterator[list[int]]:
+    for position in range(len(dataset)):
+        document = dataset[position].documents[0]
+        yield document.ids[: prompt_length(document)].tolist()
+
+
+def max_positions(config: Any) -> int | None:
+    """The longest text that a model takes. None if it declares no limit, as recurrent models do."""
+    limit = getattr(config, "max_position_embeddings", None)
+    return limit if limit and limit > 0 else None

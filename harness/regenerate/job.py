@@ -14,7 +14,7 @@ from harness.data.text.sources import Listing, builtin_source, find_sources
 from harness.data.text.summary import listing_warnings
 from harness.errors import UserError
 from harness.generation.chat import ChatFormat
-from harness.generation.prompts import Conversation, LengthLimits, Prompt, PromptReader
+from harness.generation.prompts import Conversation, LengthLimits, Prompt, PromptReader, max_positions
 from harness.models.source import ModelSource
 from harness.regenerate.answers import AnswerFile
 from harness.report.console import Bar, format_seconds
@@ -51,7 +51,7 @@ class RegenerateJob:
         self.source = ModelSource(config.model)
         self.source.require_own_vocabulary()
         self.chat_format = ChatFormat(data, self.source.tokenizer)
-        positions = getattr(self.source.config, "max_position_embeddings", data.max_length)
+        positions = max_positions(self.source.config) or data.max_length
         self._limits = LengthLimits(options.max_new_tokens, min(data.max_length, positions))
         self._too_long = self._shortened = 0
 

@@ -151,6 +151,7 @@ def test_export_prints_a_command_that_a_shell_reads_back(trained, refusal, capsy
     main(["export", str(trained)])
     command = shlex.split(capsys.readouterr().out.splitlines()[-1])
     assert dict(zip(command[3::2], command[4::2], strict=True)) == {
+        "--dtype": "bfloat16",
         "--model-path": str(trained.parent / "target"),
         "--speculative-algorithm": "DSPARK",
         "--speculative-draft-model-path": str(trained / "export-sglang"),

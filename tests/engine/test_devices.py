@@ -46,7 +46,6 @@ def test_a_micro_batch_stays_on_its_device_and_never_waits_for_it(overrides, mon
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
     if isinstance(loss, DraftLoss):
-        monkeypatch.setattr(Target, "_check_plain_embedding", lambda _: None)
         model, taps = copy.deepcopy(loss.target.model).to(META), loss.draft.architecture.target_layer_ids
         loss.target = Target(model, taps, needs_last_state=loss.objective.needs_teacher)
         loss.head = type(loss.head)(model.output_weight, loss.draft.tokens, None)

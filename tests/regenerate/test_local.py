@@ -7,7 +7,7 @@ from transformers import GenerationConfig
 from harness.data.text.load import load_text_data
 from harness.data.text.records import Chat
 from harness.errors import UserError
-from harness.generation import local
+from harness.generation import cache, local
 from harness.generation.chat import ChatFormat
 from harness.models.tiny import tiny_tokenizer
 from harness.regenerate.answers import AnswerFile
@@ -48,10 +48,18 @@ def own_answer(model, messages, limit):
     return {"role": "assistant", "content": TOKENIZER.decode(answer), "cut_off": True}
 
 
-@pytest.mark.parametrize(("family", "changes"), [("llama", {}), ("mistral", {"sliding_window": 9}), ("gpt2", {})])
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {}),
+        ("mistral", {"sliding_window": 9}),
+        ("gpt2", {}),
+        ("lfm2", {"layer_types": ["conv", "full_attention", "conv"], "num_hidden_layers": 3}),
+    ],
+)
 def test_every_turn_is_the_targets_own_greedy_answer(tmp_path, regenerate, monkeypatch, family, changes):
     model, name = letter_model(tmp_path / "model", family, **changes)
-    monkeypatch.setattr(local, "_PREFILL_TOKENS", 80)  # several passes for a batch
+    monkeypatch.setattr(cache, "_PREFILL_TOKENS", 80)  # several passes for a batch
     turns = [QUESTIONS[number : number + 1 + number % 3] for number in range(6)]
     chats = [[(role, text) for text in asked for role in ("user", "assistant")] for asked in turns]
     records = [{"messages": [{"role": role, "content": text} for role, text in chat]} for chat in chats]

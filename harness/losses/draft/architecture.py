@@ -1,10 +1,13 @@
 """A draft's architecture and hyperparameters, and the defaults that it takes from its target."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from harness.config.fields import Positive, PositiveInt
 from harness.errors import UserError
+
+_HEAD_SIZE = 64  # for a target without attention
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,32 @@ class DraftHyperparameters:
     def gamma(self) -> float | None:
         """A slot's loss weight is exp(-(depth - 1) / gamma); None means equal weights."""
         return getattr(self, "loss_decay_gamma", None)
+
+
+def backbone_sizes(target: Any) -> dict[str, Any]:
+    """From the target's config, and from its first layer where layers differ. What it lacks gets a common default."""
+    layer, hidden = target.per_layer_config[0], target.hidden_size
+
+    def setting(name: str, default: Any) -> Any:
+        value = getattr(layer, name, None)
+        value = value[0] if isinstance(value, list | tuple) else value
+        return value if isinstance(value, int | float) and value > 0 else default
+
+    heads = setting("num_attention_heads", max(1, hidden // _HEAD_SIZE))
+    kv_heads, head_size = setting("num_key_value_heads", heads), setting("head_dim", hidden // heads)
+    rope = getattr(target, "rope_parameters", None) or {}
+    rope = rope.get("full_attention") or rope  # as the draft's layers see the whole context
+    return {
+        "vocab_size": target.vocab_size,
+        "hidden_size": hidden,
+        "intermediate_size": setting("intermediate_size", 4 * hidden),
+        "num_heads": heads,
+        "num_kv_heads": math.gcd(heads, kv_heads),
+        "head_dim": head_size + head_size % 2,  # RoPE turns pairs
+        "rms_norm_eps": setting("rms_norm_eps", 1e-6),
+        "rope_theta": float(rope.get("rope_theta") or 10_000),
+        "max_positions": setting("max_position_embeddings", 32_768),
+    }
 
 
 def choose_target_layers(requested: list[int] | None, draft_layers: int, target_layers: int) -> tuple[int, ...]:

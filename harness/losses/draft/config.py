@@ -18,6 +18,7 @@ from harness.losses.draft.architecture import (
     GruHeadSpec,
     HeadSpec,
     MarkovHeadSpec,
+    backbone_sizes,
     choose_mask_token,
     choose_target_layers,
 )
@@ -111,7 +112,6 @@ class DraftConfig(DraftHyperparameters, LossConfig):
 
     def build(self, context: BuildContext) -> DraftLoss:
         from harness.distributed.device import kind_of
-        from harness.generation.cache import check_cacheable
         from harness.losses.draft.decoding.evaluation import DecodeEvaluation
         from harness.losses.draft.files import initial_draft
         from harness.losses.draft.loss import DraftLoss
@@ -122,8 +122,6 @@ class DraftConfig(DraftHyperparameters, LossConfig):
         source, device = context.source, context.world.device
         if self.attention == "flex" and kind_of(device) != "cuda":
             raise UserError(f"loss.attention=flex cannot train on {kind_of(device)}. Use loss.attention=sdpa.")
-        if self.decode_prompts:
-            check_cacheable(source.config, source.name, "Set loss.decode_prompts=0 to skip decoding.")
         shape = self.architecture(source)
         draft, own_rows = build_sharded(
             lambda: initial_draft(shape, self.warm_start, context.splits.train), context.shard
@@ -137,12 +135,14 @@ class DraftConfig(DraftHyperparameters, LossConfig):
         if self.feature_cache and context.trains:
             target.use_cache(context)
         final_decode = DecodeEvaluation.on_held_out(context, model, self.decode_prompts, self.decode_tokens)
-        return DraftLoss(draft, target, self.objective(), self, final_decode, own_rows)
+        return DraftLoss(draft, target, self.objective(), self, final_decode, own_rows, source.stored_dtype)
 
-    def convert_export(self, saved: Path, layout: str, source: ModelSource, output: Path) -> str:
+    def convert_export(
+        self, saved: Path, layout: str, source: ModelSource, output: Path, dtype: str | None = None
+    ) -> str:
         from harness.losses.draft.export import export_draft
 
-        command = command_line(*export_draft(saved, layout, source, self.num_anchors, output))
+        command = command_line(*export_draft(saved, layout, source, self.num_anchors, output, dtype))
         if layout != "deepspec":
             return f"Wrote {output}. Serve it with:\n\n  {command}"
         ignored = " and ".join(source.settings.text_keys)
@@ -150,27 +150,15 @@ class DraftConfig(DraftHyperparameters, LossConfig):
         return f"Wrote {output}. Evaluate it from DeepSpec's repository with:\n\n  {command}{caveat}"
 
     def _new_architecture(self, source: ModelSource) -> Architecture:
-        """Sizes are the target's. One without RoPE, GQA or a gated MLP, such as GPT-2, gets common defaults."""
-        from harness.models.structure import head_size
-
         target = source.config
         if (self.draft_vocab_size or 0) >= target.vocab_size:
             raise UserError(
                 f"loss.draft_vocab_size={self.draft_vocab_size} is not below the target's {target.vocab_size} tokens. "
                 "Lower it, or set it to null for the full vocabulary."
             )
-        rope = getattr(target, "rope_parameters", None) or {}
         return Architecture(
-            vocab_size=target.vocab_size,
-            hidden_size=target.hidden_size,
-            intermediate_size=getattr(target, "intermediate_size", None) or 4 * target.hidden_size,
+            **backbone_sizes(target),
             num_layers=self.num_layers,
-            num_heads=target.num_attention_heads,
-            num_kv_heads=getattr(target, "num_key_value_heads", None) or target.num_attention_heads,
-            head_dim=head_size(target),
-            rms_norm_eps=getattr(target, "rms_norm_eps", 1e-6),
-            rope_theta=float(rope.get("rope_theta", 10_000)),
-            max_positions=getattr(target, "max_position_embeddings", 32_768),
             num_target_layers=target.num_hidden_layers,
             target_layer_ids=choose_target_layers(self.target_layer_ids, self.num_layers, target.num_hidden_layers),
             mask_token_id=choose_mask_token(self.mask_token_id, source.tokenizer, target.vocab_size),
@@ -203,6 +191,19 @@ class DSparkConfig(DraftConfig):
 
     def head(self) -> HeadSpec:
         return MarkovHeadSpec(self.markov_head_type, self.markov_rank, self.confidence_head_with_markov)
+
+    def convert_export(
+        self, saved: Path, layout: str, source: ModelSource, output: Path, dtype: str | None = None
+    ) -> str:
+        from harness.losses.draft.export import scales_embedding
+
+        message = super().convert_export(saved, layout, source, output, dtype)
+        if layout == "sglang" and scales_embedding(source):
+            message += (
+                "\n\nSGLang may give DSpark this target's scaled embeddings, though it was trained on the plain rows. "
+                "Compare its accepted length with that of `harness decode`, or use --layout speculators."
+            )
+        return message
 
     def objective(self) -> Objective:
         from harness.losses.draft.objectives import DSparkObjective
@@ -241,9 +242,11 @@ class DominoConfig(DraftConfig):
         fade = {} if self.lambda_base else {"loss.lambda_base_decay": "loss.lambda_base is 0. Raise it"}
         return super().idle_keys() | fade
 
-    def convert_export(self, saved: Path, layout: str, source: ModelSource, output: Path) -> str:
+    def convert_export(
+        self, saved: Path, layout: str, source: ModelSource, output: Path, dtype: str | None = None
+    ) -> str:
         caveat = "SGLang may not apply Domino's head. Compare its accepted length with that of `harness decode`."
-        return f"{super().convert_export(saved, layout, source, output)}\n\n{caveat}"
+        return f"{super().convert_export(saved, layout, source, output, dtype)}\n\n{caveat}"
 
     def objective(self) -> Objective:
         from harness.losses.draft.objectives import DominoObjective

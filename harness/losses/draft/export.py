@@ -5,43 +5,66 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from harness.errors import UserError
 from harness.io.files import new_folder
 from harness.losses.draft.architecture import Architecture, GruHeadSpec, MarkovHeadSpec
-from harness.losses.draft.files import check_target, draft_from, read_architecture, read_weights, write_files
+from harness.losses.draft.files import (
+    check_target,
+    draft_from,
+    dtype_name,
+    read_architecture,
+    read_weights,
+    write_files,
+)
 from harness.losses.draft.layouts import LAYOUTS, deepspec_config, sglang_config, speculators_config
 from harness.models.config import TINY
+from harness.models.meta_init import meta_causal_lm
+from harness.models.model_files import save_tokenizer
 from harness.models.source import ModelSource, save_pretrained
 
 
-def export_draft(saved: Path, layout: str, source: ModelSource, num_anchors: int, output: Path) -> list[str]:
-    """Returns the command that serves it."""
+def export_draft(
+    saved: Path, layout: str, source: ModelSource, num_anchors: int, output: Path, dtype: str | None = None
+) -> list[str]:
+    """Writes it in `dtype`, or else in the target's. Returns the command that serves it."""
+    target_dtype = dtype_name(source.stored_dtype)
+    dtype = dtype or target_dtype
     shape = read_architecture(saved)
     check_layout(layout, shape)
     check_target(shape, source, str(saved))
-    if layout == "speculators" and source.config.model_type == "gpt2":
-        raise UserError("speculators finds a target's tensors by Llama's names, not GPT-2's. Use --layout sglang.")
+    if layout == "speculators" and not any("embed_tokens." in name for name in meta_causal_lm(source).state_dict()):
+        raise UserError(
+            f"speculators finds a target's tensors by Llama's names, which {source.name} lacks. Use --layout sglang."
+        )
     output = output.expanduser().resolve()
     target, revision = _target_for_servers(source, output)
     with new_folder(output) as folder:
         weights = read_weights(saved)
         if layout == "speculators":
-            config = speculators_config(shape, target, source.config.architectures or [])
+            config = speculators_config(shape, target, source.own_config.architectures or [], dtype)
             weights |= _reduced_vocabulary(shape, weights, source)
         elif layout == "deepspec":
-            config, model = deepspec_config(shape, num_anchors), _model(source)
-            weights["embed_tokens.weight"] = _copy(model.get_input_embeddings().weight)
-            weights["lm_head.weight"] = _copy(model.get_output_embeddings().weight)
+            config, model = deepspec_config(shape, num_anchors, dtype), _model(source)
+            weights["embed_tokens.weight"] = model.get_input_embeddings().weight
+            weights["lm_head.weight"] = model.get_output_embeddings().weight
         else:
-            config = sglang_config(shape, num_anchors)
-        write_files(folder, config, weights, target)
+            config = sglang_config(shape, num_anchors, dtype)
+        write_files(folder, config, {name: _cast(name, weight, dtype) for name, weight in weights.items()}, target)
         if source.name == TINY:
             _save_tiny_target(source, folder / "target")
         elif source.settings.text_keys:
-            source.tokenizer.save_pretrained(folder / "tokenizer")
-    return command(layout, shape, target, revision, output) + _tokenizer_option(layout, output / "tokenizer")
+            save_tokenizer(source, source.tokenizer, folder / "tokenizer")
+    options = _dtype_option(layout, dtype, target_dtype) + _tokenizer_option(layout, output / "tokenizer")
+    return command(layout, shape, target, revision, output) + options
+
+
+def _dtype_option(layout: str, dtype: str, target_dtype: str) -> list[str]:
+    """A server must run both models in one dtype. Left to itself, SGLang runs float32 weights in float16."""
+    if layout == "deepspec" or dtype == target_dtype != "float32":
+        return []
+    return ["--dtype", "bfloat16" if dtype == "float32" else dtype]
 
 
 def _tokenizer_option(layout: str, saved: Path) -> list[str]:
@@ -60,7 +83,7 @@ def _target_for_servers(source: ModelSource, output: Path) -> tuple[str, str | N
 def _save_tiny_target(source: ModelSource, folder: Path) -> None:
     """It is on neither the hub nor the disk, so the export must include it."""
     save_pretrained(_model(source), folder)
-    source.tokenizer.save_pretrained(folder)
+    save_tokenizer(source, source.tokenizer, folder)
 
 
 def _reduced_vocabulary(shape: Architecture, weights: dict[str, Tensor], source: ModelSource) -> dict[str, Tensor]:
@@ -69,16 +92,26 @@ def _reduced_vocabulary(shape: Architecture, weights: dict[str, Tensor], source:
         return {}
     return {
         "t2d": torch.zeros(shape.vocab_size, dtype=torch.bool).index_fill_(0, tokens, True),
-        "lm_head.weight": _copy(_model(source).get_output_embeddings().weight[tokens]),
+        "lm_head.weight": _model(source).get_output_embeddings().weight[tokens],
     }
 
 
 def _model(source: ModelSource) -> Any:
-    return source.causal_lm(source.config.dtype or torch.float32)
+    return source.causal_lm(source.stored_dtype)
 
 
-def _copy(weight: Tensor) -> Tensor:
-    return weight.detach().to(torch.float32, copy=True)  # safetensors refuses tied tensors
+def _cast(name: str, weight: Tensor, dtype: str) -> Tensor:
+    if not weight.is_floating_point():
+        return weight
+    cast = weight.detach().to(getattr(torch, dtype), copy=True)  # safetensors refuses tied tensors
+    if cast.isinf().any():
+        raise UserError(f"The draft's {name} has values too large for {dtype}. Use --dtype bfloat16.")
+    return cast
+
+
+def scales_embedding(source: ModelSource) -> bool:
+    """Whether the target's embedding module does more than look up rows, as Gemma's does."""
+    return type(meta_causal_lm(source).get_input_embeddings()).forward is not nn.Embedding.forward
 
 
 def check_layout(layout: str, shape: Architecture) -> None:

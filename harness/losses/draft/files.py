@@ -29,10 +29,21 @@ FORMAT_VERSION = 1
 _IGNORED_TENSORS = ("embed_tokens.", "lm_head.", "verifier_", "t2d")
 
 
-def save_draft(folder: Path, shape: Architecture, weights: Mapping[str, Tensor], num_anchors: int, target: str) -> None:
-    """Holds one of `weights` at a time."""
-    _write_config(folder, sglang_config(shape, num_anchors), target)
+def save_draft(
+    folder: Path,
+    shape: Architecture,
+    weights: Mapping[str, Tensor],
+    num_anchors: int,
+    target: str,
+    served_dtype: torch.dtype = torch.float32,
+) -> None:
+    """Holds one of `weights` at a time. They stay in float32, and a server casts them to `served_dtype`."""
+    _write_config(folder, sglang_config(shape, num_anchors, dtype_name(served_dtype)), target)
     write_safetensors(folder / SINGLE_FILE, meta_draft(shape).state_dict(), weights.items())
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def write_files(folder: Path, config: Json, weights: Mapping[str, Tensor], target: str) -> None:

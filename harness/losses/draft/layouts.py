@@ -22,11 +22,11 @@ _BACKBONE_KEYS = {
 }
 
 
-def sglang_config(shape: Architecture, num_anchors: int) -> Json:
+def sglang_config(shape: Architecture, num_anchors: int, dtype: str) -> Json:
     method: Json = {"target_layer_ids": list(shape.target_layer_ids), "mask_token_id": shape.mask_token_id}
     config = {
         "architectures": ["DFlashDraftModel"],
-        **_backbone(shape),
+        **_backbone(shape, dtype),
         "block_size": shape.block_size,
         "num_target_layers": shape.num_target_layers,
         "num_anchors": num_anchors,
@@ -53,11 +53,11 @@ def sglang_config(shape: Architecture, num_anchors: int) -> Json:
     return config
 
 
-def deepspec_config(shape: Architecture, num_anchors: int) -> Json:
-    return {key: value for key, value in sglang_config(shape, num_anchors).items() if key != "dflash_config"}
+def deepspec_config(shape: Architecture, num_anchors: int, dtype: str) -> Json:
+    return {key: value for key, value in sglang_config(shape, num_anchors, dtype).items() if key != "dflash_config"}
 
 
-def speculators_config(shape: Architecture, target: str, target_architectures: list[str]) -> Json:
+def speculators_config(shape: Architecture, target: str, target_architectures: list[str], dtype: str) -> Json:
     markov = _markov_keys(shape.head) if isinstance(shape.head, MarkovHeadSpec) else {}
     algorithm = "dspark" if markov else "dflash"
     return {
@@ -69,14 +69,14 @@ def speculators_config(shape: Architecture, target: str, target_architectures: l
             "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": shape.proposals}],
             "verifier": {"name_or_path": target, "architectures": target_architectures},
         },
-        "transformer_layer_config": _backbone(shape),
+        "transformer_layer_config": _backbone(shape, dtype),
         "aux_hidden_state_layer_ids": [layer + 1 for layer in shape.target_layer_ids],  # 0 is the embedding
         "block_size": shape.block_size,
         "draft_vocab_size": shape.output_size,
         "mask_token_id": shape.mask_token_id,
         "sample_from_anchor": bool(shape.shift),
         "tie_word_embeddings": False,
-        "dtype": "float32",
+        "dtype": dtype,
         **markov,
     }
 
@@ -119,18 +119,19 @@ def _read_head(keys: Mapping[str, Any]) -> tuple[HeadSpec, int]:
     return MarkovHeadSpec(keys["markov_head_type"], keys["markov_rank"], keys["confidence_head_with_markov"]), 1
 
 
-def _backbone(shape: Architecture) -> Json:
+def _backbone(shape: Architecture, dtype: str) -> Json:
     return {
         "model_type": "qwen3",
         **{key: getattr(shape, field) for field, key in _BACKBONE_KEYS.items()},
         # Readers differ in where they look for the RoPE base, and silently use a default, so it is written twice.
         "rope_theta": shape.rope_theta,
+        "rope_scaling": None,
         "rope_parameters": {"rope_theta": shape.rope_theta, "rope_type": "default"},
         "hidden_act": "silu",
         "layer_types": ["full_attention"] * shape.num_layers,
         "attention_bias": False,
         "tie_word_embeddings": False,
-        "dtype": "float32",
+        "dtype": dtype,
     }
 
 

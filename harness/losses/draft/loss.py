@@ -65,14 +65,16 @@ class DraftLoss(Loss[TextBatch, DraftInputs]):
         config: DraftHyperparameters,
         final_decode: DecodeEvaluation | None = None,
         own_rows: dict[str, Tensor] | None = None,  # of a draft on the meta device
+        served_dtype: torch.dtype = torch.float32,  # what its export tells a loader to compute in
     ) -> None:
         super().__init__()
         self.draft, self.target, self.objective = draft, target, objective
         self.fused_head = head_path(draft.architecture, objective.probe_head)
-        self.head = VocabularyHead(target.output_weight, draft.tokens, config.chunk_size, self.fused_head)
+        self.head = VocabularyHead(target.head, draft.tokens, config.chunk_size, self.fused_head)
         self.flex = attention_path(draft.architecture)
         self.flex.enabled = config.attention == "flex"  # even with train.fast_paths=false
         self.config, self.final_decode, self._own_rows = config, final_decode, own_rows or {}
+        self._served_dtype = served_dtype
         self._layer_weights = sum(parameter.numel() for parameter in draft.layers.parameters())
 
     def initial_rows(self, name: str, rows: slice) -> Tensor:
@@ -155,7 +157,9 @@ class DraftLoss(Loss[TextBatch, DraftInputs]):
 
     def export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
         own = LazyWeights((name.removeprefix("draft.") for name in weights), lambda name: weights[f"draft.{name}"])
-        save_draft(folder, self.draft.architecture, own, self.config.num_anchors, self.target.model.name)
+        save_draft(
+            folder, self.draft.architecture, own, self.config.num_anchors, self.target.model.name, self._served_dtype
+        )
 
     def _draft_flops(self, blocks: Blocks, anchors: int) -> float:
         """The draft's layers, forward and backward, and the products with the frozen output matrix."""

@@ -18,6 +18,7 @@ from harness.losses.draft.architecture import Architecture
 from harness.losses.draft.attention import KeysValues, attention_for
 from harness.losses.draft.blocks import Blocks, Slots, build_blocks
 from harness.losses.draft.vocabulary import Correction, VocabularyHead
+from harness.models.head import OutputHead
 
 _WIDTH = 8  # of the head's hidden states and features
 _LENGTHS = (300, 75)  # long enough for tiles that are wholly, partly and not at all visible
@@ -37,7 +38,7 @@ def head_path(shape: Architecture, call: Callable[[VocabularyHead, HeadInputs], 
         weight, teacher, *trained = probe_tensors([(count, _WIDTH) for count in rows], device, dtype)
         hidden, features, low_rank = (part.requires_grad_() for part in trained)
         tokens = torch.arange(shape.draft_vocab_size, device=device) if shape.draft_vocab_size else None
-        head = VocabularyHead(weight / 2, tokens, len(hidden), path)
+        head = VocabularyHead(OutputHead(weight / 2, None, None), tokens, len(hidden), path)
         results = call(head, HeadInputs(hidden, Correction(features / 4, low_rank), teacher, slots))
         return [*results, *torch.autograd.grad(results[0].sum(), trained, materialize_grads=True)]
 

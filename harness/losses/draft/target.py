@@ -2,9 +2,8 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,11 +11,11 @@ from torch import Tensor
 from harness.data.batch import TextBatch
 from harness.distributed.device import is_simulated
 from harness.distributed.world import World
-from harness.errors import UserError
 from harness.io.cache import MOVE_IT, using_cache
 from harness.io.digests import value_digest
 from harness.losses.config import BuildContext
 from harness.losses.draft.feature_cache import FORMAT_VERSION, FeatureCache, FeatureFile, FeatureRequest, reserve
+from harness.losses.draft.taps import LayerTaps
 from harness.models.language_model import LanguageModel
 from harness.trace import scope
 
@@ -27,11 +26,7 @@ class Features(NamedTuple):
     """Read-only, since the cache may still be writing them."""
 
     layer_states: Tensor  # [rows x width, target layers x hidden]: the outputs of the target layers
-    last: Tensor  # [rows x width, hidden], after the final norm; width 0 unless the objective needs it
-
-
-class _LastLayerReachedError(Exception):
-    """Stops the target's forward pass after the last layer that the draft reads."""
+    last: Tensor  # [rows x width, hidden], the input of the output layer; width 0 unless the objective needs it
 
 
 class Target:
@@ -39,13 +34,15 @@ class Target:
 
     def __init__(self, model: LanguageModel, layer_ids: Sequence[int], *, needs_last_state: bool) -> None:
         self.model = model.requires_grad_(False)
+        # As in the servers, a draft reads the rows without any scale that the target gives them.
         self.embedding_weight: Tensor = model.model.get_input_embeddings().weight
-        self.output_weight = model.output_weight
+        self.head = model.head
+        self.output_weight = self.head.weight
         self._layer_ids, self._needs_last_state = list(layer_ids), needs_last_state
-        self._target_layers = [model.layers[layer] for layer in layer_ids]
+        self._taps = LayerTaps(model, layer_ids)
         self._cache: FeatureCache | None = None
         if not is_simulated():
-            self._check_plain_embedding()
+            self._taps.check()
 
     def prefetch(self, batch: TextBatch, *, training: bool) -> None:
         """Announce a call of `features`, for the cache to read ahead."""
@@ -62,7 +59,7 @@ class Target:
                 if cache:
                     cache.write(request, joined)
             joined = joined.to(batch.input_ids.device, non_blocking=True)
-        states_width = len(self._target_layers) * self.output_weight.shape[1]
+        states_width = len(self._layer_ids) * self.output_weight.shape[1]
         return Features(joined[:, :states_width], joined[:, states_width:])
 
     def forward_flops(self, batch: TextBatch, *, with_padding: bool = False) -> float:
@@ -74,7 +71,7 @@ class Target:
         identity = [context.source.revision, context.splits.fingerprint, self._layer_ids, self._needs_last_state]
         key = value_digest([*identity, str(context.dtype)])[:32]
         folder = context.cache_root / f"features-v{FORMAT_VERSION}" / key
-        width = (len(self._target_layers) + self._needs_last_state) * self.output_weight.shape[1]
+        width = (len(self._layer_ids) + self._needs_last_state) * self.output_weight.shape[1]
         train, held_out = (
             FeatureFile(folder / f"{name}.bin", dataset, width, context.dtype)
             for name, dataset in (("train", context.splits.train), ("eval", context.splits.all_held_out))
@@ -89,37 +86,9 @@ class Target:
 
     @torch.no_grad()
     def _run(self, batch: TextBatch) -> Tensor:
-        outputs: list[Tensor] = []
-
-        def keep(_layer: Any, _inputs: Any, output: Any) -> None:
-            outputs.append(batch.expand_shared((output[0] if isinstance(output, tuple) else output).flatten(0, 1)))
-            if len(outputs) == len(self._target_layers) and not self._needs_last_state:
-                raise _LastLayerReachedError
-
-        with ExitStack() as hooks, suppress(_LastLayerReachedError):
-            for layer in self._target_layers:
-                hooks.enter_context(layer.register_forward_hook(keep))
-            last = self.model(batch)
-            outputs.append(last)
-        return torch.cat(outputs, dim=-1).to(self.output_weight.dtype)
-
-    @torch.no_grad()
-    def _check_plain_embedding(self) -> None:
-        """Refuse a scaled embedding: two tokens' inputs to the first layer must differ as their embedding rows do."""
-        entering: list[Tensor] = []
-
-        def keep(_layer: Any, arguments: tuple[Tensor, ...], options: dict[str, Tensor]) -> None:
-            entering.append((arguments[0] if arguments else options["hidden_states"])[:, 0].float())
-
-        tokens = torch.tensor([1, 2], device=self.embedding_weight.device) * (len(self.embedding_weight) // 3)
-        with self.model.layers[0].register_forward_pre_hook(keep, with_kwargs=True):
-            self.model.model.base_model(input_ids=tokens[:, None], use_cache=False)
-        seen, expected = entering[0].diff(dim=0), self.embedding_weight[tokens].float().diff(dim=0)
-        if seen.shape != expected.shape or (seen - expected).norm() > 0.1 * expected.norm():
-            raise UserError(
-                f"model.name={self.model.name} scales or transforms its embeddings, which a draft's files cannot "
-                "record. Choose a target with a plain lookup, such as Llama, Qwen, Mistral or GPT-2."
-            )
+        layer_states, last = self._taps.read(lambda: self.model(batch), to_the_end=self._needs_last_state)
+        outputs = [batch.expand_shared(states.flatten(0, 1)) for states in layer_states]
+        return torch.cat(outputs if last is None else [*outputs, last], dim=-1).to(self.output_weight.dtype)
 
 
 def _request(batch: TextBatch, indices: Sequence[int], training: bool) -> FeatureRequest:

@@ -31,6 +31,7 @@ from harness.losses.chunks import (
     with_gradients,
 )
 from harness.losses.draft.blocks import Slots
+from harness.models.head import OutputHead
 
 
 class Correction(NamedTuple):
@@ -44,13 +45,15 @@ class Correction(NamedTuple):
 class VocabularyHead:
     """The target's frozen output matrix, or its rows `tokens`; q is 0 for all other tokens.
 
+    The teacher's logits have the target's bias and cap. The draft's have neither, as in the servers.
     In the scores, predictions are target ids, and a label outside the draft vocabulary has a CE of 0.
     """
 
     def __init__(
-        self, target_weight: Tensor, tokens: Tensor | None, chunk_size: int | None, fused: FastPath | None = None
+        self, target: OutputHead, tokens: Tensor | None, chunk_size: int | None, fused: FastPath | None = None
     ) -> None:
-        self.target_weight, self.tokens, self.chunk_size, self.fused = target_weight, tokens, chunk_size, fused
+        self.target, self.tokens, self.chunk_size, self.fused = target, tokens, chunk_size, fused
+        target_weight = target.weight
         self.weight = target_weight if tokens is None else target_weight[tokens]
         self._draft_ids = ids = torch.arange(len(target_weight), device=target_weight.device)
         if tokens is not None:
@@ -116,7 +119,7 @@ class VocabularyHead:
 
         `teacher` is the target's last hidden state, [sources, hidden].
         """
-        work = _ChunkedLogits(self, hidden, slots, correction, widest=self.target_weight)
+        work = _ChunkedLogits(self, hidden, slots, correction, widest=self.target.weight)
         scores, teacher_scores = work.new_scores(), work.new_scores()
         ce_weights, l1_weights = ce_weight * slots.weights * work.covered, l1_weight * slots.weights
         with manual_autograd(hidden):
@@ -185,8 +188,8 @@ class _ChunkedLogits:
 
     def teacher_logits(self, teacher: Tensor) -> Tensor:
         """[sources, target vocabulary]: once per position, however many slots share it."""
-        weight = self._head.target_weight.to(self._weight.dtype)
-        return self.buffers.product("teacher", teacher.to(weight.dtype), weight)
+        weight = self._head.target.weight.to(self._weight.dtype)
+        return self._head.target.finish_(self.buffers.product("teacher", teacher.to(weight.dtype), weight))
 
     def teacher_probs(self, logits: Tensor, source_of: Tensor, rows: slice, scores: RowScores) -> Tensor:
         """[sources, draft vocabulary] in float32."""

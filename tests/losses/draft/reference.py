@@ -23,7 +23,9 @@ class Slot:
 
 
 class Reference:
-    def __init__(self, draft, embedding, output):
+    def __init__(self, draft, embedding, output, teacher=None):
+        """`teacher` turns what `block` is given as `last` into logits."""
+        self.teacher = teacher or (lambda hidden: output @ hidden)
         self.shape, self.weights = draft.architecture, dict(draft.named_parameters())
         self.embedding, self.output, self.tokens = embedding, output, draft.tokens
 
@@ -74,7 +76,7 @@ class Reference:
                     break
                 continue
             base = (self.output if self.tokens is None else self.output[self.tokens]) @ hidden
-            teacher = None if last is None else self.output @ last[anchor + depth - 1]
+            teacher = None if last is None else self.teacher(last[anchor + depth - 1])
             logits = self.widen(base + correction)
             slots.append(Slot(depth, ids[anchor + depth], hidden, self.widen(base), logits, teacher, confidence))
         return slots

@@ -10,8 +10,7 @@ from torch.testing import assert_close
 
 from harness.data.examples import TextExample
 from harness.distributed.world import World
-from harness.errors import UserError
-from harness.generation.cache import KeyValueCache
+from harness.generation.prompts import held_out_prompts
 from harness.generation.sampling import accept_sampled, draw
 from harness.losses.draft.decoding import decoder as decoder_module
 from harness.losses.draft.decoding.command import Benchmark
@@ -23,7 +22,7 @@ from harness.losses.draft.decoding.decoder import (
     accepted_length,
     by_position,
 )
-from harness.losses.draft.decoding.evaluation import DecodeEvaluation, disagreement, held_out_prompts
+from harness.losses.draft.decoding.evaluation import DecodeEvaluation, disagreement
 from harness.losses.draft.decoding.proposer import Proposal, Proposer, TargetWeights
 from harness.models.language_model import LanguageModel
 from tests.losses.draft.reference import Reference
@@ -168,13 +167,6 @@ def test_the_threshold_cuts_before_the_first_doubt(llama, answer, monkeypatch, t
     )
     assert decoded.tokens == answer
     assert decoded.rounds[0].verified == verified
-
-
-def test_a_model_that_ignores_the_cache_is_refused(llama, monkeypatch):
-    forward = llama.base_model.forward
-    monkeypatch.setattr(llama.base_model, "forward", lambda input_ids, **_: forward(input_ids))
-    with pytest.raises(UserError, match="does not use"):
-        KeyValueCache(3, 8).run(llama, torch.tensor([PROMPT]))
 
 
 @torch.no_grad()

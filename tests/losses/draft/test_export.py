@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 from dataclasses import replace
@@ -6,15 +7,22 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, Qwen3Config
 
+from harness.config.check import check
+from harness.distributed.world import World
 from harness.errors import UserError
 from harness.losses.draft.export import export_draft
 from harness.losses.draft.files import load_draft
 from harness.losses.draft.layouts import LAYOUTS
 from harness.models.source import ModelSource
+from harness.models.tiny import tiny_tokenizer
+from harness.run.build import prepare_data
+from harness.run.config import Config
 from tests.losses.draft.small import KINDS, local_source, random_draft, saved
+from tests.support.families import family_model
 from tests.support.oracles import ORACLES
+from tests.support.scenarios import settings_of
 
 SUBSET = [0, 2, 3, 7, 100, 263]
 HOLDS = {
@@ -64,7 +72,54 @@ def test_speculators_carries_a_draft_vocabulary_as_vllm_reads_it(tmp_path, sourc
     assert (weights["d2t"] + torch.arange(len(SUBSET))).tolist() == weights["t2d"].nonzero()[:, 0].tolist() == SUBSET
     assert torch.equal(weights["lm_head.weight"], source.causal_lm(torch.float32).lm_head.weight[SUBSET])
     assert command[:3] == ["vllm", "serve", source.name]
-    assert json.loads(command[-1]) == {"method": "dflash", "model": str(tmp_path / "out"), "num_speculative_tokens": 3}
+    assert json.loads(command[command.index("--speculative-config") + 1]) == {
+        "method": "dflash",
+        "model": str(tmp_path / "out"),
+        "num_speculative_tokens": 3,
+    }
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("stored", "asked", "served"),
+    [
+        ("bfloat16", None, None),
+        ("float32", None, "bfloat16"),
+        ("bfloat16", "float32", "bfloat16"),
+        ("bfloat16", "float16", "float16"),
+    ],
+)
+def test_an_export_has_the_targets_dtype_and_its_server_one_for_both(tmp_path, layout, stored, asked, served):
+    family_model("llama").to(getattr(torch, stored)).save_pretrained(tmp_path / "target")
+    target, out = local_source(tmp_path / "target"), tmp_path / "out"
+    draft = random_draft("dspark", target.config, tokens=SUBSET if layout == "speculators" else None)
+    command = export_draft(saved(draft, tmp_path / "run"), layout, target, 9, out, asked)
+    config, weights = json.loads((out / "config.json").read_text()), load_file(out / "model.safetensors")
+    backbone, dtype = config.get("transformer_layer_config", config), getattr(torch, asked or stored)
+    assert config["dtype"] == backbone["dtype"] == (asked or stored)
+    assert {weight.dtype for name, weight in weights.items() if name not in ("d2t", "t2d")} == {dtype}
+    assert torch.equal(weights["fc.weight"], draft.fc.weight.to(dtype))
+    assert dict(itertools.pairwise(command)).get("--dtype") == (None if layout == "deepspec" else served)
+    assert backbone["rope_theta"] == Qwen3Config.from_dict(backbone).rope_parameters["rope_theta"] == 500
+
+
+def test_a_runs_own_export_keeps_float32_but_names_the_targets_dtype(tmp_path):
+    family_model("gemma2").bfloat16().save_pretrained(tmp_path / "target")
+    tiny_tokenizer().save_pretrained(tmp_path / "target")
+    config = check(Config, settings_of(f"model.name='{tmp_path}/target'"))
+    context = prepare_data(config, World())
+    loss = config.loss.build(context)
+    loss.export(loss.state_dict(), tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["dtype"] == "bfloat16"
+    assert_close(load_draft(tmp_path).state_dict(), loss.draft.state_dict(), rtol=0, atol=0)
+    assert "scaled embeddings" in config.loss.convert_export(tmp_path, "sglang", context.source, tmp_path / "out")
+
+
+def test_a_weight_that_overflows_is_refused(tmp_path, source):
+    draft = random_draft("dflash", source.config)
+    draft.fc.weight.data[0, 0] = 1e5
+    with pytest.raises(UserError, match=r"fc\.weight has values too large for float16"):
+        export_draft(saved(draft, tmp_path / "run"), "sglang", source, 9, tmp_path / "out", "float16")
 
 
 def assert_says_the_same(ours, theirs):

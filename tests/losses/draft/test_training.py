@@ -17,10 +17,12 @@ from harness.distributed.world import World
 from harness.errors import UserError
 from harness.losses.draft.architecture import choose_mask_token, choose_target_layers
 from harness.losses.draft.blocks import adjacent_targets, most_frequent_targets, sample_anchors
+from harness.models.structure import decoder_layers
+from harness.models.tiny import tiny_tokenizer
 from harness.run.build import prepare_data
 from harness.run.config import Config
 from tests.losses.draft.reference import Reference, objective
-from tests.support.families import save_family
+from tests.support.families import family_model, save_family
 from tests.support.launch import write_lines
 from tests.support.scenarios import settings_of, train
 from tests.support.text import ListDataset, a_step, document, random_examples, run_batch
@@ -212,10 +214,44 @@ def test_each_family_of_target_trains(tmp_path, family, changes):
     assert numbers[-1]["eval/loss"] < numbers[0]["eval/loss"]
 
 
-@pytest.mark.parametrize(("family", "changes"), [("gemma", {}), ("granite", {"embedding_multiplier": 2.0})])
-def test_a_target_with_scaled_embeddings_is_refused(tmp_path, family, changes):
-    with pytest.raises(UserError, match="scales or transforms its embeddings"):
-        build(save_family(tmp_path, family, **changes))
+@pytest.mark.parametrize("fused", [False, True], ids=["chunked", "fused"])
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gemma2", {"final_logit_softcapping": 2.0}),
+        ("granite", {"embedding_multiplier": 3.0, "logits_scaling": 4.0}),
+        ("phi", {}),
+        *(pytest.param(family, {}, marks=pytest.mark.slow) for family in ("gemma3", "qwen3_5", "gpt_oss", "mamba2")),
+    ],
+)
+def test_the_teacher_is_the_targets_own_distribution(tmp_path, family, changes, fused):
+    model = family_model(family, **changes).eval()
+    if (bias := model.lm_head.bias) is not None:
+        bias.data.normal_()
+    model.save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    overrides = f"model.name='{tmp_path}'", "collator=padded", "loss.num_anchors=6", "loss.target_layer_ids=[1]"
+    loss, batch, step = build(*overrides), SingleCollator()(EXAMPLES[1:2]), a_step()
+    loss.fused_head.enabled = fused
+    with torch.compiler.set_stance("force_eager"):
+        ours, _ = run_batch(loss, batch, loss.prepare_batch(batch, step))
+
+    states, (text,) = [], EXAMPLES[1].documents
+    decoder_layers(model)[1].register_forward_hook(lambda _layer, _inputs, output: states.append(output[0]))
+    logits = model(input_ids=batch.input_ids, use_cache=False).logits[0].detach()
+    matrices = model.get_input_embeddings().weight, model.lm_head.weight
+    reference = Reference(loss.draft, *matrices, teacher=lambda given: given)
+    anchors = sample_anchors(batch, step, 6, adjacent_targets)[0].tolist()
+    blocks = [reference.block(text.ids.tolist(), text.targets, states[0], logits, anchor) for anchor in anchors]
+    plain = objective(check(Config, settings_of(*overrides)).loss, blocks, examples=1)
+    assert_close(ours, plain, rtol=1e-5, atol=0)
+    parameters = list(loss.parameters())
+    assert_close(torch.autograd.grad(ours, parameters), torch.autograd.grad(plain, parameters), rtol=1e-4, atol=1e-5)
+
+
+def test_a_target_with_a_narrow_embedding_is_refused(tmp_path):
+    with pytest.raises(UserError, match="cannot be a draft's target: its embedding and output"):
+        build(save_family(tmp_path, "opt", word_embed_proj_dim=16), "collator=padded")
 
 
 def test_heads_and_norms_can_learn_faster_than_the_backbone():

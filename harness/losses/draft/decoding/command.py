@@ -16,9 +16,8 @@ from harness.data.text.records import Chat
 from harness.data.text.sources import find_sources
 from harness.data.text.summary import listing_warnings
 from harness.errors import UserError
-from harness.generation.cache import check_cacheable
 from harness.generation.chat import ChatFormat
-from harness.generation.prompts import Conversation, LengthLimits, PromptReader, Reply
+from harness.generation.prompts import Conversation, LengthLimits, PromptReader, Reply, held_out_prompts
 from harness.io.run_folder import RunRecord
 from harness.losses.draft.architecture import Architecture, MarkovHeadSpec
 from harness.losses.draft.decoding import calibration
@@ -30,7 +29,6 @@ from harness.losses.draft.decoding.decoder import (
     accepted_length,
     by_position,
 )
-from harness.losses.draft.decoding.evaluation import held_out_prompts
 from harness.losses.draft.files import check_target, load_draft, read_architecture
 from harness.models.language_model import LanguageModel
 from harness.models.source import ModelSource
@@ -56,14 +54,13 @@ def decode(
     saved_scales = calibration.load(calibration_file) if options.threshold or options.calibrate else {}
     scales = saved_scales.get(options.temperature, ()) if options.threshold else ()
     check_target(shape, source, str(record.path))
-    check_cacheable(source.config, source.name, "They cannot be rolled back after a rejected proposal.")
 
     chat_format = ChatFormat(data, source.tokenizer)
     limit = options.limit or len(options.prompt or ()) or _DEFAULT_LIMIT
     lengths = LengthLimits(options.max_new_tokens, shape.max_positions)
     asked = list(itertools.islice(_prompts(record, options, data, chat_format, lengths), limit))
     _check_prompts([each.ids if isinstance(each, Conversation) else each for each in asked], options, shape)
-    target = LanguageModel(source.causal_lm(dtype).to(device), source.name)
+    target = LanguageModel.load(source, dtype, device, packs=False)
     stops = chat_format.stop_tokens(target.model)
     decoding = DecodeOptions(
         options.max_new_tokens, options.temperature, stops, options.proposals, options.threshold, scales
@@ -73,6 +70,7 @@ def decode(
     benchmark = Benchmark.run(decoder, prompts, decoding, options.seed)
 
     result = {"version": FORMAT_VERSION, **benchmark.summary(), "device": device.type}
+    result |= {"cache": decoder.plan.kind.__name__}
     result |= {"precision": str(dtype).removeprefix("torch."), "temperature": options.temperature}
     result |= {"threshold": options.threshold, "threshold_calibrated": bool(scales)}
     if options.calibrate:

@@ -3,9 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,10 +11,13 @@ from torch import Tensor, nn
 
 from harness.distributed.world import World
 from harness.engine.observer import TableRows
-from harness.generation.cache import KeyValueCache
+from harness.generation.cache import CachedModel
+from harness.generation.probe import CachePlan, plan_rewinding
+from harness.generation.prompts import max_positions
 from harness.generation.sampling import accept_greedy, accept_sampled, choose, softmax_at
 from harness.losses.draft.decoding.proposer import Proposal, Proposer, TargetWeights
 from harness.losses.draft.model import DraftModel
+from harness.losses.draft.taps import LayerTaps
 from harness.models.language_model import LanguageModel
 
 
@@ -54,20 +55,21 @@ class SpeculativeDecoder:
     together and take rank 0's tokens, so that they run equally many passes even if their kernels round differently.
     """
 
-    def __init__(self, draft: DraftModel, target: LanguageModel, world: World | None = None) -> None:
-        self._model = model = target.model
-        # Training may have left its packed attention switched on.
-        model.set_attn_implementation(model.get_correct_attn_implementation(None))
-        self._target_layers = [target.layers[layer] for layer in draft.architecture.target_layer_ids]
+    def __init__(
+        self, draft: DraftModel, target: LanguageModel, world: World | None = None, plan: CachePlan | None = None
+    ) -> None:
+        self._model, dtype = target, target.head.weight.dtype
+        self.plan = plan or plan_rewinding(target, "Choose another model.")
+        self._taps = LayerTaps(target, draft.architecture.target_layer_ids)
         self.draft, self._world = draft, world
         if world is None:
-            draft.requires_grad_(False).eval().to(model.device)
-            draft.layers.to(model.dtype)  # with their norms, as in training
+            draft.requires_grad_(False).eval().to(target.device)
+            draft.layers.to(dtype)  # with their norms, as in training
             for module in draft.modules():
                 if isinstance(module, nn.Linear):  # otherwise autocast would convert these in every round
-                    module.to(model.dtype)
-        embedding = model.get_input_embeddings().weight.detach()
-        self._target = TargetWeights.for_draft(draft, embedding, target.output_weight.detach())
+                    module.to(dtype)
+        embedding = target.model.get_input_embeddings().weight.detach()
+        self._target = TargetWeights.for_draft(draft, embedding, target.head.weight.detach())
 
     def speculate(self, prompt: list[int], options: DecodeOptions, rng: np.random.Generator) -> Decoded:
         with torch.no_grad() if self._world else torch.inference_mode():  # FSDP cannot gather in inference mode
@@ -75,16 +77,16 @@ class SpeculativeDecoder:
 
     def _speculate(self, prompt: list[int], options: DecodeOptions, rng: np.random.Generator, world: World) -> Decoded:
         end = self._end(prompt, options)
-        verifier, proposer = Verifier(self._model, self._target_layers, end), Proposer(self.draft, self._target, end)
+        cache, proposer = self.plan.kind(self._model, end), Proposer(self.draft, self._target, end)
         depths = options.max_proposals or self.draft.architecture.proposals
-        logits, layer_states = verifier.run(prompt, 0, last=1)
+        logits, features = self._run_target(cache, prompt, last=1)
         ids, rounds = [*prompt, world.broadcast(int(choose(logits[0], options.temperature, rng.random())))], []
-        features, started = torch.cat(layer_states, dim=-1), time.perf_counter()
+        started = time.perf_counter()
         while len(ids) < end and ids[-1] not in options.stop_tokens:
             anchor = len(ids) - 1  # both caches hold exactly the positions before it
             proposal = proposer.propose(features, ids[-1], depths, options.temperature, rng)
             offered = world.broadcast(_tokens_to_verify(proposal, options)[: end - len(ids) - 1])
-            logits, layer_states = verifier.run([ids[-1], *offered], anchor, last=len(offered) + 1)
+            logits, features = self._run_target(cache, [ids[-1], *offered], last=len(offered) + 1)
             if proposal.probs is None:
                 accepted, own = accept_greedy(offered, logits)
             else:
@@ -93,7 +95,8 @@ class SpeculativeDecoder:
             ids += offered[:accepted]
             if ids[-1] not in options.stop_tokens:
                 ids.append(own)
-            features = torch.cat(layer_states, dim=-1)[: accepted + 1]
+            cache.rewind(anchor + accepted + 1)
+            features = features[: accepted + 1]
             committed = len(ids) - 1 - anchor
             rounds.append(Round(anchor, proposal.tokens, proposal.confidence_logits, len(offered), accepted, committed))
         return Decoded(ids[len(prompt) :], time.perf_counter() - started, rounds)
@@ -102,18 +105,27 @@ class SpeculativeDecoder:
     def target_only(self, prompt: list[int], options: DecodeOptions, rng: np.random.Generator) -> Decoded:
         """The baseline: the target alone, with the same cache and sampler, and no hooks."""
         end = self._end(prompt, options)
-        verifier = Verifier(self._model, [], end)
-        logits, _ = verifier.run(prompt, 0, last=1)
-        ids = [*prompt, int(choose(logits[0], options.temperature, rng.random()))]
+        cache = self.plan.kind(self._model, end)
+
+        def next_token(new: list[int]) -> int:
+            return int(choose(self._model.head.logits(cache.run([new])[0, -1:])[0], options.temperature, rng.random()))
+
+        ids = [*prompt, next_token(prompt)]
         started = time.perf_counter()
         while len(ids) < end and ids[-1] not in options.stop_tokens:
-            logits, _ = verifier.run(ids[-1:], len(ids) - 1, last=1)
-            ids.append(int(choose(logits[0], options.temperature, rng.random())))
+            ids.append(next_token(ids[-1:]))
         return Decoded(ids[len(prompt) :], time.perf_counter() - started)
+
+    def _run_target(self, cache: CachedModel, ids: list[int], *, last: int) -> tuple[Tensor, Tensor]:
+        """The logits of the `last` tokens, and the features of all, [tokens, target layers x hidden]."""
+        layer_states, hidden = self._taps.read(lambda: cache.run([ids], rewindable=cache.length > 0))
+        assert hidden is not None
+        features = torch.cat([states[0, -len(ids) :] for states in layer_states], dim=-1)
+        return self._model.head.logits(hidden[0, -last:]), features
 
     def _end(self, prompt: list[int], options: DecodeOptions) -> int:
         wanted = len(prompt) + options.max_new_tokens
-        return min(wanted, getattr(self._model.config, "max_position_embeddings", wanted))
+        return min(wanted, max_positions(self._model.config) or wanted)
 
 
 def _tokens_to_verify(proposal: Proposal, options: DecodeOptions) -> list[int]:
@@ -126,29 +138,6 @@ def _tokens_to_verify(proposal: Proposal, options: DecodeOptions) -> list[int]:
         if token in options.stop_tokens:
             return proposal.tokens[: depth + 1]
     return proposal.tokens
-
-
-class Verifier:
-    def __init__(self, model: Any, target_layers: Sequence[nn.Module], capacity: int) -> None:
-        self._model, self._target_layers = model, target_layers
-        self._cache = KeyValueCache(model.config.num_hidden_layers, capacity)
-
-    def run(self, ids: list[int], start: int, *, last: int) -> tuple[Tensor, list[Tensor]]:
-        """Truncate the KV cache to `start` positions, and run `ids` from there.
-
-        Returns the logits of the `last` tokens, and each target layer's output, [tokens, hidden].
-        """
-        layer_states: list[Tensor] = []
-
-        def keep(_layer: Any, _inputs: Any, output: Any) -> None:
-            layer_states.append((output[0] if isinstance(output, tuple) else output)[0])
-
-        self._cache.seek(start)
-        with ExitStack() as hooks:
-            for layer in self._target_layers:
-                hooks.enter_context(layer.register_forward_hook(keep))
-            hidden = self._cache.run(self._model, torch.tensor([ids], device=self._model.device))
-        return self._model.get_output_embeddings()(hidden[0, -last:]), layer_states
 
 
 def accepted_length(rounds: Sequence[Round]) -> float:

@@ -8,28 +8,20 @@ from typing import Self
 import numpy as np
 import torch
 
-from harness.data.examples import Dataset, TextExample
+from harness.distributed.device import is_simulated
 from harness.distributed.world import World
 from harness.engine.observer import Findings
 from harness.generation.chat import stop_tokens
+from harness.generation.probe import CachePlan, plan_rewinding
+from harness.generation.prompts import held_out_prompts
 from harness.losses.config import BuildContext
 from harness.losses.draft.decoding.decoder import DecodeOptions, SpeculativeDecoder, accepted_length, by_position
 from harness.losses.draft.model import DraftModel
 from harness.models.language_model import LanguageModel
 from harness.trace import progress
 
-_PLAIN_PROMPT_TOKENS = 32
 # The estimate and the measurement disagree only if they differ by both of these. Less is a short decode's noise.
 _FAR_FACTOR, _FAR_TOKENS = 2.0, 0.5
-
-
-def held_out_prompts(dataset: Dataset[TextExample]) -> Iterator[list[int]]:
-    """The tokens before each example's first answer or, for plain text, its first tokens."""
-    for position in range(len(dataset)):
-        document = dataset[position].documents[0]
-        answer = int(document.targets.argmax())
-        length = answer if answer > 1 else min(_PLAIN_PROMPT_TOKENS, len(document.ids) // 2)
-        yield document.ids[:length].tolist()
 
 
 @dataclass(frozen=True)
@@ -37,20 +29,25 @@ class DecodeEvaluation:
     prompts: list[list[int]]
     options: DecodeOptions
     is_sharded: bool = False  # all ranks must then run the draft; otherwise rank 0 decodes alone
+    plan: CachePlan | None = None
 
     @classmethod
     def on_held_out(cls, context: BuildContext, target: LanguageModel, count: int, new_tokens: int) -> Self | None:
-        """None if there is no prompt to decode."""
+        """None if there is nothing to decode. Every rank must call it."""
         prompts = list(itertools.islice(held_out_prompts(context.splits.eval), count))
         stops = stop_tokens(target.model, context.source.tokenizer, context.splits.summary.get("stop_tokens", ()))
         options = DecodeOptions(new_tokens, stop_tokens=stops)
-        return cls(prompts, options, context.shard is not None) if prompts else None
+        if not prompts or not context.trains or is_simulated():
+            return None
+        context.world.barrier("loading the target")
+        plan = plan_rewinding(target, "Set loss.decode_prompts=0 to skip decoding.", context.world)
+        return cls(prompts, options, context.shard is not None, plan)
 
     def run(self, draft: DraftModel, target: LanguageModel, world: World) -> Findings:
         """Every rank must call it."""
         if not (self.is_sharded or world.is_main):
             return Findings()
-        decoder = SpeculativeDecoder(draft, target, world if self.is_sharded else World(device=world.device))
+        decoder = SpeculativeDecoder(draft, target, world if self.is_sharded else World(device=world.device), self.plan)
         rng, rounds = np.random.default_rng(0), []  # the generator is unused, since decoding is greedy
         with torch.compiler.set_stance("force_eager"):  # a compiled target would compile again for every length
             for done, prompt in enumerate(self.prompts, start=1):
