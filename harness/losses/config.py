@@ -51,6 +51,7 @@ class BuildContext:
     shard: WeightShard | None = None  # this rank's part of each weight, if a run `shards`
     adapter: AdapterConfig = field(default_factory=AdapterConfig)
     sharded_models: list[FrozenModel] = field(default_factory=list)  # frozen ones; each makes a pass a collective
+    data: DataConfig | None = None  # what `splits` were read with
 
     @property
     def packs(self) -> bool:

@@ -93,7 +93,7 @@ def build_context(
     on_meta = shards > 1 or not trains  # an export reads no initial weights
     cache = config.data.cache_root()
     parts = (source, splits, training, held_out, steps, dtype, cache, world, config.seed, on_meta, trains, eval_sets)
-    context = BuildContext(*parts, shard, config.adapter)
+    context = BuildContext(*parts, shard, config.adapter, data=config.data)
     if isinstance(collator, PackedCollator | PaddedCollator):
         longest = max(int(part.lengths.max(initial=0)) for part in (splits.train, splits.all_held_out))
         if reason := padding_problem(source.config, longest):

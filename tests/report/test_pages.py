@@ -128,6 +128,23 @@ def test_a_runs_page(browser, tmp_path):
 
 
 @needs_chromium
+def test_samples_show_how_each_answer_changed(browser, tmp_path):
+    (media := write_run(tmp_path) / "media" / "eval-answers").mkdir()
+    for step in range(0, 1001, 10):
+        rows = [{"step": step, "prompt": HOSTILE, "answer": f"{step}\n{HOSTILE}", "reference": "<b>Four</b>"}]
+        rows += [{"step": step, "prompt": "Dropped" if step < 1000 else "Added", "answer": "", "reference": "No"}]
+        (media / f"step{step}.json").write_text(json.dumps({"version": 1, "rows": rows}))
+    text = browser.open(write_run_report(RunFolder(tmp_path))).text()
+    shown = "[...document.querySelectorAll('.sample > .answers > *')].map(each => each.innerText)"
+    first = [f"Step 0\n0\n{HOSTILE}", f"Step 1,000\n1000\n{HOSTILE}", "In the data\n<b>Four</b>"]
+    assert browser.evaluate(shown) == [*first, "Step 1,000\nempty", "In the data\nNo"]
+    assert browser.evaluate("document.querySelectorAll('.sample details .answer').length") == 10
+    assert "Dropped" not in text
+    assert text.count("<b>Four</b>") == 1
+    assert browser.complaints() == []
+
+
+@needs_chromium
 def test_a_sweeps_page(browser, tmp_path, capsys):
     report.main([str(write_sweep(tmp_path))])
     assert capsys.readouterr().out.count("report.html") == 4

@@ -21,13 +21,18 @@ from tests.support.launch import run_ranks
 
 
 def settings_of(*overrides):
-    return Composer().compose(["model=tiny", "train.device=cpu", *overrides])
+    """SFT and DPO write samples only if `overrides` name them, which saves time."""
+    settings = Composer().compose(["model=tiny", "train.device=cpu", *overrides])
+    if "samples" in settings["loss"] and not any(each.startswith("loss.sample") for each in overrides):
+        settings["loss"]["samples"] = 0
+    return settings
 
 
 @dataclasses.dataclass
 class History(Observer):
     numbers: list = dataclasses.field(default_factory=list)  # from step 0
     indices: list = dataclasses.field(default_factory=list)
+    tables: list = dataclasses.field(default_factory=list)
     gradients: list = dataclasses.field(default_factory=list)  # from step 1, before clipping
     weights: list = dataclasses.field(default_factory=list)  # from step 0
 
@@ -46,6 +51,7 @@ def train(settings, world=None):
 
     def on_step(record):
         history.numbers.append(record.numbers)
+        history.tables.append(record.tables)
         history.indices.append(record.indices)
         history.weights.append(flat(parameter.detach() for parameter in parameters))
 

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from harness.data.batch import TextBatch
+from harness.distributed.parallel import forward_method
 from harness.engine.loss import Loss, Output, Prepared, Step
 from harness.engine.observer import Findings
 from harness.errors import UserError
 from harness.losses.policy.balance import ExpertBalance
 from harness.losses.policy.head import fused_head_path
+from harness.losses.policy.samples import SampleWriter
 from harness.models.head import OutputHead
 from harness.models.language_model import LanguageModel
 from harness.models.trainable import TrainableModel
@@ -66,6 +68,7 @@ class PolicyLoss(Loss[TextBatch, PolicyInputs[Inputs]]):
     def __init__(self, model: TrainableModel, options: PolicyOptions, *, collision: bool = False) -> None:
         super().__init__()
         self.model, self.options = model, options
+        self.samples: SampleWriter | None = None
         self.fused_head = fused_head_path(model.config.vocab_size, model.cap, collision=collision)
         self.balance = ExpertBalance(model, model.routers, options.balance_weight) if model.routers else None
         if options.balance_weight and not self.balance:
@@ -108,7 +111,14 @@ class PolicyLoss(Loss[TextBatch, PolicyInputs[Inputs]]):
         raise NotImplementedError
 
     def evaluate(self, step: Step) -> Findings:
-        return self.balance.evaluate(step) if self.balance else Findings()
+        findings = self.balance.evaluate(step) if self.balance else Findings()
+        if self.samples:
+            findings.include(self.write_samples(self.samples, step.number), "")
+        return findings
+
+    @forward_method
+    def write_samples(self, samples: SampleWriter, step: int) -> Findings:
+        return samples.write(step)
 
     def compile_parts(self) -> None:
         self.model.wrap_layers(checkpointed=self.options.activation_checkpointing, compiled=True)

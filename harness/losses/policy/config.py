@@ -5,12 +5,12 @@ from __future__ import annotations
 import shlex
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from annotated_types import Interval
+from annotated_types import Interval, MinLen
 
 from harness.config.compose import as_override
-from harness.config.fields import NonNegative, Positive, PositiveInt
+from harness.config.fields import Count, NonNegative, Positive, PositiveInt
 from harness.config.targets import register
 from harness.errors import UserError
 from harness.losses.config import BuildContext, LossConfig, Panel, Quality, Sizes
@@ -19,9 +19,11 @@ from harness.terminal import command_line
 
 if TYPE_CHECKING:
     from harness.engine.loss import AnyLoss
-    from harness.losses.policy.base import PolicyOptions
+    from harness.losses.policy.base import PolicyLoss, PolicyOptions
     from harness.losses.policy.dpo import DpoObjective
     from harness.models.source import ModelSource
+
+_SAMPLES = Panel("Samples", "eval/samples", "table")
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,27 @@ class PolicyConfig(LossConfig):
     # The defaults are for runs that were recorded without these keys.
     balance_weight: NonNegative | None = 0.0
     export_dtype: DtypeName | None = "float32"
+    samples: Count = 0
+    sample_prompts: list[Annotated[str, MinLen(1)]] | None = None
+    sample_tokens: PositiveInt = 32
 
     takes_adapter = True
     demo_keys = ("train.steps", "loader.batch_size", "optim.lr")
-    may_change_on_resume = ("chunk_size", "activation_checkpointing", "export_dtype")
+    may_change_on_resume = (
+        *("chunk_size", "activation_checkpointing", "export_dtype", "samples", "sample_prompts", "sample_tokens"),
+    )
+
+    def idle_keys(self) -> dict[str, str]:
+        if not self.samples:
+            return {"loss.sample_": "loss.samples is 0. Raise it"}
+        return {"loss.samples": "loss.sample_prompts is set. Drop one of them"} if self.sample_prompts else {}
+
+    def with_samples(self, loss: PolicyLoss[Any], context: BuildContext) -> AnyLoss:
+        from harness.losses.policy.samples import SampleWriter
+
+        if self.samples:
+            loss.samples = SampleWriter(loss.model, context, self.samples, self.sample_prompts, self.sample_tokens)
+        return loss
 
     def sizes(self, source: ModelSource) -> Sizes:
         from harness.models.meta_init import meta_causal_lm
@@ -53,7 +72,7 @@ class PolicyConfig(LossConfig):
 @dataclass(frozen=True)
 class SftConfig(PolicyConfig):
     dashboard_title = "SFT"
-    panels = (Panel("Token accuracy", "eval/accuracy"),)
+    panels = (Panel("Token accuracy", "eval/accuracy"), _SAMPLES)
 
     def next_commands(self, run: str) -> dict[str, str]:
         model = as_override("model.name", f"{shlex.split(run)[0]}/export")
@@ -62,7 +81,8 @@ class SftConfig(PolicyConfig):
     def build(self, context: BuildContext) -> AnyLoss:
         from harness.losses.policy.sft import SftLoss
 
-        return SftLoss(context.trainable_model(self.export_dtype), self.options())
+        loss = SftLoss(context.trainable_model(self.export_dtype), self.options())
+        return self.with_samples(loss, context)
 
 
 @register("dpo")
@@ -83,6 +103,7 @@ class DpoConfig(PolicyConfig):
         Panel("Reward accuracy", "eval/reward_accuracy"),
         Panel("Reward margin", "eval/reward_margin"),
         Panel("Rewards", r"eval/reward_(chosen|rejected)", "lines"),
+        _SAMPLES,
     )
 
     def __post_init__(self) -> None:
@@ -107,4 +128,5 @@ class DpoConfig(PolicyConfig):
         other = context.source.second_model(self.reference, "loss.reference") if self.reference else None
         policy = context.trainable_model(self.export_dtype)
         score = partial(Reference.load_or_score, policy, other, context, self.chunk_size)
-        return DpoLoss(policy, self.options(), self.objective(), None if self.variant == "simpo" else score)
+        loss = DpoLoss(policy, self.options(), self.objective(), None if self.variant == "simpo" else score)
+        return self.with_samples(loss, context)

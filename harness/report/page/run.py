@@ -13,7 +13,7 @@ from harness.diag import autoload
 from harness.diag.stragglers.report import section_rows
 from harness.io.files import read_json_file
 from harness.io.run_folder import DiagDir, RunFolder
-from harness.report.page import charts, ranks
+from harness.report.page import charts, ranks, samples
 from harness.report.page.render import duration, number, write_page
 from harness.report.page.run_data import RunData, as_setting
 from harness.report.page.verdicts import TONES, verdicts
@@ -38,6 +38,7 @@ def write_from(run: RunData) -> Path:
         "evaluation_rows": charts.evaluation_rows(run.metrics),
         "speed": charts.section(run.metrics, "time/", "throughput/", "memory/", "data/padding_share", "data/rank_"),
         "tables": read(folder.media, lambda: dict(_tables(run)), {}),
+        "samples": read(folder.media, lambda: list(_samples(run)), []),
         "pictures": read(folder.media, lambda: dict(_pictures(run)), {}),
         "ranks": read(diag.path, lambda: _ranks(diag, stragglers), {}),
         "data": read(record, lambda: _data(run), {}),
@@ -71,9 +72,17 @@ def _tiles(run: RunData, quality: str | None) -> Iterator[tuple[str, str, str]]:
 
 def _tables(run: RunData) -> Iterator[tuple[str, list[dict[str, Any]]]]:
     for name, (step, path) in run.latest_media("json").items():
-        if name.startswith("eval-") and (rows := read_json_file(path)["rows"]):
+        if name.startswith("eval-") and (rows := read_json_file(path)["rows"]) and not samples.is_samples(rows):
             cut = f", the first {_MAX_ROWS} of {len(rows):,} rows" if len(rows) > _MAX_ROWS else ""
             yield f"{name.removeprefix('eval-')}, at step {step:,}{cut}", [dict(row) for row in rows[:_MAX_ROWS]]
+
+
+def _samples(run: RunData) -> Iterator[samples.AnswerHistory]:
+    for name, (_, path) in run.latest_media("json").items():
+        if name.startswith("eval-") and (rows := read_json_file(path)["rows"]) and samples.is_samples(rows):
+            yield from samples.histories(
+                sorted(each for each in run.folder.media_files() if each[1].parent == path.parent)
+            )
 
 
 def _pictures(run: RunData) -> Iterator[tuple[str, str]]:
