@@ -230,7 +230,9 @@ class LossConfig:
     def build(self, context: BuildContext) -> AnyLoss:
         raise NotImplementedError
 
-    def convert_export(self, saved: Path, layout: str, source: ModelSource, output: Path) -> str:
+    def convert_export(
+        self, saved: Path, layout: str, source: ModelSource, output: Path, dtype: str | None = None
+    ) -> str:
         """Rewrite what `Loss.export` saved in one of `export_layouts`. Returns what to tell the user."""
         raise NotImplementedError
 

@@ -63,7 +63,8 @@ def export_run(
         layout, model = layout or layouts[0], run_inputs(record, overrides, reads_data=False).model
         source = model_source(record, model)
         with exported(record, checkpoint, overrides) as saved:
-            return loss.convert_export(saved, layout, source, output or record.path / f"export-{layout}{step}")
+            destination = output or record.path / f"export-{layout}{step}"
+            return loss.convert_export(saved, layout, source, destination, **({"dtype": dtype} if dtype else {}))
     if not (checkpoint or output or merge or dtype):
         return f"The model is ready in {record.folder.export}."
     output = output or record.path / f"export{'-merged' * merge}{f'-{dtype}' if dtype else ''}{step}"

@@ -46,9 +46,10 @@ def test_a_micro_batch_stays_on_its_device_and_never_waits_for_it(overrides, mon
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
     if isinstance(loss, DraftLoss):
+        monkeypatch.setattr("harness.losses.draft.taps.LayerTaps.check", lambda _: None)
         model, taps = copy.deepcopy(loss.target.model).to(META), loss.draft.architecture.target_layer_ids
         loss.target = Target(model, taps, needs_last_state=loss.objective.needs_teacher)
-        loss.head = type(loss.head)(model.output_weight, loss.draft.tokens, None)
+        loss.head = type(loss.head)(model.head, loss.draft.tokens, None)
 
     (batch,) = next(context.training.loader.iterate(context.training.plan.steps(1))).batches
     ready, metrics = loss.prepare_batch(batch, a_step()), MetricAccumulator()

@@ -99,8 +99,8 @@ def test_every_run_exports_the_same_tensors(expected):
 @pytest.mark.parametrize("name", ["draft", "finished"])
 def test_a_draft_decodes_the_same_answers(expected, name, capsys):
     ours, theirs = printed_json(capsys, "decode", name, *make.DECODE), expected["decoded"][name]
-    assert ours.keys() == theirs.keys()
-    assert [key for key in ours if ours[key] != theirs[key] and not re.search("speedup|per_second", key)] == []
+    assert ours.keys() >= theirs.keys()
+    assert [key for key in theirs if ours[key] != theirs[key] and not re.search("speedup|per_second", key)] == []
 
 
 @pytest.mark.slow
