@@ -96,6 +96,7 @@ def test_links_lead_somewhere():
     assert broken == []
 
 
-def test_the_example_in_the_docs_is_the_one_that_is_tested():
-    code = (ROOT / "examples" / "own" / "focal.py").read_text().split('"""\n\n', 1)[1]
+@pytest.mark.parametrize("name", ["focal.py", "distil.py"])
+def test_an_example_in_the_docs_is_the_one_that_is_tested(name):
+    code = (ROOT / "examples" / "own" / name).read_text().split('"""\n\n', 1)[1]
     assert code in PAGES[ROOT / "docs" / "own-code.md"]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from types import MethodType
 from typing import Any, Self
 
@@ -35,7 +35,6 @@ class LanguageModel(nn.Module):
             raise _unsupported(name, model, "its output layer is not a plain linear one")
         self.model = model.eval()
         self.name = name
-        self.layers = structure.decoder_layers(model)
         self.routers = Routers.of(model)
         self.cap = logit_cap(self.config)
         self._logit_rule = probes.LogitRule()
@@ -57,6 +56,10 @@ class LanguageModel(nn.Module):
     @property
     def config(self) -> Any:
         return structure.text_config(self.model.config)
+
+    @cached_property
+    def layers(self) -> list[nn.Module]:
+        return structure.decoder_layers(self.model)
 
     @property
     def head(self) -> OutputHead:
@@ -150,6 +153,11 @@ class LanguageModel(nn.Module):
             raise _unsupported(self.name, self.model, problem)
         if packs:
             self.check_packing()
+
+    def check_plain_head(self) -> None:
+        """Refuses a model whose logits are not hidden @ output_weight.T."""
+        self.check(packs=False)
+        _ = self.output_weight
 
     @torch.no_grad()
     def check_packing(self) -> None:

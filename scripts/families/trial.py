@@ -16,17 +16,19 @@ from harness.distributed.world import World
 from harness.engine.metrics import MetricAccumulator
 from harness.engine.trainer import Trainer
 from harness.errors import UserError
+from harness.models.language_model import LanguageModel
 from harness.models.probes import first_line
 from harness.models.tiny import tiny_tokenizer
 from harness.run.build import build_trainer, prepare_data
 from harness.run.spec import load_config
+from scripts.families.decoding import check_lossless
 from scripts.families.shrink import WINDOW, tiny_model
 
 TOLERANCE = 1e-4  # relative to the norm of the whole result
 _LENGTHS = [5 * WINDOW, 3 * WINDOW + 1, WINDOW + 3, 5]
 
 
-class MismatchError(Exception):
+class MismatchError(AssertionError):
     """Lockstep gave a result, and it is not the model's own."""
 
 
@@ -43,7 +45,7 @@ class Result:
             self.outcomes[check] = "ok"
         except Exception as error:  # any of them is a finding
             outcome = "refused" if isinstance(error, UserError) else "crashed"
-            self.outcomes[check] = "wrong" if isinstance(error, MismatchError) else outcome
+            self.outcomes[check] = "wrong" if isinstance(error, AssertionError) else outcome
             self.reasons[check] = first_line(error)
         return self.outcomes[check] == "ok"
 
@@ -79,7 +81,9 @@ class Trial:
             "data.cache_dir": "c",
         }
         common = [f"{key}='{self._folder / name}'" for key, name in paths.items()]
-        config = load_config(["loss=sft", *common, "data.max_length=64", "loader.batch_size=4", *overrides])
+        config = load_config(
+            ["loss=sft", "loss.samples=0", *common, "data.max_length=64", "loader.batch_size=4", *overrides]
+        )
         return build_trainer(config, prepare_data(config, World()))
 
     def _training(self) -> None:
@@ -139,7 +143,8 @@ class Trial:
         _compare("adapter's logits", _logits(loaded.base_model.model, self._rows[0]), ours)
 
     def _decoding(self) -> None:
-        pass
+        cpu = torch.device("cpu")
+        check_lossless(LanguageModel.load(self._sft.loss.model.source, torch.float32, cpu, packs=False))
 
 
 def _one_step(trainer: Trainer, *, update: bool = False) -> Tensor:

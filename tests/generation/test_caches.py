@@ -9,7 +9,7 @@ from harness.errors import UserError
 from harness.generation.cache import OwnCache, Preallocated, Replayed, TokenByToken, Uncached
 from harness.generation.probe import CachePlan, plan_generation, plan_rewinding
 from harness.models.language_model import LanguageModel
-from tests.support.decoding import check_lossless
+from scripts.families.decoding import check_lossless
 from tests.support.families import family_model
 
 BATCHED, OWN = CachePlan(Preallocated, batches=True), CachePlan(OwnCache, batches=True)

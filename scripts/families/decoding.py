@@ -1,12 +1,14 @@
 """Checks of generation against a model's own greedy output without a cache."""
 
+from typing import Any
 from unittest import mock
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from harness.generation.batch import generate
-from harness.generation.probe import plan_generation
+from harness.generation.probe import CachePlan, plan_generation
 from harness.generation.sampling import most_likely
 from harness.losses.draft.architecture import Architecture, backbone_sizes
 from harness.losses.draft.decoding import decoder as decoder_module
@@ -14,6 +16,7 @@ from harness.losses.draft.decoding.decoder import DecodeOptions, SpeculativeDeco
 from harness.losses.draft.decoding.proposer import Proposer
 from harness.losses.draft.model import DraftModel
 from harness.losses.draft.taps import LayerTaps
+from harness.models.language_model import LanguageModel
 
 _LONG, _TOKENS = [3, 5, 4, 3, 11, 5, 9, 20, 7, 31, 8], 22  # both longer than a tiny model's windows
 _WRONG = {1, 3, 6, 10}  # positions, so that rounds accept from none of their proposals to all
@@ -21,7 +24,7 @@ _TIE = 1e-4  # of the largest logit
 
 
 @torch.no_grad()
-def check_lossless(model):
+def check_lossless(model: LanguageModel) -> tuple[CachePlan, CachePlan]:
     """Speculative and batched decoding of a float32 `LanguageModel` must give its own greedy tokens.
 
     Raises `UserError` if the model is refused, and `AssertionError` if it is wrong. Returns the two cache plans.
@@ -40,7 +43,7 @@ def check_lossless(model):
     expected, seen = torch.cat(states, dim=-1)[0], []
 
     class Informed(Proposer):
-        def propose(self, features, *arguments):
+        def propose(self, features: Tensor, *arguments: Any) -> Any:
             seen.extend(features)
             start = len(seen) - len(_LONG) + 1
             tokens = [token ^ (place in _WRONG) for place, token in enumerate(answer)][start : start + 4]
@@ -59,13 +62,13 @@ def check_lossless(model):
     return decoder.plan, batch_plan
 
 
-def _up_to_padding(model, tokens):
+def _up_to_padding(model: LanguageModel, tokens: list[int]) -> list[int]:
     """RoBERTa gives its pad token no position, and a random model may write one."""
     pad = getattr(model.config, "pad_token_id", None)
     return tokens[: tokens.index(pad) + 1] if pad in tokens else tokens
 
 
-def _assert_greedy(model, prompt, tokens):
+def _assert_greedy(model: LanguageModel, prompt: list[int], tokens: list[int]) -> None:
     tokens = _up_to_padding(model, tokens)
     hidden = model.hidden_states(input_ids=_as_row(model, prompt + tokens[:-1]), use_cache=False)
     logits = model.head.logits(hidden[0, len(prompt) - 1 :])
@@ -73,11 +76,11 @@ def _assert_greedy(model, prompt, tokens):
     assert gaps.max() <= _TIE * logits.abs().max(), f"token {int(gaps.argmax())} is not the model's own"
 
 
-def _as_row(model, ids):
+def _as_row(model: LanguageModel, ids: list[int]) -> Tensor:
     return torch.tensor([ids], device=model.device)
 
 
-def _draft_for(model):
+def _draft_for(model: LanguageModel) -> DraftModel:
     layers = len(model.layers)
     shape = {"num_layers": 1, "mask_token_id": 1, "block_size": 5, "shift": 0, "head": None}
     taps = {"num_target_layers": layers, "target_layer_ids": tuple(range(max(1, layers - 1)))}
