@@ -13,11 +13,10 @@ from harness.data.examples import FILLER_INDEX
 from harness.data.randomness import keyed_rng
 from harness.distributed.device import FastPath
 from harness.distributed.parallel import forward_method
-from harness.distributed.tensors import LazyWeights
 from harness.distributed.world import World
 from harness.engine.hidden_matrices import find_hidden_matrices
 from harness.engine.observer import Findings
-from harness.models.trainable import TrainableModel
+from harness.models.trainable import TrainableModel, export_weights
 
 B = TypeVar("B", bound=Batch)
 Inputs = TypeVar("Inputs")
@@ -114,17 +113,7 @@ class Loss(nn.Module, Generic[B, Inputs]):
 
     def export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
         """Write the trained model from the full `state_dict`, which is gathered as it is read. Called on rank 0."""
-        from safetensors.torch import save_file
-
-        models, others = self.trainable_models(), dict.fromkeys(weights)
-        for prefix, model in models.items():
-            own = {name.removeprefix(f"{prefix}."): name for name in weights if name.startswith(f"{prefix}.")}
-            (place := folder / prefix if len(models) > 1 else folder).mkdir(exist_ok=True)
-            model.export(LazyWeights(own, lambda name, own=own: weights[own[name]]), place)  # type: ignore[misc]
-            others = {name: None for name in others if name not in own.values()}
-        if others:  # not beside a model's files, where servers would take them for its own
-            (place := folder / "other_weights" if models else folder).mkdir(exist_ok=True)
-            save_file({name: weights[name].contiguous().clone() for name in others}, place / "model.safetensors")
+        export_weights(self.trainable_models(), weights, folder)
 
     def evaluate(self, step: Step) -> Findings:
         """Results beyond the held-out terms and metrics. Called on every rank; rank 0's result is logged."""

@@ -67,7 +67,12 @@ def with_dtype(config: Json, dtype: torch.dtype) -> Json:
 
 
 def edit_json(path: Path, edit: Callable[[Json], Json]) -> None:
-    edited = edit(json.loads(path.read_bytes()))
+    """transformers 5 writes infinity as {"__float__": "Infinity"}. It is written back bare, which any version reads."""
+    edited = edit(
+        json.loads(
+            path.read_bytes(), object_hook=lambda item: float(item["__float__"]) if "__float__" in item else item
+        )
+    )
     path.write_text(json.dumps(edited, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 

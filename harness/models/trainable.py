@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from harness.distributed.tensors import LazyWeights
@@ -48,11 +49,27 @@ class TrainableModel(LanguageModel):
 
     def export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
         """A folder that transformers loads, or with an adapter one that peft loads. `weights` is its `state_dict`."""
-        own = LazyWeights((name.removeprefix(_PREFIX) for name in weights), lambda name: weights[_PREFIX + name])
+        own = _under(_PREFIX, weights)
         if self.adapter:
             self.adapter.export(own, self.tokenizer, folder, self._export_dtype)
         else:
             export_model(self.source, self.model, own, self.tokenizer, folder, self._export_dtype)
+
+
+def export_weights(models: Mapping[str, TrainableModel], weights: Mapping[str, Tensor], folder: Path) -> None:
+    """`weights` is the `state_dict` of a module that holds `models` under these names. Several get a folder each."""
+    for name, model in models.items():
+        (place := folder / name if len(models) > 1 else folder).mkdir(exist_ok=True)
+        model.export(_under(f"{name}.", weights), place)
+    if others := [name for name in weights if not name.startswith(tuple(f"{each}." for each in models))]:
+        # Not beside a model's files, where a server would take them for the model's.
+        (place := folder / "other_weights" if models else folder).mkdir(exist_ok=True)
+        save_file({name: weights[name].contiguous().clone() for name in others}, place / "model.safetensors")
+
+
+def _under(prefix: str, weights: Mapping[str, Tensor]) -> LazyWeights:
+    names = [name.removeprefix(prefix) for name in weights if name.startswith(prefix)]
+    return LazyWeights(names, lambda name: weights[prefix + name])
 
 
 def _leave_out_frozen(model: TrainableModel, state: dict[str, Any], prefix: str, _metadata: Any) -> None:

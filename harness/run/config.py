@@ -51,7 +51,7 @@ class Config:
             self.check_length(self.train.steps)
         if self.adapter.enabled and not self.loss.takes_adapter:
             raise UserError(
-                f"adapter=lora is for SFT, DPO and your own losses, not for loss={self.loss.name}. Drop it."
+                f"adapter=lora is for losses that train a language model, not for loss={self.loss.name}. Drop it."
             )
         if self.train.device == "npu" and self.autoload is False:
             raise UserError("train.device=npu needs torch_npu, which autoload=false keeps out. Drop one of the two.")

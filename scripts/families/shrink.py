@@ -46,7 +46,6 @@ _CHANGES: dict[str, dict[str, Any]] = {
     **dict.fromkeys(["deepseek_v2", "dots1"], _EXPERTS),
     "bamba": _MAMBA | {"attn_layer_indices": [1, 3]},
     "cohere_compass_text": {"rope_parameters": {_FULL: {"rope_type": "default", "rope_theta": 1e4}}},
-    "dots3_note_text": {"per_layer_config": {}},
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
         "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 96, "moe_num_experts": 4, "moe_top_k": 2},

@@ -123,6 +123,8 @@ def test_transformers_4_57_reads_the_same_model_and_tokeniser(tmp_path):
         "llama": {"rope_parameters": {"rope_type": "default", "rope_theta": 300.0}},
         "qwen2": {"rope_parameters": YARN},
         "mixtral": {},
+        "gpt_oss": {},
+        "mamba2": {},  # whose config holds an infinity
         "phi": {"rope_parameters": {"rope_type": "default", "rope_theta": 300.0, "partial_rotary_factor": 0.25}},
         "gemma3": {
             "rope_parameters": LOCAL | {"full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e3}}
