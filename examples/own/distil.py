@@ -12,7 +12,7 @@ Inputs = tuple[TextBatch, torch.Tensor]
 
 
 class DistilLoss(Loss[TextBatch, Inputs]):
-    may_change_on_resume = ("shard_teacher",)
+    may_change_on_resume = ("shard_teacher", "teacher")  # the teacher may move; its contents are compared
     path_keys = ("teacher",)
 
     def __init__(

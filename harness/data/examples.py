@@ -78,6 +78,11 @@ class Splits(Generic[E_co]):
     def all_held_out(self) -> Dataset[E_co]:
         return ConcatDataset.of([self.eval, *self.eval_sets.values()])
 
+    @property
+    def longest(self) -> int:
+        """The length of the longest example, held-out ones included."""
+        return max(int(part.lengths.max(initial=0)) for part in (self.train, self.all_held_out))
+
 
 @dataclass(frozen=True)
 class Document:

@@ -1,6 +1,7 @@
 """A run's trained weights, in a checkpoint or an export, and how a loss on any layout loads them."""
 
 import os
+import re
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -88,7 +89,12 @@ class SavedWeights:
                 sources.setdefault(tensor, source)
         wanted = {sources.get(tensor, name): tensor.shape for name, tensor in state.items()}
         found = {name: torch.Size(stored[name].get_slice(name).get_shape()) for name in sources.values()}
-        problem = _difference(wanted, found)
+        # An export may hold more than the loss does, such as an image encoder; but no more of what the loss trains.
+        kinds = {re.sub(r"\d+", "", name) for name in found}
+        extra = [
+            name for name in stored if name not in found and (".lora_" in name or re.sub(r"\d+", "", name) in kinds)
+        ]
+        problem = _difference(wanted, found | dict.fromkeys(extra, torch.Size()))
         if problem or len(found) < len(sources):
             raise UserError(
                 f"The run has no checkpoint of its last step, and {shown_path(self.path)} does not hold this loss's "

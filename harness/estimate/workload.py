@@ -18,7 +18,7 @@ from harness.errors import UserError
 from harness.losses.config import BuildContext
 from harness.models.config import ModelConfig
 from harness.models.source import ModelSource
-from harness.models.structure import keep_only_text
+from harness.models.structure import keep_only_text, max_positions
 from harness.run.build import build_context
 from harness.run.config import Config
 from harness.run.plugins import PluginData
@@ -47,7 +47,7 @@ class RandomModelSource(ModelSource):
         keep_only_text(model)
         return model
 
-    def second_model(self, name: str, key: str) -> ModelSource:
+    def second_model(self, name: str, key: str | None) -> ModelSource:
         return RandomModelSource(ModelConfig(name, None, self.settings.trust_remote_code), self._device)
 
     def weights(self, kind: Any, dtype: torch.dtype, described: str, **options: Any) -> Any:
@@ -138,7 +138,7 @@ def _splits(config: Config, source: ModelSource) -> Splits[Any]:
         unset: dict[str, Any] = dict.fromkeys(("path", "eval_path", "limit", "max_examples", "encoding", "window"))
         return config.loss.load_data(replace(data, fields=ImageFields(None, None, None), **unset), source)
     limit = data.as_kind(TextConfig).max_length
-    length = min(limit, getattr(source.config, "max_position_embeddings", None) or limit)
+    length = min(limit, max_positions(source.config) or limit)
     documents = 1 + config.loss.reads_pairs
     count = config.loader.batch_size or -(-(config.loader.tokens or 1) // (length * documents))
     train = RandomText(

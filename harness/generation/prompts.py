@@ -198,9 +198,3 @@ def held_out_prompts(dataset: Dataset[TextExample]) -> Iterator[list[int]]:
     for position in range(len(dataset)):
         document = dataset[position].documents[0]
         yield document.ids[: prompt_length(document)].tolist()
-
-
-def max_positions(config: Any) -> int | None:
-    """The longest text that a model takes. None if it declares no limit, as recurrent models do."""
-    limit = getattr(config, "max_position_embeddings", None)
-    return limit if limit and limit > 0 else None

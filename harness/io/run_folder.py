@@ -221,6 +221,11 @@ class RunRecord:
         return self.revision.startswith("sha256:")
 
     @property
+    def companions(self) -> dict[str, dict[str, str]]:
+        """The `name` and `revision` of each other model or adapter that the run read, by the key that named it."""
+        return self.metadata.get("companions", {})
+
+    @property
     def hub_commit(self) -> str | None:
         return self.revision if self.revision and ":" not in self.revision else None
 

@@ -84,15 +84,12 @@ class LossConfig:
     def load_data(self, data: DataConfig, source: ModelSource) -> Splits[Any]:
         """Refuse unusable data or models here, since no weights have been read yet."""
         from harness.data.text.load import load_text_data
+        from harness.models.structure import max_positions
 
         data = data.as_kind(TextConfig)
-        positions = getattr(source.config, "max_position_embeddings", None) or data.max_length
+        positions = max_positions(source.config)
         splits = load_text_data(data, source.tokenizer, pairs=self.reads_pairs)
-        if (
-            0
-            < positions
-            < min(data.max_length, max(part.lengths.max(initial=0) for part in (splits.train, splits.all_held_out)))
-        ):
+        if positions and positions < min(data.max_length, splits.longest):
             raise UserError(
                 f"data.max_length={data.max_length} lets in examples longer than the {positions} positions of "
                 f"{source.name}. Did you mean data.max_length={positions}?"

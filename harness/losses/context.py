@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.data.config import DataConfig
+from harness.errors import UserError
 from harness.models.config import AdapterConfig, DtypeName
 
 if TYPE_CHECKING:
@@ -97,7 +98,7 @@ class BuildContext:
             model.freeze_unused()
         return model
 
-    def frozen_model(self, name: str | None = None, *, sharded: bool = False, key: str = "the model") -> FrozenModel:
+    def frozen_model(self, name: str | None = None, *, sharded: bool = False, key: str | None = None) -> FrozenModel:
         """A second model, by default `model.name`, on this rank's device and in the run's precision.
 
         Every rank must call it. `sharded` splits it over the ranks, and `key` is the setting that named it.
@@ -105,7 +106,7 @@ class BuildContext:
         from harness.distributed.tensors import WeightShard
         from harness.models.frozen import FrozenModel
 
-        source, world = self.source.second_model(name, key) if name else self.source, self.world
+        source, world = self.second_source(name, key) if name else self.source, self.world
         shard = self.shard or WeightShard(world.dp_rank, world.dp_size)
         model = FrozenModel(
             source, self.dtype, world, packs=self.packs, shard=shard if sharded and shard.of > 1 else None
@@ -113,6 +114,23 @@ class BuildContext:
         if model.is_sharded:
             self.sharded_models.append(model)
         return model
+
+    def second_source(self, name: str, key: str | None) -> ModelSource:
+        """Of a model that will read the run's batches. It is refused, before any weight is read, if it cannot."""
+        from harness.data.collators import SingleCollator
+        from harness.models.structure import max_positions, padding_problem
+
+        source = self.source.second_model(name, key)
+        longest = min(self.splits.longest, getattr(self.data, "max_length", self.splits.longest))
+        if (positions := max_positions(source.config)) and positions < longest:
+            raise UserError(
+                f"{source.setting} has {positions} positions, and examples have up to {longest} tokens. "
+                f"Set data.max_length={positions}, or choose another model."
+            )
+        reason = padding_problem(source.config, longest)
+        if reason and not isinstance(self.training.loader.collator, SingleCollator):
+            raise UserError(f"{source.setting} needs collator=single, since {reason}.")
+        return source
 
     def prepare_export(self, model: Any) -> Any:
         """Declares the trained stop tokens in a transformers model. Returns the tokeniser to save with it.

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from harness.distributed.device import is_simulated
 from harness.errors import UserError
-from harness.models.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, AdapterConfig, ModelConfig
+from harness.models.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, AdapterConfig
 from harness.models.model_files import save_tokenizer
 from harness.models.probes import first_line
 from harness.models.routing import router_modules
@@ -33,7 +33,7 @@ class Adapter:
         self._source, self._model = source, model
         start = settings.start
         self._setting = f"adapter.warm_start={start}" if start else "adapter.target_modules or .target_parameters"
-        stored = ModelSource(ModelConfig(start, None, False), "adapter.warm_start") if start else None
+        stored = source.companion(start, "adapter.warm_start") if start else None
         config = self._stored_config(stored) if stored else _new_config(settings, model)
         config.lora_dropout, config.inference_mode = 0.0, False
         base = {weight: name for name, weight in model.named_parameters()}

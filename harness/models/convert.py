@@ -1,5 +1,6 @@
 """Makes one export from another: an adapter merged into its model, or the same weights in another dtype."""
 
+import json
 import shutil
 from functools import partial
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 
 from harness.models.model_files import edit_json, with_dtype
-from harness.models.safetensors_files import INDEX, list_tensors, write_safetensors
+from harness.models.safetensors_files import INDEX, StoredTensor, list_tensors, write_safetensors
 from harness.models.saving import export_model
 from harness.models.source import ModelSource
 
@@ -33,7 +34,11 @@ def change_dtype(saved: Path, folder: Path, dtype: torch.dtype) -> bool:
     widened, sizes = False, dict[Path, int]()
     for path in sorted(saved.rglob("*.safetensors")):
         stored = list_tensors(path)
-        like = {name: each.read().to("meta", dtype if each.dtype else None) for name, each in stored.items()}
+        kept = _kept_in_float32(path.parent, stored)
+        like = {
+            name: each.read().to("meta", dtype if each.dtype and name not in kept else None)
+            for name, each in stored.items()
+        }
         target = folder / path.relative_to(saved)
         write_safetensors(target, like, ((name, each.read()) for name, each in stored.items()))
         widened |= any(each.dtype and each.dtype.itemsize < dtype.itemsize for each in stored.values())
@@ -44,6 +49,19 @@ def change_dtype(saved: Path, folder: Path, dtype: torch.dtype) -> bool:
         if (place / INDEX).is_file():
             edit_json(place / INDEX, partial(_with_total_size, size))
     return widened
+
+
+def _kept_in_float32(folder: Path, stored: dict[str, StoredTensor]) -> set[str]:
+    """Such as a router's bias: by the model's class, or by a file that is otherwise in half precision."""
+    import transformers
+
+    wide = {name for name, each in stored.items() if each.dtype == torch.float32}
+    if any(each.dtype and name not in wide for name, each in stored.items()):
+        return wide
+    config = json.loads(path.read_bytes()) if (path := folder / "config.json").is_file() else {}
+    classes = (getattr(transformers, name, None) for name in config.get("architectures", ()))
+    parts = [part for each in classes for part in getattr(each, "_keep_in_fp32_modules_strict", None) or ()]
+    return {name for name in wide if any(part in name for part in parts)}
 
 
 def _with_total_size(size: int, index: dict[str, Any]) -> dict[str, Any]:

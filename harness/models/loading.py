@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from harness.distributed.device import is_simulated
 from harness.distributed.tensors import WeightShard
 from harness.models.meta_init import build_sharded, meta_causal_lm
 from harness.models.source import ModelSource
@@ -15,6 +16,8 @@ InitialRows = Callable[[str, slice], Tensor]  # of a parameter, by the transform
 
 
 def load_for_sharding(source: ModelSource, dtype: torch.dtype, shard: WeightShard) -> tuple[Any, InitialRows]:
+    if is_simulated():  # fake tensors take no memory, and FSDP keeps whatever is not on the meta device
+        return (model := source.causal_lm(dtype)), lambda name, rows: model.get_parameter(name)[rows]
     model = meta_causal_lm(source, dtype)
     files = WeightFiles(source, model)
     has_stored_buffers = model.state_dict().keys() & dict(model.named_buffers()).keys()

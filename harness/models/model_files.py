@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from harness.errors import UserError
+from harness.models.meta_init import meta_causal_lm
 from harness.models.probes import MODEL_ERRORS, first_line
 from harness.models.source import ModelSource
 
@@ -48,6 +49,13 @@ def save_tokenizer(source: ModelSource, tokenizer: Any, folder: Path) -> None:
 
 def rehearse(source: ModelSource, model: Any, tokenizer: Any) -> None:
     """Writes these files once and discards them, so that what would fail after the last step fails before the first."""
+    if source.new_rows:
+        stated = meta_causal_lm(source).state_dict()
+        if odd := [name for name, each in model.state_dict().items() if stated.get(name, each).shape != each.shape]:
+            raise UserError(
+                f"{' and '.join(source.settings.text_keys)} would add tokens to {source.name}, whose {odd[0]} also has "
+                "a row for each token. Use tokens that its vocabulary already has."
+            )
     with tempfile.TemporaryDirectory(prefix="lockstep-") as folder:
         try:
             save_configs(source, model, Path(folder), source.stored_dtype)

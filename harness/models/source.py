@@ -32,9 +32,11 @@ class ModelSource:
 
     def __init__(self, settings: ModelConfig, key: str = "model.name") -> None:
         """`key` is the setting that names it, for messages."""
-        self.name, self._key, self._setting = settings.name, key, f"{key}={settings.name}"
+        self.name, self._key, self.setting = settings.name, key, f"{key}={settings.name}"
         self.settings = settings
         self._folder = Path(settings.name).expanduser()
+        self.companions: dict[str, ModelSource] = {}
+        self.pinned: dict[str, dict[str, str]] = {}  # the `companion_records` of the run that is continued
 
     @cached_property
     def revision(self) -> str:
@@ -44,7 +46,9 @@ class ModelSource:
         if not self._folder.is_dir():
             return self._commit
         digest = hashlib.sha256()
-        for path in sorted([self._folder / "config.json", *self._folder.glob("*.safetensors")]):
+        for path in sorted(
+            [self._folder / _KNOWN_FILE.get(self._key, "config.json"), *self._folder.glob("*.safetensors")]
+        ):
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         return f"sha256:{digest.hexdigest()}"
@@ -135,7 +139,7 @@ class ModelSource:
 
     def file(self, filename: str) -> Path:
         if not (path := self.optional_file(filename)):
-            raise UserError(f"{self._setting} has no {filename}. Check the name.")
+            raise UserError(f"{self.setting} has no {filename}. Check the name.")
         return path
 
     @property
@@ -150,15 +154,27 @@ class ModelSource:
         )
         return AutoModelForImageTextToText if is_nested else AutoModelForCausalLM
 
-    def second_model(self, name: str, key: str) -> "ModelSource":
+    def companion(self, name: str, key: str | None) -> "ModelSource":
+        """Another model or an adapter that the run reads, named by the setting `key`. The run records its revision."""
+        earlier = self.pinned.get(key or name, {})
+        is_same = earlier.get("name") == name and not Path(name).expanduser().is_dir() and name != TINY
+        trusted = self.settings.trust_remote_code and name != TINY
+        other = ModelSource(ModelConfig(name, earlier["revision"] if is_same else None, trusted), key or "name")
+        self.companions[key or name] = other
+        return other
+
+    def companion_records(self) -> dict[str, dict[str, str]]:
+        return {key: {"name": each.name, "revision": each.revision} for key, each in self.companions.items()}
+
+    def second_model(self, name: str, key: str | None) -> "ModelSource":
         """One that will be given this model's token ids."""
-        check_model_name(key, name)
-        other = ModelSource(ModelConfig(name, None, self.settings.trust_remote_code and name != TINY), key)
+        check_model_name(key or "name", name)
+        other = self.companion(name, key)
         known = other._own_tokenizer.get_vocab() if other._own_tokenizer else self.tokenizer.get_vocab()
         for token, id_ in sorted(self.tokenizer.get_vocab().items(), key=lambda entry: entry[1]):
             if known.get(token) != id_ or other.config.vocab_size <= id_ < self.config.vocab_size:
                 raise UserError(
-                    f"{other._setting} does not have {token!r} as token {id_}, as {self.name} does. "
+                    f"{other.setting} does not have {token!r} as token {id_}, as {self.name} does. "
                     "Choose a model with the same tokeniser."
                 )
         return other
@@ -180,7 +196,7 @@ class ModelSource:
 
     def _required_tokenizer(self) -> Any:
         if self._own_tokenizer is None:
-            raise UserError(f"{self._setting} has no tokeniser. Save one there, or set model.tokenizer.")
+            raise UserError(f"{self.setting} has no tokeniser. Save one there, or set model.tokenizer.")
         return self._own_tokenizer
 
     @cached_property
@@ -211,12 +227,12 @@ class ModelSource:
         has_sizes = all(hasattr(text_config(config), key) for key in ("vocab_size", "hidden_size"))
         if not (is_known and has_sizes) or getattr(config, "is_encoder_decoder", False):
             raise UserError(
-                f"{self._setting} is a {config.model_type} model, not a plain decoder of text. "
+                f"{self.setting} is a {config.model_type} model, not a plain decoder of text. "
                 "docs/families.md lists the families that work."
             )
         method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
         if method not in (None, *_DEQUANTISABLE):
-            raise UserError(f"{self._setting} is quantised with {method}. Name the model that it was made from.")
+            raise UserError(f"{self.setting} is quantised with {method}. Name the model that it was made from.")
         return config
 
     def causal_lm(self, dtype: torch.dtype, *, whole: bool = False) -> Any:
@@ -248,7 +264,7 @@ class ModelSource:
         )
         if missing := sorted(report["missing_keys"]):
             raise UserError(
-                f"{self._setting} has no weights for {', '.join(missing[:3])}, which would stay random. "
+                f"{self.setting} has no weights for {', '.join(missing[:3])}, which would stay random. "
                 f"Choose a checkpoint of {described}."
             )
         return model
@@ -294,7 +310,7 @@ class ModelSource:
                 hint = "The folder must hold config.json, weights in safetensors format and, for text, a tokeniser."
             else:
                 hint = "Check the name, the network and `hf auth login`, or try model=tiny, which needs no download."
-            raise UserError(f"Could not load {self._setting}: {cause}\n{hint}") from error
+            raise UserError(f"Could not load {self.setting}: {cause}\n{hint}") from error
 
 
 def save_pretrained(model: Any, folder: Path, **options: Any) -> None:

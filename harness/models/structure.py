@@ -34,6 +34,12 @@ def head_size(config: Any) -> int:
     return getattr(first_layer(config), "head_dim", None) or config.hidden_size // max(attention_heads(config), 1)
 
 
+def max_positions(config: Any) -> int | None:
+    """The longest text that a model takes. None if it declares no limit, as recurrent models do."""
+    limit = getattr(config, "max_position_embeddings", None)
+    return limit if limit and limit > 0 else None
+
+
 def layer_kinds(config: Any) -> list[str]:
     """Empty if the config does not say."""
     return list(getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or [])

@@ -14,8 +14,9 @@ from harness.data.text.sources import Listing, builtin_source, find_sources
 from harness.data.text.summary import listing_warnings
 from harness.errors import UserError
 from harness.generation.chat import ChatFormat
-from harness.generation.prompts import Conversation, LengthLimits, Prompt, PromptReader, max_positions
+from harness.generation.prompts import Conversation, LengthLimits, Prompt, PromptReader
 from harness.models.source import ModelSource
+from harness.models.structure import max_positions
 from harness.regenerate.answers import AnswerFile
 from harness.report.console import Bar, format_seconds
 from harness.run.config import Config

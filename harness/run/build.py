@@ -95,8 +95,7 @@ def build_context(
     parts = (source, splits, training, held_out, steps, dtype, cache, world, config.seed, on_meta, trains, eval_sets)
     context = BuildContext(*parts, shard, config.adapter, data=config.data)
     if isinstance(collator, PackedCollator | PaddedCollator):
-        longest = max(int(part.lengths.max(initial=0)) for part in (splits.train, splits.all_held_out))
-        if reason := padding_problem(source.config, longest):
+        if reason := padding_problem(source.config, splits.longest):
             _replace_collator(context, SingleCollator(), f"collator=single is used for {source.name}, since {reason}.")
         elif collator.packs and (reason := packing_problem(source.config)):
             _stop_packing(context, CannotPackError(source.name, reason))
@@ -121,6 +120,7 @@ def _replace_collator(context: BuildContext, collator: Collator[Any], message: s
 def build_trainer(config: Config, context: BuildContext, initial: InitialWeights | None = None) -> Trainer:
     if config.init_from and not is_simulated():
         initial = initial or InitialWeights.find(config.init_from)
+        initial.check_adapter(config.adapter)
         # What a loss caches may depend on its initial weights, as DPO's reference does.
         context = dataclasses.replace(context, cache_root=context.cache_root / "init-from" / initial.digest[:32])
     try:

@@ -22,12 +22,14 @@ from harness.io.digests import value_digest
 from harness.io.run_folder import RunFolder, RunRecord
 from harness.losses.config import BuildContext
 from harness.models.source import ModelSource
+from harness.models.structure import max_positions
 from harness.run.build import build_context, build_trainer
 from harness.run.config import Config
 from harness.run.evaluate_spec import EvaluationSpec
 from harness.run.export import model_source
 from harness.run.failure import reporting_failure
 from harness.run.plugins import PluginData
+from harness.run.resume import changed_companion
 from harness.run.signals import StopSignals
 from harness.run.weights import InitialWeights, trained_weights
 from harness.terminal import shown_path
@@ -61,6 +63,8 @@ def _evaluate(spec: EvaluationSpec, world: World) -> tuple[SavedWeights, Finding
     for warning in warnings if world.is_main else ():
         log.warning("%s", warning)
     trainer = build_trainer(config, context, initial)  # from the initial weights, which are DPO's reference
+    if world.is_main and (change := changed_companion(record, context.source.companion_records())):
+        log.warning("%s The results may differ from the run's.", change)
     try:
         weights.load(trainer.loss)
     except FileNotFoundError:
@@ -81,6 +85,7 @@ def _evaluate(spec: EvaluationSpec, world: World) -> tuple[SavedWeights, Finding
 def _context(spec: EvaluationSpec, world: World) -> tuple[BuildContext, list[str]]:
     record, config = spec.record, spec.config
     source = model_source(record, config.model)
+    source.pinned = record.companions
     collator = config.loss.build_collator(config.collator, source)
     splits, warnings = _own_data(record, config, source) if spec.path is None else _other_data(spec, spec.path, source)
     context = build_context(config, world, source, collator, splits, trains=True)
@@ -134,7 +139,7 @@ def _load_named(
     if own and not isinstance(own.train.filler(), TextExample):
         raise UserError("This run's data._target_ makes its own examples, and takes no `path`. Change its own keys.")
     text = TextConfig(**{field.name: getattr(data.as_kind(TextConfig), field.name) for field in fields(TextConfig)})
-    positions = max(getattr(source.config, "max_position_embeddings", None) or 0, 0) or text.max_length
+    positions = max_positions(source.config) or text.max_length
     text = replace(text, path=path, eval_path=None, mix={}, max_length=min(text.max_length, positions))
     text.check_paths()
     return load_eval_data(text, source.tokenizer, pairs=config.loss.reads_pairs)

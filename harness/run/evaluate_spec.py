@@ -16,6 +16,7 @@ from harness.run.spec import load_recorded_job
 _APPLY = (
     *("data.", "model.", "loss.", "loader", "collator", "parallel", "target", "seed", "autoload", "diag.watchdog."),
     *("train.device", "train.precision", "train.compile", "train.fast_paths", "train.timeout"),
+    "adapter.warm_start",
 )
 _OF_ALL_DATA = ("data.cache_dir", "data.workers")
 _OF_TRAINING_DATA = ("data.limit", "data.eval_fraction", "data.mix", "data.builtin", "data.max_examples")

@@ -146,7 +146,11 @@ class _Job:
         world.barrier("checking the run's length")
         if checkpoint:
             resume.check_length(config, self.folder, checkpoint, context.steps)
+        context.source.pinned = world.broadcast(self.state.pinned_companions() if self.state else {})
         trainer = build_trainer(config, context, initial)
+        if self.state:
+            self.state.record_companions(context.source)
+        world.barrier("checking the other models")
         if checkpoint:
             restore(trainer, checkpoint)
         if self.state:

@@ -28,6 +28,7 @@ _FIXED = ("seed", "init_from", "optim._target_", "loss.", "model.", "data.", "co
 # ...except for these, which change only locations, speed or memory. Files are compared by their contents instead.
 _MAY_CHANGE = (
     *("model.name", "model.revision", "model.trust_remote_code", "model.tokenizer", "model.chat_template"),
+    "adapter.warm_start",
     *("data.path", "data.eval_path", "data.cache_dir", "data.workers", "data.template_date"),
     *("collator._target_", "collator.max_tokens", "collator.fixed_length", "collator.workers"),
     *("loader.micro_batch_size", "loader.prefetch"),
@@ -160,6 +161,16 @@ def check_inputs(record: RunRecord, changes: list[ConfigChange], revision: str, 
     counts = [key for key in _COUNTS if key in before and before[key] != now[key]]
     detail = ", ".join(f"{key} {before[key]:,} -> {now[key]:,}" for key in counts) or "with the same counts"
     return f"The version that began this run misread its data. It goes on with the corrected reading ({detail})."
+
+
+def changed_companion(record: RunRecord, now: dict[str, dict[str, str]]) -> str | None:
+    """Of a reference, a teacher or an adapter that the run read beside its model. It may have moved."""
+    before = record.companions
+    for key in sorted(before.keys() | now.keys()) if record.metadata.get("companions") is not None else ():
+        old, new = before.get(key, {}), now.get(key, {})
+        if old.get("revision") != new.get("revision"):
+            return f"{key} is not what the run in {record.path} was trained with, which was {old.get('name', 'unset')}."
+    return None
 
 
 def _changed(record: RunRecord, changes: list[ConfigChange], section: str, subject: str, fix: str) -> UserError:

@@ -14,10 +14,12 @@ from harness.distributed.rendezvous import BACKENDS, launch_stamp
 from harness.distributed.tensors import precision
 from harness.distributed.world import World
 from harness.engine.trainer import Trainer
+from harness.errors import UserError
 from harness.io.checkpoints import Checkpoint
 from harness.io.run_folder import RunFolder, RunRecord
 from harness.io.run_writer import RunFolderWriter, timestamp
 from harness.losses.config import BuildContext
+from harness.models.source import ModelSource
 from harness.run import provenance, resume
 from harness.run.failure import JobEndedError
 from harness.run.spec import JobResult, JobSpec
@@ -116,6 +118,16 @@ class RunStateWriter:
             data={"fingerprint": splits.fingerprint, **splits.summary},
             model={"name": source.name, "revision": source.revision},
         )
+
+    def pinned_companions(self) -> dict[str, dict[str, str]]:
+        earlier = self._earlier or (RunRecord.open(Path(self._config.repeat)) if self._config.repeat else None)
+        return earlier.companions if earlier else {}
+
+    def record_companions(self, source: ModelSource) -> None:
+        records = source.companion_records()
+        if self._earlier and (change := resume.changed_companion(self._earlier, records)):
+            raise UserError(f"{change} Put it back, or start a new run.")
+        self.writer.update(companions=records)
 
     def record_resume(self, trainer: Trainer) -> None:
         """Call it once nothing can refuse the resume any more, since it changes the folder."""

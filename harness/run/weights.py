@@ -9,6 +9,7 @@ from harness.engine.saved_weights import SavedWeights
 from harness.errors import UserError
 from harness.io.paths import absolute_path
 from harness.io.run_folder import RunRecord
+from harness.models.config import AdapterConfig
 from harness.terminal import shown_path
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,7 @@ class InitialWeights:
     origin: str  # the folder that held the weights
     revision: str  # of that run's model
     rate: float | None  # of their last step
+    adapter: dict[str, Any] | None = None  # that run's settings
 
     @classmethod
     def find(cls, init_from: str, earlier: RunRecord | None = None) -> "InitialWeights":
@@ -62,7 +64,19 @@ class InitialWeights:
             weights, digest = trained_weights(record)
         except UserError as error:
             raise UserError(f"init_from={init_from}: {error}") from error
-        return cls(weights, digest, named, str(weights.path), record.revision, record.folder.rate_at(weights.step))
+        rate, adapter = record.folder.rate_at(weights.step), record.settings.get("adapter")
+        return cls(weights, digest, named, str(weights.path), record.revision, rate, adapter)
+
+    def check_adapter(self, adapter: AdapterConfig) -> None:
+        """The weights do not show how an adapter's output is scaled."""
+        if not (self.adapter and self.adapter["kind"] == adapter.kind == "lora"):
+            return
+        start, alpha = self.adapter["warm_start"], self.adapter["alpha"]
+        if bool(start) != bool(adapter.warm_start) or (not start and alpha != adapter.alpha):
+            wanted = f"adapter.warm_start={start}" if start else f"adapter.alpha={alpha} and no adapter.warm_start"
+            raise UserError(
+                f"init_from={self.named} was trained with {wanted}, which scales its adapter. Use the same."
+            )
 
     @classmethod
     def _pinned(cls, earlier: RunRecord, step: int, **fields: Any) -> "InitialWeights":

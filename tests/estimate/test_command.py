@@ -13,6 +13,7 @@ from harness.estimate.step import estimate
 from harness.losses.policy.sft import SftLoss
 from harness.models.tiny import tiny_config, tiny_model
 from harness.run.spec import load_config
+from tests.support.launch import ROOT
 
 SFT = ["loss=sft", "model=tiny"]
 WEIGHT_BYTES = 4 * sum(parameter.numel() for parameter in tiny_model().parameters())
@@ -156,3 +157,16 @@ def test_fsdp_never_sees_a_call_without_arguments(monkeypatch):
     sized("parallel=fsdp", ranks=2)
     assert seen
     assert all(seen)
+
+
+@pytest.mark.slow
+def test_an_adapter_and_a_sharded_teacher_are_counted(capsys):
+    job = ["--config-dir", str(ROOT / "examples/own/conf"), "loss=distil", "model=tiny", "loss.teacher=builtin:tiny"]
+    found = []
+    for changes in ([], ["adapter=lora", "loss.shard_teacher=true"]):
+        with pytest.raises(SystemExit, match="0"):
+            main(["estimate", "--json", "--ranks", "4", *job, *changes])
+        found.append(json.loads(capsys.readouterr().out))
+    whole, lean = found
+    assert lean["parts"]["gradients"] < whole["parts"]["gradients"] / 2
+    assert "all_gather" in lean["collective_bytes"].keys() - whole["collective_bytes"].keys()

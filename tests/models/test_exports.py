@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from harness.cli.main import main
 from harness.distributed.world import World
 from harness.errors import UserError
+from harness.models.convert import change_dtype
 from harness.models.tiny import tiny_tokenizer
 from harness.run.build import prepare_data
 from harness.run.spec import load_config
@@ -55,6 +56,7 @@ def test_an_untrained_export_is_its_source_with_every_part_and_dtype(tmp_path):
     assert (export / "preprocessor_config.json").is_file()
 
 
+@pytest.mark.slow
 def test_another_dtype_can_be_asked_for_before_or_after(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     name = save(family_model("llama").bfloat16(), tmp_path / "source")
@@ -77,6 +79,19 @@ def test_what_cannot_be_saved_is_refused_before_training(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config | {"output_attentions": True}))
     with pytest.raises(UserError, match="would not save it"):
         exported(tmp_path / "export", name)
+
+
+def test_new_tokens_that_could_not_be_exported_are_refused_before_training(tmp_path):
+    with pytest.raises(UserError, match=r"embed_tokens_per_layer\.weight also has a row for each token"):
+        exported(tmp_path / "export", save_family(tmp_path, "gemma4"), "model.added_tokens=[t1,t2,t3,t4,t5,t6]")
+
+
+def test_a_routers_bias_stays_float32_in_another_dtype(tmp_path):
+    save_family(tmp_path / "wide", "deepseek_v3")
+    change_dtype(tmp_path / "wide", tmp_path / "narrow", torch.bfloat16)
+    weights = load_file(tmp_path / "narrow/model.safetensors")
+    assert weights["model.layers.1.mlp.gate.e_score_correction_bias"].dtype == torch.float32
+    assert weights["model.layers.1.mlp.experts.0.gate_proj.weight"].dtype == torch.bfloat16
 
 
 def test_gpt_oss_is_read_from_mxfp4_and_exported_without_it(tmp_path):

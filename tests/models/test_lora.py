@@ -47,6 +47,7 @@ def save_adapter(folder, model=None, **options):
     return f"adapter.warm_start={folder}"
 
 
+@pytest.mark.slow
 def test_a_sharded_run_resumes_exactly_and_exports_for_peft_or_merged(job, capsys):
     job += ["loss=sft", "parallel=fsdp", "train.steps=4", "optim.lr=1e-2"]
     run_ranks(2, TRAIN, "-m", *job, "train.stop_after=null,2", "hydra.sweep.dir=.")
@@ -81,6 +82,41 @@ def test_dpos_reference_is_the_base_without_the_adapter(job):
     assert_close(*(each.loss.reference.held_out.sums for each in (adapted, plain)))
     assert abs(adapted.evaluate(0).numbers["reward_chosen"]) > 0.01 > abs(plain.evaluate(0).numbers["reward_chosen"])
     assert all(weight.requires_grad == (".lora_" in name) for name, weight in adapted.loss.named_parameters())
+
+
+@pytest.mark.slow
+def test_a_reference_or_a_warm_start_may_move_but_not_change(job, tmp_path):
+    save_family(tmp_path / "reference", "qwen2")
+    job += ["loss=dpo", "loss.reference=reference", save_adapter("theirs"), "loss.samples=0", "train.steps=3"]
+    run_ranks(1, TRAIN, *job, "train.stop_after=1", "hydra.run.dir=run")
+    save_family(tmp_path / "other", "llama")
+    for change in ("loss.reference=other", "loss.reference=null", save_adapter("scaled", lora_alpha=1)):
+        done = run_ranks(2, TRAIN, "resume=run", change, check=False)
+        assert done.stderr.count(f"{change.partition('=')[0]} is not what the run") == 1, done.stderr
+    for folder in ("reference", "theirs"):
+        Path(folder).rename(f"{folder}-moved")
+    run_ranks(1, TRAIN, "resume=run", "loss.reference=reference-moved", "adapter.warm_start=theirs-moved")
+    assert Path("run/export/adapter_config.json").is_file()
+
+
+def test_init_from_refuses_another_scale_or_fewer_layers(job):
+    job += ["loss=sft", "loss.samples=0"]
+    run_ranks(1, TRAIN, *job, "train.steps=1", "checkpoint.keep_finished=false", "hydra.run.dir=run")
+    for change, message in (("alpha=4", "trained with adapter.alpha=32"), ("target_modules=[q_proj]", "loss has no")):
+        with pytest.raises(UserError, match=message):
+            trainer_of(*job, "init_from=run", f"adapter.{change}")
+
+
+def test_a_second_model_must_fit_the_examples(job, tmp_path):
+    save_family(tmp_path / "short", "gpt2", n_positions=8)
+    save_family(tmp_path / "sparse", "deepseek_v32", index_topk=4)
+    for name, message in (
+        ("short", "loss.reference=short has 8 positions"),
+        ("sparse", "needs collator=single"),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "with the same tokeniser"),
+    ):
+        with pytest.raises(UserError, match=message):
+            trainer_of("loss=dpo", *job, f"loss.reference={name}")
 
 
 def test_in_bf16_the_base_is_bfloat16_and_the_adapter_float32(job):

@@ -65,7 +65,7 @@ def test_an_export_over_the_file_size_limit_leaves_a_checkpoint_that_finishes_th
 def test_an_export_that_raises_loses_nothing_either(train, tmp_path, monkeypatch):
     train(*SMALL, *HERE, "hydra.run.dir=whole")
     with monkeypatch.context() as broken:
-        broken.setattr("safetensors.torch.save_file", lambda *_: 1 / 0)
+        broken.setattr("harness.models.trainable.save_file", lambda *_: 1 / 0)
         assert re.search(r"ZeroDivisionError.*Step 12 is saved", train(*SMALL, *HERE)[1])
         assert re.search(r"ZeroDivisionError.*Step 12 is saved", train("resume=run")[1])
     assert train("resume=run")[0] == 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from annotated_types import Interval, MinLen
 
@@ -40,7 +40,7 @@ class PolicyConfig(LossConfig):
 
     takes_adapter = True
     demo_keys = ("train.steps", "loader.batch_size", "optim.lr")
-    may_change_on_resume = (
+    may_change_on_resume: ClassVar[tuple[str, ...]] = (
         *("chunk_size", "activation_checkpointing", "export_dtype", "samples", "sample_prompts", "sample_tokens"),
     )
 
@@ -98,6 +98,7 @@ class DpoConfig(PolicyConfig):
     quality = Quality("eval/reward_accuracy", higher_is_better=True)
     reads_pairs = True
     path_keys = ("reference",)
+    may_change_on_resume = (*PolicyConfig.may_change_on_resume, "reference")  # its contents are compared instead
     dashboard_title = "DPO"
     panels = (
         Panel("Reward accuracy", "eval/reward_accuracy"),
@@ -125,7 +126,7 @@ class DpoConfig(PolicyConfig):
         from harness.losses.policy.dpo import DpoLoss
         from harness.losses.policy.reference import Reference
 
-        other = context.source.second_model(self.reference, "loss.reference") if self.reference else None
+        other = context.second_source(self.reference, "loss.reference") if self.reference else None
         policy = context.trainable_model(self.export_dtype)
         score = partial(Reference.load_or_score, policy, other, context, self.chunk_size)
         loss = DpoLoss(policy, self.options(), self.objective(), None if self.variant == "simpo" else score)

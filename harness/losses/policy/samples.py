@@ -17,10 +17,11 @@ from harness.errors import UserError
 from harness.generation.batch import generate
 from harness.generation.chat import ChatFormat, stop_tokens
 from harness.generation.probe import CachePlan, plan_generation
-from harness.generation.prompts import max_positions, prompt_length
+from harness.generation.prompts import prompt_length
 from harness.generation.sampling import most_likely
 from harness.losses.config import BuildContext
 from harness.models.language_model import LanguageModel
+from harness.models.structure import max_positions
 from harness.trace import progress
 
 log = logging.getLogger(__name__)

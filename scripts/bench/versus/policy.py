@@ -79,8 +79,6 @@ def _trl(job: list[str], changes: dict[str, Any], watch: Stopwatch, folder: Path
         "gradient_checkpointing": False,
         "learning_rate": optim.lr,
         "lr_scheduler_type": "constant",
-        "adam_beta1": optim.betas[0],
-        "adam_beta2": optim.betas[1],
         "train_sampling_strategy": "sequential",
         "num_train_epochs": 1,
         "logging_steps": 1,

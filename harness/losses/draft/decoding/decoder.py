@@ -13,12 +13,12 @@ from harness.distributed.world import World
 from harness.engine.observer import TableRows
 from harness.generation.cache import CachedModel
 from harness.generation.probe import CachePlan, plan_rewinding
-from harness.generation.prompts import max_positions
 from harness.generation.sampling import accept_greedy, accept_sampled, choose, softmax_at
 from harness.losses.draft.decoding.proposer import Proposal, Proposer, TargetWeights
 from harness.losses.draft.model import DraftModel
 from harness.losses.draft.taps import LayerTaps
 from harness.models.language_model import LanguageModel
+from harness.models.structure import max_positions
 
 
 @dataclass(frozen=True)
