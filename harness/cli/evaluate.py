@@ -63,6 +63,8 @@ def main(arguments: list[str]) -> None:
         return
     (console := make_console()).print(f"Step {weights.step}, from {shown_path(weights.path)}", style="bold")
     show_fields(console, {name: f"{value:.6g}" for name, value in findings.numbers.items()})
+    if findings.tables:
+        say(f"--json also prints {' and '.join(findings.tables)}.")
 
 
 if __name__ == "__main__":  # one rank under torchrun

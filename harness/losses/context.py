@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,8 +21,6 @@ if TYPE_CHECKING:
     from harness.models.loading import InitialRows
     from harness.models.source import ModelSource
     from harness.models.trainable import TrainableModel
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -89,10 +86,6 @@ class BuildContext:
             export_dtype=export_dtype and getattr(torch, export_dtype),
             initial_rows=rows,
         )
-        will_be_served = self.trains and adapter is None and not self.source.settings.is_builtin
-        if will_be_served and self.world.is_main and "float32" in (export_dtype or str(self.source.stored_dtype)):
-            message = "The export will be in float32, which SGLang and vLLM may serve as float16. To serve it, use %s."
-            log.warning(message, "`harness export RUN --dtype bfloat16`")
         if is_loaded and not self.shards:
             model.to(self.world.device).check(packs=False)
             model.freeze_unused()

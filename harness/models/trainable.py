@@ -42,6 +42,12 @@ class TrainableModel(LanguageModel):
         ]
         self.register_state_dict_post_hook(_leave_out_frozen)
 
+    @property
+    def exports_float32(self) -> bool:
+        """As a whole model that could be served."""
+        is_servable = self.adapter is None and not self.source.settings.is_builtin
+        return is_servable and (self._export_dtype or self.source.stored_dtype) == torch.float32
+
     def initial_rows(self, name: str, rows: slice) -> Tensor:
         name = name.removeprefix(_PREFIX)
         assert self._initial_rows is not None

@@ -155,6 +155,11 @@ class _Job:
             restore(trainer, checkpoint)
         if self.state:
             self.state.record_resume(trainer)
+            if any(model.exports_float32 for model in trainer.loss.trainable_models().values()):
+                message = (
+                    "The export will be in float32, which SGLang and vLLM may serve as float16. To serve it, use %s."
+                )
+                log.warning(message, "`harness export RUN --dtype bfloat16`")
             self.state.writer.update(fast_paths={path.name: path.enabled for path in trainer.loss.fast_paths()})
         if self.watchdog:
             self.watchdog.step = trainer.done

@@ -13,6 +13,7 @@ from harness.cli import report
 from harness.diag.stragglers.report import Detector
 from harness.errors import UserError
 from harness.io.run_folder import RunFolder, SweepFolder
+from harness.report.page import charts
 from harness.report.page.charts import Curve, line_chart
 from harness.report.page.ranks import Busy, heat_map
 from harness.report.page.run import write_run_report
@@ -260,3 +261,12 @@ def test_the_commands_import_no_torch(tmp_path):
     commands = [["report", str(tmp_path)], ["phases", str(log)], ["compare", str(log), str(log), "--force"]]
     code = f"import sys; from harness.cli.main import main; [*map(main, {commands})]; print('torch' in sys.modules)"
     assert run([sys.executable, "-c", code]).stdout.endswith("False\n")
+
+
+def test_hundreds_of_experts_make_three_lines():
+    steps = np.arange(3.0)
+    metrics = {f"eval/expert_load_{n}": charts.Curve(steps, steps + n) for n in range(1, 130)}
+    rows = {row["metric"]: row["latest"] for row in charts.evaluation_rows(metrics)}
+    assert rows == {"expert_load: highest": 131, "expert_load: median": 67, "expert_load: lowest": 3}
+    (chart,) = charts.section(metrics, "eval/")
+    assert [line.label for line in chart.lines] == ["highest", "median", "lowest"]

@@ -110,6 +110,7 @@ def _points(xs: Values, ys: Values) -> str:
 
 
 _BY_POSITION = re.compile(r"(.+)_(\d+)")  # a vector metric, such as ce_position_3
+_MOST_ENTRIES = 32  # of a vector that is shown in full; a model may have hundreds of experts
 _SHOWN_ELSEWHERE = ("train/empty_steps", "train/skipped_steps", "eval/examples")
 _FIRST = ("train/grad_norm", "train/lr")
 RATES = ("throughput/tokens_per_second", "throughput/examples_per_second")
@@ -125,6 +126,7 @@ def leading(metrics: Metrics, quality: str | None) -> list[Chart]:
 
 def section(metrics: Metrics, *prefixes: str) -> list[Chart]:
     """A chart for each metric with several values, and one for each vector metric."""
+    metrics = _with_long_vectors_summarised(metrics)
     names = [name for name in metrics if name.startswith(prefixes) and name not in _SHOWN_ELSEWHERE]
     charts: dict[str, dict[str, Curve]] = {}
     for name in sorted(names, key=lambda name: name not in _FIRST):
@@ -135,6 +137,7 @@ def section(metrics: Metrics, *prefixes: str) -> list[Chart]:
 
 
 def evaluation_rows(metrics: Metrics) -> list[dict[str, str | float | None]]:
+    metrics = _with_long_vectors_summarised(metrics)
     names = sorted(metrics, key=lambda name: _BY_POSITION.fullmatch(name) is not None)
     held_out = {name: metrics[name] for name in names if name.startswith("eval/")}
     return [
@@ -148,7 +151,21 @@ def evaluation_rows(metrics: Metrics) -> list[dict[str, str | float | None]]:
     ]
 
 
+def _with_long_vectors_summarised(metrics: Metrics) -> Metrics:
+    suffix, result = f"_{_MOST_ENTRIES + 1}", dict(metrics)
+    for vector in (name.removesuffix(suffix) for name in metrics if name.endswith(suffix)):
+        names = [name for name in metrics if (match := _BY_POSITION.fullmatch(name)) and match[1] == vector]
+        steps = metrics[names[0]].x
+        if len(names) > _MOST_ENTRIES and all(np.array_equal(metrics[name].x, steps) for name in names):
+            values = np.stack([result.pop(name).y for name in names])
+            for label, summary in {"highest": np.max, "median": np.median, "lowest": np.min}.items():
+                result[f"{vector}: {label}"] = Curve(steps, summary(values, axis=0))  # type: ignore[operator]
+    return result
+
+
 def _chart_and_label(metrics: Metrics, name: str) -> tuple[str, str]:
+    if ": " in name:
+        return name.partition(": ")[::2]
     if name.startswith("time/phase/"):
         return "time/phase, on rank 0", name.rpartition("/")[2]
     if name.count("/") == 2 and name.startswith(("train/", "eval/")):  # of a mixture's source, or an evaluation set
