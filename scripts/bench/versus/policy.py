@@ -26,16 +26,18 @@ EXAMPLES = 8  # a step, as TRL has it by default
 def contest(loss: str, data: Path | None, *, lora: bool = False) -> Contest:
     job = [f"loss={loss}", f"loader.batch_size={EXAMPLES}", "optim.lr=1e-6", *CONSTANT_RATE, *ONLY_TRAINING]
     job += data_override(data) + ["adapter=lora"] * lora
-    against = partial(Side, memory_target=1 if lora else None)
+    in_one_pass = partial(Side, memory_target=1 if lora else None)  # smaller passes trade speed for memory
     sides = [
         Side("ours", partial(_ours, job)),
-        against("TRL, defaults", partial(_trl, job, {}), speed_target=1.3 if lora else 1.5),
-        against("TRL, one example a pass", partial(_trl, job, _in_passes_of(1)), speed_target=1),
+        in_one_pass("TRL, defaults", partial(_trl, job, {}), speed_target=1.3 if lora else 1.5),
+        Side("TRL, one example a pass", partial(_trl, job, _in_passes_of(1)), speed_target=1),
     ]
     if loss == "sft":
-        sides.append(against("TRL, padding_free", partial(_trl, job, {"padding_free": True}), speed_target=1))
+        sides.append(in_one_pass("TRL, padding_free", partial(_trl, job, {"padding_free": True}), speed_target=1))
     else:
-        sides.append(against("TRL, two examples a pass", partial(_trl, job, _in_passes_of(2)), speed_target=1))
+        sides.append(Side("TRL, two examples a pass", partial(_trl, job, _in_passes_of(2)), speed_target=1))
+    if lora:
+        sides.append(Side("ours, one example a pass", partial(_ours, [*job, "collator=single"])))
     title = (
         f"A step of {loss.upper()}{' with LoRA' * lora} on SmolLM2-135M with {EXAMPLES} examples of {data_name(data)}"
     )
