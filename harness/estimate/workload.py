@@ -17,6 +17,7 @@ from harness.distributed.world import World
 from harness.errors import UserError
 from harness.losses.config import BuildContext
 from harness.models.config import ModelConfig
+from harness.models.safetensors_files import StoredTensor
 from harness.models.source import ModelSource
 from harness.models.structure import keep_only_text, max_positions
 from harness.run.build import build_context
@@ -39,6 +40,10 @@ class RandomModelSource(ModelSource):
         from harness.models.tiny import tiny_tokenizer
 
         return ModelSource(self.settings).tokenizer if self.settings.text_keys else tiny_tokenizer()
+
+    @cached_property
+    def stored_tensors(self) -> dict[str, StoredTensor]:
+        return {}
 
     def causal_lm(self, dtype: torch.dtype, *, whole: bool = False) -> Any:
         config, trusted = copy.deepcopy(self.whole_config), self.settings.trust_remote_code
