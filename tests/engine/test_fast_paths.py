@@ -52,11 +52,13 @@ def documents(*lengths):
 
 
 @pytest.mark.parametrize("overrides", HEADS)
-def test_a_fused_head_computes_what_the_plain_one_does(overrides):
-    path = head_of(overrides)
+def test_a_fused_head_computes_what_the_plain_one_does(overrides, monkeypatch):
+    path, given_to_kernels = head_of(overrides), []
+    monkeypatch.setattr("harness.losses.kernels._with_any_rows", lambda each: given_to_kernels.append(each) or each)
     with torch.compiler.set_stance("force_eager"):
         for dtype, limit in LIMITS:
-            assert 0 < path.difference(CPU, dtype) < limit
+            assert path.difference(CPU, dtype) < limit
+            assert any(getattr(each, "dtype", None) == dtype for each in given_to_kernels)
 
 
 @pytest.mark.slow
