@@ -8,6 +8,11 @@ from harness.engine.loss import Loss, Output, ParameterGroup, Prepared, Ratio, S
 from harness.engine.observer import Findings, Observer, StepRecord
 from harness.errors import UserError
 from harness.losses.config import BuildContext, Quality, Workshop
+from harness.losses.draft.architecture import Architecture
+from harness.losses.draft.batch import DraftBatch
+from harness.losses.draft.logits import Correction
+from harness.losses.draft.model import BlockDraft
+from harness.losses.draft.proposal import Proposal
 from harness.models.frozen import FrozenModel
 from harness.models.language_model import LanguageModel
 from harness.models.trainable import TrainableModel
@@ -15,11 +20,15 @@ from harness.trace import progress, scope
 
 __all__ = [
     "FILLER_INDEX",
+    "Architecture",
     "Batch",
+    "BlockDraft",
     "BuildContext",
     "Collator",
+    "Correction",
     "Dataset",
     "Document",
+    "DraftBatch",
     "Findings",
     "FrozenModel",
     "LanguageModel",
@@ -28,6 +37,7 @@ __all__ = [
     "Output",
     "ParameterGroup",
     "Prepared",
+    "Proposal",
     "Quality",
     "Ratio",
     "Splits",

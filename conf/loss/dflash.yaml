@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - shared/draft
+  - shared/block_draft
   - _self_
 
 loss:

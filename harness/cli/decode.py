@@ -23,11 +23,14 @@ def main(arguments: list[str]) -> None:
         raise UserError("--max-new-tokens 1 leaves nothing to draft. Use 2 or more.")
     record = shared.open_run(options)
 
-    from harness.losses.draft.config import DraftConfig
+    from harness.losses.draft.base_config import DraftConfig
+    from harness.losses.draft.config import PluginDraft
     from harness.run.export import builtin_loss, choose_checkpoint, exported, model_source, run_inputs
+    from harness.run.spec import load_recorded_job
 
     name = record.settings["loss"]["name"]
-    if not isinstance(builtin_loss(record), DraftConfig):
+    loss = builtin_loss(record) or load_recorded_job(record, [], trains=False, checks_data=False).config.loss
+    if not isinstance(loss, DraftConfig):
         raise UserError(f"{options.run} trained loss={name}, not a draft. `harness export` says where its model is.")
     checkpoint = choose_checkpoint(record)
     inputs = run_inputs(record, options.overrides, other_files=options.prompts, reads_data=not options.prompt)
@@ -37,8 +40,11 @@ def main(arguments: list[str]) -> None:
     from harness.losses.draft.decoding.command import decode
 
     source, placement = model_source(record, inputs.model), shared.placement(options.device, options.precision)
+    own = loss.head() if isinstance(loss, PluginDraft) else None
     with exported(record, checkpoint, run_overrides) as draft, showing_tasks(make_console(stderr=True)):
-        result = decode(record, draft, record.folder.calibration(checkpoint), source, inputs.data, placement, options)
+        result = decode(
+            record, draft, record.folder.calibration(checkpoint), source, inputs.data, placement, options, own
+        )
     if options.json:
         show_json(result)
     else:
@@ -87,6 +93,8 @@ def _show(result: dict[str, Any], title: str, console: Console) -> None:
 def _fields(result: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Prompts", "{prompts:,}".format_map(result)
     yield "Accepted length", "{accepted_length:.2f} ({tokens:,} tokens in {rounds:,} rounds)".format_map(result)
+    if "accepted_length_low" in result:
+        yield "95% interval", "{accepted_length_low:.2f} to {accepted_length_high:.2f}, over prompts".format_map(result)
     speeds = "{speedup:.2f}x ({tokens_per_second:,.1f} tokens/s; the target alone {target_tokens_per_second:,.1f})"
     yield "Speed", speeds.format_map(result)
     if result["matches_target"]:

@@ -139,7 +139,8 @@ def _select(schema: Any, prefix: str, node: Mapping[str, Any]) -> _Section:
     target = find_target(schema, str(node[TARGET]), key)
     if isinstance(target, type) and issubclass(target, schema):
         return _Section(target)
-    plugin = next((each for each in Plugin.__subclasses__() if issubclass(each, schema)), None)
+    plugins = [each for each in Plugin.__subclasses__() if issubclass(each, schema) and each.wraps(target)]
+    plugin = max(plugins, key=lambda each: len(each.__mro__), default=None)
     if plugin is None or not callable(target):
         expected = "a class or a function" if plugin else f"a subclass of {schema.__module__}.{schema.__name__}"
         raise UserError(f"{key}={node[TARGET]} must be {expected}.")

@@ -90,6 +90,11 @@ class Plugin:
     provides: ClassVar[tuple[str, ...]] = ()  # arguments that come from the harness, and not from the config
 
     @classmethod
+    def wraps(cls, target: Callable[..., Any]) -> bool:
+        """Of the classes that do, the most derived is chosen."""
+        return True
+
+    @classmethod
     def provided(cls, target: Callable[..., Any], config_keys: Mapping[str, Any]) -> list[str]:
         """The parameters of `target` that the harness fills."""
         return [name for name in inspect.signature(target).parameters if name in cls.provides]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from harness.generation.probe import CachePlan
+from harness.generation.sampling import most_likely
 from harness.models.language_model import LanguageModel
 
 # Chooses a token for each row of the logits, given which prompt each row continues and how many tokens it has added.
@@ -48,3 +49,23 @@ def generate(
                 cache.keep_rows(kept)
                 active[:] = [active[row] for row in kept]
             hidden = cache.run([generated[index][-1:] for index in active])[:, 0]
+
+
+def greedy_answers(
+    model: LanguageModel,
+    plan: CachePlan,
+    stop_tokens: Collection[int],
+    prompts: Sequence[list[int]],
+    limits: Sequence[int],
+) -> list[list[int]]:
+    """In the order of `prompts`, each with the stop token that ended it, if any."""
+    answers: list[list[int]] = [[] for _ in prompts]
+
+    def choose(logits: Tensor, active: list[int], _step: int) -> list[int]:
+        tokens = most_likely(logits).tolist()
+        for index, token in zip(active, tokens, strict=True):
+            answers[index].append(token)
+        return tokens
+
+    list(generate(model, plan, prompts, limits, stop_tokens, choose))
+    return answers

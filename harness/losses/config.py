@@ -58,6 +58,7 @@ class LossConfig:
     quality: ClassVar[Quality] = Quality("eval/loss", higher_is_better=False)
     reads_pairs: ClassVar[bool] = False
     takes_adapter: ClassVar[bool] = False
+    has_target: ClassVar[bool] = False  # whether `model.name` is a frozen model that it learns to imitate
     demo_keys: ClassVar[tuple[str, ...]] = ()  # keys whose defaults are sized for a demo on a CPU
     # Keys under `loss` that change only speed or memory. The default is what version 0.1 allowed for every loss.
     may_change_on_resume: ClassVar[tuple[str, ...]] = (

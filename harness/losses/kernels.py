@@ -25,7 +25,7 @@ def head_path(probe: Callable[[torch.device, torch.dtype], Sequence[Tensor]]) ->
     return FastPath("the vocabulary head", probe, in_simulation=note)
 
 
-def _fused(function: Callable[P, T]) -> Callable[P, T]:
+def fused(function: Callable[P, T]) -> Callable[P, T]:
     fast = compiled(function)
 
     @wraps(function)
@@ -45,7 +45,7 @@ def _with_any_rows(argument: Any) -> Any:
     return argument
 
 
-@_fused
+@fused
 def cross_entropy_(
     logits: Tensor, labels: Tensor, weights: Tensor, *, cap: float | None = None, collision: bool = False
 ) -> tuple[RowScores, Tensor | None]:
@@ -57,7 +57,7 @@ def cross_entropy_(
     return scores, squares
 
 
-@_fused
+@fused
 def mixed_cross_entropy_(
     base: Tensor, added: Tensor, labels: Tensor, final_weights: Tensor, base_weights: Tensor
 ) -> tuple[RowScores, RowScores]:
@@ -70,7 +70,7 @@ def mixed_cross_entropy_(
     return final_scores, base_scores
 
 
-@_fused
+@fused
 def distil_(
     logits: Tensor,
     added: Tensor,

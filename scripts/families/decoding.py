@@ -14,7 +14,7 @@ from harness.losses.draft.architecture import Architecture, backbone_sizes
 from harness.losses.draft.decoding import decoder as decoder_module
 from harness.losses.draft.decoding.decoder import DecodeOptions, SpeculativeDecoder
 from harness.losses.draft.decoding.proposer import Proposer
-from harness.losses.draft.model import DraftModel
+from harness.losses.draft.model import BlockDraft
 from harness.losses.draft.taps import LayerTaps
 from harness.models.language_model import LanguageModel
 
@@ -43,11 +43,11 @@ def check_lossless(model: LanguageModel) -> tuple[CachePlan, CachePlan]:
     expected, seen = torch.cat(states, dim=-1)[0], []
 
     class Informed(Proposer):
-        def propose(self, features: Tensor, *arguments: Any) -> Any:
-            seen.extend(features)
+        def propose(self, new: Any, *arguments: Any) -> Any:
+            seen.extend(new[0].features)
             start = len(seen) - len(_LONG) + 1
             tokens = [token ^ (place in _WRONG) for place, token in enumerate(answer)][start : start + 4]
-            return super().propose(features, *arguments)._replace(tokens=tokens)
+            return [super().propose(new, *arguments)[0]._replace(tokens=tokens)]
 
     decoder, options, rng = SpeculativeDecoder(draft, model), DecodeOptions(_TOKENS), np.random.default_rng(0)
     with mock.patch.object(decoder_module, "Proposer", Informed):
@@ -80,8 +80,8 @@ def _as_row(model: LanguageModel, ids: list[int]) -> Tensor:
     return torch.tensor([ids], device=model.device)
 
 
-def _draft_for(model: LanguageModel) -> DraftModel:
+def _draft_for(model: LanguageModel) -> BlockDraft:
     layers = len(model.layers)
     shape = {"num_layers": 1, "mask_token_id": 1, "block_size": 5, "shift": 0, "head": None}
     taps = {"num_target_layers": layers, "target_layer_ids": tuple(range(max(1, layers - 1)))}
-    return DraftModel(Architecture(**backbone_sizes(model.config), **shape, **taps))
+    return BlockDraft(Architecture(**backbone_sizes(model.config), **shape, **taps))

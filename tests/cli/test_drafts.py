@@ -14,7 +14,7 @@ from harness.cli.main import main
 from harness.distributed.world import World
 from harness.engine.loss import Step
 from harness.losses.draft.decoding.command import Benchmark
-from harness.losses.draft.files import read_weights
+from harness.losses.draft.files import load_draft
 from harness.run.build import prepare_data
 from harness.run.spec import load_config
 from tests.support.families import save_family
@@ -30,7 +30,7 @@ def trained(tmp_path_factory):
     write_lines(home / "data.jsonl", [{"ask": f"Count to {n}.", "say": "one two " * 3} for n in range(12)])
     data = ["data.path=data.jsonl", "data.fields.prompt=ask", "data.fields.completion=say", "data.eval_fraction=0.25"]
     others = ["model.name=./target", "parallel=fsdp", "train.steps=2", "wandb.mode=disabled", "hydra.run.dir=run"]
-    run_ranks(2, TRAIN, *data, *others, cwd=home)
+    run_ranks(2, TRAIN, *data, *others, "loss.decode_tokens=16", cwd=home)
     return home / "run"
 
 
@@ -55,11 +55,11 @@ def refusal(capsys):
 
 
 def test_the_last_evaluation_decodes_as_the_command_does(trained, decode):
-    *earlier, last = read_lines(trained / "metrics.jsonl")
+    last = read_lines(trained / "metrics.jsonl")[-1]
     result = decode()
     assert (last["eval/accepted_length"], last["eval/decode_rounds"]) == (result["accepted_length"], result["rounds"])
     assert "eval/tau_greedy" in last
-    assert not any("eval/accepted_length" in line for line in earlier)
+    assert last["eval/accepted_length_high"] == result["accepted_length_high"]
     (table,) = (trained / "media").rglob("*.json")
     assert json.loads(table.read_text())["rows"] == result["positions"]
     assert (result["prompts"], result["matches_target"]) == (3, True)
@@ -163,7 +163,7 @@ def test_a_run_folder_is_a_warm_start(trained, monkeypatch):
     monkeypatch.chdir(trained.parent)
     config = load_config(["model.name=./target", "loss.warm_start=run"])
     draft = config.loss.build(prepare_data(config, World())).draft
-    assert_close(draft.state_dict(), read_weights(trained / "export"), rtol=0, atol=0)
+    assert_close(draft.state_dict(), load_draft(trained / "export").state_dict(), rtol=0, atol=0)
 
 
 def test_help_imports_no_torch():

@@ -34,6 +34,8 @@ META = torch.device("meta")
         "loss=dspark loss.markov_head_type=rnn",
         "loss=domino",
         "loss=dpace",
+        "loss=dflash2 loss.sliding_window=9",
+        "loss=eagle3 loss.draft_vocab_size=99 loss.row_loss=lk loss.train_lm_head=true",
         "loss=sft collator.fixed_length=true",
         "loss=dpo loss.variant=simpo loss.sft_weight=1",
     ],
@@ -48,8 +50,8 @@ def test_a_micro_batch_stays_on_its_device_and_never_waits_for_it(overrides, mon
     if isinstance(loss, DraftLoss):
         monkeypatch.setattr("harness.losses.draft.taps.LayerTaps.check", lambda _: None)
         model, taps = copy.deepcopy(loss.target.model).to(META), loss.draft.architecture.target_layer_ids
-        loss.target = Target(model, taps, needs_last_state=loss.objective.needs_teacher)
-        loss.head = type(loss.head)(model.head, loss.draft.tokens, None)
+        loss.target = Target(model, taps, needs_last_state=True)
+        loss.head = type(loss.head)(model.head, loss.draft.tokens, None, row_loss=config.loss.row_loss)
 
     (batch,) = next(context.training.loader.iterate(context.training.plan.steps(1))).batches
     ready, metrics = loss.prepare_batch(batch, a_step()), MetricAccumulator()

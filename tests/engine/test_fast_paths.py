@@ -20,9 +20,10 @@ from harness.losses.draft.blocks import build_blocks
 from harness.models import varlen
 from harness.models.language_model import LanguageModel
 from harness.models.packing import varlen_path
-from harness.models.tiny import tiny_model
+from harness.models.tiny import tiny_config, tiny_model
 from harness.run.build import prepare_data
 from harness.run.config import Config
+from tests.losses.draft.small import random_draft
 from tests.support.scenarios import settings_of, train
 from tests.support.text import a_step
 
@@ -34,6 +35,8 @@ HEADS = [
     "loss=dflash loss.draft_vocab_size=99",
     "loss=domino",
     "loss=dspark",
+    "loss=dflash2 loss.row_loss=nla",
+    "loss=eagle3 loss.train_lm_head=true",
     "loss=dspark loss.draft_vocab_size=99",
 ]
 
@@ -62,10 +65,10 @@ def test_a_fused_head_computes_what_the_plain_one_does(overrides, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("overrides", ["loss=sft", "loss=domino", "loss=dspark"])
+@pytest.mark.parametrize("overrides", ["loss=sft", "loss=domino", "loss=dspark", "loss=eagle3 loss.row_loss=lk"])
 def test_a_run_with_compiled_heads_trains_as_the_plain_one(overrides):
     torch.compiler.reset()
-    small = [overrides, "train.steps=3", "optim.lr=0", "data.eval_max_examples=2", "data.max_length=64"]
+    small = [*overrides.split(), "train.steps=3", "optim.lr=0", "data.eval_max_examples=2", "data.max_length=64"]
     plain = train(settings_of(*small, "loss.chunk_size=20", "train.fast_paths=false"))
     counters = torch._dynamo.utils.counters
     counters.clear()
@@ -180,10 +183,12 @@ def test_the_block_mask_from_anchors_is_the_one_from_the_whole_mask(block_size, 
     batch, rng = PackedCollator(1024, True)(documents(600, 290, 3)), np.random.default_rng(1)
     chosen = [np.sort(rng.permutation(span.length - 1)[:anchors]) for span in batch.spans]
     blocks = build_blocks(batch, chosen, block_size=block_size, shift=1, stop_at_non_target=False, gamma=None)
-    ours = BlockSparseAttention(blocks, batch.position_ids.flatten()).mask
+    masks = {"sliding_window": 300, "sliding_layers": (0,), "causal_layers": (0,)} if anchors == 64 else {}
+    shape, slots = random_draft("dflash", tiny_config(), **masks).architecture, blocks.supervised.numel()
+    ours = BlockSparseAttention(shape, blocks, batch.position_ids.flatten()).mask(0, slots, slots)
     theirs = create_block_mask(ours.mask_mod, None, None, *ours.seq_lengths, CPU)
     assert_close(ours.as_tuple()[2:10], theirs.as_tuple()[2:10])
-    assert anchors == 1 or ours.full_kv_num_blocks.any()
+    assert anchors != 40 or ours.full_kv_num_blocks.any()
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,8 @@ LOSSES = {
     "domino": ["loss=domino", "loss.gru_hidden_dim=16", "loss.lambda_base_decay=1"],
     "dflash": ["loss=dflash"],
     "dpace": ["loss=dpace"],
+    "dflash2": ["loss=dflash2", "loss.sliding_window=9", "loss.num_anchors=6"],
+    "eagle3": ["loss=eagle3", "loss.ttt_steps=3", "loss.row_loss=lk", "loss.draft_vocab_size=90"],
     "sft": ["loss=sft"],
     "dpo": ["loss=dpo", "loss.sft_weight=0.5", "loss.activation_checkpointing=true"],
 }

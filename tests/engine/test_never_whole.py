@@ -8,7 +8,6 @@ import sys
 from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -21,7 +20,6 @@ from transformers import Dinov2Config, Dinov2Model
 from harness.config.check import check
 from harness.distributed.rendezvous import join_world
 from harness.distributed.tensors import full_tensor
-from harness.losses.draft.decoding import decoder
 from harness.run.build import build_trainer, prepare_data
 from harness.run.config import Config
 from tests.support.families import save_family
@@ -75,9 +73,7 @@ def _work(folder):
     jobs, results = json.loads((folder / "jobs.json").read_text()), {}
     with join_world("cpu", 120) as world:
         for name, (settings, shapes) in jobs.items():
-            accepts_all = patch.object(decoder, "accept_greedy", lambda proposals, _: (len(proposals), 7))
-            with accepts_all if world.rank == 1 else nullcontext():  # as if its kernels gave other tokens
-                results[name] = run(settings, shapes, world, folder / name)
+            results[name] = run(settings, shapes, world, folder / name)
         if world.is_main:
             torch.save(results, folder / "results.pt")
 

@@ -52,7 +52,9 @@ class Case:
     def loss(self, **changes):
         given = {key: self.facts[key] for key in SETTINGS_IN_A_CASE if key in self.facts}
         settings = loss_settings(self.facts["method"], **given, **changes)
-        return DraftLoss(self.draft, self.target, settings.objective(), settings)
+        weights, self.draft = self.draft.state_dict(), settings.new_draft(self.draft.architecture)
+        self.draft.load_state_dict(weights)
+        return DraftLoss(self.draft, self.target, settings)
 
     def prepare(self, loss, collator="padded"):
         batch = COLLATORS[collator](self.examples)

@@ -12,12 +12,12 @@ from harness.diag.phases import arms
 from harness.diag.phases.arms import Arm
 from harness.diag.phases.summary import POOLED, Series
 from harness.errors import UserError, nearest
+from harness.intervals import student_95
 
 Runs = Sequence[Sequence[float]]  # [run][step]
 
 _RESAMPLES = 1000
 _MAX_STEPS = 5000  # beyond this, consecutive steps are first merged into their median
-_STUDENT_95 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)  # by degrees of freedom
 
 
 class MedianChange(NamedTuple):
@@ -43,8 +43,8 @@ def change_in_median(before: Runs, after: Runs) -> MedianChange:
     low, high = np.percentile(draws[1] - draws[0], [2.5, 97.5])
     if min(len(first), len(second)) > 1:
         standard_error = math.sqrt(first.var(ddof=1) / len(first) + second.var(ddof=1) / len(second))
-        degrees = min(len(first) + len(second) - 2, len(_STUDENT_95))
-        delta, half_width = second.mean() - first.mean(), _STUDENT_95[degrees - 1] * standard_error
+        degrees = len(first) + len(second) - 2
+        delta, half_width = second.mean() - first.mean(), student_95(degrees) * standard_error
         low, high = min(low, delta - half_width), max(high, delta + half_width)
     return MedianChange(float(first.mean()), float(second.mean()), float(low), float(high))
 

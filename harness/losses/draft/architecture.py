@@ -1,7 +1,8 @@
 """A draft's architecture and hyperparameters, and the defaults that it takes from its target."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from harness.config.fields import Positive, PositiveInt
@@ -24,12 +25,37 @@ class GruHeadSpec:
     pure_prefix: int  # depths up to this get no correction
 
 
-HeadSpec = MarkovHeadSpec | GruHeadSpec | None  # DSpark, Domino, DFlash
+@dataclass(frozen=True)
+class DFlash2Spec:
+    selector_rank: int
+    selector_top_k: int
+    conv_kernel_size: int
+    conv_group_size: int
+
+
+@dataclass(frozen=True)
+class Eagle3Spec:
+    norm_before_residual: bool = False
+    norm_before_fc: bool = False
+    fc_norm: bool = False
+    norm_output: bool = False
+
+
+@dataclass(frozen=True)
+class CustomSpec:
+    """A user's own method. Only a config's `_target_` gives `build`, so a saved draft never chooses code to run."""
+
+    name: str
+    build: Callable[["Architecture"], Any] | None = field(default=None, compare=False)
+
+
+HeadSpec = MarkovHeadSpec | GruHeadSpec | DFlash2Spec | Eagle3Spec | CustomSpec | None  # None is DFlash
+RowLoss = Literal["ce", "kl", "tv", "lk", "nla"]
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """A draft uses Qwen3's layer design, whatever the family of its target."""
+    """A block draft has Qwen3's layer design and EAGLE-3 has Llama's, whatever the family of the target."""
 
     vocab_size: int
     hidden_size: int
@@ -44,10 +70,22 @@ class Architecture:
     num_target_layers: int
     target_layer_ids: tuple[int, ...]
     mask_token_id: int
-    block_size: int
+    block_size: int  # for EAGLE-3, the steps of its chain
     shift: int  # slot k predicts the token k + shift positions after the anchor
     head: HeadSpec
     draft_vocab_size: int | None = None
+    sliding_window: int | None = None
+    sliding_layers: tuple[int, ...] = ()
+    window_from_anchor: bool = False  # as speculators trains; otherwise it moves with the slot, as in the servers
+    causal_layers: tuple[int, ...] = ()  # in which a slot sees no later slot of its block
+
+    @property
+    def lead(self) -> int:
+        """How many positions a block starts before its anchor. EAGLE-3 pairs each token with the state before it."""
+        return int(isinstance(self.head, Eagle3Spec))
+
+    def window(self, layer: int) -> int | None:
+        return self.sliding_window if layer in self.sliding_layers else None
 
     @property
     def output_size(self) -> int:
@@ -62,10 +100,11 @@ class Architecture:
 class DraftHyperparameters:
     """The keys under `loss` that every draft method reads in training."""
 
-    num_anchors: PositiveInt
+    num_anchors: PositiveInt | None
     head_lr_scale: Positive
     attention: Literal["auto", "sdpa", "flex"]
     chunk_size: PositiveInt | None
+    row_loss: RowLoss = field(default="ce", kw_only=True)
 
     @property
     def gamma(self) -> float | None:
@@ -99,8 +138,20 @@ def backbone_sizes(target: Any) -> dict[str, Any]:
     }
 
 
-def choose_target_layers(requested: list[int] | None, draft_layers: int, target_layers: int) -> tuple[int, ...]:
-    """By default one target layer per draft layer, evenly spaced; fewer if the target is too shallow."""
+def spread_layers(draft_layers: int, target_layers: int) -> list[int]:
+    """One target layer per draft layer, evenly spaced."""
+    if draft_layers == 1:
+        return [target_layers // 2]
+    return [round(1 + layer * (target_layers - 4) / (draft_layers - 1)) for layer in range(draft_layers)]
+
+
+def eagle3_layers(target_layers: int) -> list[int]:
+    """Those that the servers read unless a draft names others."""
+    return [1, target_layers // 2 - 1, target_layers - 4]
+
+
+def choose_target_layers(requested: list[int] | None, default: list[int], target_layers: int) -> tuple[int, ...]:
+    """A shallow target gets fewer than `default` has."""
     last = target_layers - 2  # servers cannot return the final layer's hidden states
     if last < 0:
         raise UserError("The target has one layer, and a draft cannot read the last. Choose a deeper model.name.")
@@ -111,11 +162,7 @@ def choose_target_layers(requested: list[int] | None, draft_layers: int, target_
                 f"Use ids from 0 to {last}."
             )
         return tuple(requested)
-    if draft_layers == 1:
-        spread = [target_layers // 2]
-    else:
-        spread = [round(1 + layer * (target_layers - 4) / (draft_layers - 1)) for layer in range(draft_layers)]
-    return tuple(sorted({min(max(layer_id, 0), last) for layer_id in spread}))
+    return tuple(sorted({min(max(layer_id, 0), last) for layer_id in default}))
 
 
 def choose_mask_token(requested: int | None, tokenizer: Any, vocab_size: int) -> int:

@@ -26,8 +26,13 @@ def adjacent_targets(targets: NDArray[np.bool_]) -> NDArray[np.bool_]:
     return np.append(targets[:-1] & targets[1:], False)
 
 
-def sample_anchors(batch: TextBatch, step: Step, count: int, eligible: Eligibility) -> list[NDArray[np.int64]]:
-    """For each example, up to `count` sorted positions within it. There may be none."""
+def adjacent_targets_after_first(targets: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """For a draft that starts from the state before its anchor."""
+    return adjacent_targets(targets) & (np.arange(len(targets)) > 0)
+
+
+def sample_anchors(batch: TextBatch, step: Step, count: int | None, eligible: Eligibility) -> list[NDArray[np.int64]]:
+    """For each example, up to `count` sorted positions within it, or without a count all. There may be none."""
     targets = batch.loss_mask.flatten().numpy()
     anchors = []
     for index, span in zip(batch.index.tolist(), batch.spans, strict=True):
@@ -152,9 +157,9 @@ def position_means(values: Tensor, blocks: Blocks) -> Ratio:
     return Ratio(blocks.spread(values).sum(dim=0), blocks.supervised.sum(dim=0))
 
 
-def estimated_length(acceptance: Tensor, blocks: Blocks) -> Ratio:
+def estimated_length(accepted: Tensor, blocks: Blocks) -> Ratio:
     """Per block: 1 for the target's own token, plus each slot's probability that it and all before it are accepted."""
-    accept_probs = torch.where(blocks.supervised, blocks.spread(acceptance), 1.0)
+    accept_probs = torch.where(blocks.supervised, blocks.spread(accepted), 1.0)
     live_blocks = blocks.supervised.any(dim=1).sum()
     return Ratio(live_blocks + (accept_probs.cumprod(dim=1) * blocks.supervised).sum(), live_blocks)
 
@@ -168,3 +173,20 @@ def token_metrics(scores: RowScores, blocks: Blocks) -> dict[str, Ratio]:
         "accuracy_position": position_means(correct, blocks),
         "tau_greedy": estimated_length(correct, blocks),
     }
+
+
+def teacher_metrics(scores: RowScores, teacher: RowScores, blocks: Blocks) -> dict[str, Ratio]:
+    """The teacher's `loss` is its L1 distance from the draft."""
+    return {
+        "l1": weighted_mean(teacher.loss, blocks),
+        "tau_expected": estimated_length(acceptance(teacher.loss), blocks),
+        "accept_position": position_means(acceptance(teacher.loss), blocks),
+        "teacher_agreement": slot_mean(scores.prediction == teacher.prediction),
+        "teacher_top1_prob": slot_mean(teacher.top_prob),
+        "draft_top1_prob": slot_mean(scores.top_prob),
+    }
+
+
+def acceptance(l1: Tensor) -> Tensor:
+    """The probability that rejection sampling accepts a proposal."""
+    return (1 - l1 / 2).clamp(0, 1)

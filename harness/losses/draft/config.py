@@ -1,72 +1,58 @@
-"""Config classes of the block-parallel draft methods."""
+"""Config classes of the draft methods."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+import math
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
 
-from annotated_types import Interval
-
-from harness.config.fields import Count, NonNegative, PositiveInt, UnitInterval
-from harness.config.targets import register
+from harness.config.fields import Count, NonNegative, PositiveFraction, PositiveInt, UnitInterval
+from harness.config.targets import Plugin, register
 from harness.errors import UserError
-from harness.losses.config import BuildContext, LossConfig, Panel, Quality, Sizes
 from harness.losses.draft.architecture import (
-    Architecture,
-    DraftHyperparameters,
+    CustomSpec,
+    DFlash2Spec,
+    Eagle3Spec,
     GruHeadSpec,
     HeadSpec,
     MarkovHeadSpec,
-    backbone_sizes,
     choose_mask_token,
     choose_target_layers,
+    eagle3_layers,
+    spread_layers,
 )
-from harness.losses.draft.layouts import LAYOUTS
-from harness.terminal import command_line
+from harness.losses.draft.base_config import DraftConfig
 
 if TYPE_CHECKING:
-    from harness.data.config import DataConfig
-    from harness.data.examples import Splits
-    from harness.losses.draft.loss import DraftLoss, Objective
+    from harness.losses.draft.model import Draft
     from harness.models.source import ModelSource
 
 
 @dataclass(frozen=True)
-class DraftConfig(DraftHyperparameters, LossConfig):
+class BlockDraftConfig(DraftConfig):
     num_layers: PositiveInt
-    target_layer_ids: list[Count] | None
     block_size: PositiveInt
     mask_token_id: Count | None
-    draft_vocab_size: PositiveInt | None
-    feature_cache: bool
-    warm_start: str | None
-    decode_prompts: Count
-    decode_tokens: Annotated[int, Interval(ge=2)]
+    _: KW_ONLY
+    sliding_layers: list[Count] | None = None
+    causal_blocks: bool | None = None
 
-    quality = Quality("eval/accepted_length", higher_is_better=True)
-    demo_keys = ("train.steps", "loader.batch_size", "loss.num_layers", "loss.num_anchors")
-    may_change_on_resume = ("chunk_size", "attention", "feature_cache", "decode_prompts", "decode_tokens")
-    export_layouts = LAYOUTS
-    dashboard_title = "drafts"
-    panels = (
-        Panel("Accepted length, by real decoding", "eval/accepted_length"),
-        Panel("Accepted length, as training estimates it", "eval/tau_greedy"),
-        Panel("Accuracy by position in the block", r"eval/accuracy_position_\d+", "lines"),
-        Panel("Acceptance by position", "eval/acceptance", "table"),
-    )
+    demo_keys = (*DraftConfig.demo_keys, "loss.num_layers")
 
     def __post_init__(self) -> None:
-        ids = self.target_layer_ids
-        if ids is not None and (not ids or ids != sorted(set(ids))):
-            example = str(sorted(set(ids)) or [1]).replace(" ", "")
-            raise UserError(
-                f"loss.target_layer_ids={ids} must be distinct, increasing and not empty. "
-                f"Did you mean 'loss.target_layer_ids={example}'?"
-            )
-
+        super().__post_init__()
         if self.block_size + self.shift < 2:
             raise UserError("loss.block_size=1 holds only the anchor and proposes nothing. Use 2 or more.")
+        if self.sliding_layers is not None:
+            if self.sliding_window is None:
+                raise UserError("loss.sliding_layers names layers that have no window. Set loss.sliding_window too.")
+            if not self.sliding_layers or max(self.sliding_layers) >= self.num_layers:
+                raise UserError(
+                    f"loss.sliding_layers={self.sliding_layers} must name layers from 0 to {self.num_layers - 1}. "
+                    "null means all."
+                )
 
     @property
     def shift(self) -> int:
@@ -75,103 +61,26 @@ class DraftConfig(DraftHyperparameters, LossConfig):
     def head(self) -> HeadSpec:
         return None
 
-    def objective(self) -> Objective:
-        raise NotImplementedError
-
-    def architecture(self, source: ModelSource) -> Architecture:
-        from harness.losses.draft.files import warm_architecture
-
-        shape = self._new_architecture(source)
-        return shape if self.warm_start is None else warm_architecture(self.warm_start, shape, source)
-
-    def sizes(self, source: ModelSource) -> Sizes:
-        from harness.losses.draft.files import meta_draft
-        from harness.models.meta_init import meta_causal_lm
-        from harness.models.structure import count_parameters
-
-        draft, target = meta_draft(self.architecture(source)), meta_causal_lm(source)
-        return Sizes(trained=count_parameters(draft), frozen=count_parameters(target))
-
-    def load_data(self, data: DataConfig, source: ModelSource) -> Splits[Any]:
-        from harness.losses.draft.blocks import require_anchors
-
-        source.require_own_vocabulary()
-        self.architecture(source)  # refuses a bad layer, mask id or warm start before the data is tokenised
-        splits = super().load_data(data, source)
-        require_anchors(splits.train, self.objective().eligible, data.describe() or "The built-in data")
-        return splits
-
-    def idle_keys(self) -> dict[str, str]:
-        return {} if self.decode_prompts else {"loss.decode_tokens": "loss.decode_prompts is 0. Raise it"}
-
-    def next_commands(self, run: str) -> dict[str, str]:
-        layout = " --layout speculators" if self.draft_vocab_size else ""
-        servable = not self.draft_vocab_size or self.head() is None or getattr(self.head(), "kind", "") == "vanilla"
-        serve = {"Serve it": f"harness export {run}{layout}"} if servable else {}
-        return {"Decode with it": f"harness decode {run}"} | serve
-
-    def build(self, context: BuildContext) -> DraftLoss:
-        from harness.distributed.device import kind_of
-        from harness.losses.draft.decoding.evaluation import DecodeEvaluation
-        from harness.losses.draft.files import initial_draft
-        from harness.losses.draft.loss import DraftLoss
-        from harness.losses.draft.target import Target
-        from harness.models.language_model import LanguageModel
-        from harness.models.meta_init import build_sharded
-
-        source, device = context.source, context.world.device
-        if self.attention == "flex" and kind_of(device) != "cuda":
-            raise UserError(f"loss.attention=flex cannot train on {kind_of(device)}. Use loss.attention=sdpa.")
-        shape = self.architecture(source)
-        draft, own_rows = build_sharded(
-            lambda: initial_draft(shape, self.warm_start, context.splits.train), context.shard
-        )
-        if context.shard is None:
-            draft.to(device)
-        elif shape.draft_vocab_size is not None:
-            draft.d2t = draft.d2t.to(device)
-        model = LanguageModel.load(source, context.dtype, device, packs=context.packs)
-        target = Target(model, draft.architecture.target_layer_ids, needs_last_state=self.objective().needs_teacher)
-        if self.feature_cache and context.trains:
-            target.use_cache(context)
-        final_decode = DecodeEvaluation.on_held_out(context, model, self.decode_prompts, self.decode_tokens)
-        return DraftLoss(draft, target, self.objective(), self, final_decode, own_rows, source.stored_dtype)
-
-    def convert_export(
-        self, saved: Path, layout: str, source: ModelSource, output: Path, dtype: str | None = None
-    ) -> str:
-        from harness.losses.draft.export import export_draft
-
-        command = command_line(*export_draft(saved, layout, source, self.num_anchors, output, dtype))
-        if layout != "deepspec":
-            return f"Wrote {output}. Serve it with:\n\n  {command}"
-        ignored = " and ".join(source.settings.text_keys)
-        caveat = f"\n\nIt uses the target's own tokeniser and template, not {ignored}." if ignored else ""
-        return f"Wrote {output}. Evaluate it from DeepSpec's repository with:\n\n  {command}{caveat}"
-
-    def _new_architecture(self, source: ModelSource) -> Architecture:
-        target = source.config
-        if (self.draft_vocab_size or 0) >= target.vocab_size:
-            raise UserError(
-                f"loss.draft_vocab_size={self.draft_vocab_size} is not below the target's {target.vocab_size} tokens. "
-                "Lower it, or set it to null for the full vocabulary."
-            )
-        return Architecture(
-            **backbone_sizes(target),
-            num_layers=self.num_layers,
-            num_target_layers=target.num_hidden_layers,
-            target_layer_ids=choose_target_layers(self.target_layer_ids, self.num_layers, target.num_hidden_layers),
-            mask_token_id=choose_mask_token(self.mask_token_id, source.tokenizer, target.vocab_size),
-            block_size=self.block_size,
-            shift=self.shift,
-            head=self.head(),
-            draft_vocab_size=self.draft_vocab_size,
-        )
+    def method_fields(self, source: ModelSource) -> dict[str, Any]:
+        every, depth = tuple(range(self.num_layers)), source.config.num_hidden_layers
+        sliding = tuple(sorted(set(self.sliding_layers or every))) if self.sliding_window else ()
+        return {
+            "num_layers": self.num_layers,
+            "target_layer_ids": choose_target_layers(
+                self.target_layer_ids, spread_layers(self.num_layers, depth), depth
+            ),
+            "mask_token_id": choose_mask_token(self.mask_token_id, source.tokenizer, source.config.vocab_size),
+            "block_size": self.block_size,
+            "shift": self.shift,
+            "head": self.head(),
+            "sliding_layers": sliding,
+            "causal_layers": sliding if self.causal_blocks is None else every * self.causal_blocks,
+        }
 
 
 @register("dspark")
 @dataclass(frozen=True)
-class DSparkConfig(DraftConfig):
+class DSparkConfig(BlockDraftConfig):
     loss_decay_gamma: NonNegative | None
     markov_rank: PositiveInt
     markov_head_type: Literal["vanilla", "gated", "rnn"]
@@ -192,28 +101,15 @@ class DSparkConfig(DraftConfig):
     def head(self) -> HeadSpec:
         return MarkovHeadSpec(self.markov_head_type, self.markov_rank, self.confidence_head_with_markov)
 
-    def convert_export(
-        self, saved: Path, layout: str, source: ModelSource, output: Path, dtype: str | None = None
-    ) -> str:
-        from harness.losses.draft.export import scales_embedding
+    def method(self) -> tuple[type[Draft], dict[str, Any]]:
+        from harness.losses.draft.methods.dspark import DSpark
 
-        message = super().convert_export(saved, layout, source, output, dtype)
-        if layout == "sglang" and scales_embedding(source):
-            message += (
-                "\n\nSGLang may give DSpark this target's scaled embeddings, though it was trained on the plain rows. "
-                "Compare its accepted length with that of `harness decode`, or use --layout speculators."
-            )
-        return message
-
-    def objective(self) -> Objective:
-        from harness.losses.draft.objectives import DSparkObjective
-
-        return DSparkObjective(self.ce_weight, self.l1_weight, self.confidence_weight)
+        return DSpark, {name: getattr(self, name) for name in ("ce_weight", "l1_weight", "confidence_weight")}
 
 
 @register("domino")
 @dataclass(frozen=True)
-class DominoConfig(DraftConfig):
+class DominoConfig(BlockDraftConfig):
     shift_label: bool
     loss_decay_gamma: NonNegative | None
     gru_hidden_dim: PositiveInt
@@ -242,36 +138,128 @@ class DominoConfig(DraftConfig):
         fade = {} if self.lambda_base else {"loss.lambda_base_decay": "loss.lambda_base is 0. Raise it"}
         return super().idle_keys() | fade
 
-    def convert_export(
-        self, saved: Path, layout: str, source: ModelSource, output: Path, dtype: str | None = None
-    ) -> str:
-        caveat = "SGLang may not apply Domino's head. Compare its accepted length with that of `harness decode`."
-        return f"{super().convert_export(saved, layout, source, output, dtype)}\n\n{caveat}"
+    def method(self) -> tuple[type[Draft], dict[str, Any]]:
+        from harness.losses.draft.methods.domino import Domino
 
-    def objective(self) -> Objective:
-        from harness.losses.draft.objectives import DominoObjective
-
-        return DominoObjective(self.lambda_base, self.lambda_base_decay)
+        return Domino, {"lambda_base": self.lambda_base, "lambda_base_decay": self.lambda_base_decay}
 
 
 @register("dflash")
 @dataclass(frozen=True)
-class DFlashConfig(DraftConfig):
+class DFlashConfig(BlockDraftConfig):
     loss_decay_gamma: NonNegative | None
 
-    def objective(self) -> Objective:
-        from harness.losses.draft.objectives import DFlashObjective
+    def method(self) -> tuple[type[Draft], dict[str, Any]]:
+        from harness.losses.draft.model import BlockDraft
 
-        return DFlashObjective()
+        return BlockDraft, {}
 
 
 @register("dpace")
 @dataclass(frozen=True)
-class DPaceConfig(DraftConfig):
+class DPaceConfig(BlockDraftConfig):
     dpace_alpha: UnitInterval
     dpace_weighting: Literal["full", "cumulative", "continuation"]
 
-    def objective(self) -> Objective:
-        from harness.losses.draft.objectives import DPaceObjective
+    def method(self) -> tuple[type[Draft], dict[str, Any]]:
+        from harness.losses.draft.methods.dpace import DPace
 
-        return DPaceObjective(self.dpace_alpha, self.dpace_weighting)
+        return DPace, {"alpha": self.dpace_alpha, "weighting": self.dpace_weighting}
+
+
+@register("dflash2")
+@dataclass(frozen=True)
+class DFlash2Config(BlockDraftConfig):
+    loss_decay_gamma: NonNegative | None
+    conv_kernel_size: PositiveInt
+    conv_group_size: PositiveInt
+    selector_rank: PositiveInt
+    selector_top_k: PositiveInt
+    selector_weight: NonNegative
+
+    def head(self) -> HeadSpec:
+        return DFlash2Spec(self.selector_rank, self.selector_top_k, self.conv_kernel_size, self.conv_group_size)
+
+    def method_fields(self, source: ModelSource) -> dict[str, Any]:
+        hidden, tokens = source.config.hidden_size, self.draft_vocab_size or source.config.vocab_size
+        if hidden % self.conv_group_size:
+            raise UserError(
+                f"loss.conv_group_size={self.conv_group_size} does not divide the target's hidden size, {hidden}. "
+                f"Try {math.gcd(hidden, self.conv_group_size)}."
+            )
+        for key, most, what in (("conv_kernel_size", self.block_size, "slots"), ("selector_top_k", tokens, "tokens")):
+            if getattr(self, key) > most:
+                raise UserError(f"loss.{key}={getattr(self, key)} is more than the draft's {most} {what}. Lower it.")
+        return super().method_fields(source)
+
+    def method(self) -> tuple[type[Draft], dict[str, Any]]:
+        from harness.losses.draft.methods.dflash2 import DFlash2
+
+        return DFlash2, {"selector_weight": self.selector_weight}
+
+
+@register("eagle3")
+@dataclass(frozen=True)
+class Eagle3Config(DraftConfig):
+    ttt_steps: PositiveInt
+    step_decay: PositiveFraction
+    train_lm_head: bool
+    norm_before_residual: bool
+    norm_before_fc: bool
+    fc_norm: bool
+    norm_output: bool
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.norm_before_fc and self.fc_norm:
+            raise UserError("loss.norm_before_fc and loss.fc_norm both normalise the target's states. Choose one.")
+
+    @property
+    def gamma(self) -> float | None:
+        return None if self.step_decay == 1 else -1 / math.log(self.step_decay)
+
+    def method_fields(self, source: ModelSource) -> dict[str, Any]:
+        depth = source.config.num_hidden_layers
+        return {
+            "num_layers": 1,
+            "target_layer_ids": choose_target_layers(self.target_layer_ids, eagle3_layers(depth), depth),
+            "mask_token_id": 0,  # unused
+            "block_size": self.ttt_steps,
+            "shift": 1,
+            "head": Eagle3Spec(self.norm_before_residual, self.norm_before_fc, self.fc_norm, self.norm_output),
+            "sliding_layers": (0,) if self.sliding_window else (),
+        }
+
+    def method(self) -> tuple[type[Draft], dict[str, Any]]:
+        from harness.losses.draft.methods.eagle3 import Eagle3
+
+        return Eagle3, {"train_lm_head": self.train_lm_head}
+
+
+@dataclass(frozen=True)
+class PluginDraft(Plugin, BlockDraftConfig):
+    """For a `_target_` that subclasses `BlockDraft`."""
+
+    loss_decay_gamma: NonNegative | None
+    shift_label: bool
+
+    provides = ("architecture",)
+
+    @classmethod
+    def wraps(cls, target: Callable[..., Any]) -> bool:
+        """By name, so that checking another loss's config imports no torch."""
+        return any(base.__module__ == f"{__package__}.model" for base in getattr(target, "__mro__", ()))
+
+    @property
+    def shift(self) -> int:
+        return int(self.shift_label)
+
+    def head(self) -> CustomSpec:
+        kind, arguments = self.method()
+        return CustomSpec(f"{kind.__module__}.{kind.__qualname__}", partial(kind, **arguments))
+
+    def method(self) -> tuple[Any, dict[str, Any]]:
+        return self.call.target, dict(self.call.arguments)
+
+    def next_commands(self, run: str) -> dict[str, str]:
+        return {"Decode with it": f"harness decode {run}"}

@@ -1,15 +1,23 @@
-"""A draft's `config.json` in each export layout. The tensors have the same names in all of them."""
+"""Writes a draft's `config.json` in each export layout. `layout_reader.py` reads them."""
 
-from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
-from harness.losses.draft.architecture import Architecture, GruHeadSpec, HeadSpec, MarkovHeadSpec
+from harness.losses.draft.architecture import (
+    Architecture,
+    CustomSpec,
+    DFlash2Spec,
+    Eagle3Spec,
+    GruHeadSpec,
+    MarkovHeadSpec,
+)
 
 Json = dict[str, Any]
 
 LAYOUTS = ("sglang", "deepspec", "speculators")
+EAGLE3_LAYER = {"sglang": "midlayer.", "speculators": "layers.0."}  # the only tensor names that differ by layout
 
-_BACKBONE_KEYS = {
+BACKBONE_KEYS = {
     "vocab_size": "vocab_size",
     "hidden_size": "hidden_size",
     "intermediate_size": "intermediate_size",
@@ -22,46 +30,58 @@ _BACKBONE_KEYS = {
 }
 
 
-def sglang_config(shape: Architecture, num_anchors: int, dtype: str) -> Json:
+def method_name(shape: Architecture) -> str:
+    """As in `loss=NAME`, or the class of a user's own method."""
+    if isinstance(shape.head, CustomSpec):
+        return shape.head.name
+    names = {MarkovHeadSpec: "dspark", GruHeadSpec: "domino", DFlash2Spec: "dflash2", Eagle3Spec: "eagle3"}
+    return "dflash" if shape.head is None else names[type(shape.head)]
+
+
+def sglang_config(shape: Architecture, num_anchors: int | None, dtype: str) -> Json:
+    if isinstance(shape.head, Eagle3Spec):
+        return _sglang_eagle3(shape, shape.head, dtype)
     method: Json = {"target_layer_ids": list(shape.target_layer_ids), "mask_token_id": shape.mask_token_id}
     config = {
         "architectures": ["DFlashDraftModel"],
         **_backbone(shape, dtype),
         "block_size": shape.block_size,
         "num_target_layers": shape.num_target_layers,
-        "num_anchors": num_anchors,
+        "num_anchors": num_anchors or shape.max_positions,
         "dflash_config": method,
     }
     if shape.draft_vocab_size is not None:
         config["draft_vocab_size"] = shape.draft_vocab_size
-    if isinstance(shape.head, GruHeadSpec):
-        method |= {
-            "projector_type": "domino",
-            "gru_hidden_dim": shape.head.state_size,
-            "emb_dim": shape.head.rank,
-            "pure_draft_prefix_len": shape.head.pure_prefix,
-            "shift_label": bool(shape.shift),
-        }
-    if isinstance(shape.head, MarkovHeadSpec):
-        method |= _markov_keys(shape.head)
-        # DeepSpec and vLLM look at the top level, and vLLM gives the name DSparkDraftModel to another model.
-        config |= {**method, "architectures": ["Qwen3DSparkModel"], "sample_from_anchor": True}
-        method |= {
-            "projector_type": "dspark",
-            "attention_mode": "mha" if shape.num_heads == shape.num_kv_heads else "gqa",
-        }
+    if shape.causal_layers != shape.sliding_layers:  # readers take the sliding layers as causal unless told otherwise
+        config["is_causal"] = method["causal"] = bool(shape.causal_layers)
+    match shape.head:
+        case GruHeadSpec(state_size, rank, pure_prefix):
+            method |= {"projector_type": "domino", "gru_hidden_dim": state_size, "emb_dim": rank}
+            method |= {"pure_draft_prefix_len": pure_prefix, "shift_label": bool(shape.shift)}
+        case MarkovHeadSpec() as head:
+            method |= _markov_keys(head)
+            # DeepSpec and vLLM look at the top level, and vLLM gives the name DSparkDraftModel to another model.
+            config |= {**method, "architectures": ["Qwen3DSparkModel"], "sample_from_anchor": True}
+            method["projector_type"] = "dspark"
+            method["attention_mode"] = "mha" if shape.num_heads == shape.num_kv_heads else "gqa"
+        case DFlash2Spec() as head:
+            config["architectures"] = ["DFlash2DraftModel"]
+            method |= asdict(head)
+        case CustomSpec(name):
+            config["architectures"] = [name]  # which no server knows, so none serves the backbone without its head
+            method |= {"projector_type": "custom", "shift_label": bool(shape.shift)}
     return config
 
 
-def deepspec_config(shape: Architecture, num_anchors: int, dtype: str) -> Json:
+def deepspec_config(shape: Architecture, num_anchors: int | None, dtype: str) -> Json:
     return {key: value for key, value in sglang_config(shape, num_anchors, dtype).items() if key != "dflash_config"}
 
 
 def speculators_config(shape: Architecture, target: str, target_architectures: list[str], dtype: str) -> Json:
-    markov = _markov_keys(shape.head) if isinstance(shape.head, MarkovHeadSpec) else {}
-    algorithm = "dspark" if markov else "dflash"
-    return {
-        "architectures": ["DSparkDraftModel" if markov else "DFlashDraftModel"],
+    algorithm, states = method_name(shape), [layer + 1 for layer in shape.target_layer_ids]  # 0 is the embedding
+    classes = {"dflash": "DFlash", "dspark": "DSpark", "dflash2": "DFlash2", "eagle3": "Eagle3"}
+    config = {
+        "architectures": [f"{classes[algorithm]}DraftModel"],
         "speculators_model_type": algorithm,
         "speculators_config": {
             "algorithm": algorithm,
@@ -70,65 +90,54 @@ def speculators_config(shape: Architecture, target: str, target_architectures: l
             "verifier": {"name_or_path": target, "architectures": target_architectures},
         },
         "transformer_layer_config": _backbone(shape, dtype),
-        "aux_hidden_state_layer_ids": [layer + 1 for layer in shape.target_layer_ids],  # 0 is the embedding
-        "block_size": shape.block_size,
         "draft_vocab_size": shape.output_size,
-        "mask_token_id": shape.mask_token_id,
-        "sample_from_anchor": bool(shape.shift),
         "tie_word_embeddings": False,
         "dtype": dtype,
-        **markov,
+    }
+    if isinstance(shape.head, Eagle3Spec):  # with every switch, since readers' defaults differ
+        return config | {"eagle_aux_hidden_state_layer_ids": states, **asdict(shape.head)}
+    config |= {"aux_hidden_state_layer_ids": states, "block_size": shape.block_size}
+    config |= {"mask_token_id": shape.mask_token_id, "sample_from_anchor": bool(shape.shift)}
+    if shape.sliding_layers:
+        config["sliding_window_non_causal"] = not shape.causal_layers
+    if isinstance(shape.head, DFlash2Spec):
+        return config | asdict(shape.head)
+    return config | (_markov_keys(shape.head) if isinstance(shape.head, MarkovHeadSpec) else {})
+
+
+def lockstep_keys(shape: Architecture) -> Json:
+    """What only we read back."""
+    window = {"window_from_anchor": shape.window_from_anchor} if shape.sliding_layers else {}
+    return window | ({"ttt_steps": shape.block_size} if isinstance(shape.head, Eagle3Spec) else {})
+
+
+def _sglang_eagle3(shape: Architecture, switches: Eagle3Spec, dtype: str) -> Json:
+    """SpecForge reads `norm_output: false` as leaving out the final norm, so a switch that is off is not written."""
+    return {
+        "architectures": ["LlamaForCausalLMEagle3"],
+        **_backbone(shape, dtype),
+        "draft_vocab_size": shape.output_size,
+        "num_target_layers": shape.num_target_layers,
+        # vLLM and llama.cpp count the embedding as state 0, and SGLang counts layers.
+        "eagle_aux_hidden_state_layer_ids": [layer + 1 for layer in shape.target_layer_ids],
+        "eagle_config": {"eagle_aux_hidden_state_layer_ids": list(shape.target_layer_ids)},
+        **{name: True for name, is_on in asdict(switches).items() if is_on},
     }
 
 
-def read_config(config: Mapping[str, Any]) -> Architecture:
-    """Reads any layout. Raises KeyError for a missing key, and ValueError for an unsupported architecture."""
-    backbone, keys = config.get("transformer_layer_config", config), {**config, **config.get("dflash_config", {})}
-    rope = backbone.get("rope_parameters") or backbone.get("rope_scaling") or {}
-    for setting, usual, found in (
-        ("layer_types", {"full_attention"}, set(backbone.get("layer_types") or ["full_attention"])),
-        ("hidden_act", "silu", backbone.get("hidden_act", "silu")),
-        ("rope_type", "default", rope.get("rope_type", "default")),
-    ):
-        if found != usual:
-            raise ValueError(f"its {setting} is {found}, and only {usual} is supported")
-    aux_ids = keys.get("aux_hidden_state_layer_ids")
-    head, shift = _read_head(keys)
-    return Architecture(
-        block_size=keys["block_size"],
-        **{field: backbone[key] for field, key in _BACKBONE_KEYS.items()},
-        rope_theta=float(rope.get("rope_theta") or backbone["rope_theta"]),
-        num_target_layers=keys.get("num_target_layers", 0),  # speculators does not record it
-        target_layer_ids=tuple([layer - 1 for layer in aux_ids] if aux_ids else keys["target_layer_ids"]),
-        mask_token_id=keys["mask_token_id"],
-        shift=shift,
-        head=head,
-        draft_vocab_size=None if (size := keys.get("draft_vocab_size")) == backbone["vocab_size"] else size,
-    )
-
-
-def _read_head(keys: Mapping[str, Any]) -> tuple[HeadSpec, int]:
-    if keys.get("projector_type") == "domino":
-        gru = GruHeadSpec(keys["gru_hidden_dim"], keys["emb_dim"], keys["pure_draft_prefix_len"])
-        return gru, int(keys.get("shift_label", False))
-    shift = int(keys.get("sample_from_anchor", "markov_rank" in keys))
-    if shift != bool(keys.get("markov_rank")):
-        raise ValueError("it is neither DFlash nor DSpark: it has the label alignment of one and the head of the other")
-    if not shift:
-        return None, 0
-    return MarkovHeadSpec(keys["markov_head_type"], keys["markov_rank"], keys["confidence_head_with_markov"]), 1
-
-
 def _backbone(shape: Architecture, dtype: str) -> Json:
+    kinds = ["sliding_attention" if shape.window(layer) else "full_attention" for layer in range(shape.num_layers)]
+    window = {"sliding_window": shape.sliding_window, "use_sliding_window": True} if shape.sliding_layers else {}
     return {
-        "model_type": "qwen3",
-        **{key: getattr(shape, field) for field, key in _BACKBONE_KEYS.items()},
+        "model_type": "llama" if isinstance(shape.head, Eagle3Spec) else "qwen3",
+        **{key: getattr(shape, field) for field, key in BACKBONE_KEYS.items()},
         # Readers differ in where they look for the RoPE base, and silently use a default, so it is written twice.
         "rope_theta": shape.rope_theta,
         "rope_scaling": None,
         "rope_parameters": {"rope_theta": shape.rope_theta, "rope_type": "default"},
         "hidden_act": "silu",
-        "layer_types": ["full_attention"] * shape.num_layers,
+        "layer_types": kinds,
+        **window,
         "attention_bias": False,
         "tie_word_embeddings": False,
         "dtype": dtype,

@@ -14,10 +14,11 @@ from harness.distributed.device import FastPath, probe_tensors
 from harness.distributed.tensors import move
 from harness.losses import kernels
 from harness.losses.chunks import probe_rows
-from harness.losses.draft.architecture import Architecture
+from harness.losses.draft.architecture import Architecture, RowLoss
 from harness.losses.draft.attention import KeysValues, attention_for
 from harness.losses.draft.blocks import Blocks, Slots, build_blocks
-from harness.losses.draft.vocabulary import Correction, VocabularyHead
+from harness.losses.draft.logits import Correction
+from harness.losses.draft.vocabulary import VocabularyHead
 from harness.models.head import OutputHead
 
 _WIDTH = 8  # of the head's hidden states and features
@@ -31,14 +32,16 @@ class HeadInputs(NamedTuple):
     slots: Slots
 
 
-def head_path(shape: Architecture, call: Callable[[VocabularyHead, HeadInputs], Sequence[Tensor]]) -> FastPath:
+def head_path(
+    shape: Architecture, row_loss: RowLoss, call: Callable[[VocabularyHead, HeadInputs], Sequence[Tensor]]
+) -> FastPath:
     def probe(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
         slots = _blocks(shape, probe_rows(device), device)[1].slots
         rows = [shape.vocab_size, len(slots.sources), len(slots.labels), len(slots.labels), shape.output_size]
         weight, teacher, *trained = probe_tensors([(count, _WIDTH) for count in rows], device, dtype)
         hidden, features, low_rank = (part.requires_grad_() for part in trained)
         tokens = torch.arange(shape.draft_vocab_size, device=device) if shape.draft_vocab_size else None
-        head = VocabularyHead(OutputHead(weight / 2, None, None), tokens, len(hidden), path)
+        head = VocabularyHead(OutputHead(weight / 2, None, None), tokens, len(hidden), path, row_loss)
         results = call(head, HeadInputs(hidden, Correction(features / 4, low_rank), teacher, slots))
         return [*results, *torch.autograd.grad(results[0].sum(), trained, materialize_grads=True)]
 
@@ -51,14 +54,14 @@ def attention_path(shape: Architecture) -> FastPath:
         batch, blocks = _blocks(shape, 400, device)
         positions, slots = batch.position_ids.flatten(), blocks.supervised.numel()
         sizes = [
-            (slots, shape.num_heads),
+            (len(blocks.anchors) if shape.lead else slots, shape.num_heads),  # EAGLE-3 asks for one slot at a time
             *[(rows, shape.num_kv_heads) for rows in (len(positions),) * 2 + (slots,) * 2],
         ]
         inputs = [
             part.requires_grad_() for part in probe_tensors([(*size, shape.head_dim) for size in sizes], device, dtype)
         ]
         queries, *others = (part.transpose(0, 1) for part in inputs)
-        attend = attention_for(blocks, positions, flex=path.enabled)
+        attend = attention_for(shape, blocks, positions, flex=path.enabled)
         output = attend(0, queries, KeysValues(*others[:2]), KeysValues(*others[2:]))
         return [output, *torch.autograd.grad(output.square().sum(), inputs)]
 

@@ -1,7 +1,7 @@
 """The frozen model that a draft learns to imitate."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 
 from harness.data.batch import TextBatch
-from harness.distributed.device import is_simulated
+from harness.distributed.device import FastPath, is_simulated
 from harness.distributed.world import World
+from harness.generation.batch import greedy_answers
+from harness.generation.chat import stop_tokens
+from harness.generation.probe import plan_generation
 from harness.io.cache import MOVE_IT, using_cache
 from harness.io.digests import value_digest
 from harness.losses.config import BuildContext
@@ -20,6 +23,10 @@ from harness.models.language_model import LanguageModel
 from harness.trace import scope
 
 log = logging.getLogger(__name__)
+
+
+# The greedy answers to this rank's prompts, each of at most its limit of tokens, and with any stop token.
+Answerer = Callable[[Sequence[list[int]], Sequence[int]], list[list[int]]]
 
 
 class Features(NamedTuple):
@@ -33,7 +40,7 @@ class Target:
     """Not an nn.Module, which keeps it out of the draft's parameters, broadcasts and saved weights."""
 
     def __init__(self, model: LanguageModel, layer_ids: Sequence[int], *, needs_last_state: bool) -> None:
-        self.model = model.requires_grad_(False)
+        self.model, self.name = model.requires_grad_(False), model.name
         # As in the servers, a draft reads the rows without any scale that the target gives them.
         self.embedding_weight: Tensor = model.model.get_input_embeddings().weight
         self.head = model.head
@@ -43,6 +50,12 @@ class Target:
         self._cache: FeatureCache | None = None
         if not is_simulated():
             self._taps.check()
+
+    def fast_paths(self) -> list[FastPath]:
+        return [self.model.varlen]
+
+    def compile(self) -> None:
+        self.model.wrap_layers(compiled=True)
 
     def prefetch(self, batch: TextBatch, *, training: bool) -> None:
         """Announce a call of `features`, for the cache to read ahead."""
@@ -61,6 +74,15 @@ class Target:
             joined = joined.to(batch.input_ids.device, non_blocking=True)
         states_width = len(self._layer_ids) * self.output_weight.shape[1]
         return Features(joined[:, :states_width], joined[:, states_width:])
+
+    def answerer(self, context: BuildContext, hint: str) -> Answerer:
+        """Every rank must call it, and then call the result equally often, with equally many prompts.
+
+        `hint` ends the error for a target that cannot generate.
+        """
+        stops = stop_tokens(self.model.model, context.source.tokenizer, context.splits.summary.get("stop_tokens", ()))
+        context.world.barrier("loading the target")
+        return partial(greedy_answers, self.model, plan_generation(self.model, hint, context.world), stops)
 
     def forward_flops(self, batch: TextBatch, *, with_padding: bool = False) -> float:
         """0 with a cache, where it is not known beforehand whether the target will run."""
@@ -89,6 +111,12 @@ class Target:
         layer_states, last = self._taps.read(lambda: self.model(batch), to_the_end=self._needs_last_state)
         outputs = [batch.expand_shared(states.flatten(0, 1)) for states in layer_states]
         return torch.cat(outputs if last is None else [*outputs, last], dim=-1).to(self.output_weight.dtype)
+
+
+def load_target(context: BuildContext, layer_ids: Sequence[int], *, needs_last_state: bool) -> Target:
+    """Every rank must call it."""
+    model = LanguageModel.load(context.source, context.dtype, context.world.device, packs=context.packs)
+    return Target(model, layer_ids, needs_last_state=needs_last_state)
 
 
 def _request(batch: TextBatch, indices: Sequence[int], training: bool) -> FeatureRequest:

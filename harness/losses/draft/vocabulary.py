@@ -7,7 +7,7 @@ With logits z = W h + B f, the draft's distribution q = softmax(z) and the teach
 
 The gradient overwrites the logits and is propagated to h, f and B at once, so no slots x vocabulary tensor
 outlives its chunk. The elementwise work is done in place, or fused by `harness.losses.kernels`.
-`tests/losses/draft/reference.py` has the plain autograd version.
+`row_losses.py` has the other row losses, and `tests/losses/draft/reference.py` the plain autograd version.
 """
 
 from typing import NamedTuple
@@ -17,29 +17,19 @@ from torch import Tensor
 
 from harness.distributed.device import FastPath
 from harness.losses import kernels
-from harness.losses.chunks import (
-    Buffers,
-    RowScores,
-    add_product,
-    argmax,
-    chunk_rows,
-    chunks,
-    manual_autograd,
-    product_dtype,
-    softmax_,
-    tiles,
-    with_gradients,
-)
+from harness.losses.chunks import RowScores, chunk_rows, manual_autograd, product_dtype, tiles
+from harness.losses.draft.architecture import RowLoss
 from harness.losses.draft.blocks import Slots
+from harness.losses.draft.logits import ChunkedLogits, Correction
+from harness.losses.draft.row_losses import TeacherRows, divergence_, fused_divergence_
 from harness.models.head import OutputHead
 
 
-class Correction(NamedTuple):
-    """A trainable low-rank addition B f to the logits."""
-
-    features: Tensor  # f: [slots, rank], or [sources, rank] if `per_source`
-    weight: Tensor  # B: [draft vocabulary, rank]
-    per_source: bool = False
+class Scored(NamedTuple):
+    loss: Tensor  # with its gradient
+    scores: RowScores
+    teacher: RowScores | None  # unless the row loss is CE. Its `loss` is the L1 distance
+    candidates: Tensor  # [slots, top_k]: draft ids, the most likely first
 
 
 class VocabularyHead:
@@ -50,14 +40,28 @@ class VocabularyHead:
     """
 
     def __init__(
-        self, target: OutputHead, tokens: Tensor | None, chunk_size: int | None, fused: FastPath | None = None
+        self,
+        target: OutputHead,
+        tokens: Tensor | None,
+        chunk_size: int | None,
+        fused: FastPath | None = None,
+        row_loss: RowLoss = "ce",
     ) -> None:
-        self.target, self.tokens, self.chunk_size, self.fused = target, tokens, chunk_size, fused
-        target_weight = target.weight
-        self.weight = target_weight if tokens is None else target_weight[tokens]
-        self._draft_ids = ids = torch.arange(len(target_weight), device=target_weight.device)
+        self.target, self.tokens, self.chunk_size, self.fused, self.row_loss = (
+            target,
+            tokens,
+            chunk_size,
+            fused,
+            row_loss,
+        )
+        self.teacher = target  # over the draft's vocabulary
+        self._draft_ids = ids = torch.arange(len(target.weight), device=target.weight.device)
         if tokens is not None:
+            self.teacher = OutputHead(
+                target.weight[tokens], None if target.bias is None else target.bias[tokens], target.cap
+            )
             self._draft_ids = torch.full_like(ids, -1).scatter_(0, tokens, ids[: len(tokens)])
+        self.weight = self.teacher.weight
 
     @property
     def is_fused(self) -> bool:
@@ -66,67 +70,109 @@ class VocabularyHead:
     @property
     def pools_sources(self) -> bool:
         """Whether a correction may be `per_source`. Its gradient is then summed over slots, which needs float32."""
-        return not self.is_fused and product_dtype(self.weight) == torch.float32
+        return self.row_loss == "ce" and not self.is_fused and product_dtype(self.weight) == torch.float32
 
     def draft_ids(self, target_ids: Tensor) -> Tensor:
         """-1 outside the draft's vocabulary."""
         return self._draft_ids[target_ids]
 
-    def slot_ce(self, hidden: Tensor, slots: Slots) -> tuple[Tensor, RowScores]:
-        """Each slot's unreduced CE. `hidden` is [slots, hidden], here and below."""
-        work = _ChunkedLogits(self, hidden, slots)
-        scores = work.new_scores()
+    def score(
+        self,
+        hidden: Tensor,
+        teacher: Tensor,
+        slots: Slots,
+        weights: Tensor | None,
+        *,
+        correction: Correction | None = None,
+        output: Tensor | None = None,
+        l1_weights: Tensor | None = None,
+        top_k: int = 0,
+    ) -> Scored:
+        """The weighted sum of the row loss. Without `weights` it is unreduced, and only `hidden` may be trained.
+
+        Here and below `hidden` is [slots, hidden], and `teacher` the target's last hidden state, [sources, hidden].
+        `output` is a draft's own matrix, in place of the target's rows.
+        """
+        work, is_ce = self._work(hidden, slots, correction, output), self.row_loss == "ce"
+        scores, teacher_scores, values = work.new_scores(), work.new_scores(), work.new_scores().loss
+        candidates = torch.zeros(len(hidden), top_k, dtype=torch.int64, device=hidden.device)
+        factors = (work.covered if is_ce else torch.ones_like(values)) * (1 if weights is None else weights)
         with manual_autograd(hidden):
             for rows in work.chunks:
-                logits = work.base_logits(rows)
-                if self.is_fused:
-                    work.record(scores, rows, kernels.cross_entropy_(logits, work.labels[rows], work.covered[rows])[0])
+                logits = work.corrected_logits(rows)
+                if top_k:
+                    candidates[rows] = logits.topk(top_k).indices
+                if is_ce:
+                    self._cross_entropy(work, logits, rows, scores, factors)
                 else:
-                    for tile in tiles(logits):
-                        work.cross_entropy(logits[tile], _within(rows, tile), scores, work.covered)
+                    sources, source_of = slots.sources_of(rows)
+                    taught = TeacherRows.from_logits(work.teacher_logits(teacher[sources], self.teacher))
+                    teacher_scores.prediction[rows] = work.target_ids(taught.prediction[source_of])
+                    teacher_scores.top_prob[rows] = taught.top_prob[source_of]
+                    divergence = fused_divergence_ if self.is_fused else divergence_
+                    for tile in [slice(0, len(logits))] if self.is_fused else tiles(logits):
+                        span = _within(rows, tile)
+                        of_teacher = taught.probs, taught.entropy, source_of[tile]
+                        per_row = work.labels[span], factors[span], None if l1_weights is None else l1_weights[span]
+                        found = divergence(logits[tile], *of_teacher, *per_row, kind=self.row_loss)
+                        work.record(scores, span, found[0])
+                        values[span], teacher_scores.loss[span] = found[1:]
                 work.backward_hidden(rows, logits)
-        return work.attach(scores.loss), scores
+                work.backward_correction(rows, logits)
+        loss = scores.loss if is_ce else values
+        if weights is not None:
+            loss = (factors * loss + (0 if l1_weights is None else l1_weights * teacher_scores.loss)).sum()
+        return Scored(work.attach(loss), scores, None if is_ce else teacher_scores, candidates)
 
-    def mixed_ce(
-        self, hidden: Tensor, correction: Correction, slots: Slots, base_share: float
+    def mixed(
+        self, hidden: Tensor, correction: Correction, teacher: Tensor, slots: Slots, base_share: float
     ) -> tuple[Tensor, RowScores, RowScores]:
-        """The weighted sum of (1 - base_share) CE(W h + B f) + base_share CE(W h), and the scores of each."""
-        work = _ChunkedLogits(self, hidden, slots, correction)
+        """The weighted sum of (1 - base_share) loss(W h + B f) + base_share loss(W h), and the scores of each."""
+        if self.row_loss != "ce":
+            corrected = self.score(hidden, teacher, slots, (1 - base_share) * slots.weights, correction=correction)
+            alone = self.score(hidden if base_share else hidden.detach(), teacher, slots, base_share * slots.weights)
+            return corrected.loss + alone.loss, corrected.scores, alone.scores
+        work = self._work(hidden, slots, correction)
         final, base = work.new_scores(), work.new_scores()
         final_weights, base_weights = (share * slots.weights * work.covered for share in (1 - base_share, base_share))
         with manual_autograd(hidden):
             for rows in work.chunks:
-                logits, corrected = work.base_logits(rows), work.correction(rows)
+                logits, added = work.base_logits(rows), work.correction(rows)
                 if self.is_fused:
                     weights = final_weights[rows], base_weights[rows]
-                    found = kernels.mixed_cross_entropy_(logits, corrected, work.labels[rows], *weights)
+                    found = kernels.mixed_cross_entropy_(logits, added, work.labels[rows], *weights)
                     work.record(final, rows, found[0])
                     work.record(base, rows, found[1])
                 else:
                     for tile in tiles(logits):
                         span = _within(rows, tile)
-                        work.cross_entropy(corrected[tile].add_(logits[tile]), span, final, final_weights)
+                        work.cross_entropy(added[tile].add_(logits[tile]), span, final, final_weights)
                         work.cross_entropy(logits[tile], span, base, base_weights)
-                        logits[tile] += corrected[tile]
+                        logits[tile] += added[tile]
                 work.backward_hidden(rows, logits)
-                work.backward_correction(rows, corrected)
+                work.backward_correction(rows, added)
         return work.attach((final_weights * final.loss + base_weights * base.loss).sum()), final, base
 
     def distil(
         self, hidden: Tensor, correction: Correction, teacher: Tensor, slots: Slots, ce_weight: float, l1_weight: float
     ) -> tuple[Tensor, RowScores, RowScores]:
-        """The weighted sum of CE and L1, the draft's scores, and the teacher's, whose `loss` is the L1 distance.
+        """The weighted sum of the row loss and L1, the draft's scores, and the teacher's, whose `loss` is the L1.
 
-        `teacher` is the target's last hidden state, [sources, hidden].
+        Beside CE, L1 is to the target's whole distribution. Beside any other row loss, it is to the same as that.
         """
-        work = _ChunkedLogits(self, hidden, slots, correction, widest=self.target.weight)
+        if self.row_loss != "ce":
+            weights, l1 = ce_weight * slots.weights, l1_weight * slots.weights if l1_weight else None
+            found = self.score(hidden, teacher, slots, weights, correction=correction, l1_weights=l1)
+            assert found.teacher is not None
+            return found.loss, found.scores, found.teacher
+        work = self._work(hidden, slots, correction, widest=self.target.weight)
         scores, teacher_scores = work.new_scores(), work.new_scores()
         ce_weights, l1_weights = ce_weight * slots.weights * work.covered, l1_weight * slots.weights
         with manual_autograd(hidden):
             for rows in work.chunks:
                 sources, source_of = slots.sources_of(rows)
                 feature_rows = sources if correction.per_source else rows
-                taught, logits = work.teacher_logits(teacher[sources]), work.base_logits(rows)
+                taught, logits = work.teacher_logits(teacher[sources], self.target), work.base_logits(rows)
                 added = work.correction(feature_rows)
                 if self.is_fused:
                     per_row = work.labels[rows], ce_weights[rows], l1_weights[rows]
@@ -147,106 +193,26 @@ class VocabularyHead:
                     work.backward_correction(feature_rows, pooled)
         return work.attach((ce_weights * scores.loss + l1_weights * teacher_scores.loss).sum()), scores, teacher_scores
 
-
-class _ChunkedLogits:
-    """The state of one call: operands in the matmul dtype, reused buffers, and accumulated gradients."""
-
-    def __init__(
+    def _work(
         self,
-        head: VocabularyHead,
         hidden: Tensor,
         slots: Slots,
-        correction: Correction | None = None,
+        correction: Correction | None,
+        output: Tensor | None = None,
         widest: Tensor | None = None,
+    ) -> ChunkedLogits:
+        max_rows = chunk_rows(self.chunk_size, self.weight if widest is None else widest)
+        weight = self.weight if output is None else output
+        return ChunkedLogits(hidden, weight, correction, self.draft_ids(slots.labels), self.tokens, max_rows)
+
+    def _cross_entropy(
+        self, work: ChunkedLogits, logits: Tensor, rows: slice, scores: RowScores, weights: Tensor
     ) -> None:
-        max_rows = chunk_rows(head.chunk_size, head.weight if widest is None else widest)
-        self.chunks = list(chunks(len(hidden), max_rows))
-        self.wants_gradient = hidden.requires_grad
-        labels = head.draft_ids(slots.labels)
-        self.covered, self.labels = (labels >= 0).float(), labels.clamp(min=0)[:, None]
-
-        self._head, self.buffers = head, Buffers(min(max_rows, len(hidden)))
-        self._inputs = [hidden, *(correction[:2] if correction else ())]
-        dtype = product_dtype(hidden)
-        operands = (part.detach().to(dtype) for part in (head.weight, *self._inputs))
-        self._weight, self._hidden, *self._correction = operands
-        self._gradients = [torch.zeros_like(part, dtype=torch.float32) for part in self._inputs if self.wants_gradient]
-
-    def new_scores(self) -> RowScores:
-        zeros = torch.zeros(len(self._hidden), dtype=torch.float32, device=self._hidden.device)
-        return RowScores(zeros, zeros.long(), zeros.clone())
-
-    def base_logits(self, rows: slice) -> Tensor:
-        return self.buffers.product("base", self._hidden[rows], self._weight)
-
-    def correction(self, rows: slice) -> Tensor:
-        features, weight = self._correction
-        return self.buffers.product("correction", features[rows], weight)
-
-    def rows_of(self, table: Tensor, rows: Tensor, name: str) -> Tensor:
-        return torch.index_select(table, 0, rows, out=self.buffers.like(name, table[0].expand(len(rows), -1)))
-
-    def teacher_logits(self, teacher: Tensor) -> Tensor:
-        """[sources, target vocabulary]: once per position, however many slots share it."""
-        weight = self._head.target.weight.to(self._weight.dtype)
-        return self._head.target.finish_(self.buffers.product("teacher", teacher.to(weight.dtype), weight))
-
-    def teacher_probs(self, logits: Tensor, source_of: Tensor, rows: slice, scores: RowScores) -> Tensor:
-        """[sources, draft vocabulary] in float32."""
-        probs = logits.float()
-        predictions = argmax(torch.softmax(probs, dim=1, out=probs))
-        scores.prediction[rows] = predictions[source_of, 0]
-        scores.top_prob[rows] = probs.gather(1, predictions)[source_of, 0]
-        if self._head.tokens is None:
-            return probs
-        inside = probs.index_select(1, self._head.tokens)
-        scores.loss[rows] = (1 - inside.sum(dim=1))[source_of]  # where q is 0, |q - p| is p
-        return inside
-
-    def softmax(self, z: Tensor, span: slice, scores: RowScores) -> Tensor:
-        """In place. Records the rows' scores."""
-        self.record(scores, span, softmax_(z, self.labels[span]))
-        return z
-
-    def record(self, scores: RowScores, span: slice, found: RowScores) -> None:
-        tokens = self._head.tokens
-        scores.loss[span], scores.top_prob[span] = found.loss * self.covered[span], found.top_prob
-        scores.prediction[span] = found.prediction if tokens is None else tokens[found.prediction]
-
-    def cross_entropy(self, logits: Tensor, span: slice, scores: RowScores, weights: Tensor) -> None:
-        """Scores a tile, and overwrites it with the gradient of its CE. `weights` are 0 outside the vocabulary."""
-        q = self.softmax(logits.float(), span, scores)
-        if self.wants_gradient:
-            scale = weights[span, None]
-            q.scatter_add_(1, self.labels[span], torch.full_like(scale, -1))
-            torch.mul(q, scale, out=logits)
-
-    def distil(
-        self, logits: Tensor, q: Tensor, p: Tensor, span: slice, ce_weights: Tensor, l1_weights: Tensor
-    ) -> Tensor:
-        """Returns a tile's L1 distances, and overwrites its logits with their gradient. It uses up q and p."""
-        difference = torch.sub(q, p, out=p)
-        distance = torch.abs(difference, out=self.buffers.like("distance", q)).sum(dim=1)
-        if self.wants_gradient:
-            ce_scale, l1_scale = ce_weights[span, None], l1_weights[span, None]
-            signed = difference.sign_().mul_(q)
-            q.mul_(ce_scale - l1_scale * signed.sum(dim=1, keepdim=True))
-            q.scatter_add_(1, self.labels[span], -ce_scale)
-            torch.addcmul(q, signed, l1_scale, out=logits)
-        return distance
-
-    def backward_hidden(self, rows: slice, logit_gradient: Tensor) -> None:
-        if self.wants_gradient:
-            add_product(self._gradients[0][rows], logit_gradient, self._weight)
-
-    def backward_correction(self, rows: slice, logit_gradient: Tensor) -> None:
-        if self.wants_gradient:
-            features, weight = self._correction
-            add_product(self._gradients[1][rows], logit_gradient, weight)
-            add_product(self._gradients[2], logit_gradient.T, features[rows])
-
-    def attach(self, value: Tensor) -> Tensor:
-        return with_gradients(value, self._gradients, self._inputs) if self.wants_gradient else value
+        if self.is_fused:
+            work.record(scores, rows, kernels.cross_entropy_(logits, work.labels[rows], weights[rows])[0])
+        else:
+            for tile in tiles(logits):
+                work.cross_entropy(logits[tile], _within(rows, tile), scores, weights)
 
 
 def _within(rows: slice, tile: slice) -> slice:

@@ -24,7 +24,6 @@ from harness.engine.loss import Step
 from harness.losses.draft.export import export_draft
 from harness.losses.draft.files import load_draft, save_draft
 from harness.losses.draft.loss import DraftLoss
-from harness.losses.draft.model import DraftModel
 from harness.losses.draft.target import Features, Target
 from harness.models.language_model import LanguageModel
 from harness.models.source import ModelSource
@@ -83,7 +82,8 @@ def _prepare(work: Work, folder: Path) -> None:
     source, settings = ModelSource(work.config.model), work.config.loss
     shape = settings.architecture(source)
     (folder / "draft").mkdir()
-    save_draft(folder / "draft", shape, DraftModel(shape).state_dict(), work.anchors, source.name)
+    (draft := settings.new_draft(shape)).initialise()
+    save_draft(folder / "draft", shape, draft.state_dict(), work.anchors, source.name)
     if work.method == "dflash":
         export_draft(folder / "draft", "speculators", source, work.anchors, folder / "speculators")
     ids = torch.tensor(source.tokenizer(topics["compound"][: 10 * work.tokens]).input_ids[: work.tokens])
@@ -103,19 +103,21 @@ def _run(build: Callable[[Path, dict[str, Tensor]], tuple[nn.Module, Pass]], wat
 
 def _ours(work: Work, folder: Path, inputs: dict[str, Tensor]) -> tuple[nn.Module, Pass]:
     device = inputs["ids"].device
-    draft, settings = load_draft(folder / "draft").to(device), work.config.loss
+    saved, settings = load_draft(folder / "draft"), work.config.loss
+    draft = settings.new_draft(saved.architecture).to(device)
+    draft.load_state_dict(saved.state_dict())
     target = Target(work.target(device), draft.architecture.target_layer_ids, needs_last_state=True)
-    loss = DraftLoss(draft, target, settings.objective(), settings)
+    loss = DraftLoss(draft, target, settings)
     batch, step = _batch(inputs["ids"].cpu()), Step(1, 100, 0, 0, training=True, world=World(device=device))
-    anchors = inputs["anchors"].cpu().numpy()
+    anchors, seen = inputs["anchors"].cpu().numpy(), {}
+    draft.register_forward_hook(lambda _module, _inputs, hidden: seen.update(hidden=hidden.detach().flatten(0, 1)))
 
     def run() -> dict[str, Tensor]:
         prepared = move(loss.prepare_anchored(batch, [anchors], step), device)
-        hidden = loss.slot_states(prepared.inputs, inputs["taps"])
-        terms = loss.objective(loss, hidden, prepared.inputs, Features(inputs["taps"], inputs["last"])).terms
+        terms = loss.objective(prepared.inputs, Features(inputs["taps"], inputs["last"])).terms
         value = sum(numerator / prepared.denominators[term] for term, numerator in terms.items())
         value.backward()
-        return {"loss": value, "hidden": hidden.flatten(0, 1), **_gradients(draft)}
+        return {"loss": value, **seen, **_gradients(draft)}
 
     return draft, run
 

@@ -4,7 +4,8 @@ import pytest
 from harness.errors import UserError
 from harness.losses.draft.decoding import calibration
 from harness.losses.draft.decoding.command import Benchmark
-from harness.losses.draft.decoding.decoder import Decoded, DecodeOptions, Round
+from harness.losses.draft.decoding.decoder import Decoded, DecodeOptions
+from harness.losses.draft.decoding.rounds import Round
 
 
 def rounds_of_a_head(scales, count, seed):

@@ -9,24 +9,17 @@ import torch
 from torch.testing import assert_close
 
 from harness.data.examples import TextExample
-from harness.distributed.world import World
 from harness.generation.prompts import held_out_prompts
 from harness.generation.sampling import accept_sampled, draw
 from harness.losses.draft.decoding import decoder as decoder_module
 from harness.losses.draft.decoding.command import Benchmark
-from harness.losses.draft.decoding.decoder import (
-    Decoded,
-    DecodeOptions,
-    Round,
-    SpeculativeDecoder,
-    accepted_length,
-    by_position,
-)
-from harness.losses.draft.decoding.evaluation import DecodeEvaluation, disagreement
-from harness.losses.draft.decoding.proposer import Proposal, Proposer, TargetWeights
+from harness.losses.draft.decoding.decoder import Decoded, DecodeOptions, SpeculativeDecoder
+from harness.losses.draft.decoding.proposer import Proposed, Proposer
+from harness.losses.draft.decoding.rounds import Round, accepted_length, by_position
+from harness.losses.draft.proposal import TargetWeights
 from harness.models.language_model import LanguageModel
 from tests.losses.draft.reference import Reference
-from tests.losses.draft.small import KINDS, random_draft
+from tests.losses.draft.small import KINDS, propose, random_draft
 from tests.support.families import family_model
 from tests.support.text import ListDataset, document
 
@@ -65,11 +58,13 @@ def propose_from(monkeypatch, answer, *, wrong=(), confidence=(0.0,) * 4):
         def __init__(self, *_):
             self.seen = 0
 
-        def propose(self, layer_states, anchor, depths, *_):
+        def propose(self, new, depths, *_):
+            ((_, start, layer_states, tokens),) = new
+            assert start == self.seen
             self.seen += len(layer_states)
             position = self.seen - len(PROMPT)
-            assert anchor == answer[position]
-            return Proposal(predictions[position + 1 : position + 1 + depths], None, list(confidence))
+            assert tokens == [*PROMPT, *answer][start + 1 : self.seen + 1]
+            return [Proposed(predictions[position + 1 : position + 1 + depths], None, list(confidence))]
 
     monkeypatch.setattr(decoder_module, "Proposer", Informed)
 
@@ -98,29 +93,43 @@ def test_greedy_output_is_the_targets_own(family, monkeypatch):
     assert [each.accepted for each in decoded.rounds] == [0, 1, 2, 3, 4, 4, 2]
 
 
-@pytest.mark.parametrize("tokens", [None, [0, 2, 3, 7, 100, 263]], ids=["all", "subset"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"tokens": [0, 2, 3, 7, 100, 263]},
+        {"sliding_window": 5, "sliding_layers": (0,), "causal_layers": (0,)},
+        {"sliding_window": 3, "sliding_layers": (0, 1), "window_from_anchor": True},
+    ],
+    ids=["all", "subset", "window", "window from the anchor"],
+)
 @pytest.mark.parametrize("kind", KINDS)
 @torch.no_grad()
-def test_proposals_come_from_the_law_that_was_trained(llama, kind, tokens):
-    draft = random_draft(kind, llama.config, tokens=tokens)
+def test_proposals_come_from_the_law_that_was_trained(llama, kind, options):
+    draft, tokens = random_draft(kind, llama.config, **options), options.get("tokens")
     matrices = llama.get_input_embeddings().weight, llama.get_output_embeddings().weight
-    proposer, layer_states = (
-        Proposer(draft, TargetWeights.for_draft(draft, *matrices), 16),
+    proposer = Proposer(draft, TargetWeights.for_tokens(draft.tokens, *matrices), 16)
+    layer_states, ids, depths = (
         torch.randn(9, 2 * llama.config.hidden_size),
+        [*range(3, 13)],
+        draft.architecture.proposals,
     )
-    depths = draft.architecture.proposals
-    proposer.propose(layer_states[:6], 11, depths, 0.7, rng())
-    proposal = proposer.propose(layer_states[6:], 12, depths, 0.7, rng())
+    propose(proposer, layer_states[:6], ids[:7], 0, depths, 0.7, rng())
+    proposal = propose(proposer, layer_states, ids, 6, depths, 0.7, rng())
 
-    ids = [0] * 9 + [12, *proposal.tokens]
+    ids += proposal.tokens
     slots = Reference(draft, *matrices).block(ids, np.ones(len(ids), bool), layer_states, None, 9)
-    assert_close(proposal.probs, torch.stack([(slot.logits / 0.7).softmax(-1) for slot in slots]), atol=1e-5, rtol=1e-3)
+    logits = torch.stack([slot.logits for slot in slots])
+    if kind == "dflash2":
+        rescored = torch.stack([slot.selector_logits for slot in slots])
+        logits = rescored.masked_fill(logits < logits.topk(3).values[:, -1:], -torch.inf)
+    assert_close(proposal.probs, (logits / 0.7).softmax(-1), atol=1e-5, rtol=1e-3)
     assert set(proposal.tokens) <= set(tokens or range(llama.config.vocab_size))
     if kind.startswith("dspark"):
         assert proposal.confidence_logits == pytest.approx([slot.confidence_logit.item() for slot in slots], abs=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["domino", "dspark_rnn"])
+@pytest.mark.parametrize("kind", ["domino", "dspark_rnn", "dflash2", "eagle3.1"])
 def test_bfloat16_decodes(kind):
     decoder = decoder_for(family_model("llama").bfloat16(), kind, tokens=[0, 2, 3, 7])
     for temperature in (0.0, 1.0):
@@ -196,8 +205,8 @@ def sample_and_judge(kind="dspark", tokens=None, doubted=0.0):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"doubted": 0.25}, {"kind": "domino", "tokens": [3, 4, 5]}],
-    ids=["plain", "threshold", "draft vocabulary"],
+    [{}, {"doubted": 0.25}, {"kind": "domino", "tokens": [3, 4, 5]}, {"kind": "dflash2"}, {"kind": "eagle3"}],
+    ids=["plain", "threshold", "draft vocabulary", "candidates", "chain"],
 )
 def test_sampled_output_has_the_targets_law(options):
     statistic, rounds = sample_and_judge(**options)
@@ -247,15 +256,3 @@ def test_held_out_prompts_end_where_the_answer_starts():
     chat, text = document(range(8), [0, 0, 0, 1, 1, 0, 1, 1]), document(range(10))
     dataset = ListDataset([TextExample(0, (chat,)), TextExample(1, (text,))])
     assert list(held_out_prompts(dataset)) == [[0, 1, 2], [0, 1, 2, 3, 4]]
-
-
-def test_a_flattering_estimate_raises_an_alert(llama):
-    trial = DecodeEvaluation([PROMPT], DecodeOptions(12))
-    decoded = trial.run(random_draft("dspark", llama.config), LanguageModel(llama, "test"), World())
-    honest, flattering = (trial.summary(decoded.numbers | {"tau_greedy": estimate}) for estimate in (1.2, 4.5))
-    assert decoded.numbers["accepted_length"] < 1.3
-    assert decoded.tables["acceptance"][0]["position"] == 1
-    assert not honest.alerts
-    assert "estimates 4.50" in flattering.alerts[0]
-    assert "unlike" in next(disagreement(3.0, 1.2, 16))
-    assert not list(disagreement(3.6, 4.5, 16))

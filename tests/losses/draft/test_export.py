@@ -25,10 +25,11 @@ from tests.support.oracles import ORACLES
 from tests.support.scenarios import settings_of
 
 SUBSET = [0, 2, 3, 7, 100, 263]
+EAGLE3 = [(kind, tokens) for kind in KINDS if "eagle3" in kind for tokens in (None, SUBSET)]
 HOLDS = {
-    "sglang": [(kind, None) for kind in KINDS],
+    "sglang": [*((kind, None) for kind in KINDS), *EAGLE3],
     "deepspec": [("dspark", None), ("dspark_gated", None), ("dspark_rnn", None)],
-    "speculators": [("dflash", None), ("dspark", None), ("dflash", SUBSET), ("dspark", SUBSET)],
+    "speculators": [*itertools.product(["dflash", "dspark"], [None, SUBSET]), ("dflash2", None), *EAGLE3],
 }
 
 

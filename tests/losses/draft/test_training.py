@@ -15,7 +15,7 @@ from harness.data.collators import PackedCollator, PaddedCollator, SingleCollato
 from harness.data.examples import TextExample
 from harness.distributed.world import World
 from harness.errors import UserError
-from harness.losses.draft.architecture import choose_mask_token, choose_target_layers
+from harness.losses.draft.architecture import choose_mask_token, choose_target_layers, spread_layers
 from harness.losses.draft.blocks import adjacent_targets, most_frequent_targets, sample_anchors
 from harness.models.structure import decoder_layers
 from harness.models.tiny import tiny_tokenizer
@@ -52,13 +52,26 @@ def build(*overrides):
         "loss=domino loss.gru_hidden_dim=16 loss.shift_label=false loss.pure_draft_prefix_len=0",
         "loss=dflash loss.draft_vocab_size=120",
         "loss=dpace loss.draft_vocab_size=120 loss.dpace_alpha=0.3",
+        "loss=dspark loss.row_loss=kl loss.draft_vocab_size=120",
+        "loss=domino loss.gru_hidden_dim=16 loss.row_loss=lk",
+        "loss=dpace loss.row_loss=nla loss.draft_vocab_size=120",
+        "loss=dflash loss.row_loss=tv loss.num_layers=2 loss.sliding_window=9 loss.sliding_layers=[1]",
+        "loss=dflash loss.sliding_window=5 loss.window_from_anchor=true loss.causal_blocks=false",
+        "loss=dflash loss.causal_blocks=true",
+        "loss=dflash2 loss.num_layers=2 loss.selector_weight=0.7 loss.conv_kernel_size=3",
+        "loss=dflash2 loss.row_loss=ce loss.draft_vocab_size=120 loss.selector_top_k=60",
+        "loss=eagle3 loss.ttt_steps=3 loss.train_lm_head=true loss.draft_vocab_size=120",
+        "loss=eagle3 loss.row_loss=ce loss.fc_norm=true loss.norm_output=true loss.sliding_window=9",
+        "loss=eagle3 loss.row_loss=lk loss.norm_before_fc=true loss.norm_before_residual=true loss.step_decay=1",
+        "loss=eagle3 loss.ttt_steps=4 loss.sliding_window=5 loss.window_from_anchor=true",
     ],
 )
 def test_the_fast_path_equals_the_plain_one(overrides, monkeypatch):
     monkeypatch.setattr("harness.losses.chunks._CPU_TILE_ELEMENTS", 1500)
+    monkeypatch.setattr("harness.losses.draft.attention._CPU_GROUP_SLOTS", 16)
     loss = build(*overrides.split(), "loss.chunk_size=37", "loss.num_anchors=24")
     batch, step = PACK(EXAMPLES), a_step(number=3, total=10)
-    anchors = sample_anchors(batch, step, 24, adjacent_targets)
+    anchors = sample_anchors(batch, step, 24, loss.draft.eligible)
     ours, _ = run_batch(loss, batch, loss.prepare_batch(batch, step))
 
     reference, blocks = Reference(loss.draft, loss.target.embedding_weight, loss.target.output_weight), []
@@ -75,7 +88,7 @@ def test_the_fast_path_equals_the_plain_one(overrides, monkeypatch):
     plain = objective(settings, blocks, examples=len(EXAMPLES), base_share=base_share)
 
     assert_close(ours, plain, rtol=1e-5, atol=0)
-    parameters = list(loss.parameters())
+    parameters = loss.trainable()
     assert_close(torch.autograd.grad(ours, parameters), torch.autograd.grad(plain, parameters), rtol=1e-4, atol=1e-5)
 
 
@@ -111,16 +124,19 @@ def test_a_block_sees_only_its_document_before_its_anchor(dspark, collator):
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 @pytest.mark.parametrize("collator", [PACK, PaddedCollator(999)], ids=["packed", "padded"])
-def test_flex_attention_gives_the_same_states(dspark, collator, monkeypatch):
-    batch, anchors = collator(EXAMPLES[:3]), [[0, 5, 60, 68], [], [3, 4]]
+@pytest.mark.parametrize(
+    "overrides", ["loss=dspark loss.num_layers=2 loss.sliding_window=9 loss.sliding_layers=[1]", "loss=eagle3"]
+)
+def test_flex_attention_gives_the_same_states(overrides, collator):
+    loss, batch, anchors = build(*overrides.split()), collator(EXAMPLES[:3]), [[0, 5, 60, 68], [], [3, 4]]
     with torch.no_grad():
-        layer_states = dspark.target.features(batch).layer_states
-        grouped = states(dspark, batch, anchors, layer_states)
-        monkeypatch.setattr(dspark.flex, "enabled", True)
-        assert_close(states(dspark, batch, anchors, layer_states), grouped, rtol=1e-4, atol=1e-5)
+        layer_states = loss.target.features(batch).layer_states
+        grouped = states(loss, batch, anchors, layer_states)
+        loss.flex.enabled = True
+        assert_close(states(loss, batch, anchors, layer_states), grouped, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("method", ["dspark", "domino", "dflash"])
+@pytest.mark.parametrize("method", ["dspark", "domino", "dflash", "dflash2", "eagle3"])
 def test_no_tensor_holds_more_logits_than_a_chunk(method):
     loss, widest = build(f"loss={method}", "loss.chunk_size=16", "loss.num_anchors=64"), []
     vocabulary = loss.draft.architecture.vocab_size
@@ -163,7 +179,7 @@ def test_anchors_follow_the_example_and_the_epoch_and_cover_all_positions():
 
 
 def test_a_method_may_narrow_the_eligible_positions(dspark, monkeypatch):
-    monkeypatch.setattr(type(dspark.objective), "eligible", lambda self, targets: np.arange(len(targets)) == 4)
+    monkeypatch.setattr(type(dspark.draft), "eligible", lambda self, targets: np.arange(len(targets)) == 4)
     assert dspark.prepare_batch(PACK(EXAMPLES[:2]), a_step()).inputs.blocks.anchors.tolist() == [4, 74]
 
 
@@ -174,7 +190,7 @@ def test_data_without_any_anchor_is_refused_before_the_weights_load(tmp_path):
 
 
 def test_dominos_base_loss_fades_and_is_absent_from_evaluation():
-    domino = build("loss=domino", "loss.lambda_base=0.8", "loss.lambda_base_decay=0.45").objective
+    domino = build("loss=domino", "loss.lambda_base=0.8", "loss.lambda_base_decay=0.45").draft
     assert [domino.base_share(a_step(number, total=10)) for number in (1, 2, 5, 10)] == pytest.approx([0.8, 0.6, 0, 0])
     assert domino.base_share(a_step(1, training=False)) == 0
 
@@ -184,7 +200,7 @@ def test_dominos_base_loss_fades_and_is_absent_from_evaluation():
     [(5, 36, (1, 9, 17, 25, 33)), (1, 30, (15,)), (5, 4, (1,)), (1, 2, (0,)), (3, 9, (1, 4, 6))],
 )
 def test_default_target_layers(draft_layers, target_layers, expected):
-    assert choose_target_layers(None, draft_layers, target_layers) == expected
+    assert choose_target_layers(None, spread_layers(draft_layers, target_layers), target_layers) == expected
 
 
 def test_the_mask_token_is_the_first_that_exists():

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from harness.errors import UserError
 from harness.io.files import write_atomic
-from harness.losses.draft.decoding.decoder import Round
+from harness.losses.draft.decoding.rounds import Round
 
 FORMAT_VERSION = 1
 _BINS = 20

@@ -19,17 +19,18 @@ from harness.errors import UserError
 from harness.generation.chat import ChatFormat
 from harness.generation.prompts import Conversation, LengthLimits, PromptReader, Reply, held_out_prompts
 from harness.io.run_folder import RunRecord
-from harness.losses.draft.architecture import Architecture, MarkovHeadSpec
+from harness.losses.draft.architecture import Architecture, CustomSpec
 from harness.losses.draft.decoding import calibration
-from harness.losses.draft.decoding.decoder import (
-    Decoded,
-    DecodeOptions,
-    Round,
-    SpeculativeDecoder,
-    accepted_length,
-    by_position,
+from harness.losses.draft.decoding.decoder import Decoded, DecodeOptions, SpeculativeDecoder
+from harness.losses.draft.decoding.rounds import Round, by_position, length_estimate
+from harness.losses.draft.files import (
+    check_shared_matrices,
+    check_target,
+    draft_from,
+    meta_draft,
+    read_architecture,
+    read_weights,
 )
-from harness.losses.draft.files import check_target, load_draft, read_architecture
 from harness.models.language_model import LanguageModel
 from harness.models.source import ModelSource
 from harness.terminal import say
@@ -47,9 +48,10 @@ def decode(
     data: TextConfig,
     placement: tuple[torch.device, torch.dtype],
     options: Namespace,
+    own: CustomSpec | None = None,
 ) -> dict[str, Any]:
-    """`options` are the command's flags. Returns what `--json` prints."""
-    shape, (device, dtype) = read_architecture(draft), placement
+    """`options` are the command's flags, and `own` a user's method. Returns what `--json` prints."""
+    shape, (device, dtype) = read_architecture(draft, source, own), placement
     _check_options(options, shape)
     saved_scales = calibration.load(calibration_file) if options.threshold or options.calibrate else {}
     scales = saved_scales.get(options.temperature, ()) if options.threshold else ()
@@ -65,7 +67,9 @@ def decode(
     decoding = DecodeOptions(
         options.max_new_tokens, options.temperature, stops, options.proposals, options.threshold, scales
     )
-    decoder = SpeculativeDecoder(load_draft(draft), target)
+    model = draft_from(shape, read_weights(draft, shape))
+    check_shared_matrices(draft, model, target.model.get_input_embeddings().weight, target.head.weight)
+    decoder = SpeculativeDecoder(model, target)
     prompts = [ids for each in asked for ids in _turns(each, decoder, decoding, chat_format, options.seed)]
     benchmark = Benchmark.run(decoder, prompts, decoding, options.seed)
 
@@ -121,9 +125,9 @@ def _turns(
 
 
 def _check_options(options: Namespace, shape: Architecture) -> None:
-    if (options.threshold or options.calibrate) and not isinstance(shape.head, MarkovHeadSpec):
+    if (options.threshold or options.calibrate) and not meta_draft(shape).predicts_acceptance:
         flag = "--calibrate" if options.calibrate else "--threshold"
-        raise UserError(f"{flag} needs a confidence head, which only loss=dspark trains. Drop it.")
+        raise UserError(f"{flag} needs a confidence head, as loss=dspark trains. Drop it.")
     if (options.proposals or 0) > shape.proposals:
         raise UserError(f"--proposals {options.proposals} is more than a block gives. Use at most {shape.proposals}.")
 
@@ -175,7 +179,7 @@ class Benchmark:
         same = sum(ours.tokens == theirs.tokens for ours, theirs in zip(self.drafted, self.target_only, strict=True))
         greedy = not self.options.temperature  # sampled answers match only in distribution
         return {
-            "accepted_length": accepted_length(rounds),
+            **length_estimate([answer.rounds for answer in self.drafted]),
             "speedup": speed / target_speed,
             "matches_target": same == len(self.drafted) if greedy else None,
             "matching_prompts": same if greedy else None,

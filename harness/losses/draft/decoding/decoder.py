@@ -2,20 +2,19 @@
 
 import math
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from harness.distributed.world import World
-from harness.engine.observer import TableRows
 from harness.generation.cache import CachedModel
-from harness.generation.probe import CachePlan, plan_rewinding
+from harness.generation.probe import plan_rewinding
 from harness.generation.sampling import accept_greedy, accept_sampled, choose, softmax_at
-from harness.losses.draft.decoding.proposer import Proposal, Proposer, TargetWeights
-from harness.losses.draft.model import DraftModel
+from harness.losses.draft.decoding.proposer import ContextRows, Proposed, Proposer
+from harness.losses.draft.decoding.rounds import Round
+from harness.losses.draft.model import Draft
+from harness.losses.draft.proposal import TargetWeights
 from harness.losses.draft.taps import LayerTaps
 from harness.models.language_model import LanguageModel
 from harness.models.structure import max_positions
@@ -32,16 +31,6 @@ class DecodeOptions:
 
 
 @dataclass(frozen=True)
-class Round:
-    anchor: int  # its position
-    proposals: list[int]
-    confidence_logits: list[float]
-    verified: int
-    accepted: int
-    committed: int  # accepted + 1 for the target's own token, unless an accepted one was a stop token
-
-
-@dataclass(frozen=True)
 class Decoded:
     tokens: list[int]
     seconds: float  # excludes the prefill, which gives the first token
@@ -49,49 +38,38 @@ class Decoded:
 
 
 class SpeculativeDecoder:
-    """Modifies `draft` in place: it is moved to the target's device and dtype.
+    """Modifies `draft` in place: it is moved to the target's device and dtype."""
 
-    With a `world`, it is instead the draft in training, which stays as it is and may be sharded. All ranks then decode
-    together and take rank 0's tokens, so that they run equally many passes even if their kernels round differently.
-    """
-
-    def __init__(
-        self, draft: DraftModel, target: LanguageModel, world: World | None = None, plan: CachePlan | None = None
-    ) -> None:
+    def __init__(self, draft: Draft, target: LanguageModel) -> None:
         self._model, dtype = target, target.head.weight.dtype
-        self.plan = plan or plan_rewinding(target, "Choose another model.")
+        self.plan = plan_rewinding(target, "Choose another model.")
         self._taps = LayerTaps(target, draft.architecture.target_layer_ids)
-        self.draft, self._world = draft, world
-        if world is None:
-            draft.requires_grad_(False).eval().to(target.device)
-            draft.layers.to(dtype)  # with their norms, as in training
-            for module in draft.modules():
-                if isinstance(module, nn.Linear):  # otherwise autocast would convert these in every round
-                    module.to(dtype)
+        self.draft = draft.requires_grad_(False).eval().to(target.device)
+        for module in draft.modules():
+            # Units with their norms, as in training. Autocast would convert the other matrices in every round.
+            if module in draft.shard_units() or isinstance(module, nn.Linear):
+                module.to(dtype)
         embedding = target.model.get_input_embeddings().weight.detach()
-        self._target = TargetWeights.for_draft(draft, embedding, target.head.weight.detach())
+        self._target = TargetWeights.for_tokens(draft.tokens, embedding, target.head.weight.detach())
 
+    @torch.inference_mode()
     def speculate(self, prompt: list[int], options: DecodeOptions, rng: np.random.Generator) -> Decoded:
-        with torch.no_grad() if self._world else torch.inference_mode():  # FSDP cannot gather in inference mode
-            return self._speculate(prompt, options, rng, self._world or World())
-
-    def _speculate(self, prompt: list[int], options: DecodeOptions, rng: np.random.Generator, world: World) -> Decoded:
         end = self._end(prompt, options)
         cache, proposer = self.plan.kind(self._model, end), Proposer(self.draft, self._target, end)
         depths = options.max_proposals or self.draft.architecture.proposals
         logits, features = self._run_target(cache, prompt, last=1)
-        ids, rounds = [*prompt, world.broadcast(int(choose(logits[0], options.temperature, rng.random())))], []
+        ids, rounds = [*prompt, int(choose(logits[0], options.temperature, rng.random()))], []
         started = time.perf_counter()
         while len(ids) < end and ids[-1] not in options.stop_tokens:
-            anchor = len(ids) - 1  # both caches hold exactly the positions before it
-            proposal = proposer.propose(features, ids[-1], depths, options.temperature, rng)
-            offered = world.broadcast(_tokens_to_verify(proposal, options)[: end - len(ids) - 1])
+            anchor = len(ids) - 1  # the target's cache holds exactly the positions before it
+            new = ContextRows(0, anchor - len(features), features, ids[-len(features) :])
+            (proposal,) = proposer.propose([new], depths, options.temperature, rng)
+            offered = _tokens_to_verify(proposal, options)[: end - len(ids) - 1]
             logits, features = self._run_target(cache, [ids[-1], *offered], last=len(offered) + 1)
             if proposal.probs is None:
                 accepted, own = accept_greedy(offered, logits)
             else:
                 accepted, own = accept_sampled(offered, softmax_at(logits, options.temperature), proposal.probs, rng)
-            accepted, own = world.broadcast((accepted, own))
             ids += offered[:accepted]
             if ids[-1] not in options.stop_tokens:
                 ids.append(own)
@@ -128,7 +106,7 @@ class SpeculativeDecoder:
         return min(wanted, max_positions(self._model.config) or wanted)
 
 
-def _tokens_to_verify(proposal: Proposal, options: DecodeOptions) -> list[int]:
+def _tokens_to_verify(proposal: Proposed, options: DecodeOptions) -> list[int]:
     """Whether a depth is verified must not depend on its own token or a later one, or sampling would be biased."""
     for depth, token in enumerate(proposal.tokens):
         if options.threshold:
@@ -138,27 +116,3 @@ def _tokens_to_verify(proposal: Proposal, options: DecodeOptions) -> list[int]:
         if token in options.stop_tokens:
             return proposal.tokens[: depth + 1]
     return proposal.tokens
-
-
-def accepted_length(rounds: Sequence[Round]) -> float:
-    """Tokens committed per round. An answer's first token comes from no round, and is not counted."""
-    return sum(each.committed for each in rounds) / len(rounds)
-
-
-def by_position(rounds: Sequence[Round]) -> TableRows:
-    """`survival` is the acceptance rate at a depth; `conditional` counts only rounds that accepted all before it."""
-    rows = []
-    for depth in range(1, max(each.verified for each in rounds) + 1):
-        offered = [each for each in rounds if each.verified >= depth]
-        reached = sum(each.accepted >= depth - 1 for each in offered)
-        accepted = sum(each.accepted >= depth for each in offered)
-        rows.append(
-            {
-                "position": depth,
-                "proposed": len(offered),
-                "accepted": accepted,
-                "survival": accepted / len(offered),
-                "conditional": accepted / reached if reached else None,
-            }
-        )
-    return rows

@@ -1,99 +1,102 @@
-"""Runs the draft for one sequence, with its own KV cache."""
+"""Runs the draft for several sequences, with its own KV cache."""
 
+import itertools
+from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 
-from harness.distributed.tensors import autocast
-from harness.generation.cache import LayerCache
-from harness.generation.sampling import draw, most_likely, softmax_at
-from harness.losses.draft.architecture import GruHeadSpec, MarkovHeadSpec
-from harness.losses.draft.attention import KeysValues
-from harness.losses.draft.model import DraftModel
-
-
-class TargetWeights(NamedTuple):
-    """What a draft takes from its target."""
-
-    embedding: Tensor  # [vocabulary, hidden]
-    output: Tensor  # [draft vocabulary, hidden]
-    tokens: Tensor  # [draft vocabulary]: the target's id of each
-
-    @classmethod
-    def for_draft(cls, draft: DraftModel, embedding: Tensor, output: Tensor) -> "TargetWeights":
-        if (tokens := draft.tokens) is None:
-            return cls(embedding, output, torch.arange(len(output), device=output.device))
-        return cls(embedding, output[tokens], tokens)
+from harness.distributed.tensors import autocast, move
+from harness.errors import UserError
+from harness.losses.draft.attention import KeysValues, Pattern
+from harness.losses.draft.model import BackboneInputs, Draft
+from harness.losses.draft.proposal import Proposal, TargetWeights
 
 
-class Proposal(NamedTuple):
+class ContextRows(NamedTuple):
+    """What one sequence has gained since its last round: at least one row, up to but excluding the anchor."""
+
+    sequence: int
+    start: int  # the position of the first row
+    features: Tensor  # [rows, target layers x hidden]
+    next_tokens: list[int]  # after each row, so the last is the anchor
+
+
+class Proposed(NamedTuple):
     tokens: list[int]  # by depth, from 1
     probs: Tensor | None  # [depths, vocabulary]: what each was drawn from; None if greedy
-    confidence_logits: list[float]  # DSpark's; a depth's does not depend on the token drawn there
+    confidence_logits: list[float]  # if the draft predicts them
+
+
+class _Places(NamedTuple):
+    """Where a round's rows and blocks go in the cache."""
+
+    row_sequences: Tensor
+    row_positions: Tensor
+    sequences: Tensor
+    anchors: Tensor
+    last_anchor: int
 
 
 class Proposer:
-    def __init__(self, draft: DraftModel, target: TargetWeights, capacity: int) -> None:
+    def __init__(self, draft: Draft, target: TargetWeights, capacity: int, sequences: int = 1) -> None:
         self._draft, self._target, self._shape = draft, target, draft.architecture
-        self._caches = [LayerCache(1, capacity + self._shape.block_size) for _ in draft.layers]
+        shape, output = draft.architecture, target.output
+        size = shape.num_layers, 2, sequences, shape.num_kv_heads, capacity + shape.block_size, shape.head_dim
+        self._cache = output.new_zeros(size)
 
     def propose(
-        self, features: Tensor, anchor: int, depths: int, temperature: float, rng: np.random.Generator
-    ) -> Proposal:
-        """`features` covers the positions since the last call, up to but excluding the anchor."""
-        device, dtype = features.device, self._target.output.dtype
-        with autocast(device, dtype):
-            tokens = [torch.tensor(anchor, device=device)]
-            hidden = self._block(features, tokens[0])[1 - self._shape.shift :][:depths]
-            state, probs = None, []
-            for depth, logits in enumerate(linear(hidden, self._target.output), start=1):
-                feature, state = self._head_feature(depth, hidden[depth - 1], tokens[-1], state)
-                corrected = logits if feature is None else logits + linear(feature, self._draft.correction_weight)
-                if temperature:
-                    probs.append(softmax_at(corrected, temperature))
-                choice = draw(probs[-1], rng.random()) if temperature else most_likely(corrected)
-                tokens.append(self._target.tokens.index_select(0, choice[None])[0])
-            chain = torch.stack(tokens)
-            confidence = self._confidence(hidden, chain[:-1])
-        return Proposal(chain[1:].tolist(), self._over_all_tokens(torch.stack(probs)) if probs else None, confidence)
+        self, new: Sequence[ContextRows], depths: int, temperature: float = 0.0, rng: np.random.Generator | None = None
+    ) -> list[Proposed]:
+        """`new` is in the order of its sequences."""
+        device, counts = self._cache.device, [len(each.next_tokens) for each in new]
+        by_row = [
+            (each.sequence, each.start + row, token) for each in new for row, token in enumerate(each.next_tokens)
+        ]
+        last_rows = [end - 1 for end in itertools.accumulate(counts)]
+        (sequences, positions, tokens), last = move((torch.tensor(by_row).T, torch.tensor(last_rows)), device)
+        last_anchor = max(by_row[row][1] for row in last_rows) + 1
+        places = _Places(sequences, positions, sequences[last], positions[last] + 1, last_anchor)
+        features, attend = torch.cat([each.features for each in new]), partial(self._attend, places)
+        inputs = BackboneInputs(
+            features, positions, tokens, tokens[last], places.anchors, last, self._target.embedding, attend
+        )
+        proposal = Proposal(self._target, inputs.anchor_tokens, depths, temperature, rng)
+        with autocast(device, self._cache.dtype):
+            self._draft.decode(inputs, proposal)
+        return self._by_sequence(proposal, len(new))
 
-    def _block(self, features: Tensor, anchor: Tensor) -> Tensor:
-        seen = self._caches[0].length
-        positions = torch.arange(seen, seen + len(features) + 1, device=features.device)
-        embedding = self._target.embedding
-        return self._draft(features, positions[:-1], anchor[None], positions[-1:], embedding, self._attend)[0]
+    def _attend(self, places: _Places, layer: int, queries: Tensor, context: KeysValues, own: KeysValues) -> Tensor:
+        """A block's own keys and values are stored after its context, where the next round overwrites them."""
+        blocks, (cache, dtype) = len(places.anchors), (self._cache[layer], self._cache.dtype)
+        pattern = Pattern.of(self._shape, layer, queries.shape[1] // blocks, own.keys.shape[1] // blocks)
+        start, end, seen = pattern.ranges(places.anchors, torch.zeros_like(places.anchors))[..., None]
+        positions = torch.arange(places.last_anchor + pattern.own, device=queries.device)
+        own_positions = end[:, 0] + positions[: pattern.own]
+        for store, of_context, of_blocks in zip(cache, context, own, strict=True):
+            store[places.row_sequences, :, places.row_positions] = of_context.transpose(0, 1).to(dtype)
+            store[places.sequences[:, None], :, own_positions] = (
+                of_blocks.transpose(0, 1).unflatten(0, (blocks, -1)).to(dtype)
+            )
+        keys, values = cache[:, slice(None) if blocks == cache.shape[1] else places.sequences, :, : len(positions)]
+        visible = (positions >= start) & (positions < end + seen)
+        by_block = queries.unflatten(1, (blocks, -1)).transpose(0, 1).to(dtype)
+        attended = scaled_dot_product_attention(by_block, keys, values, visible[:, None], enable_gqa=True)
+        return attended.transpose(0, 1).flatten(1, 2)
 
-    def _attend(self, layer: int, queries: Tensor, context: KeysValues, own: KeysValues) -> Tensor:
-        """All that is cached lies before the anchor, so nothing is masked."""
-        cache, dtype = self._caches[layer], own.values.dtype
-        new_keys, new_values = (torch.cat(parts, dim=1).to(dtype)[None] for parts in zip(context, own, strict=True))
-        keys, values = cache.update(new_keys, new_values)
-        cache.length -= self._shape.block_size  # drop the block's own keys and values
-        return scaled_dot_product_attention(queries.to(dtype)[None], keys, values, enable_gqa=True)[0]
-
-    def _head_feature(
-        self, depth: int, hidden: Tensor, previous: Tensor, state: Tensor | None
-    ) -> tuple[Tensor | None, Tensor | None]:
-        """The features that correct this depth's logits, if any, and the head's next state."""
-        draft, head = self._draft, self._shape.head
-        if isinstance(head, MarkovHeadSpec):
-            embedded = draft.markov_head.markov_w1(previous)
-            return draft.markov_head.advance(hidden, embedded, torch.zeros_like(embedded) if state is None else state)
-        if isinstance(head, GruHeadSpec):
-            output, state = draft.prefix_gru(self._target.embedding[previous.view(1, 1)], state)
-            return draft.gru_feature(hidden, output[0, 0]) if depth > head.pure_prefix else None, state
-        return None, None
-
-    def _confidence(self, hidden: Tensor, previous: Tensor) -> list[float]:
-        if not isinstance(self._shape.head, MarkovHeadSpec):
-            return []
-        return self._draft.confidence_head(hidden, self._draft.markov_head.markov_w1(previous)).tolist()
-
-    def _over_all_tokens(self, probs: Tensor) -> Tensor:
-        if self._shape.draft_vocab_size is None:
-            return probs
-        spread = probs.new_zeros(len(probs), self._shape.vocab_size)
-        return spread.scatter_(1, self._target.tokens.expand_as(probs), probs)
+    def _by_sequence(self, proposal: Proposal, count: int) -> list[Proposed]:
+        wanted = proposal.depths, proposal.depths * self._draft.predicts_acceptance
+        if (len(proposal.tokens), len(proposal.confidence)) != wanted:
+            raise UserError(
+                f"{type(self._draft).__name__}.propose drew {len(proposal.tokens)} tokens for {proposal.depths} "
+                f"depths, {len(proposal.confidence)} with a confidence. Call `proposal.draw` once for each depth, "
+                "with a confidence exactly if the class sets `predicts_acceptance`."
+            )
+        tokens = torch.stack(proposal.tokens, dim=1).tolist()
+        probs = list(torch.stack(proposal.probs, dim=1)) if proposal.probs else [None] * count
+        confidence = torch.stack(proposal.confidence, dim=1).tolist() if proposal.confidence else [[]] * count
+        return list(map(Proposed, tokens, probs, confidence))
