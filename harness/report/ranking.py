@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import secrets
 import statistics
 from collections import Counter, defaultdict
@@ -12,6 +13,7 @@ from rich.console import Console
 from rich.table import Table
 
 from harness.engine.observer import StepRecord
+from harness.intervals import student_95
 from harness.io.run_folder import RunRecord, SweepFolder
 from harness.redaction import HIDDEN
 from harness.report.config import WandbConfig
@@ -20,7 +22,7 @@ from harness.report.wandb_run import Identity, WandbRun, choose_mode
 from harness.terminal import command_line
 
 FORMAT_VERSION = 1
-_COLUMNS = ("metric", "rank", "name", "mean", "spread", "seeds", "jobs")
+_COLUMNS = ("metric", "rank", "name", "mean", "spread", "seeds", "jobs", "margin", "tied_with")
 
 Row = dict[str, Any]
 
@@ -54,7 +56,7 @@ class SweepSummary:
             {
                 "metric": metric,
                 "higher_is_better": higher,
-                "rows": sorted(map(_over_seeds, rows.items()), key=lambda row: row["mean"], reverse=higher),
+                "rows": _with_ties(sorted(map(_over_seeds, rows.items()), key=lambda row: row["mean"], reverse=higher)),
             }
             for (metric, higher), rows in seeds.items()
         ]
@@ -73,13 +75,19 @@ class SweepSummary:
             better = "higher" if ranking["higher_is_better"] else "lower"
             console.print(f"\nRanked by {ranking['metric']} ({better} is better)", style="bold")
             table = Table(box=None, padding=(0, 0, 0, 2))
-            for heading in ("#", "Setting", "Mean", "Spread", "Seeds", "Jobs"):
+            for heading in ("#", "Setting", "Mean", "95%", "Spread", "Seeds", "Jobs"):
                 is_text = heading in ("Setting", "Jobs")
                 table.add_column(heading, justify="left" if is_text else "right", overflow="fold")
             for position, row in enumerate(ranking["rows"], start=1):
                 spread = "-" if row["spread"] is None else f"{row['spread']:.4f}"
-                table.add_row(str(position), row["name"], f"{row['mean']:.4f}", spread, str(row["seeds"]), _jobs(row))
+                cells = f"{row['mean']:.4f}", "-" if row["margin"] is None else f"±{row['margin']:.4f}", spread
+                table.add_row(str(position), row["name"], *cells, str(row["seeds"]), _listed(row))
             console.print(table)
+            for position, row in enumerate(ranking["rows"], start=1):
+                if row["tied_with"]:
+                    console.print(
+                        f"  #{position} cannot be told from {', '.join(f'#{each}' for each in row['tied_with'])}."
+                    )
         console.print()
         for job in self.jobs:
             if job["value"] is None:
@@ -102,7 +110,13 @@ class SweepSummary:
 
     def _flat(self) -> list[Row]:
         return [
-            {"metric": ranking["metric"], "rank": position, **row, "jobs": _jobs(row)}
+            {
+                "metric": ranking["metric"],
+                "rank": position,
+                **row,
+                "jobs": _listed(row),
+                "tied_with": _listed(row, "tied_with"),
+            }
             for ranking in self.rankings
             for position, row in enumerate(ranking["rows"], start=1)
         ]
@@ -110,12 +124,15 @@ class SweepSummary:
 
 def _job(record: RunRecord) -> Row:
     quality = record.metadata["quality"]
+    last = record.folder.last_metrics() if record.status == "finished" else {}
+    value, high = last.get(quality["metric"]), last.get(f"{quality['metric']}_high")
     return {
         **record.metadata["sweep"],
         "loss": record.settings["loss"]["name"],
         "status": record.status,
         **quality,
-        "value": record.folder.last_metrics().get(quality["metric"]) if record.status == "finished" else None,
+        "value": value,
+        "margin": None if value is None or high is None else high - value,
         "error": record.metadata.get("error"),
     }
 
@@ -124,12 +141,29 @@ def _over_seeds(setting: tuple[str, list[Row]]) -> Row:
     name, jobs = setting
     values = [job["value"] for job in jobs]
     spread = statistics.stdev(values) if len(values) > 1 else None
-    numbers = [job["job"] for job in jobs]
-    return {"name": name, "mean": statistics.fmean(values), "spread": spread, "seeds": len(jobs), "jobs": numbers}
+    # Of the mean's 95% interval. Seeds share their held-out data, so more of them do not narrow its part.
+    parts = [] if spread is None else [student_95(len(jobs) - 1) * spread / math.sqrt(len(jobs))]
+    if of_data := [job["margin"] for job in jobs if job["margin"] is not None]:
+        parts.append(statistics.fmean(of_data))
+    row = {"name": name, "mean": statistics.fmean(values), "spread": spread, "seeds": len(jobs)}
+    return row | {"jobs": [job["job"] for job in jobs], "margin": math.hypot(*parts) if parts else None}
 
 
-def _jobs(row: Row) -> str:
-    return " ".join(map(str, row["jobs"]))
+def _with_ties(rows: list[Row]) -> list[Row]:
+    """Adds the ranks of the later rows that a row does not lead by more than their margins allow."""
+
+    def is_tied(one: Row, other: Row) -> bool:
+        margins = [row["margin"] for row in (one, other) if row["margin"] is not None]
+        return abs(one["mean"] - other["mean"]) <= math.hypot(*margins)
+
+    return [
+        row | {"tied_with": [later for later, other in enumerate(rows[rank:], start=rank + 1) if is_tied(row, other)]}
+        for rank, row in enumerate(rows, start=1)
+    ]
+
+
+def _listed(row: Row, key: str = "jobs") -> str:
+    return " ".join(map(str, row[key]))
 
 
 def _escape_formula(cell: Any) -> Any:

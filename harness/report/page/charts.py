@@ -130,7 +130,7 @@ def section(metrics: Metrics, *prefixes: str) -> list[Chart]:
     names = [name for name in metrics if name.startswith(prefixes) and name not in _SHOWN_ELSEWHERE]
     charts: dict[str, dict[str, Curve]] = {}
     for name in sorted(names, key=lambda name: name not in _FIRST):
-        if _is_curve(metrics, name):
+        if _is_curve(metrics, name) and not _is_bound(metrics, name):
             title, label = _chart_and_label(metrics, name)
             charts.setdefault(title, {})[label] = metrics[name]
     return [chart for title, curves in charts.items() if (chart := line_chart(title, curves))]
@@ -163,6 +163,11 @@ def _with_long_vectors_summarised(metrics: Metrics) -> Metrics:
     return result
 
 
+def _is_bound(metrics: Metrics, name: str) -> bool:
+    """An end of another metric's interval."""
+    return name.endswith(("_low", "_high")) and name.rpartition("_")[0] in metrics
+
+
 def _chart_and_label(metrics: Metrics, name: str) -> tuple[str, str]:
     if ": " in name:
         return name.partition(": ")[::2]
@@ -180,6 +185,7 @@ def _train_and_eval_chart(metrics: Metrics, name: str) -> Chart | None:
     if kind not in ("train", "eval"):
         return line_chart(bare.replace("_", " "), {bare: metrics[name]}, from_zero=True) if name else None
     names = {"training": f"train/{bare}", "held out": f"eval/{bare}"}
+    names |= {f"95% {end}": f"eval/{bare}_{end}" for end in ("low", "high")}
     curves = {label: metrics[each] for label, each in names.items() if each in metrics}
     return line_chart(bare.replace("_", " "), curves)
 

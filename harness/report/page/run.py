@@ -59,6 +59,8 @@ def _tiles(run: RunData, quality: str | None) -> Iterator[tuple[str, str, str]]:
         if name in run.metrics:
             steps, values = run.metrics[name]
             start = f"from {number(float(values[0]))} at step {steps[0]:,.0f}" if len(steps) > 1 else ""
+            if f"{name}_high" in run.metrics:
+                start = f"95%: {number(run.last(f'{name}_low'))} to {number(run.last(f'{name}_high'))}"
             yield name, number(run.last(name)), start
     if (seconds := run.median("time/step")) is not None:
         yield "median step", duration(seconds), f"{duration(run.total('time/step') or 0)} in all"

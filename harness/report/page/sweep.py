@@ -55,14 +55,23 @@ def _job(sweep: SweepFolder, job: dict[str, Any], problems: Problems) -> dict[st
 
 
 def _ranking(folder: SweepFolder, ranking: dict[str, Any], jobs: dict[int, Any], problems: Problems) -> dict[str, Any]:
-    """Adds the positions of each row's mean, spread and seeds on a common axis, in percent of its width."""
+    """Adds the positions of each row's mean, interval and seeds on a common axis, in percent of its width."""
     values = [[jobs[job]["value"] for job in row["jobs"] if jobs[job]["value"] is not None] for row in ranking["rows"]]
-    ends = [[row["mean"] + sign * (row["spread"] or 0) for sign in (-1, 1)] for row in ranking["rows"]]
+    ends = [
+        [row["mean"] + sign * (row.get("margin") or row["spread"] or 0) for sign in (-1, 1)] for row in ranking["rows"]
+    ]
     extent = [value for group in (*values, *ends) for value in group]
     margin = 0.05 * (max(extent) - min(extent)) or 1.0
     scale = Axis(min(extent) - margin, max(extent) + margin, 0, 100)
     rows = [
-        {**row, "at": scale(row["mean"]), "reach": [*map(scale, own_ends)], "dots": [*map(scale, own)]}
+        {
+            "margin": None,
+            "tied_with": [],
+            **row,
+            "at": scale(row["mean"]),
+            "reach": [*map(scale, own_ends)],
+            "dots": [*map(scale, own)],
+        }
         for row, own, own_ends in zip(ranking["rows"], values, ends, strict=True)
     ]
     title = f"{ranking['metric']} ({'higher' if ranking['higher_is_better'] else 'lower'} is better)"
@@ -90,12 +99,14 @@ def _verdicts(jobs: dict[int, Any], rankings: list[dict[str, Any]]) -> Iterator[
     for ranking in rankings:
         best, *rest = ranking["rows"]
         detail = f"{ranking['metric']} is {number(best['mean'])}"
-        if rest:
-            lead, spreads = abs(best["mean"] - rest[0]["mean"]), [best["spread"], rest[0]["spread"]]
-            detail += f", ahead of {rest[0]['name']} by {number(lead)}"
-            if None in spreads:
-                detail += ". With one seed, that may be noise"
-            elif lead <= sum(spreads):
-                detail += ", which is within the spread over seeds"
-        tone, title = ("good", "Best") if rest else ("note", "The only setting with this metric")
-        yield Verdict(tone, f"{title}: {best['name']}.", f"{detail}.")
+        if not rest:
+            yield Verdict("note", f"The only setting with this metric: {best['name']}.", f"{detail}.")
+        elif tied := [ranking["rows"][rank - 1]["name"] for rank in best["tied_with"]]:
+            detail = f"Its {detail}, which cannot be told from that of {'; '.join(tied)}."
+            yield Verdict("warn", f"No clear winner: {best['name']} leads.", detail)
+        else:
+            detail += f", ahead of {rest[0]['name']} by {number(abs(best['mean'] - rest[0]['mean']))}"
+            is_unsure = None in (best["margin"] or best["spread"], rest[0]["margin"] or rest[0]["spread"])
+            yield Verdict(
+                "good", f"Best: {best['name']}.", detail + ". With one seed, that may be noise" * is_unsure + "."
+            )

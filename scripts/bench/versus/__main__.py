@@ -22,7 +22,7 @@ os.environ |= {
 
 from devices import parse_with_device
 
-from versus import drafts, engine, ibot, policy, scoreboard, sinkhorn
+from versus import drafts, eagle3, engine, ibot, policy, scoreboard, sinkhorn
 from versus.contest import Contest, ContestError, hold
 
 
@@ -32,6 +32,8 @@ def contests(questions: Path | None, pairs: Path | None) -> dict[str, Callable[[
         "dspark-long": partial(drafts.contest, "dspark", tokens=2048, anchors=512),
         "domino": partial(drafts.contest, "domino", tokens=256, anchors=128),
         "dflash": partial(drafts.contest, "dflash", tokens=256, anchors=128),
+        "eagle3": partial(eagle3.contest, tokens=512, prompt=256),
+        "eagle3-text": partial(eagle3.contest, tokens=512, prompt=8),
         "sinkhorn": partial(sinkhorn.contest, 2048, 16384),
         "sinkhorn-wide": partial(sinkhorn.contest, 1024, 65536),
         "ibot": ibot.contest,

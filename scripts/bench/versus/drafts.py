@@ -61,7 +61,7 @@ def contest(method: str, *, tokens: int, anchors: int) -> Contest:
     work, is_dspark = Work(method, tokens, anchors), method == "dspark"
 
     def side(build: Callable[..., tuple[nn.Module, Pass]], **options: Any) -> Callable[[Stopwatch, Path], None]:
-        return partial(_run, partial(build, work, **options))
+        return partial(time_pass, partial(build, work, **options))
 
     sides = [
         Side("ours", side(_ours)),
@@ -94,7 +94,9 @@ def _prepare(work: Work, folder: Path) -> None:
     save_file(inputs, folder / "inputs.safetensors")
 
 
-def _run(build: Callable[[Path, dict[str, Tensor]], tuple[nn.Module, Pass]], watch: Stopwatch, folder: Path) -> None:
+def time_pass(
+    build: Callable[[Path, dict[str, Tensor]], tuple[nn.Module, Pass]], watch: Stopwatch, folder: Path
+) -> None:
     draft, forward_and_backward = build(folder, move(load_file(folder / "inputs.safetensors"), watch.device))
     while watch.start():
         watch.stop(**forward_and_backward())
@@ -117,7 +119,7 @@ def _ours(work: Work, folder: Path, inputs: dict[str, Tensor]) -> tuple[nn.Modul
         terms = loss.objective(prepared.inputs, Features(inputs["taps"], inputs["last"])).terms
         value = sum(numerator / prepared.denominators[term] for term, numerator in terms.items())
         value.backward()
-        return {"loss": value, **seen, **_gradients(draft)}
+        return {"loss": value, **seen, **gradients_of(draft)}
 
     return draft, run
 
@@ -154,7 +156,7 @@ def _specforge(work: Work, folder: Path, inputs: dict[str, Tensor], **options: i
     def run() -> dict[str, Tensor]:
         value = objective(ids, taps, torch.ones(ids.shape, device=device), *extra)[0]
         value.backward()
-        return {"loss": value, **_gradients(draft)}
+        return {"loss": value, **gradients_of(draft)}
 
     return draft, run
 
@@ -185,5 +187,5 @@ def _batch(ids: Tensor) -> Any:
     return SingleCollator()([TextExample(0, (Document(ids.numpy(), np.ones(len(ids), np.bool_)),))])
 
 
-def _gradients(draft: nn.Module) -> dict[str, Tensor]:
+def gradients_of(draft: nn.Module) -> dict[str, Tensor]:
     return {name: weight.grad for name, weight in draft.named_parameters() if weight.grad is not None}
