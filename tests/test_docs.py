@@ -55,7 +55,7 @@ def test_commands_compose(line):
 def refusal(overrides):
     """None if some loss accepts these overrides, values included."""
     errors = []
-    for loss in ["dspark", "ibot", "dpo", "domino", "dpace"]:
+    for loss in ["dspark", "ibot", "dpo", "domino", "dpace", "dflash2", "eagle3"]:
         needs = [each for start, each in NEEDS.items() if overrides[0].startswith(start)]
         try:
             check(Config, Composer().compose([f"loss={loss}", *itertools.chain(*needs), *overrides]))
@@ -96,7 +96,9 @@ def test_links_lead_somewhere():
     assert broken == []
 
 
-@pytest.mark.parametrize("name", ["focal.py", "distil.py"])
-def test_an_example_in_the_docs_is_the_one_that_is_tested(name):
+@pytest.mark.parametrize(
+    ("name", "page"), [("focal.py", "own-code"), ("distil.py", "own-code"), ("trigram.py", "own-draft")]
+)
+def test_an_example_in_the_docs_is_the_one_that_is_tested(name, page):
     code = (ROOT / "examples" / "own" / name).read_text().split('"""\n\n', 1)[1]
-    assert code in PAGES[ROOT / "docs" / "own-code.md"]
+    assert code in PAGES[ROOT / "docs" / f"{page}.md"]

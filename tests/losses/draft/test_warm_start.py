@@ -1,5 +1,7 @@
 import json
 import shlex
+import shutil
+from dataclasses import replace
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -7,7 +9,10 @@ from torch.testing import assert_close
 
 from harness.distributed.world import World
 from harness.errors import UserError
+from harness.losses.draft.architecture import Eagle3Spec
 from harness.losses.draft.export import export_draft
+from harness.losses.draft.files import draft_folder, load_draft
+from harness.losses.draft.layout_reader import read_config
 from harness.models.source import ModelSource
 from harness.run.build import prepare_data
 from harness.run.spec import load_config
@@ -30,16 +35,19 @@ def refusal(folder, source, *overrides):
 
 
 @pytest.mark.parametrize(
-    ("layout", "kind", "tokens"),
+    ("layout", "kind", "options"),
     [
-        ("sglang", "domino", None),
-        ("deepspec", "dspark_gated", None),
-        ("speculators", "dflash", None),
-        ("speculators", "dspark", [0, 5, 200]),
+        ("sglang", "domino", {"causal_layers": (0, 1)}),
+        ("sglang", "dflash2", {"sliding_window": 9, "sliding_layers": (1,)}),
+        ("sglang", "eagle3.1", {"tokens": [0, 5, 200]}),
+        ("deepspec", "dspark_gated", {}),
+        ("speculators", "dflash", {"sliding_window": 9, "sliding_layers": (0, 1), "causal_layers": (0, 1)}),
+        ("speculators", "dspark", {"tokens": [0, 5, 200]}),
+        ("speculators", "eagle3_normed", {"sliding_window": 9, "sliding_layers": (0,), "window_from_anchor": True}),
     ],
 )
-def test_the_advised_overrides_start_from_the_saved_weights(tmp_path, source, layout, kind, tokens):
-    draft, folder = random_draft(kind, source.config, tokens=tokens), tmp_path / "out"
+def test_the_advised_overrides_start_from_the_saved_weights(tmp_path, source, layout, kind, options):
+    draft, folder = random_draft(kind, source.config, **options), tmp_path / "out"
     export_draft(saved(draft, tmp_path / "run"), layout, source, 9, folder)
     advice = shlex.split(refusal(folder, source).partition("It fits with: ")[2])
     data = write_lines(tmp_path / "data.jsonl", [{"text": "some words to train on"}] * 4)
@@ -47,8 +55,8 @@ def test_the_advised_overrides_start_from_the_saved_weights(tmp_path, source, la
     config = load_config([f"model.name='{source.name}'", f"loss.warm_start='{folder}'", data, *advice])
     started = config.loss.build(prepare_data(config, World())).draft
     assert_close(started.state_dict(), draft.state_dict(), rtol=0, atol=0)
-    assert started.architecture.rope_theta == draft.architecture.rope_theta
-    assert started.architecture.block_size == config.loss.block_size != draft.architecture.block_size
+    assert replace(started.architecture, block_size=4) == draft.architecture
+    assert started.architecture.block_size in (7, 8)
 
 
 @pytest.fixture
@@ -63,7 +71,13 @@ def test_another_target_is_refused(tmp_path, folder):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"layer_types": ["sliding_attention"] * 2}, "sliding_attention"),
+        ({"layer_types": ["sliding_attention"] * 2}, "no sliding_window"),
+        ({"layer_types": ["linear_attention"] * 2}, "linear_attention"),
+        ({"rope_parameters": {"rope_theta": 1e6, "partial_rotary_factor": 0.5}}, "partial_rotary_factor is 0.5"),
+        ({"model_type": "gemma4_text"}, "model_type is gemma4_text"),
+        ({"dflash_config": {"final_logit_softcapping": 30}}, "final_logit_softcapping is 30"),
+        ({"dflash_config": {"a_new_option": True}}, "sets a_new_option"),
+        ({"dflash_config": {"target_layer_ids": [0, 2]}}, "reads layer 2"),
         ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6}}, "yarn"),
         ({"dflash_config": {"markov_rank": 0}}, "neither DFlash nor DSpark"),
         ({"intermediate_size": 25}, "layers.0.mlp.down_proj.weight is [32, 24]"),
@@ -88,3 +102,62 @@ def test_missing_damaged_and_pickled_weights_are_refused(folder, source):
 def test_what_is_no_draft_is_refused(tmp_path, source):
     assert "is not a folder" in refusal(tmp_path / "absent", source)
     assert "has no key" in refusal(source.name, source)
+
+
+SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9}
+
+
+@pytest.mark.parametrize(
+    ("changes", "masks"),
+    [
+        ({"sliding_window": 9}, (None, (), False, ())),
+        (SLIDING, (9, (0,), False, (0,))),
+        ({**SLIDING, "is_causal": False}, (9, (0,), False, ())),
+        ({"dflash_config": {"causal": True}}, (None, (), False, (0, 1))),
+        ({"dflash_config": {"use_swa": True, "swa_window_size": 5}}, (5, (0, 1), False, ())),
+        ({**SLIDING, "speculators_model_type": "dspark"}, (9, (0,), True, (0,))),
+        ({**SLIDING, "speculators_model_type": "dspark", "sliding_window_non_causal": True}, (9, (0,), True, ())),
+    ],
+)
+def test_masks_are_read_as_their_trainers_and_servers_mean_them(folder, changes, masks):
+    shape = read_config(json.loads((folder / "config.json").read_text()) | changes)
+    assert (shape.sliding_window, shape.sliding_layers, shape.window_from_anchor, shape.causal_layers) == masks
+
+
+def test_an_eagle3_config_that_leaves_all_to_the_server_is_read():
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_hidden_layers": 1}
+    sizes |= {"vocab_size": 500, "draft_vocab_size": 100, "rms_norm_eps": 1e-5, "max_position_embeddings": 2048}
+    shape = read_config({"architectures": ["LlamaForCausalLM"], "model_type": "llama", **sizes}, target_layers=32)
+    assert (shape.head, shape.target_layer_ids, shape.head_dim, shape.rope_theta) == (
+        Eagle3Spec(),
+        (1, 15, 28),
+        16,
+        1e4,
+    )
+
+
+def test_a_draft_with_an_embedding_of_its_own_is_refused(tmp_path, source):
+    export_draft(
+        saved(random_draft("eagle3", source.config), tmp_path / "run"), "speculators", source, 9, tmp_path / "out"
+    )
+    weights = {name: weight.clone() for name, weight in load_file(tmp_path / "out" / "model.safetensors").items()}
+    save_file(
+        weights | {"embed_tokens.weight": 1.1 * weights["embed_tokens.weight"]}, tmp_path / "out" / "model.safetensors"
+    )
+    job = [f"model.name='{source.name}'", f"loss.warm_start='{tmp_path}/out'", "loss.target_layer_ids=[0,1]"]
+    config = load_config(["loss=eagle3", *job, write_lines(tmp_path / "data.jsonl", [{"text": "some words"}] * 4)])
+    with pytest.raises(UserError, match=r"embed_tokens\.weight in .* is not the target's"):
+        config.loss.build(prepare_data(config, World()))
+
+
+def test_a_hub_id_is_read_at_one_commit_which_the_run_records(tmp_path, source, folder, monkeypatch):
+    repository, commit = tmp_path / "hub" / "models--someone--draft", "c" * 40
+    shutil.copytree(folder, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    reader = ModelSource(source.settings)
+    found = load_draft(draft_folder("someone/draft", "loss.warm_start", reader))
+    assert_close(found.state_dict(), load_draft(folder).state_dict())
+    assert reader.companion_records() == {"loss.warm_start": {"name": "someone/draft", "revision": commit}}
