@@ -14,3 +14,5 @@ loss:
   selector_rank: 64
   selector_top_k: 16 # candidates for each slot
   selector_weight: 1.0
+  draft_vocab_size: null # no server takes one with this method
+  num_anchors: 16

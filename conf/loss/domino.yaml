@@ -14,3 +14,5 @@ loss:
   pure_draft_prefix_len: 1 # proposals up to this depth come from the backbone alone
   lambda_base: 1.0 # weight of the backbone's own loss at the first step
   lambda_base_decay: 0.5 # share of the run over which that weight falls to 0
+  draft_vocab_size: null # no server takes one with this method
+  num_anchors: 16

@@ -6,7 +6,7 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -35,6 +35,14 @@ _PLAIN_TO_YAML = OmegaConf.to_yaml
 _SWEEPER_PARAMS = "hydra.sweeper.params"
 _NAMED_BY_THE_USER = ("data.mix.", "data.mix=", "data.eval_sets.", "data.eval_sets=")
 _SHORT_SOURCE = re.compile(r"^(\+{0,2}data\.(?:mix|eval_sets)\.[\w-]+)=(?!\{)")
+_DEMO = {
+    "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "data._target_": "text",
+    "data.path": None,
+    "data.mix": {},
+    "data.builtin": "auto",
+    "loss.warm_start": None,
+}
 
 
 class UnknownOverrideError(UserError):
@@ -265,14 +273,31 @@ def _required(what: str, *, _node_: Any) -> NoReturn:
     raise UserError(f"{key} has no default in this recipe. Set {key} to {what}.")
 
 
-OmegaConf.register_new_resolver("required", _required)
+def _demo(for_demo: Any, otherwise: Any, *, _root_: DictConfig) -> Any:
+    """`${demo:A,B}` is A in a first run, of the default model from scratch on the default data, and B in any other."""
+    is_demo = all(OmegaConf.select(_root_, key) == value for key, value in _DEMO.items())
+    return for_demo if is_demo else otherwise
+
+
+_RESOLVERS: dict[str, Callable[..., Any]] = {"required": _required, "demo": _demo}
+for _name, _resolver in _RESOLVERS.items():
+    OmegaConf.register_new_resolver(_name, _resolver)
+
+
+def without_required_keys() -> AbstractContextManager[None]:
+    """For a command that reads no data. What a recipe requires is then null."""
+    return _with_resolver("required", lambda _: None)
+
+
+def without_demo() -> AbstractContextManager[None]:
+    """The defaults of any run but a first one."""
+    return _with_resolver("demo", lambda _, otherwise: otherwise)
 
 
 @contextmanager
-def without_required_keys() -> Iterator[None]:
-    """For a command that reads no data. What a recipe requires is then null."""
-    OmegaConf.register_new_resolver("required", lambda _: None, replace=True)
+def _with_resolver(name: str, resolver: Callable[..., Any]) -> Iterator[None]:
+    OmegaConf.register_new_resolver(name, resolver, replace=True)
     try:
         yield
     finally:
-        OmegaConf.register_new_resolver("required", _required, replace=True)
+        OmegaConf.register_new_resolver(name, _RESOLVERS[name], replace=True)

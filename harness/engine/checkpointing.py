@@ -136,6 +136,7 @@ def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
         _rebuild_ddp_buckets(trainer)
     with scope("checkpoint"):
         CheckpointReader(checkpoint.path).restore(trainer.loss, trainer.optimizer)
+        trainer.loss.after_restore()
         manifest = checkpoint.manifest()
         trainer.counters = Counters(**manifest["counters"])
         trainer.unreported = StepRecord(**manifest[UNREPORTED]) if UNREPORTED in manifest else None

@@ -123,6 +123,9 @@ class Loss(nn.Module, Generic[B, Inputs]):
         """Add to the last evaluation from the full `state_dict`, for example by decoding. Called on rank 0."""
         return Findings()
 
+    def after_restore(self) -> None:
+        """Called on every rank once a resume has loaded the `state_dict`, to rebuild what is derived from buffers."""
+
     def after_update(self, step: Step) -> None:
         """Called on every rank after each optimiser step, for example to update an EMA teacher."""
 

@@ -40,7 +40,10 @@ _CHANGE_THE_RESULT = (
     *("data.path", "data.eval_path", "data.mix", "data.eval_sets"),
 )
 # Today's defaults of these differ from what version 0.1 did. Its runs go on without them, which restores that.
-_ADDED_KEYS = ("data.rewritten_turns", "data.ignore_fields", "loss.balance_weight", "loss.export_dtype", "loss.samples")
+_ADDED_KEYS = (
+    *("data.rewritten_turns", "data.ignore_fields", "data.limit"),
+    *("loss.balance_weight", "loss.export_dtype", "loss.samples", "loss.regenerate", "loss.row_loss"),
+)
 _ADAMW_DEFAULTS = {"betas": [0.9, 0.999], "eps": 1e-8}  # version 0.1 recorded these, where today's config has null
 _COUNTS = ("files", "examples", "tokens", "targets", "labelled", "skipped")
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from omegaconf import DictConfig
 
 from harness.config.check import check
-from harness.config.compose import Composer, UnknownOverrideError, override_key, override_value
+from harness.config.compose import Composer, UnknownOverrideError, override_key, override_value, without_demo
 from harness.config.record import Settings, copy_value, rebase
 from harness.config.targets import TARGET, find_target
 from harness.diag import autoload
@@ -136,7 +136,7 @@ def load_recorded_job(
     added = {override_key(each) for each in old if each.startswith("+")}  # no config file has these, so they need `+`
     new = [f"++{each}" if each.partition("=")[0] in added else each for each in overrides]
     merged = with_overrides(old, new)
-    with _suggesting_keys():
+    with _suggesting_keys(), without_demo():  # or naming a moved model would change other keys too
         base, wanted = composer.compose(old), composer.compose(merged)
 
     def rebased(recorded: Settings) -> Settings:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from harness.config.compose import Composer, resume_command
+from harness.config.compose import Composer, resume_command, without_demo
 from harness.config.record import Settings, flattened
 from harness.diag import autoload
 from harness.engine.config import in_steps
@@ -21,7 +21,8 @@ def demo_size_warnings(config: Config, settings: Settings, composer: Composer) -
     if config.model.name == TINY or not config.loss.demo_keys:
         return
     values, has_config_file = flattened(settings), config.loss.name in composer.choices("loss")
-    demo = flattened(composer.compose([f"loss={config.loss.name}"])) if has_config_file else values
+    with without_demo():
+        demo = flattened(composer.compose([f"loss={config.loss.name}"])) if has_config_file else values
     deeper = config.model.name == NEW_VIT and values["model.vit.depth"] > demo.get("model.vit.depth", 0)
     if config.model.name == demo["model.name"] and not deeper:
         return

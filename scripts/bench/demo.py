@@ -36,6 +36,7 @@ def main() -> None:
     print(
         f"\n{rows[-1]['step']} steps in {seconds:.0f} s, at most {peak / 1e9:.2f} GB per rank on {options.device}, "
         f"held-out loss {rows[0]['eval/loss']:.3f} -> {rows[-1]['eval/loss']:.3f}"
+        + (f", accepted length {rows[-1]['eval/accepted_length']:.3f}" if "eval/accepted_length" in rows[-1] else "")
     )
 
 

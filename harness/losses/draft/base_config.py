@@ -34,6 +34,7 @@ class DraftConfig(DraftHyperparameters, LossConfig):
     _: KW_ONLY
     sliding_window: PositiveInt | None = None
     window_from_anchor: bool = False
+    regenerate: bool = False
 
     quality = Quality("eval/accepted_length", higher_is_better=True)
     demo_keys = tuple[str, ...](["train.steps", "loader.batch_size", "loss.num_anchors"])
@@ -120,6 +121,7 @@ class DraftConfig(DraftHyperparameters, LossConfig):
         from harness.losses.draft.decoding.evaluation import DecodeEvaluation
         from harness.losses.draft.files import check_shared_matrices, draft_folder
         from harness.losses.draft.loss import DraftLoss
+        from harness.losses.draft.regenerated import with_regenerated_data
         from harness.losses.draft.servers import warn_if_unservable
         from harness.losses.draft.target import load_target
         from harness.losses.draft.warm_start import KEY, initial_draft
@@ -133,6 +135,8 @@ class DraftConfig(DraftHyperparameters, LossConfig):
             warn_if_unservable(shape, source)
         with torch.random.fork_rng(devices=[]):  # the draft's initial weights do not depend on how it is loaded
             target = load_target(context, shape.target_layer_ids, needs_last_state=needs_teacher)
+        if self.regenerate and context.trains and not is_simulated():
+            context = with_regenerated_data(context, target)
         if self.feature_cache and context.trains:
             target.use_cache(context)
 

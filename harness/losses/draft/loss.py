@@ -49,17 +49,20 @@ class DraftLoss(Loss[TextBatch, DraftInputs]):
         super().__init__()
         self.draft, self.target = draft, target
         self.fused_head = head_path(draft.architecture, config.row_loss, draft.probe_head)
-        self.head = VocabularyHead(target.head, draft.tokens, config.chunk_size, self.fused_head, config.row_loss)
         self.flex = attention_path(draft.architecture)
         self.flex.enabled = config.attention == "flex"  # even with train.fast_paths=false
         self.config, self.decoding, self._own_rows = config, decoding, own_rows or {}
-        self._served_dtype = served_dtype
+        self._served_dtype, self.head = served_dtype, self._new_head()
         self._layer_weights = sum(
             parameter.numel() for layer in draft.decoder_layers() for parameter in layer.parameters()
         )
 
     def initial_rows(self, name: str, rows: slice) -> Tensor:
         return self._own_rows.pop(name.removeprefix("draft."))
+
+    def after_restore(self) -> None:
+        """The checkpoint's draft vocabulary counts, even if the data would now give another."""
+        self.head = self._new_head()
 
     def prepare_batch(self, batch: TextBatch, step: Step) -> Prepared[DraftInputs]:
         self.target.prefetch(batch, training=step.training)
@@ -150,6 +153,10 @@ class DraftLoss(Loss[TextBatch, DraftInputs]):
     def export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
         own = LazyWeights((name.removeprefix("draft.") for name in weights), lambda name: weights[f"draft.{name}"])
         save_draft(folder, self.draft.architecture, own, self.config.num_anchors, self.target.name, self._served_dtype)
+
+    def _new_head(self) -> VocabularyHead:
+        config = self.config
+        return VocabularyHead(self.target.head, self.draft.tokens, config.chunk_size, self.fused_head, config.row_loss)
 
     def _draft_flops(self, blocks: Blocks, anchors: int) -> float:
         """The draft's layers, forward and backward, and the products with the frozen output matrix."""

@@ -33,6 +33,7 @@ from versus.contest import Contest, Side
 from versus.products import products_of
 from versus.stopwatch import Stopwatch
 
+NO_DEMO = "data.builtin=passages"  # naming the data gives the defaults of a real run
 BLOCK, BASE_SHARE = 7, 0.5
 HEADS = {
     "dspark": ["loss.markov_rank=256"],
@@ -51,7 +52,7 @@ class Work:
     @property
     def config(self) -> Config:
         sizes = ["loss.num_layers=2", f"loss.block_size={BLOCK}", f"loss.num_anchors={self.anchors}"]
-        return load_config([f"loss={self.method}", *sizes, *HEADS[self.method]])
+        return load_config([f"loss={self.method}", NO_DEMO, *sizes, *HEADS[self.method]])
 
     def target(self, device: torch.device) -> LanguageModel:
         return LanguageModel.load(ModelSource(self.config.model), torch.float32, device, packs=False)

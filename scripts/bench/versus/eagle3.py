@@ -26,11 +26,11 @@ from harness.models.language_model import LanguageModel
 from harness.models.source import ModelSource
 from harness.run.spec import load_config
 from versus.contest import Contest, Side
-from versus.drafts import Pass, gradients_of, time_pass
+from versus.drafts import NO_DEMO, Pass, gradients_of, time_pass
 from versus.specforge_eagle3 import load_objective, shifted
 
 DRAFT_TOKENS = 32_000
-JOB = ["loss=eagle3", "loss.train_lm_head=true", f"loss.draft_vocab_size={DRAFT_TOKENS}"]
+JOB = ["loss=eagle3", NO_DEMO, "loss.train_lm_head=true", f"loss.draft_vocab_size={DRAFT_TOKENS}"]
 
 
 def contest(*, tokens: int, prompt: int) -> Contest:

@@ -24,6 +24,7 @@ from harness.run.build import build_trainer, prepare_data
 from harness.run.spec import load_config
 from harness.verify.local_ranks import LocalRanks
 from versus.contest import Contest, Side
+from versus.drafts import NO_DEMO
 from versus.stopwatch import Stopwatch
 
 CONSTANT_RATE = ["optim.schedule=constant", "optim.warmup=0", "optim.weight_decay=0"]
@@ -42,7 +43,7 @@ def overhead() -> Contest:
 
 
 def two_ranks(data: Path | None) -> Contest:
-    job = ["loader.batch_size=8", "loss.decode_prompts=0", *ONLY_TRAINING, *data_override(data)]
+    job = ["loader.batch_size=8", "loss.decode_prompts=0", *ONLY_TRAINING, *(data_override(data) or [NO_DEMO])]
     sides = [
         Side("two ranks of one thread", partial(_launch, 2, job, 1)),
         Side("one rank of one thread", partial(_launch, 1, job, 1), speed_target=1.8),
