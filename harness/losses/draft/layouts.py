@@ -52,7 +52,8 @@ def sglang_config(shape: Architecture, num_anchors: int | None, dtype: str) -> J
     }
     if shape.draft_vocab_size is not None:
         config["draft_vocab_size"] = shape.draft_vocab_size
-    if shape.causal_layers != shape.sliding_layers:  # readers take the sliding layers as causal unless told otherwise
+    # Unless told otherwise, llama.cpp takes no layer as causal, and the other readers take the sliding ones.
+    if shape.causal_layers != shape.sliding_layers or len(shape.causal_layers) == shape.num_layers:
         config["is_causal"] = method["causal"] = bool(shape.causal_layers)
     match shape.head:
         case GruHeadSpec(state_size, rank, pure_prefix):
