@@ -108,6 +108,10 @@ class LossConfig:
     def build(self, context: BuildContext) -> AnyLoss:
         raise NotImplementedError
 
+    def default_layout(self, saved: Path, source: ModelSource) -> str:
+        """Of `export_layouts`, for what `Loss.export` saved."""
+        return self.export_layouts[0]
+
     def convert_export(
         self, saved: Path, layout: str, source: ModelSource, output: Path, dtype: str | None = None
     ) -> str:

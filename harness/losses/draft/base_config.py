@@ -156,6 +156,11 @@ class DraftConfig(DraftHyperparameters, LossConfig):
         decoding = DecodeEvaluation(context, target, self.decode_prompts, self.decode_tokens) if decodes else None
         return DraftLoss(draft, target, self, decoding, own_rows, source.stored_dtype)
 
+    def default_layout(self, saved: Path, source: ModelSource) -> str:
+        from harness.losses.draft.export import first_layout
+
+        return first_layout(saved, source)
+
     def convert_export(
         self, saved: Path, layout: str, source: ModelSource, output: Path, dtype: str | None = None
     ) -> str:

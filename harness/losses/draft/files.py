@@ -1,4 +1,4 @@
-"""Saves and loads drafts. A run saves the layout of SGLang; all three layouts can be loaded."""
+"""Saves and loads drafts. A run saves the layout of SGLang; every layout can be loaded."""
 
 import json
 from collections.abc import Iterator, Mapping

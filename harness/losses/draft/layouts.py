@@ -14,7 +14,7 @@ from harness.losses.draft.architecture import (
 
 Json = dict[str, Any]
 
-LAYOUTS = ("sglang", "deepspec", "speculators")
+LAYOUTS = ("sglang", "deepspec", "speculators", "llama.cpp")
 EAGLE3_LAYER = {"sglang": "midlayer.", "speculators": "layers.0."}  # the only tensor names that differ by layout
 
 BACKBONE_KEYS = {
@@ -76,6 +76,14 @@ def sglang_config(shape: Architecture, num_anchors: int | None, dtype: str) -> J
 
 def deepspec_config(shape: Architecture, num_anchors: int | None, dtype: str) -> Json:
     return {key: value for key, value in sglang_config(shape, num_anchors, dtype).items() if key != "dflash_config"}
+
+
+def llama_cpp_config(shape: Architecture, num_anchors: int | None, dtype: str) -> Json:
+    """For its converter, which would otherwise scale the embeddings of a Gemma target."""
+    config = sglang_config(shape, num_anchors, dtype)
+    if shape.head is None and shape.draft_vocab_size:  # only its DSpark class reads `d2t`, and that needs no head
+        config |= {"architectures": ["DSparkDraftModel"], "sample_from_anchor": False}
+    return config if isinstance(shape.head, Eagle3Spec) else config | {"input_embedding_scale": 1.0}
 
 
 def speculators_config(shape: Architecture, target: str, target_architectures: list[str], dtype: str) -> Json:
