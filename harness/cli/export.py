@@ -13,7 +13,7 @@ def main(arguments: list[str]) -> None:
     parser = shared.parser("export", __doc__)
     shared.add_run(parser, "model.name=FOLDER, for a target that has moved")
     layouts = dict.fromkeys(layout for loss in discover_losses().values() for layout in loss.export_layouts)
-    parser.add_argument("--layout", choices=layouts, help="for a loss that has several (default: its first)")
+    parser.add_argument("--layout", choices=layouts, help="for a draft (default: the first that can hold it)")
     folder = "a new folder (default: RUN/export-LAYOUT, with the step for a checkpoint)"
     parser.add_argument("--output", type=Path, metavar="FOLDER", help=folder)
     parser.add_argument("--merge", action="store_true", help="add a LoRA adapter into its model's weights")

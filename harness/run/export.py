@@ -60,9 +60,9 @@ def export_run(
     checkpoint = choose_checkpoint(record)
     step = f"-step{checkpoint.step}" if checkpoint else ""
     if loss and layouts:
-        layout, model = layout or layouts[0], run_inputs(record, overrides, reads_data=False).model
-        source = model_source(record, model)
+        source = model_source(record, run_inputs(record, overrides, reads_data=False).model)
         with exported(record, checkpoint, overrides) as saved:
+            layout = layout or loss.default_layout(saved, source)
             destination = output or record.path / f"export-{layout}{step}"
             return loss.convert_export(saved, layout, source, destination, **({"dtype": dtype} if dtype else {}))
     if not (checkpoint or output or merge or dtype):

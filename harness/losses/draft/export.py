@@ -1,71 +1,51 @@
-"""Rewrites a run's draft in a server's layout, and gives the command that serves it."""
+"""Rewrites a run's draft in a server's layout."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from harness.errors import UserError
 from harness.io.files import new_folder
 from harness.losses.draft.architecture import Architecture, Eagle3Spec
-from harness.losses.draft.files import (
-    check_target,
-    dtype_name,
-    read_architecture,
-    read_weights,
-    write_files,
-)
+from harness.losses.draft.files import check_target, dtype_name, read_architecture, read_weights, write_files
 from harness.losses.draft.layouts import (
     EAGLE3_LAYER,
     LAYOUTS,
     deepspec_config,
-    method_name,
+    llama_cpp_config,
     sglang_config,
     speculators_config,
 )
-from harness.losses.draft.servers import unsupported_part
+from harness.losses.draft.server_commands import Export, instructions
+from harness.losses.draft.servers import Support
 from harness.models.config import TINY
-from harness.models.meta_init import meta_causal_lm
 from harness.models.model_files import save_tokenizer
 from harness.models.source import ModelSource, save_pretrained
-from harness.terminal import command_line
 
 
 def convert_draft(
     saved: Path, layout: str, source: ModelSource, num_anchors: int | None, output: Path, dtype: str | None
 ) -> str:
     """Returns what to tell the user."""
-    command = command_line(*export_draft(saved, layout, source, num_anchors, output, dtype))
-    if layout == "deepspec":
-        ignored = " and ".join(source.settings.text_keys)
-        caveat = f"\n\nIt uses the target's own tokeniser and template, not {ignored}." if ignored else ""
-        return f"Wrote {output}. Evaluate it from DeepSpec's repository with:\n\n  {command}{caveat}"
-    message, method = f"Wrote {output}. Serve it with:\n\n  {command}", method_name(read_architecture(saved, source))
-    if method == "domino":
-        message += "\n\nSGLang may not apply Domino's head. Compare its accepted length with that of `harness decode`."
-    if method == "dspark" and layout == "sglang" and scales_embedding(source):
-        message += (
-            "\n\nSGLang may give DSpark this target's scaled embeddings, though it was trained on the plain rows. "
-            "Compare its accepted length with that of `harness decode`, or use --layout speculators."
-        )
-    return message
+    return f"Wrote {output}.\n\n{instructions(export_draft(saved, layout, source, num_anchors, output, dtype))}"
+
+
+def first_layout(saved: Path, source: ModelSource) -> str:
+    """That can hold the draft. If none can, the export will say why."""
+    support = Support(read_architecture(saved, source), source)
+    return next((layout for layout in LAYOUTS if not support.not_held(layout)), LAYOUTS[0])
 
 
 def export_draft(
     saved: Path, layout: str, source: ModelSource, num_anchors: int | None, output: Path, dtype: str | None = None
-) -> list[str]:
-    """Writes it in `dtype`, or else in the target's. Returns the command that serves it."""
-    target_dtype = dtype_name(source.stored_dtype)
-    dtype = dtype or target_dtype
+) -> Export:
+    """Writes it in `dtype`, or else in the target's."""
+    dtype = dtype or dtype_name(source.stored_dtype)
     shape = read_architecture(saved, source)
-    check_layout(layout, shape)
+    _check_layout(layout, Support(shape, source))
     check_target(shape, source, str(saved))
-    if layout == "speculators" and not any("embed_tokens." in name for name in meta_causal_lm(source).state_dict()):
-        raise UserError(
-            f"speculators finds a target's tensors by Llama's names, which {source.name} lacks. Use --layout sglang."
-        )
     output = output.expanduser().resolve()
     target, revision = _target_for_servers(source, output)
     with new_folder(output) as folder:
@@ -78,9 +58,11 @@ def export_draft(
             weights["embed_tokens.weight"] = model.get_input_embeddings().weight
             weights["lm_head.weight"] = model.get_output_embeddings().weight
         else:
-            config = sglang_config(shape, num_anchors, dtype)
+            config = (llama_cpp_config if layout == "llama.cpp" else sglang_config)(shape, num_anchors, dtype)
             if isinstance(shape.head, Eagle3Spec):  # its readers expect both, also with the full vocabulary
                 weights |= _vocabulary_maps(shape, weights)
+            else:
+                weights |= _block_vocabulary(shape, weights, source)
         write_files(
             folder, config, shape, {name: _cast(name, weight, dtype) for name, weight in weights.items()}, target
         )
@@ -88,21 +70,15 @@ def export_draft(
             _save_tiny_target(source, folder / "target")
         elif source.settings.text_keys:
             save_tokenizer(source, source.tokenizer, folder / "tokenizer")
-    options = _dtype_option(layout, dtype, target_dtype) + _tokenizer_option(layout, output / "tokenizer")
-    return command(layout, shape, target, revision, output) + options
+    return Export(output, layout, dtype, shape, source, target, revision)
 
 
-def _dtype_option(layout: str, dtype: str, target_dtype: str) -> list[str]:
-    """A server must run both models in one dtype. Left to itself, SGLang runs float32 weights in float16."""
-    if layout == "deepspec" or dtype == target_dtype != "float32":
-        return []
-    return ["--dtype", "bfloat16" if dtype == "float32" else dtype]
-
-
-def _tokenizer_option(layout: str, saved: Path) -> list[str]:
-    """A server must show the target the prompts that the draft was trained on."""
-    option = {"speculators": "--tokenizer", "sglang": "--tokenizer-path"}.get(layout)
-    return [option, str(saved)] if option and saved.is_dir() else []
+def _check_layout(layout: str, support: Support) -> None:
+    if not (parts := support.not_held(layout)):
+        return
+    others = " or ".join(f"--layout {other}" for other in LAYOUTS if not support.not_held(other))
+    hint = f"Use {others}." if others else f"No other layout can hold this draft either: train with {parts[0].cure}."
+    raise UserError(f"The {layout} layout cannot hold {parts[0].what}. {hint}")
 
 
 def _target_for_servers(source: ModelSource, output: Path) -> tuple[str, str | None]:
@@ -119,13 +95,20 @@ def _save_tiny_target(source: ModelSource, folder: Path) -> None:
 
 
 def _speculators_weights(shape: Architecture, weights: dict[str, Tensor], source: ModelSource) -> dict[str, Tensor]:
+    if not isinstance(shape.head, Eagle3Spec):
+        return weights | _block_vocabulary(shape, weights, source)
     maps = _vocabulary_maps(shape, weights) if shape.draft_vocab_size else {}
-    if isinstance(shape.head, Eagle3Spec):  # without the embedding, speculators silently has a wrong one
-        renamed = {name.replace(EAGLE3_LAYER["sglang"], EAGLE3_LAYER["speculators"]): weights[name] for name in weights}
-        return renamed | maps | {"embed_tokens.weight": _model(source).get_input_embeddings().weight}
-    if maps:  # vLLM does not select the rows from the target's matrix itself
-        maps["lm_head.weight"] = _model(source).get_output_embeddings().weight[maps["t2d"]]
-    return weights | maps
+    renamed = {name.replace(EAGLE3_LAYER["sglang"], EAGLE3_LAYER["speculators"]): weights[name] for name in weights}
+    # Without the embedding, speculators silently has a wrong one.
+    return renamed | maps | {"embed_tokens.weight": _model(source).get_input_embeddings().weight}
+
+
+def _block_vocabulary(shape: Architecture, weights: dict[str, Tensor], source: ModelSource) -> dict[str, Tensor]:
+    """No server selects the rows from the target's matrix itself."""
+    if not shape.draft_vocab_size:
+        return {}
+    maps = _vocabulary_maps(shape, weights)
+    return maps | {"lm_head.weight": _model(source).get_output_embeddings().weight[maps["t2d"]]}
 
 
 def _vocabulary_maps(shape: Architecture, weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -145,28 +128,3 @@ def _cast(name: str, weight: Tensor, dtype: str) -> Tensor:
     if cast.isinf().any():
         raise UserError(f"The draft's {name} has values too large for {dtype}. Use --dtype bfloat16.")
     return cast
-
-
-def scales_embedding(source: ModelSource) -> bool:
-    """Whether the target's embedding module does more than look up rows, as Gemma's does."""
-    return type(meta_causal_lm(source).get_input_embeddings()).forward is not nn.Embedding.forward
-
-
-def check_layout(layout: str, shape: Architecture) -> None:
-    if not (unsupported := unsupported_part(layout, shape)):
-        return
-    others = " or ".join(f"--layout {other}" for other in LAYOUTS if not unsupported_part(other, shape))
-    hint = f"Use {others}." if others else "No other layout can hold this draft either."
-    raise UserError(f"The {layout} layout cannot hold {unsupported}. {hint}")
-
-
-def command(layout: str, shape: Architecture, target: str, revision: str | None, draft: Path) -> list[str]:
-    method = {"dspark": "dspark", "eagle3": "eagle3"}.get(method_name(shape), "dflash")
-    pinned = ["--revision", revision] if revision else []
-    if layout == "deepspec":
-        return ["python", "eval.py", "--target_name_or_path", target, "--draft_name_or_path", str(draft)]
-    if layout == "speculators":
-        options = {"method": method, "model": str(draft), "num_speculative_tokens": shape.proposals}
-        return ["vllm", "serve", target, *pinned, "--speculative-config", json.dumps(options)]
-    drafting = ["--speculative-algorithm", method.upper(), "--speculative-draft-model-path", str(draft)]
-    return ["python", "-m", "sglang.launch_server", "--model-path", target, *pinned, *drafting]

@@ -2,6 +2,7 @@ import itertools
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,9 +13,11 @@ from transformers import AutoTokenizer, Qwen3Config
 from harness.config.check import check
 from harness.distributed.world import World
 from harness.errors import UserError
-from harness.losses.draft.export import export_draft
+from harness.losses.draft.export import export_draft, first_layout
 from harness.losses.draft.files import load_draft
 from harness.losses.draft.layouts import LAYOUTS
+from harness.losses.draft.server_commands import commands, instructions
+from harness.losses.draft.servers import LLAMA_CPP, SGLANG, VLLM
 from harness.models.source import ModelSource
 from harness.models.tiny import tiny_tokenizer
 from harness.run.build import prepare_data
@@ -30,6 +33,7 @@ HOLDS = {
     "sglang": [*((kind, None) for kind in KINDS), *EAGLE3],
     "deepspec": [("dspark", None), ("dspark_gated", None), ("dspark_rnn", None)],
     "speculators": [*itertools.product(["dflash", "dspark"], [None, SUBSET]), ("dflash2", None), *EAGLE3],
+    "llama.cpp": [*itertools.product(["dflash", "dspark"], [None, SUBSET]), ("dflash2", None)],
 }
 
 
@@ -53,6 +57,7 @@ def test_a_layout_gives_the_draft_back_or_names_those_that_can(tmp_path, source,
         loaded = load_draft(tmp_path / "out")
         assert replace(loaded.architecture, num_target_layers=3) == draft.architecture
         assert_close(loaded.state_dict(), draft.state_dict(), rtol=0, atol=0)
+        assert first_layout(tmp_path / "run", source) == able[0]
     else:
         with pytest.raises(UserError, match="cannot hold") as refusal:
             export(tmp_path, source, layout, kind, tokens)
@@ -67,8 +72,19 @@ def test_deepspec_carries_the_targets_matrices(tmp_path, source):
     assert torch.equal(weights["lm_head.weight"], model.lm_head.weight)
 
 
+def test_llama_cpp_is_told_what_its_converter_would_get_wrong(tmp_path, source):
+    window = {"sliding_window": 5, "sliding_layers": (0, 1), "causal_layers": (0, 1)}
+    draft = random_draft("dflash", source.config, tokens=SUBSET, **window)
+    export_draft(saved(draft, tmp_path / "run"), "llama.cpp", source, 9, out := tmp_path / "out")
+    config = json.loads((out / "config.json").read_text())
+    assert config["architectures"] == ["DSparkDraftModel"]
+    assert [config[key] for key in ("sample_from_anchor", "is_causal", "input_embedding_scale")] == [False, True, 1]
+    assert len(load_file(out / "model.safetensors")["lm_head.weight"]) == len(SUBSET)
+    assert load_draft(out).architecture == draft.architecture
+
+
 def test_speculators_carries_a_draft_vocabulary_as_vllm_reads_it(tmp_path, source):
-    _, command = export(tmp_path, source, "speculators", "dflash", SUBSET)
+    (command,) = commands(VLLM, export(tmp_path, source, "speculators", "dflash", SUBSET)[1])
     weights = load_file(tmp_path / "out" / "model.safetensors")
     assert (weights["d2t"] + torch.arange(len(SUBSET))).tolist() == weights["t2d"].nonzero()[:, 0].tolist() == SUBSET
     assert torch.equal(weights["lm_head.weight"], source.causal_lm(torch.float32).lm_head.weight[SUBSET])
@@ -80,7 +96,7 @@ def test_speculators_carries_a_draft_vocabulary_as_vllm_reads_it(tmp_path, sourc
     }
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", ["sglang", "deepspec", "speculators"])
 @pytest.mark.parametrize(
     ("stored", "asked", "served"),
     [
@@ -94,13 +110,14 @@ def test_an_export_has_the_targets_dtype_and_its_server_one_for_both(tmp_path, l
     family_model("llama").to(getattr(torch, stored)).save_pretrained(tmp_path / "target")
     target, out = local_source(tmp_path / "target"), tmp_path / "out"
     draft = random_draft("dspark", target.config, tokens=SUBSET if layout == "speculators" else None)
-    command = export_draft(saved(draft, tmp_path / "run"), layout, target, 9, out, asked)
+    exported = export_draft(saved(draft, tmp_path / "run"), layout, target, 9, out, asked)
     config, weights = json.loads((out / "config.json").read_text()), load_file(out / "model.safetensors")
     backbone, dtype = config.get("transformer_layer_config", config), getattr(torch, asked or stored)
     assert config["dtype"] == backbone["dtype"] == (asked or stored)
     assert {weight.dtype for name, weight in weights.items() if name not in ("d2t", "t2d")} == {dtype}
     assert torch.equal(weights["fc.weight"], draft.fc.weight.to(dtype))
-    assert dict(itertools.pairwise(command)).get("--dtype") == (None if layout == "deepspec" else served)
+    for server in (SGLANG, VLLM):
+        assert dict(itertools.pairwise(commands(server, exported)[0])).get("--dtype") == served
     assert backbone["rope_theta"] == Qwen3Config.from_dict(backbone).rope_parameters["rope_theta"] == 500
 
 
@@ -113,7 +130,13 @@ def test_a_runs_own_export_keeps_float32_but_names_the_targets_dtype(tmp_path):
     loss.export(loss.state_dict(), tmp_path)
     assert json.loads((tmp_path / "config.json").read_text())["dtype"] == "bfloat16"
     assert_close(load_draft(tmp_path).state_dict(), loss.draft.state_dict(), rtol=0, atol=0)
-    assert "scaled embeddings" in config.loss.convert_export(tmp_path, "sglang", context.source, tmp_path / "out")
+
+
+def test_gemmas_scaled_embeddings_are_mentioned(tmp_path):
+    source = local_source(tmp_path / "target", "gemma4_text")
+    said = instructions(export(tmp_path, source, "sglang")[1])
+    assert "scaled embeddings" in said
+    assert "llama.cpp needs --layout llama.cpp" in said
 
 
 def test_a_weight_that_overflows_is_refused(tmp_path, source):
@@ -156,9 +179,13 @@ def test_speculators_cannot_read_gpt2(tmp_path):
         export(tmp_path, local_source(tmp_path / "target", "gpt2"), "speculators")
 
 
-@pytest.mark.parametrize(("layout", "option"), [("sglang", "--tokenizer-path"), ("speculators", "--tokenizer")])
-def test_the_server_is_given_the_template_that_the_draft_was_trained_with(tmp_path, source, layout, option):
+def test_the_server_is_given_the_template_that_the_draft_was_trained_with(tmp_path, source):
     (tmp_path / "t.jinja").write_text("{{ messages[0].content }}!")
-    _, command = export(tmp_path, ModelSource(replace(source.settings, chat_template=f"{tmp_path}/t.jinja")), layout)
-    tokenizer = AutoTokenizer.from_pretrained(command[command.index(option) + 1])
+    _, exported = export(tmp_path, ModelSource(replace(source.settings, chat_template=f"{tmp_path}/t.jinja")), "sglang")
+    options = dict(
+        itertools.pairwise(word for server in (SGLANG, VLLM, LLAMA_CPP) for word in commands(server, exported)[-1])
+    )
+    assert options["--tokenizer"] == options["--tokenizer-path"]
+    tokenizer = AutoTokenizer.from_pretrained(options["--tokenizer"])
     assert tokenizer.apply_chat_template([{"role": "user", "content": "Q"}], tokenize=False) == "Q!"
+    assert Path(options["--chat-template-file"]).read_text() == tokenizer.chat_template
