@@ -157,6 +157,7 @@ class Conversation:
         self.replies: list[Reply] = []
         self.ids: list[int] = []  # the prompt of the next reply
         self.max_tokens = 0  # the token limit of the next reply; 0 once the conversation is over
+        self.failure: str | None = None  # why it cannot be answered, after its file and line
         self._advance()
 
     @property
@@ -173,6 +174,9 @@ class Conversation:
         self.chat.messages.append({**reply.message, "cut_off": True} if reply.cut_off else reply.message)
         self._advance()
 
+    def fail(self, reason: str) -> None:
+        self.max_tokens, self.failure = 0, f"{self.prompt.location}: {reason}"
+
     def record(self) -> dict[str, Any]:
         return {"messages": self.chat.messages, **({"tools": self.chat.tools} if self.chat.tools else {})}
 
@@ -182,7 +186,11 @@ class Conversation:
         if not rest:
             return
         given = [message for message in rest[: rest.index(None)] if message]
-        self.ids = self._format.prompt(Chat(self.chat.messages + given, self.chat.tools), self.prompt.location)
+        try:
+            self.ids = self._format.prompt(Chat(self.chat.messages + given, self.chat.tools), self.prompt.location)
+        except UserError as error:  # the template refuses this chat; the caller decides whether to go on
+            self.failure = str(error)
+            return
         self.max_tokens = max(0, min(self._limits.new_tokens, self._limits.length - len(self.ids)))
         if self.max_tokens:
             self.chat.messages.extend(given)

@@ -1,11 +1,11 @@
 """Generates replies through OpenAI-compatible servers, such as vLLM and SGLang."""
 
 import json
-import os
-import ssl
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from email.utils import mktime_tz, parsedate_tz
 from queue import SimpleQueue
 from typing import Any
 
@@ -15,11 +15,14 @@ from harness.data.text.messages import read_messages
 from harness.data.text.records import BrokenRecord
 from harness.data.text.template import with_arguments_as_text
 from harness.errors import UserError
+from harness.generation.completions import sampling_options
+from harness.generation.connection import KEY_VARIABLE, Connection, server_url
 from harness.generation.prompts import Conversation, Reply
 
-KEY_VARIABLE = "OPENAI_API_KEY"
 _RETRYABLE_STATUSES = {408, 429, 500, 502, 503, 504}
-_FIRST_WAIT_SECONDS, _MAX_WAIT_SECONDS = 1.0, 30.0
+_BAD_REQUEST_STATUSES = {400, 413, 422}
+_FIRST_WAIT_SECONDS, _MAX_WAIT_SECONDS, _MAX_ASKED_SECONDS = 1.0, 30.0, 600.0
+_TEST_REQUEST = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
 _INTERNAL_KEYS = ("weight", "cut_off")
 
 _ReplyAndTokens = tuple[Reply, int]  # with its number of tokens
@@ -34,46 +37,37 @@ class ServerOptions:
     timeout: float
 
 
-class _RetryableError(Exception):
-    """A transient failure."""
+class _PromptError(Exception):
+    """A failure that the prompt may have caused."""
+
+
+class _RetryableError(_PromptError):
+    """One that may also be transient."""
+
+    def __init__(self, problem: str, asked_wait: float = 0.0) -> None:
+        super().__init__(problem)
+        self.asked_wait = asked_wait
 
 
 def endpoint(url: str) -> str:
-    try:
-        parts = httpx.URL(url)
-        usable = parts.scheme in ("http", "https") and parts.host and parts.port != 0 and not parts.query
-    except httpx.InvalidURL:
-        usable = False
-    if not usable or "@" in url or not url.isascii():
-        raise UserError(f"--server must look like http://HOST:PORT/v1, with any key in ${KEY_VARIABLE}.")
+    parts = server_url(url)
     path = parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
-    return str(parts.copy_with(path=f"{path}/chat/completions", fragment=None))
+    return str(parts.copy_with(path=f"{path}/chat/completions"))
 
 
 class ServerGenerator:
     def __init__(self, servers: ServerOptions, template_args: dict[str, Any], *, temperature: float, seed: int) -> None:
         self._servers, self._seed = servers, seed
         self._endpoints = [endpoint(url) for url in servers.urls]
-        self._options: dict[str, Any] = {"model": servers.model, "temperature": temperature, "top_p": 1.0}
+        self._options: dict[str, Any] = {"model": servers.model, **sampling_options(temperature)}
         if template_args:
             self._options["chat_template_kwargs"] = template_args
-        self._key = os.environ.get(KEY_VARIABLE, "").strip()
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise UserError(f"${KEY_VARIABLE} has non-ASCII or unprintable characters. Set it again.")
-        authorization = {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        self._client = httpx.Client(
-            headers={"Content-Type": "application/json", **authorization},
-            timeout=servers.timeout,
-            verify=ssl.create_default_context(),  # the system's certificates, which may include a private CA
-            follow_redirects=False,  # a redirect would take the key to a host that the user did not name
-            # No keep-alive: a server that closes an idle connection would cost the next request a retry.
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-        )
+        self._client = Connection(servers.timeout)
         self._failed_last = dict.fromkeys(self._endpoints, False)
         self._finished = threading.Event()
 
     def answer(self, conversations: Iterable[Conversation], count: Callable[[int], None]) -> Iterator[Conversation]:
-        """Yields each conversation when it is complete. Only the HTTP requests run in other threads."""
+        """Yields each conversation when it is complete or has failed. Only the HTTP requests run in other threads."""
         results: SimpleQueue[tuple[Conversation, _ReplyAndTokens | Exception]] = SimpleQueue()
 
         def ask(conversation: Conversation) -> None:
@@ -92,11 +86,13 @@ class ServerGenerator:
         try:
             while in_flight:
                 conversation, result = results.get()
-                if isinstance(result, Exception):
+                if isinstance(result, _PromptError):
+                    conversation.fail(str(result))
+                elif isinstance(result, Exception):
                     raise result
-                reply, tokens = result
-                count(tokens)
-                conversation.add(reply)
+                else:
+                    count(result[1])
+                    conversation.add(result[0])
                 in_flight -= not start(conversation if conversation.max_tokens else next(waiting, None))
                 if not conversation.max_tokens:
                     yield conversation
@@ -112,18 +108,31 @@ class ServerGenerator:
             url = choices[(conversation.prompt.index + attempt) % len(choices)]
             try:
                 reply = self._post(url, body, conversation.prompt.location)
-            except _RetryableError as error:
-                self._failed_last[url], problem = True, f"{url}: {error}"
+            except _PromptError as error:
+                problem = f"{url}: {error}"
+                if not isinstance(error, _RetryableError):
+                    break
+                self._failed_last[url] = True
                 wait = min(_FIRST_WAIT_SECONDS * 2 ** min(attempt, 16), _MAX_WAIT_SECONDS)
-                if attempt + 1 == tries or self._finished.wait(wait):
+                if attempt + 1 == tries or self._finished.wait(max(wait, error.asked_wait)):
                     break
             else:
                 self._failed_last[url] = False
                 return reply
+        if not self._finished.is_set() and any(map(self._is_working, self._endpoints)):
+            raise _PromptError(problem)
         raise UserError(
-            f"No answer to {conversation.prompt.location} in {tries} tries; the last was {problem}. "
-            "Check the server, then repeat the command to resume."
+            f"No answer to {conversation.prompt.location} in {attempt + 1} {'tries' if attempt else 'try'}, nor to a "
+            f"short test request. {problem}. Check the server, then repeat the command to resume."
         )
+
+    def _is_working(self, url: str) -> bool:
+        """Tells a bad prompt from a server that fails on every request."""
+        try:
+            self._post(url, json.dumps(self._options | _TEST_REQUEST, default=str).encode(), "a short test request")
+        except _PromptError:
+            return False
+        return True
 
     def _body(self, conversation: Conversation) -> bytes:
         body = {
@@ -139,21 +148,34 @@ class ServerGenerator:
         try:
             response = self._client.post(url, content=body)
         except httpx.RequestError as error:
-            raise _RetryableError(self._quoted(str(error) or type(error).__name__)) from None
+            raise _RetryableError(self._client.quoted(str(error) or type(error).__name__)) from None
         if (status := response.status_code) in _RETRYABLE_STATUSES:
-            raise _RetryableError(f"status {status}")
+            raise _RetryableError(f"status {status}", _asked_wait(response.headers.get("Retry-After", "")))
         if not response.is_success:
-            hints = dict.fromkeys((401, 403), f"Check ${KEY_VARIABLE}.") | {404: "Check --server and --server-model."}
-            hint = hints.get(status, "Check --server, and that data.max_length is within its limit.")
-            raise UserError(f"{url} refused {location} with status {status}: {self._quoted(response.text)}. {hint}")
+            problem = f"status {status}: {self._client.quoted(response.text)}"
+            if status in _BAD_REQUEST_STATUSES:
+                raise _PromptError(problem + _cure(response.text))
+            hint = f"${KEY_VARIABLE}" if status in (401, 403) else "--server and --server-model"
+            raise UserError(f"{url} refused {location} with {problem}. Check {hint}.")
         try:
             return _read_reply(response.json())
+        except BrokenRecord as problem:  # such as a tool call that the length limit cut; the seed would repeat it
+            raise _PromptError(f"the reply cannot be used: {self._client.quoted(str(problem))}") from None
         except (ValueError, LookupError, TypeError, AttributeError):
             raise _RetryableError("the response is not a chat completion") from None
 
-    def _quoted(self, text: str) -> str:
-        """Shorten and quote a server's text, masking the API key in case the server echoed it."""
-        return repr((text.replace(self._key, "KEY") if self._key else text)[:300])
+
+def _asked_wait(retry_after: str) -> float:
+    """The header holds seconds or a date."""
+    if date := parsedate_tz(retry_after):
+        return min(mktime_tz(date) - time.time(), _MAX_ASKED_SECONDS)
+    return min(float(retry_after), _MAX_ASKED_SECONDS) if retry_after.replace(".", "", 1).isdecimal() else 0.0
+
+
+def _cure(refusal: str) -> str:
+    if "enable-auto-tool-choice" in refusal:
+        return ". For prompts with tools, start vLLM with --enable-auto-tool-choice and a --tool-call-parser"
+    return ". Keep data.max_length within the server's limit" if "context" in refusal else ""
 
 
 def _for_the_api(message: dict[str, Any]) -> dict[str, Any]:
@@ -172,9 +194,6 @@ def _read_reply(response: dict[str, Any]) -> _ReplyAndTokens:
     sent = choice["message"]
     kept = {"content": sent["content"], "tool_calls": sent.get("tool_calls")}
     kept["reasoning_content"] = sent.get("reasoning_content") or sent.get("reasoning")
-    try:
-        (message,) = read_messages({"role": "assistant", **kept}, "message")
-    except BrokenRecord as problem:
-        raise _RetryableError(str(problem)) from None
+    (message,) = read_messages({"role": "assistant", **kept}, "message")
     tokens = int((response.get("usage") or {}).get("completion_tokens") or 0)
     return Reply(message, cut_off=choice["finish_reason"] not in ("stop", "tool_calls")), tokens

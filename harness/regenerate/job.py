@@ -20,10 +20,12 @@ from harness.models.structure import max_positions
 from harness.regenerate.answers import AnswerFile
 from harness.report.console import Bar, format_seconds
 from harness.run.config import Config
+from harness.terminal import say
 
-# Yields each conversation when it is complete, and passes token counts to the callback as they are generated.
+# Yields each conversation when it is complete or has failed, and passes token counts to the callback as they come.
 Answerer = Callable[[Iterable[Conversation], Callable[[int], None]], Iterator[Conversation]]
 
+_MAX_LISTED = 10  # failed prompts that are named
 _MIN_FOR_ETA = 256  # answers before an ETA is shown; a batch yields its first ones late
 
 
@@ -54,7 +56,7 @@ class RegenerateJob:
         self.chat_format = ChatFormat(data, self.source.tokenizer)
         positions = max_positions(self.source.config) or data.max_length
         self._limits = LengthLimits(options.max_new_tokens, min(data.max_length, positions))
-        self._too_long = self._shortened = 0
+        self._too_long = self._shortened = self._failed = 0
 
     def run(self, make_answerer: Callable[[], Answerer]) -> None:
         with closing(AnswerFile(self._options.output, self._settings())) as file:
@@ -63,6 +65,8 @@ class RegenerateJob:
                 self._console.print(f"Continuing after {len(file.digests):,} prompts, with {missing:,} to go.")
             if missing:
                 self._write(make_answerer(), missing, file)
+            if not file.replies:
+                raise UserError(f"None of the {self._failed:,} prompts could be answered. Mend what is said above.")
             self._summarise(file)
 
     def _settings(self) -> dict[str, object]:
@@ -86,15 +90,18 @@ class RegenerateJob:
         missing = 0
         for prompt in self._prompts():
             if prompt.index not in file.digests:
-                fits = self._conversation(prompt).max_tokens > 0
-                missing += fits
-                self._too_long += not fits
+                if (conversation := self._conversation(prompt)).failure:
+                    self._skip(conversation.failure)
+                elif conversation.max_tokens:
+                    missing += 1
+                else:
+                    self._too_long += 1
             elif file.digests[prompt.index] != prompt.digest:
                 raise UserError(
                     f"{prompt.location} is not the prompt that {self._options.output} answers at that index. "
                     "Use the same data to continue it, or choose another --output."
                 )
-        if not (missing or file.digests):
+        if not (missing or file.digests or self._failed):
             too_long = f"of fewer than {self._limits.length:,} tokens. Raise data.max_length"
             detail = too_long if self._too_long else "at all"
             raise UserError(f"data.path={self._config.data.path} holds no prompt {detail}.")
@@ -112,10 +119,18 @@ class RegenerateJob:
         waiting = (each for each in map(self._conversation, missing) if each.max_tokens)
         with closing(_GenerationProgress(self._console, total)) as progress:
             for conversation in answer(waiting, progress.count_tokens):
-                file.append(conversation)
-                self._shortened += conversation.hit_length_limit
+                if conversation.failure:
+                    self._skip(conversation.failure)
+                else:
+                    file.append(conversation)
+                    self._shortened += conversation.hit_length_limit
                 progress.done += 1
         self._console.print(f"Generated {progress.tokens:,} tokens in {progress.seconds:,.0f} s, {progress.rate}.")
+
+    def _skip(self, failure: str) -> None:
+        self._failed += 1
+        if self._failed <= _MAX_LISTED:
+            say(f"Skipped {failure}")
 
     def _summarise(self, file: AnswerFile) -> None:
         length = f"{self._limits.length:,} tokens (data.max_length, or the model's limit)"
@@ -124,6 +139,7 @@ class RegenerateJob:
             (file.cut_off, f"Answers cut off, and marked so (--max-new-tokens {self._limits.new_tokens})"),
             (self._too_long, f"Prompts skipped for filling {length}"),
             (self._shortened, f"Conversations ended early at {length}"),
+            (self._failed, "Prompts that failed, and that the same command will try again"),
             (self._reader.broken, "Broken records skipped"),
         ):
             if count:
