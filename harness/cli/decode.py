@@ -1,16 +1,20 @@
-"""Decode speculatively with a run's draft: accepted length, acceptance per position, and measured speed."""
+"""Decode speculatively with a draft: accepted length, acceptance per position, and speed, here or on a server."""
 
 import argparse
+import re
 from collections.abc import Iterator
-from typing import Any
-
-from rich.console import Console
-from rich.table import Table
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from harness.cli import options as shared
 from harness.errors import UserError
-from harness.report.console import make_console, show_fields, showing_tasks
-from harness.terminal import show, show_json
+from harness.report.console import make_console, showing_tasks
+from harness.report.decoding import show_decoding
+from harness.terminal import show_json
+
+if TYPE_CHECKING:
+    from harness.losses.draft.decoding.command import SavedDraft
 
 
 def main(arguments: list[str]) -> None:
@@ -21,6 +25,33 @@ def main(arguments: list[str]) -> None:
         raise UserError("--calibrate needs every proposal verified. Run it first, and then use --threshold.")
     if options.max_new_tokens < 2:
         raise UserError("--max-new-tokens 1 leaves nothing to draft. Use 2 or more.")
+    if options.baseline_server and not options.server:
+        raise UserError("--baseline-server is what --server is compared with. Add --server, or drop it.")
+    with (_without_run if _is_plain_draft(options.run) else _of_run)(options) as draft:
+        from harness.losses.draft.decoding.command import decode
+
+        with showing_tasks(make_console(stderr=True)):
+            result = decode(draft, shared.placement(options.device, options.precision), options)
+    if options.json:
+        show_json(result)
+    else:
+        name = draft.record.settings["loss"]["name"] if draft.record else result["method"]
+        show_decoding(result, f"{name} on {result['target']}", make_console())
+
+
+def _is_plain_draft(path: Path) -> bool:
+    """A folder with a model's config that is not a run's `export/`, or a hub id that cannot be a mistyped path."""
+    from harness.io.run_folder import RunFolder
+
+    path = path.expanduser()
+    if not path.exists():
+        return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(path))) and not path.parent.exists()
+    parent = RunFolder(path.parent)
+    return (path / "config.json").is_file() and not (parent.is_run and path == parent.export)
+
+
+@contextmanager
+def _of_run(options: argparse.Namespace) -> "Iterator[SavedDraft]":
     record = shared.open_run(options)
 
     from harness.losses.draft.base_config import DraftConfig
@@ -34,31 +65,49 @@ def main(arguments: list[str]) -> None:
         raise UserError(f"{options.run} trained loss={name}, not a draft. `harness export` says where its model is.")
     checkpoint = choose_checkpoint(record)
     inputs = run_inputs(record, options.overrides, other_files=options.prompts, reads_data=not options.prompt)
-    # With --prompts, data.* describes that file and not the run's data.
+    # With --prompts, data.* describes those files and not the run's data.
     run_overrides = [each for each in options.overrides if not options.prompts or each.lstrip("+").startswith("model.")]
 
-    from harness.losses.draft.decoding.command import decode
+    from harness.losses.draft.decoding.command import SavedDraft
 
-    source, placement = model_source(record, inputs.model), shared.placement(options.device, options.precision)
-    own = loss.head() if isinstance(loss, PluginDraft) else None
-    with exported(record, checkpoint, run_overrides) as draft, showing_tasks(make_console(stderr=True)):
-        result = decode(
-            record, draft, record.folder.calibration(checkpoint), source, inputs.data, placement, options, own
+    source, own = model_source(record, inputs.model), loss.head() if isinstance(loss, PluginDraft) else None
+    with exported(record, checkpoint, run_overrides) as folder:
+        yield SavedDraft(folder, record.folder.calibration(checkpoint), source, inputs.data, record, own)
+
+
+@contextmanager
+def _without_run(options: argparse.Namespace) -> "Iterator[SavedDraft]":
+    if not (options.prompts or options.prompt):
+        raise UserError(
+            f"{options.run} is not a run, so it has no held-out prompts. "
+            "For a draft's folder or hub id, add --prompts FILE or --prompt TEXT."
         )
-    if options.json:
-        show_json(result)
-    else:
-        _show(result, f"{name} on {source.name}", make_console())
+    if options.calibrate and not options.run.expanduser().exists():
+        raise UserError("--calibrate saves its fit beside the draft. Download the draft, and name its folder.")
+    shared.request_autoload(options)
+
+    from harness.config.compose import override_value
+    from harness.losses.draft.decoding.command import SavedDraft
+    from harness.losses.draft.decoding.published import model_settings
+    from harness.losses.draft.files import draft_folder
+    from harness.models.source import ModelSource
+    from harness.run.export import default_inputs
+
+    folder = draft_folder(str(options.run), "RUN")
+    model = model_settings(folder, target_is_given=override_value("model.name", options.overrides) is not None)
+    inputs = default_inputs(model, options.prompts, options.overrides)
+    yield SavedDraft(folder, folder / "calibration.json", ModelSource(inputs.model), inputs.data)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = shared.parser("decode", __doc__)
-    shared.add_run(parser, "data.fields.prompt=NAME")
+    shared.add_run(parser, "data.fields.prompt=NAME", also="; or a draft's folder or hub id")
     given = parser.add_mutually_exclusive_group().add_argument
-    given("--prompts", metavar="FILE", help="in any data format, or one per line; default: the run's held-out data")
+    files = "in any data format, or one per line; may be repeated (default: the run's held-out data)"
+    given("--prompts", action="append", metavar="FILE", help=files)
     given("--prompt", action="append", metavar="TEXT", help="a user's message; may be repeated")
     add = parser.add_argument
-    add("--limit", type=shared.positive_int, metavar="N", help="prompts to take from the data (default: 8)")
+    add("--limit", type=shared.positive_int, metavar="N", help="prompts to take from each file (default: 8)")
     add("--max-new-tokens", type=shared.positive_int, default=64, metavar="N", help="per answer (default: 64)")
     add("--temperature", type=shared.non_negative, default=0.0, metavar="T", help="0, the default, is greedy")
     add("--seed", type=shared.count, default=0, metavar="N", help="for sampling (default: 0)")
@@ -69,47 +118,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--precision", choices=["fp32", "bf16"], help="default: fp32 on a CPU, bf16 on accelerators")
     add("--show", action="store_true", help="print the answers too")
     add("--json", action="store_true", help="print one JSON object and nothing else")
+    add = parser.add_argument_group("on a running server too", "Any key is read from $OPENAI_API_KEY.").add_argument
+    add("--server", metavar="URL", help="vLLM, SGLang or llama.cpp with this draft, as http://HOST:PORT")
+    add("--baseline-server", metavar="URL", help="another with the target alone, for the server's speed-up")
     return parser
-
-
-def _show(result: dict[str, Any], title: str, console: Console) -> None:
-    for number, answer in enumerate(result.get("answers", []), start=1):
-        console.print(f"Answer {number}", style="bold")
-        show(answer, "")
-    sampling = f"temperature {result['temperature']:g}" if result["temperature"] else "greedy"
-    console.print(f"{title}: {sampling}, {result['device']}, {result['precision']}", style="bold")
-    show_fields(console, dict(_fields(result)))
-    table = Table(box=None, padding=(0, 0, 0, 2))
-    for heading in ("Position", "Proposed", "Accepted", "Survival", "Conditional"):
-        table.add_column(heading, justify="right")
-    for row in result["positions"]:
-        shares = ("-" if row[name] is None else f"{row[name]:.1%}" for name in ("survival", "conditional"))
-        table.add_row(*(f"{row[name]:,}" for name in ("position", "proposed", "accepted")), *shares)
-    if table.rows:
-        console.print()
-        console.print(table)
-
-
-def _fields(result: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    yield "Prompts", "{prompts:,}".format_map(result)
-    yield "Accepted length", "{accepted_length:.2f} ({tokens:,} tokens in {rounds:,} rounds)".format_map(result)
-    if "accepted_length_low" in result:
-        yield "95% interval", "{accepted_length_low:.2f} to {accepted_length_high:.2f}, over prompts".format_map(result)
-    speeds = "{speedup:.2f}x ({tokens_per_second:,.1f} tokens/s; the target alone {target_tokens_per_second:,.1f})"
-    yield "Speed", speeds.format_map(result)
-    if result["matches_target"]:
-        yield "Output", "the same as the target's own"
-    elif result["matches_target"] is not None:
-        cause = "Rounding breaks ties differently by block size" + (
-            "; try --precision fp32." if result["precision"] == "bfloat16" else ", but seldom in float32."
-        )
-        yield "Output", f"the target's own for only {result['matching_prompts']} of {result['prompts']}. {cause}"
-    if result["threshold"]:
-        state = "calibrated" if result["threshold_calibrated"] else "not calibrated for this temperature"
-        yield "Threshold", f"{result['threshold']:g}, {state}; {result['verified_per_round']:.2f} verified per round"
-    if fit := result.get("calibration"):
-        summary = (
-            "{error_before:.1%} -> {error_after:.1%} on {judged_rounds:,} rounds, fitted on {fitted_rounds:,} others"
-        )
-        yield "Calibration error", summary.format_map(fit)
-        yield "Saved in", fit["file"]

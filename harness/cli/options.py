@@ -50,24 +50,29 @@ def load_job(options: argparse.Namespace) -> "JobSpec":
     return spec.load_job(options.overrides, Composer(config_dir=options.config_dir))
 
 
-def add_run(parser: argparse.ArgumentParser, example: str) -> None:
-    parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or one of its checkpoints")
+def add_run(parser: argparse.ArgumentParser, example: str, also: str = "") -> None:
+    parser.add_argument("run", type=Path, metavar="RUN", help=f"a run's folder, or one of its checkpoints{also}")
     parser.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help=f"such as {example}")
 
 
 def open_run(options: argparse.Namespace, *, quiet: bool = False) -> "RunRecord":
     """Call it before anything imports torch, since it applies the autoload switch: the run's, unless overridden."""
-    from harness.config.compose import override_value
-    from harness.diag import autoload
     from harness.io.run_folder import RunRecord
 
-    record, switch = RunRecord.open(options.run), override_value("autoload", options.overrides)
-    if not isinstance(switch, bool | None):
-        raise UserError(f"autoload={switch} is neither true nor false.")
-    autoload.request(record.settings["autoload"] if switch is None else switch)
+    record = RunRecord.open(options.run)
+    request_autoload(options, record.settings["autoload"])
     if not quiet:
         say_if_unfinished(record.path)
     return record
+
+
+def request_autoload(options: argparse.Namespace, default: bool | None = None) -> None:
+    from harness.config.compose import override_value
+    from harness.diag import autoload
+
+    if not isinstance(switch := override_value("autoload", options.overrides), bool | None):
+        raise UserError(f"autoload={switch} is neither true nor false.")
+    autoload.request(default if switch is None else switch)
 
 
 def say_if_unfinished(path: Path) -> None:

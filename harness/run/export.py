@@ -14,6 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from harness.config.check import check
+from harness.config.compose import Composer
 from harness.config.record import Settings
 from harness.config.targets import BUILTIN_TARGETS, TARGET
 from harness.data.config import TextConfig
@@ -113,8 +114,17 @@ def builtin_loss(record: RunRecord) -> LossConfig | None:
     return check(LossConfig, settings) if settings[TARGET] in BUILTIN_TARGETS else None
 
 
+def default_inputs(model: Settings, files: list[str] | None, overrides: Sequence[str]) -> RunInputs:
+    """For a model that no run records: the default config, with these keys of `model` and these `files` as data."""
+    settings = Composer().compose([])
+    sections = {"model": settings["model"] | model, "data": settings["data"] | {"path": files}}
+    inputs = check(RunInputs, _overridden(sections, overrides))
+    inputs.model.check_paths()
+    return inputs
+
+
 def run_inputs(
-    record: RunRecord, overrides: Sequence[str] = (), *, other_files: str | None = None, reads_data: bool = True
+    record: RunRecord, overrides: Sequence[str] = (), *, other_files: list[str] | None = None, reads_data: bool = True
 ) -> RunInputs:
     """With the model pinned to its revision, and with paths that hold in any working directory.
 
@@ -206,7 +216,7 @@ def _overridden(settings: Settings, overrides: Sequence[str]) -> Any:
     overrides = [each for each in overrides if not each.startswith("autoload=")]  # applied when the run was opened
     for override in overrides:
         if "=" not in override or not override.lstrip("+").startswith(("model.", "data.")):
-            raise UserError(f"'{override}' does not apply to a finished run. Only model.KEY=... and data.KEY=... do.")
+            raise UserError(f"'{override}' does not apply to a trained model. Only model.KEY=... and data.KEY=... do.")
     try:
         changes = OmegaConf.from_dotlist([override.lstrip("+") for override in overrides])
         return OmegaConf.to_container(OmegaConf.merge(settings, changes))

@@ -6,6 +6,7 @@ import shutil
 import sys
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import yaml
 from torch.testing import assert_close
@@ -13,10 +14,12 @@ from torch.testing import assert_close
 from harness.cli.main import main
 from harness.distributed.world import World
 from harness.engine.loss import Step
-from harness.losses.draft.decoding.command import Benchmark
+from harness.losses.draft import files
+from harness.losses.draft.decoding.benchmark import Benchmark
 from harness.losses.draft.files import load_draft
 from harness.run.build import prepare_data
 from harness.run.spec import load_config
+from tests.support.completion_servers import KINDS, completion_server
 from tests.support.families import save_family
 from tests.support.launch import TRAIN, read_lines, run, run_ranks, write_lines
 from tests.support.scenarios import settings_of
@@ -60,7 +63,7 @@ def test_the_last_evaluation_decodes_as_the_command_does(trained, decode):
     assert (last["eval/accepted_length"], last["eval/decode_rounds"]) == (result["accepted_length"], result["rounds"])
     assert "eval/tau_greedy" in last
     assert last["eval/accepted_length_high"] == result["accepted_length_high"]
-    (table,) = (trained / "media").rglob("*.json")
+    (table,) = (trained / "media").rglob("step2.json")
     assert json.loads(table.read_text())["rows"] == result["positions"]
     assert (result["prompts"], result["matches_target"]) == (3, True)
     assert result["speedup"] == result["tokens_per_second"] / result["target_tokens_per_second"]
@@ -79,6 +82,57 @@ def test_given_prompts(decode, tmp_path):
     assert len(set(typed)) == 2
     assert decode("--prompts", text, "--limit", 2, "--show")["answers"] == typed
     assert decode("--prompts", table, "data.fields.prompt=mine", "--show")["answers"] == typed
+
+
+def test_each_file_of_prompts_is_reported_and_all_are_pooled(decode, trained, tmp_path, capsys):
+    (one := tmp_path / "[one].txt").write_text("One\nTwo\nThree\n")
+    write_lines(other := tmp_path / "other.jsonl", [{"turns": ["Four", "Five"]}])
+    both, alone = decode("--prompts", one, "--prompts", other, "--limit", 2), decode("--prompts", other)
+    first, second = both["files"][str(one)], both["files"][str(other)]
+    assert (first["prompts"], second["prompts"], both["prompts"]) == (2, 2, 4)
+    assert both["rounds"] == first["rounds"] + second["rounds"]
+    assert second["positions"] == alone["positions"]
+    main(["decode", str(trained), f"--prompts={one}", f"--prompts={other}", "--limit=1", "--max-new-tokens=4"])
+    assert "File" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("layout", ["speculators", "hub"])
+def test_a_draft_decodes_without_its_run(trained, decode, refusal, tmp_path, capsys, monkeypatch, layout):
+    main(["export", str(trained), "--layout=speculators", "--output", str(folder := tmp_path / "draft")])
+    capsys.readouterr()
+    config = json.loads((folder / "config.json").read_text())
+    del config["lockstep"]  # as others publish it
+    name, overrides = folder, []
+    if layout == "hub":
+        del config["speculators_config"]["verifier"]
+        name, overrides = "some-lab/draft", [f'model.name="{trained.parent}/target"']
+        monkeypatch.setattr(files, "draft_folder", lambda asked, _: {name: folder}[asked])
+    (folder / "config.json").write_text(json.dumps(config))
+    assert decode("--prompt=One", *overrides, folder=name)["positions"] == decode("--prompt=One")["positions"]
+    assert "add --prompts FILE" in refusal("decode", name)
+    if overrides:
+        assert "add model.name=NAME" in refusal("decode", name, "--prompt=One")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_server_is_measured_beside_us(decode, monkeypatch, capsys, trained, request, kind):
+    monkeypatch.setattr(Benchmark, "run", spy := Mock(wraps=Benchmark.run))
+    prompts = ["--prompt=One", "--prompt=Two", "--max-new-tokens=7"]
+    decode(*prompts)
+    decoder, ids, options, _ = spy.call_args.args
+    own = {tuple(each): decoder.target_only(each, options, np.random.default_rng()).tokens for each in ids}
+    drafting, alone = (completion_server(request, kind, own, per_round) for per_round in (3, 1))
+
+    served = decode(*prompts, "--server", f"{drafting.url}/v1", "--baseline-server", alone.url)["server"]
+    assert (served["name"], served["accepted_length"], served["matches_target"]) == (KINDS[kind], 3, True)
+    assert served["speedup"] == served["tokens_per_second"] / served["target_tokens_per_second"]
+
+    own[tuple(ids[1])][-1] += 1
+    main(["decode", str(trained), *prompts, "--server", alone.url])
+    said = capsys.readouterr()
+    assert "is not speculating" in said.err
+    assert "none: it is not speculating" in said.out
+    assert "for 1 of 2" in said.out
 
 
 def test_each_turn_of_a_prompt_is_answered(decode, tmp_path):
@@ -124,6 +178,8 @@ def test_the_report_in_words(trained, capsys):
         (["--calibrate", "--prompt", "One"], "at least two"),
         (["--prompts", "absent.txt"], "matches no file"),
         (["--prompt", "a" * 3000], "leaves no room"),
+        (["--baseline-server", "http://127.0.0.1:1"], "Add --server"),
+        (["--server", "http://me:secret@127.0.0.1:1"], "must look like"),
         (["optim.lr=1"], "does not apply"),
         (["data.pth=x"], "Did you mean data.path"),
     ],
@@ -149,7 +205,10 @@ def test_what_is_no_finished_draft_of_this_target(trained, refusal, tmp_path, co
 
 def test_export_prints_a_command_that_a_shell_reads_back(trained, refusal, capsys):
     main(["export", str(trained)])
-    command = shlex.split(capsys.readouterr().out.splitlines()[-1])
+    lines = [shlex.split(line) for line in capsys.readouterr().out.splitlines() if line.startswith("  ")]
+    command, vllm, *_, llama_cpp = lines
+    assert json.loads(vllm[4])["model"] == str(trained / "export-sglang")
+    assert llama_cpp[:3] == ["llama-server", "-m", str(trained / "export-sglang" / "target.gguf")]
     assert dict(zip(command[3::2], command[4::2], strict=True)) == {
         "--dtype": "bfloat16",
         "--model-path": str(trained.parent / "target"),

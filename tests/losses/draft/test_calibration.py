@@ -3,7 +3,7 @@ import pytest
 
 from harness.errors import UserError
 from harness.losses.draft.decoding import calibration
-from harness.losses.draft.decoding.command import Benchmark
+from harness.losses.draft.decoding.benchmark import Benchmark
 from harness.losses.draft.decoding.decoder import Decoded, DecodeOptions
 from harness.losses.draft.decoding.rounds import Round
 

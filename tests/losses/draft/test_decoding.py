@@ -12,7 +12,7 @@ from harness.data.examples import TextExample
 from harness.generation.prompts import held_out_prompts
 from harness.generation.sampling import accept_sampled, draw
 from harness.losses.draft.decoding import decoder as decoder_module
-from harness.losses.draft.decoding.command import Benchmark
+from harness.losses.draft.decoding.benchmark import Benchmark
 from harness.losses.draft.decoding.decoder import Decoded, DecodeOptions, SpeculativeDecoder
 from harness.losses.draft.decoding.proposer import Proposed, Proposer
 from harness.losses.draft.decoding.rounds import Round, accepted_length, by_position
