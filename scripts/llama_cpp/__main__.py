@@ -5,6 +5,7 @@ server counts as many only if it proposes the same tokens, also after a rejectio
 """
 
 import argparse
+import itertools
 import sys
 import tempfile
 from dataclasses import dataclass, replace
@@ -58,9 +59,9 @@ CASES = {
 
 
 @torch.no_grad()
-def random_draft(shape: Architecture) -> Draft:
+def random_draft(shape: Architecture, seed: int) -> Draft:
     """A new draft's heads and attention add next to nothing, so noise makes every weight show in the proposals."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     draft = type(meta_draft(shape))(shape)
     draft.initialise()
     for name, weight in draft.named_parameters():
@@ -82,8 +83,10 @@ class Check:
     def accepted(self, case: Case) -> int:
         """By the server, of the `ACCEPTED` that our draft would have."""
         shape = load_config(case.overrides.split()).loss.architecture(self._source)
-        draft = random_draft(shape)
-        answer = self._answer(draft)
+        for seed in itertools.count():  # a grammar cannot force a token that is only part of a character
+            answer = self._answer(draft := random_draft(shape, seed))
+            if "\N{REPLACEMENT CHARACTER}" not in self._source.tokenizer.decode(answer):
+                break
         served = replace(shape, target_layer_ids=tuple(layer + case.taps_off_by for layer in shape.target_layer_ids))
         with tempfile.TemporaryDirectory(dir=self._folder) as name:
             save_draft(saved := Path(name), served, draft.state_dict(), None, self._source.name)
@@ -96,9 +99,9 @@ class Check:
             grammar = "root ::= " + " ".join(f"<[{token}]>" for token in answer)
             request = {"prompt": self._prompt, "n_predict": len(answer), "temperature": 0, "grammar": grammar}
             with serving(self._build, serve, saved / "server.log") as client:
-                reply = client.post("/completion", json=request | {"return_tokens": True}).raise_for_status().json()
-        if reply["tokens"] != answer:
-            raise RuntimeError(f"The grammar did not hold: the server wrote {reply['tokens']}, not {answer}.")
+                reply = client.post("/completion", json=request | {"return_tokens": True}).json()
+        if reply.get("tokens") != answer:
+            raise RuntimeError(f"The server was to write {answer}, and replied {reply.get('tokens', reply)}.")
         return reply["timings"]["draft_n_accepted"]
 
     @torch.no_grad()
