@@ -39,8 +39,8 @@ def test_a_batch_replays_the_rounds_of_real_decoding(kind):
         options = DecodeOptions(30 - number, stop_tokens=frozenset({number} if number % 2 else ()))
         decoded = decoder.speculate(prompt, options, np.random.default_rng(0))
         states = model(torch.tensor([prompt + decoded.tokens]), output_hidden_states=True).hidden_states
-        stopped = decoded.tokens[-1] in options.stop_tokens
-        answers.append(TargetAnswer(prompt + decoded.tokens, len(prompt), torch.cat(states[1:-1], dim=-1)[0], stopped))
+        end = len(prompt) + options.max_new_tokens
+        answers.append(TargetAnswer(prompt + decoded.tokens, len(prompt), torch.cat(states[1:-1], dim=-1)[0], end))
         real.append(decoded.rounds)
 
     def outcomes(by_answer):

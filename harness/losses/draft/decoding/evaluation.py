@@ -94,7 +94,7 @@ class DecodeEvaluation:
         ids = np.array(prompt + answer)
         batch = SingleCollator()([TextExample(0, (Document(ids, np.ones(len(ids), np.bool_)),))])
         features = self._target.features(move(batch, self._world.device)).layer_states
-        return TargetAnswer(prompt + answer, len(prompt), features.contiguous().cpu(), stopped=len(answer) < limit)
+        return TargetAnswer(prompt + answer, len(prompt), features.contiguous().cpu(), end=len(prompt) + limit)
 
     def _leaves_room(self, prompt: list[int]) -> bool:
         return bool(prompt) and len(prompt) + 2 <= (self._positions or len(prompt) + 2)

@@ -19,7 +19,7 @@ class TargetAnswer(NamedTuple):
     ids: list[int]  # the prompt and the answer
     prompt_length: int
     features: Tensor  # [tokens, target layers x hidden], on the host
-    stopped: bool  # by a stop token, which is the last, and not by the limit
+    end: int  # the most tokens that it might have had, if no stop token had come
 
 
 def replay(
@@ -42,8 +42,7 @@ def replay(
             wrong = [
                 depth for depth, (token, right) in enumerate(zip(proposed.tokens, rest, strict=False)) if token != right
             ]
-            # At the limit the target adds its own token, so one less is offered.
-            verified = len(proposed.tokens) if answer.stopped else min(len(proposed.tokens), len(rest) - 1)
+            verified = min(len(proposed.tokens), answer.end - anchor - 2)  # the target's own token takes the last place
             accepted = min(verified, len(rest), *wrong)
             committed = min(accepted + 1, len(rest))
             verified = verified if accepted < len(rest) else accepted  # nothing is offered after a stop token
