@@ -159,9 +159,9 @@ def load_recorded_job(
 
 
 def with_overrides(old: Sequence[str], new: Sequence[str]) -> list[str]:
-    """Each key once. A new choice of `parallel` drops the old one's keys, which it may lack."""
-    if "parallel" in map(override_key, new):
-        old = [each for each in old if not override_key(each).startswith("parallel.")]
+    """Each key once. A new choice of `parallel` or `target` drops the old one's keys, which it may lack."""
+    chosen = {"parallel", "target"}.intersection(map(override_key, new))
+    old = [each for each in old if not override_key(each).startswith(tuple(f"{group}." for group in chosen))]
     return list({override_key(override): override for override in [*old, *new]}.values())
 
 
