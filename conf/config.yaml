@@ -7,6 +7,7 @@ defaults:
   - adapter: none
   - diag: basic
   - parallel: ddp
+  - target: local
   - loss: dspark # may change the choices and values above it
   - loader: examples
   - experiment: null

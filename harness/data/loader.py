@@ -40,6 +40,7 @@ class Loader:
     seed: int = 0  # for the collator's randomness
     mixture: Mixture | None = None  # a micro-batch then holds one source, so that the loss of each can be told apart
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))  # for which batches are pinned
+    on_batch: Callable[[Any], None] | None = None  # gets each batch as soon as it is collated, in the loader's thread
 
     def iterate(self, steps: Iterable[PlannedStep]) -> Generator[RankBatches, None, None]:
         if self.config.prefetch == 0:
@@ -82,6 +83,9 @@ class Loader:
         for example in map(self.dataset.__getitem__, own):
             by_source[self.mixture.source_of(example.index) if self.mixture else 0].append(example)
         batches = [batch for examples in by_source.values() for batch in self.collate(examples, draws)]
+        if self.on_batch:
+            for batch in batches:
+                self.on_batch(batch)
         return RankBatches(step.epoch, indices, pin(batches, self.device))
 
     def _taken(self, batch: Batch, offered: list[Example]) -> set[int]:

@@ -1,6 +1,6 @@
 """The cheapest change that makes a step fit, without changing its result. What is offered has been estimated.
 
-From cheap to dear: smaller micro-batches, FSDP, activation checkpointing, more ranks.
+From cheap to dear: smaller micro-batches, FSDP, activation checkpointing, a sharded target, more ranks.
 """
 
 from bisect import bisect_left
@@ -14,6 +14,7 @@ from harness.run.spec import with_overrides
 
 _MOST_RANKS = 4096
 _FSDP, _CHECKPOINTING = "parallel=fsdp", "loss.activation_checkpointing=true"
+_SHARDED_TARGET = "target=sharded"
 
 Overrides = tuple[str, ...]
 
@@ -29,7 +30,7 @@ def cheapest_fit(
 ) -> Remedy | None:
     """`first` is the estimate that did not fit, and `load` makes a config of overrides."""
     config = load(overrides)
-    sizes = list(_micro_batches(config, first))
+    sizes, is_sharded = list(_micro_batches(config, first)), config.target.kind == "sharded"
 
     @cache
     def tried(ranks: int, added: Overrides) -> Remedy:
@@ -41,23 +42,28 @@ def cheapest_fit(
             return tried(ranks, layout + size).estimate.peak_bytes <= limit
 
         shards = ranks if _FSDP in layout else config.parallel.shards(ranks)
-        if first.state_bytes * first.shards / shards + first.parts["frozen_target"] > limit or not fits(sizes[-1]):
+        frozen = first.parts["frozen_target"] / (ranks if _SHARDED_TARGET in layout or is_sharded else 1)  # at least
+        if first.state_bytes * first.shards / shards + frozen > limit or not fits(sizes[-1]):
             return None
         return tried(ranks, layout + sizes[bisect_left(sizes[:-1], True, key=fits)])
 
     sharding: Overrides = (_FSDP,) if config.parallel.kind != "fsdp" else ()
     checkpointing = (_CHECKPOINTING,) if getattr(config.loss, "activation_checkpointing", None) is False else ()
     here = sharding if first.shards < first.ranks else ()
-    for layout in dict.fromkeys([(), here, checkpointing, here + checkpointing]):
+    target: Overrides = (_SHARDED_TARGET,) if config.loss.has_target and config.target.kind == "local" else ()
+    with_target = [target, here + target] * (first.ranks > 1)
+    for layout in dict.fromkeys([(), here, checkpointing, here + checkpointing, *with_target]):
         if remedy := largest_that_fits(first.ranks, layout):
             return remedy
 
     ranks = 2 * first.ranks
-    least = tried(ranks, sharding + checkpointing + sizes[-1]).estimate
-    fixed = least.peak_bytes - sum(least.parts[part] for part in ("weights", "gradients", "optimiser"))
+    least = tried(ranks, sharding + checkpointing + target + sizes[-1]).estimate
+    divided = ["weights", "gradients", "optimiser", *["frozen_target"] * (is_sharded or bool(target))]
+    fixed = least.peak_bytes - sum(least.parts[part] for part in divided)
+    layouts = dict.fromkeys([sharding, sharding + checkpointing, sharding + checkpointing + target])
     while fixed < limit and ranks <= _MOST_RANKS:
         may_fit = fixed + (least.peak_bytes - fixed) * least.ranks / ranks <= limit
-        for layout in dict.fromkeys([sharding, sharding + checkpointing]) if may_fit else ():
+        for layout in layouts if may_fit else ():
             if remedy := largest_that_fits(ranks, layout):
                 return remedy
         ranks *= 2

@@ -93,6 +93,8 @@ def _build(config: Config, work: Workload, memory: MemoryTracker) -> Trainer:
     memory.default_part = "frozen_target"  # whatever the loss keeps outside its module tree
     trainer = build_trainer(replace(config, train=replace(config.train, compile=False)), work.context)
     gc.collect()
+    for frozen in work.context.sharded_models:  # FSDP allocated its shards
+        memory.label(frozen.model.parameters(), "frozen_target")
     memory.label([*trainer.loss.parameters(), *trainer.loss.buffers()], "weights")
     memory.default_part = "temporaries"
     return trainer
@@ -161,7 +163,10 @@ def _notes(config: Config, device: Simulation, trainer: Trainer) -> Iterator[str
         yield "Layers ran uncompiled. With train.compile they need fewer operators, and usually less memory."
     if getattr(config.loss, "feature_cache", False):
         yield "The feature cache is taken to be empty."
-    if config.parallel.shards(trainer.world.dp_size) > 1 and device is not Simulation.CPU:
+    if config.target.kind == "vllm":
+        yield "The target's servers are left out, and so is the host's memory for target.prefetch_gb."
+    is_sharded = config.parallel.shards(trainer.world.dp_size) > 1 or config.target.shards(trainer.world.dp_size, 1) > 1
+    if is_sharded and device is not Simulation.CPU:
         yield "FSDP's streams are not simulated. Where they overlap, a layer's buffers live a little longer."
 
 

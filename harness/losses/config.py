@@ -33,7 +33,7 @@ class Sizes(NamedTuple):
     """Parameter counts."""
 
     trained: int
-    frozen: int = 0  # replicated on every rank, and never saved
+    frozen: int = 0  # on every rank unless the `target` group says otherwise, and never saved
     averaged: int = 0  # sharded and saved, but with no optimiser state
     base: int = 0  # frozen under an adapter: sharded, and never saved
 

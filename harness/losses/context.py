@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from harness.data.config import DataConfig
 from harness.errors import UserError
 from harness.models.config import AdapterConfig, DtypeName
+from harness.models.target_config import TargetConfig
 
 if TYPE_CHECKING:
     import torch
@@ -43,6 +44,8 @@ class BuildContext:
     adapter: AdapterConfig = field(default_factory=AdapterConfig)
     sharded_models: list[FrozenModel] = field(default_factory=list)  # frozen ones; each makes a pass a collective
     data: DataConfig | None = None  # what `splits` were read with
+    target: TargetConfig = field(default_factory=TargetConfig)
+    target_shards: int = 1  # into how many parts target=sharded cuts the layers
 
     @property
     def packs(self) -> bool:

@@ -1,7 +1,7 @@
 """A language model that a loss only reads, such as a teacher or a reference."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -24,8 +24,17 @@ class FrozenModel:
     """
 
     def __init__(
-        self, source: ModelSource, dtype: torch.dtype, world: World, *, packs: bool, shard: WeightShard | None
+        self,
+        source: ModelSource,
+        dtype: torch.dtype,
+        world: World,
+        *,
+        packs: bool,
+        shard: WeightShard | None,
+        keeps_embeddings: bool = False,
     ) -> None:
+        """With `keeps_embeddings`, what lies outside the layers stays gathered, and may be read at any time."""
+        self._keeps_embeddings = keeps_embeddings
         self._parallel: Parallel[_Root]
         self.source, self.is_sharded = source, shard is not None
         if shard is None:
@@ -44,6 +53,7 @@ class FrozenModel:
                 lambda name, part: rows(name.removeprefix("model.model."), part),
                 shard_size=shard.of,
             )
+            self._units: list[Any] = [self._parallel.module, *self.model.shard_units()]
         self.run(lambda model: model.check(packs=packs))
 
     def __call__(self, batch: TextBatch) -> Tensor:
@@ -58,8 +68,18 @@ class FrozenModel:
     def run(self, compute: Callable[[LanguageModel], T]) -> T:
         """`compute` may read the weights, which a sharded model holds only meanwhile."""
         result = self._parallel.module.run(compute)
-        self._parallel.reshard()
+        if not self._keeps_embeddings:  # FSDP frees each layer after its pass, but not the root
+            self._parallel.reshard()
+        if self.is_sharded:
+            self._forget_passes()
         return result
+
+    def _forget_passes(self) -> None:
+        """FSDP lists every forward pass of a layer until the next backward pass, which never comes."""
+        for unit in self._units:
+            if group := unit._get_fsdp_state()._fsdp_param_group:
+                group.comm_ctx.post_forward_order.clear()
+                group._post_forward_indices.clear()
 
 
 class _Root(nn.Module):

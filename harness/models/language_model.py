@@ -37,7 +37,7 @@ class LanguageModel(nn.Module):
         self.name = name
         self.routers = Routers.of(model)
         self.cap = logit_cap(self.config)
-        self._logit_rule = probes.LogitRule()
+        self.logit_rule = probes.LogitRule()
         self._own_attention = self.config._attn_implementation
         self._may_pack = is_simulated()  # the checks need the weights' values
         heads, key_heads = structure.attention_heads(self.config), structure.key_heads(self.config)
@@ -63,7 +63,7 @@ class LanguageModel(nn.Module):
 
     @property
     def head(self) -> OutputHead:
-        layer, (scale, kept) = self.model.get_output_embeddings(), self._logit_rule
+        layer, (scale, kept) = self.model.get_output_embeddings(), self.logit_rule
         weight, bias = layer.weight, layer.bias if layer.bias is None or scale == 1 else scale * layer.bias
         if kept:
             weight, bias = weight[:kept], None if bias is None else bias[:kept]
@@ -108,7 +108,7 @@ class LanguageModel(nn.Module):
             with self.model.get_output_embeddings().register_forward_pre_hook(stop), self._attention_for(inputs):
                 self.model(**inputs)
         except _OutputLayerReachedError:
-            return reached.pop() if (scale := self._logit_rule.scale) == 1 else scale * reached.pop()
+            return reached.pop() if (scale := self.logit_rule.scale) == 1 else scale * reached.pop()
         raise _unsupported(self.name, self.model, "it computes logits without calling its output layer")
 
     def shard_units(self) -> list[nn.Module]:
@@ -199,9 +199,7 @@ class LanguageModel(nn.Module):
 
     def _problem(self) -> str | None:
         batch = probes.probe_batch(self.config.vocab_size, self.device)
-        self._logit_rule = (
-            rule := probes.measure_logit_rule(self.model, batch.input_ids, self.cap)
-        ) or self._logit_rule
+        self.logit_rule = (rule := probes.measure_logit_rule(self.model, batch.input_ids, self.cap)) or self.logit_rule
         ours = self.logits(self(batch))
         theirs = self.model(input_ids=batch.input_ids, use_cache=False).logits[0]
         if rule is None or not probes.close(ours, theirs, 1e-3 if ours.dtype == torch.float32 else 3e-2):

@@ -235,6 +235,13 @@ class ModelSource:
             raise UserError(f"{self.setting} is quantised with {method}. Name the model that it was made from.")
         return config
 
+    def dequantising_config(self) -> Any:
+        """A copy of `own_config`, with which transformers dequantises the weights as it reads them."""
+        config = copy.deepcopy(self.own_config)
+        if hasattr(config, "quantization_config"):
+            config.quantization_config["dequantize"] = True
+        return config
+
     def causal_lm(self, dtype: torch.dtype, *, whole: bool = False) -> Any:
         """Without its vision and audio encoders, unless `whole`."""
         if self.name == TINY:
@@ -242,10 +249,7 @@ class ModelSource:
 
             model = tiny_model().to(dtype)
         else:
-            config = copy.deepcopy(self.own_config)
-            if hasattr(config, "quantization_config"):
-                config.quantization_config["dequantize"] = True
-            model = self.weights(self.model_class, dtype, "a causal language model", config=config)
+            model = self.weights(self.model_class, dtype, "a causal language model", config=self.dequantising_config())
         if self.new_rows:
             self.new_rows.apply_to(model)
         if not whole:

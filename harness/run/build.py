@@ -93,7 +93,10 @@ def build_context(
     on_meta = shards > 1 or not trains  # an export reads no initial weights
     cache = config.data.cache_root()
     parts = (source, splits, training, held_out, steps, dtype, cache, world, config.seed, on_meta, trains, eval_sets)
-    context = BuildContext(*parts, shard, config.adapter, data=config.data)
+    target_shards = config.target.shards(world.dp_size, shards)
+    context = BuildContext(
+        *parts, shard, config.adapter, data=config.data, target=config.target, target_shards=target_shards
+    )
     if isinstance(collator, PackedCollator | PaddedCollator):
         if reason := padding_problem(source.config, splits.longest):
             _replace_collator(context, SingleCollator(), f"collator=single is used for {source.name}, since {reason}.")

@@ -14,6 +14,7 @@ from harness.engine.config import CheckpointConfig, EvalConfig, OptimConfig, Par
 from harness.errors import UserError
 from harness.losses.config import LossConfig, discover_losses
 from harness.models.config import AdapterConfig, ModelConfig
+from harness.models.target_config import TargetConfig
 from harness.report.config import WandbConfig
 from harness.run.plugins import PluginData, PluginObserver
 
@@ -45,6 +46,7 @@ class Config:
     observers: dict[str, PluginObserver]
     adapter: AdapterConfig = field(default_factory=AdapterConfig)
     init_from: str | None = None
+    target: TargetConfig = field(default_factory=TargetConfig)
 
     def __post_init__(self) -> None:
         if self.train.epochs is None:
@@ -53,6 +55,13 @@ class Config:
             raise UserError(
                 f"adapter=lora is for losses that train a language model, not for loss={self.loss.name}. Drop it."
             )
+        if self.target.kind != "local" and not self.loss.has_target:
+            raise UserError(
+                f"target={self.target.kind} is for losses that imitate a frozen model, as drafts do, not for "
+                f"loss={self.loss.name}. Drop it."
+            )
+        if self.target.kind == "vllm" and self.model.is_builtin:
+            raise UserError(f"target=vllm needs a model that a server can load, not {self.model.name}. Set model.name.")
         if self.train.device == "npu" and self.autoload is False:
             raise UserError("train.device=npu needs torch_npu, which autoload=false keeps out. Drop one of the two.")
 

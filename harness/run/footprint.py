@@ -12,6 +12,7 @@ from harness.engine.optim import state_bytes
 from harness.errors import UserError
 from harness.losses.config import Sizes
 from harness.models.source import ModelSource
+from harness.models.target_config import TargetConfig
 from harness.run.config import Config
 
 log = logging.getLogger(__name__)
@@ -28,10 +29,16 @@ def check_memory(config: Config, source: ModelSource, world: World, dtype: torch
     world.barrier("reading the model's config")
     available = min(world.gather_all(memory_per_rank(world.device)))
     trained = (_WEIGHT + _GRADIENT + state) * sizes.trained + _WEIGHT * sizes.averaged + dtype.itemsize * sizes.base
-    frozen = dtype.itemsize * sizes.frozen
+    frozen = _frozen_bytes(config.target, sizes, source, dtype, world.dp_size, shards)
     if trained / shards + frozen <= available:
         return
     cures = []
+    for kind in ("sharded", "vllm") if config.loss.has_target else ():
+        less = _frozen_bytes(TargetConfig(kind), sizes, source, dtype, world.dp_size, shards)
+        if trained / shards + less <= available:
+            cures.append(f"target={kind}" + " target.shard_size=null" * (kind == config.target.kind))
+        elif kind == "sharded" and frozen >= available:
+            cures.append("target=sharded on more " + ("machines" if world.device.type == "cpu" else "ranks"))
     if frozen < available and world.device.type != "cpu":
         cures.append(f"parallel=fsdp on {max(2, -(-trained // (available - frozen)))} ranks or more")
     elif frozen < available:  # the ranks of one machine share its memory
@@ -45,6 +52,18 @@ def check_memory(config: Config, source: ModelSource, world: World, dtype: torch
         f"but a rank has {available / 1e9:,.1f} GB. Use {', or '.join([*cures, 'a smaller model.name'])}. "
         "`harness estimate` counts activations too, and finds settings that fit."
     )
+
+
+def _frozen_bytes(
+    target: TargetConfig, sizes: Sizes, source: ModelSource, dtype: torch.dtype, ranks: int, trained_shards: int
+) -> int:
+    """On one rank. A target's embedding and output matrices are always whole."""
+    parts = target.shards(ranks, trained_shards)
+    if target.kind != "vllm" and parts == 1:
+        return dtype.itemsize * sizes.frozen
+    matrices = 1 if getattr(source.whole_config, "tie_word_embeddings", False) else 2
+    whole = matrices * source.config.vocab_size * source.config.hidden_size
+    return dtype.itemsize * (whole + (0 if target.kind == "vllm" else sizes.frozen // parts))
 
 
 def memory_per_rank(device: torch.device) -> int:

@@ -80,6 +80,8 @@ class LayoutRun:
     def __init__(self, spec: VerifySpec, layout: Layout, world: World, folder: Path) -> None:
         settings = copy.deepcopy(spec.settings)
         settings["parallel"] = {"kind": layout.parallel}
+        if settings.get("target", {}).get("kind") == "sharded":
+            settings["target"]["shard_size"] = None  # it is for another number of ranks
         settings["loader"] |= {"prefetch": 0, **({"micro_batch_size": 1} if layout.accumulates else {})}
         config = check(Config, settings)
         self._spec, self._world, self._folder = spec, world, folder

@@ -81,6 +81,7 @@ FORMAT_VERSION = 1
 RESULTS = "results.jsonl"
 _PATIENCE_SECONDS = 1800.0
 _GLOBAL_RNG_HINT = "It also draws from the process's own random stream: use step.rng(index, purpose)."
+_SERVER_HINT = "A server in half precision rounds by its batches: start it with --dtype float32, or use target=local."
 
 
 def run_layout(spec: VerifySpec, layout: Layout, world: World, folder: Path) -> dict[str, Any]:
@@ -95,6 +96,8 @@ def run_layout(spec: VerifySpec, layout: Layout, world: World, folder: Path) -> 
         result = _describe_error(error, layout, world.rank, layout_run.step if layout_run else 0)
     if "name" in result and layout_run and layout_run.used_global_rng:
         result["message"] += f" {_GLOBAL_RNG_HINT}"
+    if "name" in result and spec.settings.get("target", {}).get("kind") == "vllm":
+        result["message"] += f" {_SERVER_HINT}"
     return {"layout": layout.name, **result}
 
 

@@ -57,17 +57,19 @@ class FeatureFile:
             with self._path.open("rb") as file:
                 self._map = mmap.mmap(file.fileno(), self.size, access=mmap.ACCESS_READ)
 
+    def holds(self, indices: Sequence[int]) -> bool:
+        """Whether every example has been written. `read` may still find one damaged."""
+        return all(any(self._stored_checksum(self._start(index))) for index in indices)
+
     def read(self, indices: Sequence[int], spans: Sequence[Span], rows: int, *, pinned: bool) -> Tensor | None:
         """[rows, width] with zeros for padding, or None unless every example is there."""
-        starts = [self._start(index) for index in indices]
-        checksums = [self._map[start : start + _CHECKSUM_BYTES] for start in starts]
-        if not all(map(any, checksums)):
+        if not self.holds(indices):
             return None
         features = torch.zeros(rows, self._width, dtype=self._dtype, pin_memory=pinned)
-        for start, checksum, span in zip(starts, checksums, spans, strict=True):
+        for start, span in zip(map(self._start, indices), spans, strict=True):
             copy = _as_bytes(features[span.where])
             copy[:] = np.frombuffer(self._map, np.uint8, len(copy), start + _CHECKSUM_BYTES)
-            if checksum != _checksum(copy):
+            if self._stored_checksum(start) != _checksum(copy):
                 return None
         return features
 
@@ -80,6 +82,9 @@ class FeatureFile:
                 file.seek(self._start(index))
                 file.write(_checksum(entry))
                 file.write(entry.data)
+
+    def _stored_checksum(self, start: int) -> bytes:
+        return self._map[start : start + _CHECKSUM_BYTES]
 
     def _start(self, index: int) -> int:
         return int(self._offsets[np.searchsorted(self._indices, index)])
@@ -115,6 +120,10 @@ class FeatureCache:
         self._expected.append(request)
         if self._ahead is None:
             self._ahead = self._thread.submit(self._read, request)
+
+    def holds(self, request: FeatureRequest) -> bool:
+        """Any thread may ask."""
+        return self._files[request.training].holds(request.indices)
 
     def read(self, request: FeatureRequest) -> Tensor | None:
         """On the host, or None unless every example is there."""

@@ -1,7 +1,7 @@
 """The frozen model that a draft learns to imitate."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -11,22 +11,19 @@ from torch import Tensor
 from harness.data.batch import TextBatch
 from harness.distributed.device import FastPath, is_simulated
 from harness.distributed.world import World
-from harness.generation.batch import greedy_answers
-from harness.generation.chat import stop_tokens
-from harness.generation.probe import plan_generation
 from harness.io.cache import MOVE_IT, using_cache
 from harness.io.digests import value_digest
 from harness.losses.config import BuildContext
 from harness.losses.draft.feature_cache import FORMAT_VERSION, FeatureCache, FeatureFile, FeatureRequest, reserve
-from harness.losses.draft.taps import LayerTaps
+from harness.losses.draft.target_backends.base import Answerer, TargetBackend, WantedStates
+from harness.losses.draft.target_backends.embeddings_only import EmbeddingsOnly
+from harness.losses.draft.target_backends.local import LocalBackend
+from harness.losses.draft.target_backends.sharded import ShardedBackend
+from harness.losses.draft.target_backends.vllm import VllmBackend
 from harness.models.language_model import LanguageModel
 from harness.trace import scope
 
 log = logging.getLogger(__name__)
-
-
-# The greedy answers to this rank's prompts, each of at most its limit of tokens, and with any stop token.
-Answerer = Callable[[Sequence[list[int]], Sequence[int]], list[list[int]]]
 
 
 class Features(NamedTuple):
@@ -39,63 +36,79 @@ class Features(NamedTuple):
 class Target:
     """Not an nn.Module, which keeps it out of the draft's parameters, broadcasts and saved weights."""
 
-    def __init__(self, model: LanguageModel, layer_ids: Sequence[int], *, needs_last_state: bool) -> None:
-        self.model, self.name = model.requires_grad_(False), model.name
-        # As in the servers, a draft reads the rows without any scale that the target gives them.
-        self.embedding_weight: Tensor = model.model.get_input_embeddings().weight
-        self.head = model.head
+    def __init__(
+        self, model: LanguageModel | TargetBackend, layer_ids: Sequence[int], *, needs_last_state: bool
+    ) -> None:
+        self._wanted = WantedStates(list(layer_ids), needs_last_state)
+        self._backend = backend = model if isinstance(model, TargetBackend) else LocalBackend(model, self._wanted)
+        self.model = backend.model  # which only a local target can run
+        self.name, self.embedding_weight, self.head = backend.model.name, backend.embedding_weight, backend.head
         self.output_weight = self.head.weight
-        self._layer_ids, self._needs_last_state = list(layer_ids), needs_last_state
-        self._taps = LayerTaps(model, layer_ids)
+        self._width = self._wanted.number * self.output_weight.shape[1]
         self._cache: FeatureCache | None = None
-        if not is_simulated():
-            self._taps.check()
+        self._on_host: dict[FeatureRequest, TextBatch] = {}  # so that no tokens are read back from the device
 
     def fast_paths(self) -> list[FastPath]:
-        return [self.model.varlen]
+        return self._backend.fast_paths()
 
     def compile(self) -> None:
-        self.model.wrap_layers(compiled=True)
+        self._backend.compile()
 
     def prefetch(self, batch: TextBatch, *, training: bool) -> None:
-        """Announce a call of `features`, for the cache to read ahead."""
-        if self._cache and not batch.is_filler:
-            self._cache.expect(_request(batch, batch.index.tolist(), training))
+        """Announce a call of `features`, for the cache and the servers to work ahead."""
+        if batch.is_filler:
+            return
+        request = _request(batch, batch.index.tolist(), training)
+        if self._cache:
+            self._cache.expect(request)
+        if self._backend.is_remote:
+            self._on_host[request] = batch
+            self.request_early(batch, training=training)
 
-    def features(self, batch: TextBatch, indices: Sequence[int] = (), *, training: bool = True) -> Features:
-        """`indices` are those of the batch's examples, for the cache; a filler has none."""
+    def request_early(self, batch: TextBatch, *, training: bool) -> None:
+        """For the loader's thread, which has a batch some steps before `prefetch` does."""
+        if not (self._cache and self._cache.holds(_request(batch, batch.index.tolist(), training))):
+            self._backend.expect(batch, training=training)
+
+    def features(self, batch: TextBatch, indices: Sequence[int] | None = None, *, training: bool = True) -> Features:
+        """`indices` are those of the batch's examples: none for a filler, and None for text outside the data.
+
+        Every rank must call it equally often if the target is sharded.
+        """
         with scope("target"):
-            cache, request = self._cache if indices else None, _request(batch, indices, training)
-            joined = cache.read(request) if cache else None
-            if joined is None:
-                joined = self._run(batch)
-                if cache:
-                    cache.write(request, joined)
-            joined = joined.to(batch.input_ids.device, non_blocking=True)
-        states_width = len(self._layer_ids) * self.output_weight.shape[1]
+            cache, request = self._cache if indices else None, _request(batch, indices or (), training)
+            on_host, joined = self._on_host.pop(request, None), cache.read(request) if cache else None
+            needed = joined is None and (indices is None or len(indices) > 0)
+            if self._backend.must_run(needed, is_cached=self._cache is not None):
+                computed = self._run(on_host or batch)
+                if cache and needed:
+                    cache.write(request, computed)
+                joined = computed if joined is None else joined
+            elif joined is None:
+                joined = self.output_weight.new_zeros(request.rows, self._width)
+            elif on_host:
+                self._backend.forget(on_host)
+            joined = joined.to(self.output_weight.device, non_blocking=True)
+        states_width = len(self._wanted.layer_ids) * self.output_weight.shape[1]
         return Features(joined[:, :states_width], joined[:, states_width:])
 
     def answerer(self, context: BuildContext, hint: str) -> Answerer:
-        """Every rank must call it, and then call the result equally often, with equally many prompts.
+        """Every rank must call it, and then call the result equally often.
 
         `hint` ends the error for a target that cannot generate.
         """
-        stops = stop_tokens(self.model.model, context.source.tokenizer, context.splits.summary.get("stop_tokens", ()))
-        context.world.barrier("loading the target")
-        return partial(greedy_answers, self.model, plan_generation(self.model, hint, context.world), stops)
+        return self._backend.answerer(context, hint)
 
     def forward_flops(self, batch: TextBatch, *, with_padding: bool = False) -> float:
-        """0 with a cache, where it is not known beforehand whether the target will run."""
-        share = 1.0 if self._needs_last_state else (self._layer_ids[-1] + 1) / self.model.config.num_hidden_layers
-        return 0.0 if self._cache else share * self.model.forward_flops(batch, with_padding=with_padding)
+        """On this rank. 0 with a cache, where it is not known beforehand whether the target will run."""
+        return 0.0 if self._cache else self._backend.forward_flops(batch, with_padding=with_padding)
 
     def use_cache(self, context: BuildContext) -> None:
-        identity = [context.source.revision, context.splits.fingerprint, self._layer_ids, self._needs_last_state]
-        key = value_digest([*identity, str(context.dtype)])[:32]
+        identity = [context.source.revision, context.splits.fingerprint, *self._wanted, str(context.dtype)]
+        key = value_digest(identity + ["vllm"] * self._backend.is_remote)[:32]  # a server has its own precision
         folder = context.cache_root / f"features-v{FORMAT_VERSION}" / key
-        width = (len(self._layer_ids) + self._needs_last_state) * self.output_weight.shape[1]
         train, held_out = (
-            FeatureFile(folder / f"{name}.bin", dataset, width, context.dtype)
+            FeatureFile(folder / f"{name}.bin", dataset, self._width, context.dtype)
             for name, dataset in (("train", context.splits.train), ("eval", context.splits.all_held_out))
         )
         if context.world.is_main:
@@ -108,15 +121,28 @@ class Target:
 
     @torch.no_grad()
     def _run(self, batch: TextBatch) -> Tensor:
-        layer_states, last = self._taps.read(lambda: self.model(batch), to_the_end=self._needs_last_state)
-        outputs = [batch.expand_shared(states.flatten(0, 1)) for states in layer_states]
-        return torch.cat(outputs if last is None else [*outputs, last], dim=-1).to(self.output_weight.dtype)
+        return self._backend.run(batch)
 
 
 def load_target(context: BuildContext, layer_ids: Sequence[int], *, needs_last_state: bool) -> Target:
-    """Every rank must call it."""
-    model = LanguageModel.load(context.source, context.dtype, context.world.device, packs=context.packs)
-    return Target(model, layer_ids, needs_last_state=needs_last_state)
+    """As the `target` group says. Every rank must call it."""
+    backend = _backend(context, WantedStates(list(layer_ids), needs_last_state))
+    target = Target(backend, layer_ids, needs_last_state=needs_last_state)
+    if backend.is_remote:
+        for feed in (context.training, context.held_out, *context.eval_sets.values()):
+            feed.loader.on_batch = partial(target.request_early, training=feed is context.training)
+    return target
+
+
+def _backend(context: BuildContext, wanted: WantedStates) -> TargetBackend:
+    kind, source = context.target.kind, context.source
+    if kind == "vllm":
+        return VllmBackend(context, wanted) if context.trains else EmbeddingsOnly(context, wanted)
+    if context.target_shards > 1:
+        return ShardedBackend(context, wanted)
+    if kind == "sharded" and not (context.trains or is_simulated() or source.settings.is_builtin):
+        return EmbeddingsOnly(context, wanted)  # one process exports, and the target may not fit it
+    return LocalBackend(LanguageModel.load(source, context.dtype, context.world.device, packs=context.packs), wanted)
 
 
 def _request(batch: TextBatch, indices: Sequence[int], training: bool) -> FeatureRequest:

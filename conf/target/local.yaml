@@ -1,0 +1,1 @@
+kind: local # every rank holds a draft's whole target
