@@ -16,7 +16,8 @@ from harness.io.digests import value_digest
 from harness.io.files import read_json_file, write_atomic
 from harness.losses.chunks import chunks
 from harness.losses.config import BuildContext
-from harness.losses.draft.target import Answerer, Target
+from harness.losses.draft.target import Target
+from harness.losses.draft.target_backends.base import Answerer
 from harness.trace import progress
 
 FORMAT_VERSION = 1
@@ -109,13 +110,13 @@ def _answer_all(answer: Answerer, prompts: Sequence[list[int]], limits: Sequence
     order = sorted(range(len(prompts)), key=lambda place: len(prompts[place]))
     longest = max(len(prompt) for prompt in prompts) + max(limits)
     batches = [order[part] for part in chunks(len(order), max(1, min(_BATCH_PROMPTS, _BATCH_TOKENS // longest)))]
-    size, own = max(map(len, batches)), dict[int, list[int]]()
+    own: dict[int, list[int]] = {}
     for first in range(0, len(batches), world.dp_size):
         progress("Answering the prompts", first, len(batches))
         places = batches[first + world.dp_rank] if first + world.dp_rank < len(batches) else []
-        fillers = size - len(places)  # every rank must pass equally many prompts
-        asked = [prompts[place] for place in places] + [prompts[order[0]]] * fillers
-        own |= zip(places, answer(asked, [limits[place] for place in places] + [1] * fillers), strict=False)
+        # A rank without a batch still makes the call, for one token, since the target may be sharded.
+        asked = [(prompts[place], limits[place]) for place in places] or [(prompts[order[0]], 1)]
+        own |= zip(places, answer(*zip(*asked, strict=True)), strict=False)
         world.barrier("answering the prompts")
     progress("Answering the prompts", len(batches), len(batches))
     found = {place: tokens for of_rank in world.gather(own) for place, tokens in of_rank.items()}
