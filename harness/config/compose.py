@@ -35,7 +35,7 @@ _PLAIN_TO_YAML = OmegaConf.to_yaml
 _SWEEPER_PARAMS = "hydra.sweeper.params"
 _NAMED_BY_THE_USER = ("data.mix.", "data.mix=", "data.eval_sets.", "data.eval_sets=")
 _SHORT_SOURCE = re.compile(r"^(\+{0,2}data\.(?:mix|eval_sets)\.[\w-]+)=(?!\{)")
-_DEMO = {
+_DEMO: dict[str, Any] = {
     "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "data._target_": "text",
     "data.path": None,
