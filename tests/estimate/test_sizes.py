@@ -17,6 +17,7 @@ QWEN3_8B_PARAMETERS = 8_190_735_360
 RECIPES = {
     "dspark_qwen3_4b": ("qwen3_4b", 8, 40),
     "dspark_qwen3_8b": ("qwen3_8b", 8, 80),
+    "eagle3_qwen3_8b": ("qwen3_8b", 8, 40),
     "dpo_tulu3_7b": ("olmo2_7b", 8, 40),
     "sft_chat": ("qwen3_8b", 8, 40),
     "sft_70b": ("llama3_70b", 64, 80),

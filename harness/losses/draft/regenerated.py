@@ -1,8 +1,9 @@
 """`loss.regenerate`: the draft trains on the target's answers to the data's prompts, in place of the data's text."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -47,31 +48,24 @@ class RegeneratedDataset:
 @torch.no_grad()
 def with_regenerated_data(context: BuildContext, target: Target) -> BuildContext:
     """Every rank must call it. The context's loaders are changed in place."""
-    splits = context.splits
-    feeds = [context.training, context.held_out, *context.eval_sets.values()]
-    originals = [splits.train, splits.eval, *splits.eval_sets.values()]
-    places, prompts, limits = [], [], []
-    used = [_trained_positions(context), *(range(len(dataset)) for dataset in originals[1:])]
-    for split, dataset in enumerate(originals):
-        for position in used[split]:
-            if start := prompt_length(document := dataset[position].documents[0]):
-                places.append((split, position))
-                prompts.append(document.ids[:start].tolist())
-                limits.append(len(document.ids) - start)
-
-    answers = _cached_answers(context, target, prompts, limits)
-    by_split: list[dict[int, NDArray[np.int64]]] = [{} for _ in originals]
-    for (split, position), answer in zip(places, answers, strict=True):
-        by_split[split][position] = np.array(answer, np.int64)
-    train, held_out, *others = datasets = list(map(RegeneratedDataset, originals, by_split))
-    for feed, dataset in zip(feeds, datasets, strict=True):
-        feed.loader.dataset = dataset
-    eval_sets, fingerprint = (
-        dict(zip(splits.eval_sets, others, strict=True)),
-        value_digest([splits.fingerprint, answers]),
-    )
+    splits, answerer = context.splits, cache(partial(target.answerer, context, "Set loss.regenerate=false."))
+    digests, datasets = [splits.fingerprint], []
+    for feed in (context.training, context.held_out, *context.eval_sets.values()):
+        original = feed.loader.dataset
+        used = _trained_positions(context) if feed is context.training else range(len(original))
+        documents = {position: original[position].documents[0] for position in used}
+        starts = {position: start for position, document in documents.items() if (start := prompt_length(document))}
+        prompts = [documents[position].ids[:start].tolist() for position, start in starts.items()]
+        limits = [len(documents[position].ids) - start for position, start in starts.items()]
+        answers = _cached_answers(context, answerer, prompts, limits) if prompts else []
+        feed.loader.dataset = RegeneratedDataset(original, dict(zip(starts, map(np.array, answers), strict=True)))
+        digests.append(value_digest([list(starts), answers]))
+        datasets.append(feed.loader.dataset)
+    train, held_out, *others = datasets
+    eval_sets = dict(zip(context.eval_sets, others, strict=True))
     return replace(
-        context, splits=replace(splits, train=train, eval=held_out, eval_sets=eval_sets, fingerprint=fingerprint)
+        context,
+        splits=replace(splits, train=train, eval=held_out, eval_sets=eval_sets, fingerprint=value_digest(digests)),
     )
 
 
@@ -86,19 +80,17 @@ def _trained_positions(context: BuildContext) -> Sequence[int]:
 
 
 def _cached_answers(
-    context: BuildContext, target: Target, prompts: list[list[int]], limits: list[int]
+    context: BuildContext, answerer: Callable[[], Answerer], prompts: list[list[int]], limits: list[int]
 ) -> list[list[int]]:
     key = value_digest([context.source.revision, prompts, limits, str(context.dtype)])[:32]
     path, world = context.cache_root / f"answers-v{FORMAT_VERSION}" / f"{key}.json", context.world
-    if not prompts:
-        return []
     if answers := world.broadcast(
         read_json_file(path, FORMAT_VERSION)["answers"] if world.is_main and path.is_file() else None
     ):
         return answers
     with using_cache("cache of answers", context.cache_root):
         check_writable(path.parent)
-    answers = _answer_all(target.answerer(context, "Set loss.regenerate=false."), prompts, limits, world)
+    answers = _answer_all(answerer(), prompts, limits, world)
     if world.is_main:
         with using_cache("cache of answers", context.cache_root):
             write_atomic(path, json.dumps({"version": FORMAT_VERSION, "answers": answers}))
@@ -109,7 +101,8 @@ def _answer_all(answer: Answerer, prompts: Sequence[list[int]], limits: Sequence
     """The batches are the same on any number of ranks, since a batch's rounding may break a tie."""
     order = sorted(range(len(prompts)), key=lambda place: len(prompts[place]))
     longest = max(len(prompt) for prompt in prompts) + max(limits)
-    batches = [order[part] for part in chunks(len(order), max(1, min(_BATCH_PROMPTS, _BATCH_TOKENS // longest)))]
+    most = min(_BATCH_PROMPTS, _BATCH_TOKENS // longest, -(-len(order) // 2))  # two ranks share even a small set
+    batches = [order[part] for part in chunks(len(order), max(1, most))]
     own: dict[int, list[int]] = {}
     for first in range(0, len(batches), world.dp_size):
         progress("Answering the prompts", first, len(batches))

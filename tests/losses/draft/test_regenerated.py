@@ -53,7 +53,9 @@ def test_the_examples_of_a_run_get_the_targets_greedy_answers(job, tmp_path, mon
         assert (best == new.ids)[new.targets].all() == (position in used)
         assert new.targets.argmax() == PROMPT
 
-    monkeypatch.delattr(Target, "answerer")  # a second job reads the answers
+    monkeypatch.setattr(
+        Target, "answerer", lambda *_: pytest.fail("It answers again.")
+    )  # a second job reads the answers
     assert torch.equal(build(*job)[0].draft.d2t, loss.draft.d2t)
 
 
