@@ -21,7 +21,7 @@ _COUNTER = re.compile(r"^(?:vllm|llamacpp):spec_decode_num_(drafts|accepted_toke
 
 
 @dataclass(frozen=True)
-class Request:
+class CompletionRequest:
     prompt: list[int]
     max_new_tokens: int
     temperature: float
@@ -30,7 +30,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Completion:
+class TimedCompletion:
     tokens: list[int]
     timed_tokens: int  # those after the first, which the prefill gives
     seconds: float  # that they took
@@ -72,7 +72,7 @@ class CompletionServer(ABC):
         self._endpoint, self.label, self.model = endpoint, endpoint.label, model
 
     @abstractmethod
-    def complete(self, request: Request) -> Completion:
+    def complete(self, request: CompletionRequest) -> TimedCompletion:
         """Samples from the whole distribution, whatever the server's defaults."""
 
     def _stream(self, path: str, body: Json, update: Callable[[list[int], Json], None]) -> tuple[list[int], int, float]:
@@ -111,7 +111,7 @@ class CompletionServer(ABC):
 class Vllm(CompletionServer):
     name = "vLLM"
 
-    def complete(self, request: Request) -> Completion:
+    def complete(self, request: CompletionRequest) -> TimedCompletion:
         body = {"model": self.model, "prompt": request.prompt, "max_tokens": request.max_new_tokens}
         body |= {**sampling_options(request.temperature), "seed": request.seed, "return_token_ids": True}
         body["stop_token_ids"] = sorted(request.stop_tokens)
@@ -122,13 +122,13 @@ class Vllm(CompletionServer):
         before = self._counters()
         tokens, timed, seconds = self._stream("/v1/completions", body, update)
         drafts, accepted = (now - earlier for now, earlier in zip(self._counters(), before, strict=True))
-        return Completion(tokens, timed, seconds, self._rounds(tokens, drafts, accepted) if drafts else 0)
+        return TimedCompletion(tokens, timed, seconds, self._rounds(tokens, drafts, accepted) if drafts else 0)
 
 
 class Sglang(CompletionServer):
     name = "SGLang"
 
-    def complete(self, request: Request) -> Completion:
+    def complete(self, request: CompletionRequest) -> TimedCompletion:
         options = {**sampling_options(request.temperature), "max_new_tokens": request.max_new_tokens}
         options |= {"sampling_seed": request.seed, "stop_token_ids": sorted(request.stop_tokens)}
         facts: Json = {}
@@ -139,13 +139,13 @@ class Sglang(CompletionServer):
             tokens[max(0, facts["completion_tokens"] - len(ids)) :] = ids
 
         streamed = self._stream("/generate", {"input_ids": request.prompt, "sampling_params": options}, update)
-        return Completion(*streamed, facts.get("spec_verify_ct", 0))
+        return TimedCompletion(*streamed, facts.get("spec_verify_ct", 0))
 
 
 class LlamaCpp(CompletionServer):
     name = "llama.cpp"
 
-    def complete(self, request: Request) -> Completion:
+    def complete(self, request: CompletionRequest) -> TimedCompletion:
         """Timed by the server, since its stream leaves out tokens that end inside a character."""
         body = {"prompt": request.prompt, "n_predict": request.max_new_tokens, "seed": request.seed}
         body |= {**sampling_options(request.temperature), "repeat_penalty": 1.0}
@@ -156,7 +156,7 @@ class LlamaCpp(CompletionServer):
             tokens, timings = reply["tokens"], reply["timings"]
             seconds, accepted = timings["predicted_ms"] / 1000, timings.get("draft_n_accepted")
         rounds = 0 if accepted is None else self._rounds(tokens, self._counters()[0] - before, accepted)
-        return Completion(tokens, len(tokens) - 1, seconds, rounds)
+        return TimedCompletion(tokens, len(tokens) - 1, seconds, rounds)
 
 
 def sampling_options(temperature: float) -> Json:

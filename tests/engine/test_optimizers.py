@@ -144,7 +144,7 @@ def test_a_named_optimiser_gets_its_keys_and_the_schedule():
         (f"{OWN} +optim.fault=own_rate", "would ignore optim.schedule"),
         (f"{OWN} +optim.fault=global_norm", "Use parallel=ddp"),
         (f"{OWN} +optim.fault=object", "a checkpoint cannot hold"),
-        ("optim.schedule=wsd optim.warmup=50 optim.decay=51", "together are longer than the run"),
+        ("model=tiny optim.schedule=wsd optim.warmup=50 optim.decay=51", "together are longer than the run"),
     ],
 )
 def test_refusals(overrides, words):

@@ -54,7 +54,7 @@ def unchecked_paths(*overrides):
         ("data.path=é.jsonl", "\"data.path='é.jsonl'\""),
         ("seed=${nowhere}", "nowhere"),
         ("data.template_args.enable_thinking=false", "+data.template_args.enable_thinking=false"),
-        ("optim.warmup=200", "longer than the run, of 100 steps"),
+        ("model=tiny optim.warmup=200", "longer than the run, of 100 steps"),
         ("loader.tokens=512", "or use loader=tokens"),
         ("loader=tokens loader.batch_size=4", "or use loader=examples"),
         ("loss.target_layer_ids=[3,1,1]", "loss.target_layer_ids=[1,3]"),

@@ -80,7 +80,7 @@ def test_other_jobs_into_the_same_folder_are_refused_before_any_starts(sweep):
 def test_lower_ranks_first_where_it_is_better_and_names_stay_text(tmp_path):
     def job(number, name, loss, value):
         metric = {"metric": "eval/loss", "higher_is_better": False}
-        return {"job": number, "name": name, "loss": loss, "value": value, **metric}
+        return {"job": number, "name": name, "loss": loss, "value": value, "margin": None, **metric}
 
     jobs = [job(0, "+a=1", "sft", 2.0), job(1, "+a=2", "sft", 1.0), job(2, "x", "own", 0.0), job(3, "y", "sft", None)]
     SweepSummary(SweepFolder(tmp_path), jobs).save()

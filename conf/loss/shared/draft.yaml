@@ -19,6 +19,7 @@ loss:
 
 data:
   limit: ${demo:220,null}
+  eval_fraction: ${demo:0.125,0.05}
 loader:
   batch_size: 2
 train:

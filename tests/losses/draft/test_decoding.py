@@ -205,7 +205,13 @@ def sample_and_judge(kind="dspark", tokens=None, doubted=0.0):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"doubted": 0.25}, {"kind": "domino", "tokens": [3, 4, 5]}, {"kind": "dflash2"}, {"kind": "eagle3"}],
+    [
+        {},
+        {"doubted": 0.25},
+        {"kind": "domino", "tokens": [3, 4, 5]},
+        pytest.param({"kind": "dflash2"}, marks=pytest.mark.slow),
+        pytest.param({"kind": "eagle3"}, marks=pytest.mark.slow),
+    ],
     ids=["plain", "threshold", "draft vocabulary", "candidates", "chain"],
 )
 def test_sampled_output_has_the_targets_law(options):

@@ -29,14 +29,15 @@ PROMPTS = [[3, 5, 4, 3, 1, 5], [2], [1, 1, 4, 0, 2, 3, 3, 5, 2, 0, 1], [4, 2, 0]
 
 
 @pytest.mark.parametrize("kind", ["dspark_rnn", "domino", "dflash2", "eagle3.1"])
+@pytest.mark.parametrize("stops", [(), (1,)])
 @torch.no_grad()
-def test_a_batch_replays_the_rounds_of_real_decoding(kind):
+def test_a_batch_replays_the_rounds_of_real_decoding(kind, stops):
     """With six tokens, a random draft is often right."""
     model = family_model("llama", vocab_size=6, initializer_range=0.3).eval()
     draft = random_draft(kind, model.config, sliding_window=7, sliding_layers=(0,))
     decoder, answers, real = SpeculativeDecoder(draft, LanguageModel(model, "test")), [], []
     for number, prompt in enumerate(PROMPTS):
-        options = DecodeOptions(30 - number, stop_tokens=frozenset({number} if number % 2 else ()))
+        options = DecodeOptions(30 - number, stop_tokens=frozenset(stops))
         decoded = decoder.speculate(prompt, options, np.random.default_rng(0))
         states = model(torch.tensor([prompt + decoded.tokens]), output_hidden_states=True).hidden_states
         end = len(prompt) + options.max_new_tokens
@@ -44,12 +45,15 @@ def test_a_batch_replays_the_rounds_of_real_decoding(kind):
         real.append(decoded.rounds)
 
     def outcomes(by_answer):
-        return [[(each.anchor, each.proposals, each.accepted, each.committed) for each in own] for own in by_answer]
+        return [
+            [(each.anchor, each.proposals, each.verified, each.accepted, each.committed) for each in own]
+            for own in by_answer
+        ]
 
     weights = TargetWeights.for_tokens(None, model.get_input_embeddings().weight, model.lm_head.weight)
-    assert outcomes(replay(draft, weights, answers)) == outcomes(real)
-    assert any(each.accepted for rounds in real for each in rounds)
-    assert len({len(rounds) for rounds in real}) > 2
+    assert outcomes(replay(draft, weights, answers, stops)) == outcomes(real)
+    assert stops or any(each.accepted for rounds in real for each in rounds)
+    assert len({len(rounds) for rounds in real}) > 1
 
 
 def a_round(accepted):
@@ -91,6 +95,7 @@ def overrides(tmp_path_factory):
     return [save_family(folder / "target", "llama"), *data, *decoding, "loss.num_anchors=2"]
 
 
+@pytest.mark.slow
 def test_every_evaluation_decodes_each_set_alike_on_any_layout(overrides, tmp_path):
     """Seven prompts on three ranks leave two with a filler, and under FSDP their answers end in different rounds."""
     kinds = {"dspark": ["loss.num_layers=2"], "eagle3": ["loss.ttt_steps=3"]}

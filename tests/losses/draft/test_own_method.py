@@ -44,11 +44,13 @@ def sweep(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_it_is_ranked_beside_a_built_in_method(sweep):
     (ranking,) = json.loads((sweep / "sweep.json").read_text())["rankings"]
     assert sorted(row["name"] for row in ranking["rows"]) == ["loss=dflash", "loss=trigram"]
 
 
+@pytest.mark.slow
 def test_it_decodes_as_its_last_evaluation_did(sweep, capsys):
     main(["decode", "--json", str(sweep / "0"), "--max-new-tokens", "8"])
     result, last = json.loads(capsys.readouterr().out), read_lines(sweep / "0" / "metrics.jsonl")[-1]
@@ -56,6 +58,7 @@ def test_it_decodes_as_its_last_evaluation_did(sweep, capsys):
     assert (result["accepted_length"], result["rounds"]) == (last["eval/accepted_length"], last["eval/decode_rounds"])
 
 
+@pytest.mark.slow
 def test_it_resumes_on_another_layout(sweep, tmp_path):
     run_ranks(
         1, TRAIN, "--config-dir", CONF, "loss=trigram", *SMALL, "train.stop_after=2", f"hydra.run.dir='{tmp_path}'"
@@ -65,6 +68,7 @@ def test_it_resumes_on_another_layout(sweep, tmp_path):
     assert ours["eval/loss"] == pytest.approx(theirs["eval/loss"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_its_export_starts_a_run_but_never_chooses_code(sweep):
     assert not build(f"loss.warm_start='{sweep}/0'").draft.mix.weight.equal(build().draft.mix.weight)
     with pytest.raises(UserError, match=r"trigram\.TrigramDraft, a method of its author's own"):

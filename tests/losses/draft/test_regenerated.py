@@ -59,6 +59,7 @@ def test_the_examples_of_a_run_get_the_targets_greedy_answers(job, tmp_path, mon
     assert torch.equal(build(*job)[0].draft.d2t, loss.draft.d2t)
 
 
+@pytest.mark.slow
 def test_it_trains_alike_on_any_number_of_ranks(job, tmp_path):
     alone, spread = (
         train_all({"": settings_of(*job, f"data.cache_dir='{tmp_path}/{ranks}'", "train.steps=3")}, ranks, tmp_path)[""]
@@ -68,6 +69,7 @@ def test_it_trains_alike_on_any_number_of_ranks(job, tmp_path):
         assert ours["train/loss"] == pytest.approx(theirs["train/loss"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_longer_run_keeps_the_vocabulary_of_its_checkpoint(job, tmp_path):
     """It answers more prompts, whose most frequent tokens are others."""
     assert not torch.equal(*(build(*job, f"train.steps={steps}")[0].draft.d2t for steps in (1, 3)))

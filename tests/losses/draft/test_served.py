@@ -6,14 +6,14 @@ import pytest
 
 from harness.errors import UserError
 from harness.generation import completions
-from harness.generation.completions import Request, connect
+from harness.generation.completions import CompletionRequest, connect
 from harness.generation.connection import KEY_VARIABLE
 from harness.losses.draft.decoding.decoder import DecodeOptions
 from harness.losses.draft.decoding.served import ServerBenchmark
 from tests.support.completion_servers import KINDS, completion_server
 
 ANSWER = list(range(10, 18))  # a first token, two rounds of three, and a round that the answer's end cuts short
-REQUEST = Request([1, 2], 64, 0.5, 3, frozenset([17]))
+REQUEST = CompletionRequest([1, 2], 64, 0.5, 3, frozenset([17]))
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def test_rounds_are_counted_and_the_prefill_is_not_timed(start, monkeypatch, kin
 
 def test_llama_cpp_needs_no_metrics(start):
     server = connect(start("llamacpp", has_metrics=False).url, "--server")
-    assert server.complete(Request([1, 2], 7, 0, 0, frozenset())).rounds == 2
+    assert server.complete(CompletionRequest([1, 2], 7, 0, 0, frozenset())).rounds == 2
 
 
 @pytest.mark.parametrize(

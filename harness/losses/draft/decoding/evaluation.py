@@ -40,6 +40,7 @@ class DecodeEvaluation:
             for prompt in itertools.islice(filter(self._leaves_room, held_out_prompts(dataset)), count)
         ]
         self._prompts.sort(key=lambda entry: len(entry[1]))
+        self._stops = target.stop_tokens(context)
         if self._prompts:
             self._answer = target.answerer(context, "Set loss.decode_prompts=0 to skip decoding.")
 
@@ -48,7 +49,7 @@ class DecodeEvaluation:
         own: dict[int, list[Round]] = {}
         with torch.compiler.set_stance("force_eager"):  # a compiled layer would compile again for every length
             for places, answers in self._batches:
-                own |= zip(places, replay(draft, weights, answers, self._any_rank), strict=False)
+                own |= zip(places, replay(draft, weights, answers, self._stops, self._any_rank), strict=False)
         rounds = {place: each for of_rank in self._world.gather(own) for place, each in of_rank.items()}
         findings = Findings()
         for prefix in dict.fromkeys(prefix for prefix, _ in self._prompts):

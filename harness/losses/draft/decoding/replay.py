@@ -4,7 +4,7 @@ Greedy output does not depend on the draft, so a proposal is accepted exactly if
 The draft still gets only what lies before its anchor, and its own earlier proposals.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -23,7 +23,11 @@ class TargetAnswer(NamedTuple):
 
 
 def replay(
-    draft: Draft, target: TargetWeights, answers: Sequence[TargetAnswer], any_rank: Callable[[bool], bool] = bool
+    draft: Draft,
+    target: TargetWeights,
+    answers: Sequence[TargetAnswer],
+    stops: Collection[int],
+    any_rank: Callable[[bool], bool] = bool,
 ) -> list[list[Round]]:
     """Each answer's rounds. For a sharded draft, `any_rank` is a collective, which keeps the ranks' passes equal."""
     proposer = Proposer(draft, target, max(len(each.ids) for each in answers), len(answers))
@@ -43,9 +47,11 @@ def replay(
                 depth for depth, (token, right) in enumerate(zip(proposed.tokens, rest, strict=False)) if token != right
             ]
             verified = min(len(proposed.tokens), answer.end - anchor - 2)  # the target's own token takes the last place
+            verified = min(
+                [verified, *(depth for depth, token in enumerate(proposed.tokens, start=1) if token in stops)]
+            )
             accepted = min(verified, len(rest), *wrong)
             committed = min(accepted + 1, len(rest))
-            verified = verified if accepted < len(rest) else accepted  # nothing is offered after a stop token
             rounds[index].append(
                 Round(anchor, proposed.tokens, proposed.confidence_logits, verified, accepted, committed)
             )

@@ -6,7 +6,7 @@ from typing import Any
 
 from harness.data.randomness import keyed_rng
 from harness.errors import UserError
-from harness.generation.completions import Completion, CompletionServer, Request
+from harness.generation.completions import CompletionRequest, CompletionServer, TimedCompletion
 from harness.losses.draft.decoding.decoder import Decoded, DecodeOptions
 from harness.trace import progress
 
@@ -16,8 +16,8 @@ _WARM_UP_TOKENS = 16
 @dataclass(frozen=True)
 class ServerBenchmark:
     server: CompletionServer
-    answers: list[Completion]
-    baseline: list[Completion]  # empty without a second server
+    answers: list[TimedCompletion]
+    baseline: list[TimedCompletion]  # empty without a second server
 
     @classmethod
     def run(
@@ -31,7 +31,7 @@ class ServerBenchmark:
         """One request at a time. The servers alternate, so that a change in the machine's load affects both."""
         seeds = keyed_rng(seed, "server").integers(2**31, size=len(prompts)).tolist()
         requests = [
-            Request(prompt, options.max_new_tokens, options.temperature, own_seed, options.stop_tokens)
+            CompletionRequest(prompt, options.max_new_tokens, options.temperature, own_seed, options.stop_tokens)
             for prompt, own_seed in zip(prompts, seeds, strict=True)
         ]
         warm_up, result = replace(requests[0], max_new_tokens=_WARM_UP_TOKENS), cls(server, [], [])
@@ -72,6 +72,6 @@ class ServerBenchmark:
         }
 
 
-def _speed(answers: Sequence[Completion]) -> float | None:
+def _speed(answers: Sequence[TimedCompletion]) -> float | None:
     seconds = sum(answer.seconds for answer in answers)
     return sum(answer.timed_tokens for answer in answers) / seconds if seconds else None

@@ -63,5 +63,5 @@ class TargetBackend:
     def compile(self) -> None:
         pass
 
-    def _stop_tokens(self, context: BuildContext) -> frozenset[int]:
+    def stop_tokens(self, context: BuildContext) -> frozenset[int]:
         return stop_tokens(self.model.model, context.source.tokenizer, context.splits.summary.get("stop_tokens", ()))
