@@ -5,7 +5,6 @@ data:
 loss:
   target_layer_ids: [4, 14, 22, 28]
   num_anchors: 40
-  loss_decay_gamma: 4.0
   draft_vocab_size: 3072
   feature_cache: true
   head_lr_scale: 6.0

@@ -13,15 +13,17 @@ from torch import Tensor
 def load_objective(folder: Path, embedding: Tensor, steps: int) -> Any:
     """For an export in the sglang layout. Call it with `shifted` inputs; its first result lists each step's loss."""
     absent = ["yunchang", *(f"yunchang.{name}" for name in ("globals", "comm", "kernels"))]
-    if "triton" not in sys.modules and not find_spec("triton"):
-        for name in ("torch._dynamo", "transformers.models.llama.modeling_llama"):  # they must not see the stand-in
-            import_module(name)
-        absent += ["triton", "triton.language"]
+    absent += [] if find_spec("triton") else ["triton", "triton.language"]
+    # These look for Triton as they load, and must not find the stand-in.
+    for name in ("torch._inductor.compile_fx", "transformers.models.llama.modeling_llama"):
+        import_module(name)
     sys.modules.update(dict.fromkeys(absent, MagicMock()))
     from specforge.algorithms.eagle3 import model
     from specforge.core import loss
     from specforge.modeling.draft.llama3_eagle import LlamaForCausalLMEagle3
 
+    for name in absent:
+        del sys.modules[name]
     if not embedding.is_cuda:  # its own loss is a Triton kernel, and this is its reference
         model.LogSoftmaxLoss.apply = loss._compute_loss
     draft, report = LlamaForCausalLMEagle3.from_pretrained(folder, output_loading_info=True)
