@@ -30,7 +30,7 @@ init_from: null
 autoload: null
 
 train:
-  steps: 100
+  steps: ${demo:300,100} # the first value only in a draft's first run; see loss/shared/any_draft.yaml
   epochs: null # wins over steps when set
   precision: null # fp32 or bf16; null is fp32 on a CPU and bf16 on accelerators
   device: auto # or cpu, cuda, npu
@@ -47,7 +47,7 @@ checkpoint:
   keep_finished: true # false deletes them, and so the optimiser state, once the run has its export
 
 eval:
-  every: 50 # steps; the start and the end are always evaluated, and 0 means only those
+  every: ${demo:150,50} # steps; the start and the end are always evaluated, and 0 means only those
 
 loader:
   batch_size: 8 # examples per optimiser step, over all ranks

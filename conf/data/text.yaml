@@ -1,11 +1,11 @@
 _target_: text
 path: null  # a file, folder, glob or hf:NAME[:CONFIG][@SPLIT], or a list of them; null takes the built-in data
 mix: {}  # in place of path, named sources: data.mix.NAME.path=FILE data.mix.NAME.weight=2
-limit: null  # train on only the first records, of each source
+limit: ${demo:220,null}  # train on only the first records, of each source
 builtin: auto  # passages, instructions or preferences; auto takes preferences for pairs, else passages
 
 eval_path: null  # evaluate on this instead of a held-out share of path
-eval_fraction: 0.05  # the share of path held out; 0 means no evaluation
+eval_fraction: ${demo:0.125,0.05}  # the share of path held out; 0 means no evaluation
 eval_sets: {}  # further held-out data, reported as eval/NAME/...: data.eval_sets.NAME=FILE
 eval_max_examples: 64  # of each source or set; null means no cap
 

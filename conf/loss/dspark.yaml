@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - shared/block_draft
+  - shared/draft
   - _self_
 
 loss:

@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - shared/draft
+  - shared/any_draft
   - _self_
 
 loss:

@@ -124,7 +124,7 @@ class Loss(nn.Module, Generic[B, Inputs]):
         return Findings()
 
     def after_restore(self) -> None:
-        """Called on every rank once a resume has loaded the `state_dict`, to rebuild what is derived from buffers."""
+        """Called on every rank once saved weights are loaded, to rebuild what is derived from buffers."""
 
     def after_update(self, step: Step) -> None:
         """Called on every rank after each optimiser step, for example to update an EMA teacher."""

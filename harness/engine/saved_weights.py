@@ -12,6 +12,7 @@ from safetensors import safe_open
 from torch import nn
 
 from harness.distributed.tensors import local_part, local_rows
+from harness.engine.loss import AnyLoss, Loss
 from harness.errors import UserError, listed
 from harness.io.checkpoints import MANIFEST, Checkpoint, describe_file
 from harness.io.digests import value_digest
@@ -48,16 +49,18 @@ class SavedWeights:
                     shutil.copyfile(file, partial / file.name)
 
     @torch.no_grad()
-    def load(self, loss: nn.Module) -> None:
+    def load(self, loss: AnyLoss) -> None:
         """In place, and without collectives: each rank reads the rows that it holds."""
         state = loss.state_dict()
-        # A loss may have built more from such a table, as a draft builds its output matrix from its vocabulary.
+        # A loss may have built more from such a table. Unless it builds that anew, the table must stay as it is.
         tables = {name: each.clone() for name, each in state.items() if each.ndim and each.dtype == torch.int64}
         if self.is_checkpoint:
             self._load_checkpoint(loss)
         else:
             self._load_export(loss)
-        if changed := [name for name, table in tables.items() if table.any() and not table.equal(state[name])]:
+        if type(loss).after_restore is not Loss.after_restore:
+            loss.after_restore()
+        elif changed := [name for name, table in tables.items() if table.any() and not table.equal(state[name])]:
             raise UserError(
                 f"The loss has built the table {listed(changed)} from its training data or its settings, and "
                 f"{shown_path(self.path)} has another. Use the training data and the loss keys of that run."

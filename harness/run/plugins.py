@@ -13,9 +13,9 @@ from tempfile import TemporaryFile
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
-import yaml
+from omegaconf import OmegaConf
 
-from harness.config.compose import CONF
+from harness.config.compose import CONF, resolve
 from harness.config.targets import Plugin
 from harness.data.config import TextConfig
 from harness.data.loader_config import CollatorConfig
@@ -109,7 +109,7 @@ class PluginData(Plugin, TextConfig):
 
     @classmethod
     def defaults(cls) -> dict[str, Any]:
-        return yaml.safe_load((CONF / "data" / "text.yaml").read_text(encoding="utf-8"))
+        return resolve(OmegaConf.create((CONF / "data" / "text.yaml").read_text(encoding="utf-8")))  # type: ignore[arg-type]
 
     def __post_init__(self) -> None:
         if self.mix:

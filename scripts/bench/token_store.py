@@ -17,15 +17,12 @@ import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
-
-from omegaconf import OmegaConf
 
 from harness.config.check import check
+from harness.config.compose import Composer
 from harness.data.config import TextConfig
 from harness.data.text.load import load_text_data
 
-DEFAULTS = Path(__file__).parents[2] / "conf/data/text.yaml"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -55,7 +52,7 @@ def start(path: Path, workers: int | None) -> tuple[float, float]:
 
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     settings = {"path": str(path), "cache_dir": str(path.parent / "cache"), "workers": workers}
-    defaults: Any = OmegaConf.to_container(OmegaConf.load(DEFAULTS))
+    defaults = Composer().compose(["loss=sft"])["data"]
     config = check(TextConfig, defaults | settings)
     samples, done = [resident_megabytes()], threading.Event()
 

@@ -2,12 +2,13 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
 from harness.cli.main import main
 from harness.distributed.world import World
-from harness.errors import UserError
+from harness.losses.draft.files import load_draft
 from harness.run.build import build_trainer, prepare_data
 from harness.run.spec import load_config
 from tests.support.launch import OWN, TRAIN, read_lines, run_json, run_ranks
@@ -116,9 +117,10 @@ def test_an_adapter_under_muon_and_fsdp_goes_on_and_evaluates_from_its_export(tm
 
 
 @pytest.mark.slow
-def test_a_drafts_vocabulary_from_other_data_is_refused(train):
+def test_a_draft_keeps_its_vocabulary_on_other_data(train):
     draft = ["loss=dflash", "model=tiny", "loss.draft_vocab_size=40", "loss.decode_prompts=0", "train.steps=1"]
     train(*draft, "wandb.mode=disabled", "data.eval_max_examples=2", "hydra.run.dir=run")
     config = load_config([*draft, "init_from=run", "data.builtin=instructions"])
-    with pytest.raises(UserError, match=r"draft\.d2t"):
-        build_trainer(config, prepare_data(config, World()))
+    context, saved = prepare_data(config, World()), load_draft(Path("run/export")).tokens.tolist()
+    assert build_trainer(config, context).loss.head.tokens.tolist() == saved
+    assert config.loss.build(context).head.tokens.tolist() != saved

@@ -245,6 +245,19 @@ class PluginDraft(Plugin, BlockDraftConfig):
 
     provides = ("architecture",)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        bases = {
+            base.__name__
+            for base in getattr(self.call.target, "__mro__", ())
+            if base.__module__.startswith(f"{__package__}.")
+        }
+        if bases != {"BlockDraft", "Draft"}:
+            raise UserError(
+                f"{self.call.key} must subclass harness.api.BlockDraft, and no built-in method. "
+                "Copy that method's head instead."
+            )
+
     @classmethod
     def wraps(cls, target: Callable[..., Any]) -> bool:
         """By name, so that checking another loss's config imports no torch."""

@@ -115,6 +115,8 @@ def each_weight(folder: Path, shape: Architecture) -> Iterator[tuple[str, Tensor
 
 def _our_names(stored: list[str], shape: Architecture) -> dict[str, str]:
     """Some layouts also carry the target's matrices, or the draft vocabulary a second time."""
+    if isinstance(shape.head, CustomSpec):
+        return {name: name for name in stored}
     is_eagle3 = isinstance(shape.head, Eagle3Spec)
     ignored = [
         "embed_tokens.",
@@ -138,7 +140,8 @@ def load_draft(folder: Path) -> Draft:
 
 def draft_from(architecture: Architecture, weights: Mapping[str, Tensor]) -> Draft:
     """The draft shares memory with those of `weights` that are float32."""
-    draft = meta_draft(architecture)
+    head = architecture.head  # a user's may have buffers that are not saved
+    draft = head.build(architecture) if isinstance(head, CustomSpec) and head.build else meta_draft(architecture)
     draft.load_state_dict(weights, assign=True)
     return draft.float()
 
@@ -206,11 +209,10 @@ def draft_folder(name: str, key: str, reader: ModelSource | None = None) -> Path
 def check_shared_matrices(folder: Path, draft: Draft, embedding: Tensor, output: Tensor) -> None:
     """We use the target's matrices, so any copies in the file must be those. It compares some of their rows."""
     wanted = {"embed_tokens.weight": (embedding, None), "lm_head.weight": (output, draft.tokens)}
-    if draft.own_output is not None:
-        del wanted["lm_head.weight"]
+    own = draft.state_dict().keys()
     for path in _weight_files(folder):
         with safe_open(path, "pt") as file:
-            for name in wanted.keys() & set(file.keys()):
+            for name in (wanted.keys() - own) & set(file.keys()):
                 (matrix, tokens), stored = wanted[name], file.get_slice(name)
                 step = max(1, stored.get_shape()[0] // _COMPARED_ROWS)
                 theirs, ours = stored[::step].float(), (matrix[::step] if tokens is None else matrix[tokens[::step]])

@@ -55,8 +55,8 @@ def read_config(config: Keys, target_layers: int | None = None) -> Architecture:
     """
     backbone = config.get("transformer_layer_config", config)
     options = {**(config.get("dflash_config") or {}), **(config.get("eagle_config") or {})}
-    rope = backbone.get("rope_parameters") or backbone.get("rope_scaling") or {}
-    keys = {**config, **backbone, **options, "rope_type": rope.get("type"), **rope}
+    rope = {**(backbone.get("rope_parameters") or {}), **(backbone.get("rope_scaling") or {})}
+    keys = {**config, **backbone, **options, **rope, "rope_type": rope.get("type") or rope.get("rope_type")}
     _refuse_unsupported(keys, options)
     head, shift = _read_head(keys, [*config.get("architectures", ()), ""][0])
     is_eagle3, heads = isinstance(head, Eagle3Spec), backbone["num_attention_heads"]
@@ -113,8 +113,9 @@ def _target_layers(config: Keys, options: Keys, depth: int | None) -> tuple[int,
     """Keys at the top level that count states, where 0 is the embedding, come first."""
     states = config.get("aux_hidden_state_layer_ids") or config.get("eagle_aux_hidden_state_layer_ids")
     layers = [state - 1 for state in states or ()] or options.get("eagle_aux_hidden_state_layer_ids")
-    layers = layers or (eagle3_layers(depth) if depth else {**config, **options}["target_layer_ids"])
-    if layers != sorted(set(layers)) or layers[0] < 0:
+    stated = {"target_layer_ids": eagle3_layers(depth)} if depth else {}
+    layers = layers or {**stated, **config, **options}["target_layer_ids"]
+    if not layers or layers != sorted(set(layers)) or layers[0] < 0:
         raise ValueError(f"it reads the target's layers {layers}, which must be distinct, increasing and from 0")
     return tuple(layers)
 
@@ -130,6 +131,8 @@ def _read_masks(keys: Keys, *, is_eagle3: bool) -> dict[str, Any]:
     if other := set(kinds) - {"full_attention", "sliding_attention"}:
         raise ValueError(f"it has layers of the type {min(other)}")
     declared = tuple(layer for layer, kind in enumerate(kinds) if kind == "sliding_attention")
+    if not kinds and keys.get("use_sliding_window"):  # as Qwen3's config derives them
+        declared = every[keys.get("max_window_layers", len(every)) :]
     sliding = declared or every * bool(keys.get("use_swa"))
     window = keys.get("swa_window_size") or keys.get("sliding_window")
     if sliding and not window:

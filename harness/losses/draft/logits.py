@@ -39,7 +39,6 @@ class ChunkedLogits:
         max_rows: int,
     ) -> None:
         self.chunks = list(chunks(len(hidden), max_rows))
-        self.wants_gradient = hidden.requires_grad
         self.covered, self.labels = (labels >= 0).float(), labels.clamp(min=0)[:, None]
 
         self._tokens, self.buffers = tokens, Buffers(min(max_rows, len(hidden)))
@@ -47,6 +46,7 @@ class ChunkedLogits:
         dtype = product_dtype(hidden)
         self._weight, self._hidden, *self._correction = (part.detach().to(dtype) for part in (output, *self._inputs))
         self._inputs += [output] * self._trains_output
+        self.wants_gradient = torch.is_grad_enabled() and any(part.requires_grad for part in self._inputs)
         self._gradients = [torch.zeros_like(part, dtype=torch.float32) for part in self._inputs if self.wants_gradient]
 
     def new_scores(self) -> RowScores:

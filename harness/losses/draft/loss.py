@@ -61,7 +61,7 @@ class DraftLoss(Loss[TextBatch, DraftInputs]):
         return self._own_rows.pop(name.removeprefix("draft."))
 
     def after_restore(self) -> None:
-        """The checkpoint's draft vocabulary counts, even if the data would now give another."""
+        """The saved draft vocabulary counts, even if the data would now give another."""
         self.head = self._new_head()
 
     def prepare_batch(self, batch: TextBatch, step: Step) -> Prepared[DraftInputs]:

@@ -28,8 +28,8 @@ from harness.models.head import OutputHead
 class Scored(NamedTuple):
     loss: Tensor  # with its gradient
     scores: RowScores
-    teacher: RowScores | None  # unless the row loss is CE. Its `loss` is the L1 distance
-    candidates: Tensor  # [slots, top_k]: draft ids, the most likely first
+    teacher: RowScores | None = None  # unless the row loss is CE. Its `loss` is the L1 distance
+    candidates: Tensor = torch.empty(0)  # [slots, top_k]: draft ids, the most likely first
 
 
 class VocabularyHead:
@@ -126,12 +126,12 @@ class VocabularyHead:
 
     def mixed(
         self, hidden: Tensor, correction: Correction, teacher: Tensor, slots: Slots, base_share: float
-    ) -> tuple[Tensor, RowScores, RowScores]:
-        """The weighted sum of (1 - base_share) loss(W h + B f) + base_share loss(W h), and the scores of each."""
+    ) -> tuple[Scored, RowScores]:
+        """The weighted sum of (1 - base_share) loss(W h + B f) + base_share loss(W h), and the latter's scores too."""
         if self.row_loss != "ce":
             corrected = self.score(hidden, teacher, slots, (1 - base_share) * slots.weights, correction=correction)
             alone = self.score(hidden if base_share else hidden.detach(), teacher, slots, base_share * slots.weights)
-            return corrected.loss + alone.loss, corrected.scores, alone.scores
+            return corrected._replace(loss=corrected.loss + alone.loss), alone.scores
         work = self._work(hidden, slots, correction)
         final, base = work.new_scores(), work.new_scores()
         final_weights, base_weights = (share * slots.weights * work.covered for share in (1 - base_share, base_share))
@@ -151,7 +151,7 @@ class VocabularyHead:
                         logits[tile] += added[tile]
                 work.backward_hidden(rows, logits)
                 work.backward_correction(rows, added)
-        return work.attach((final_weights * final.loss + base_weights * base.loss).sum()), final, base
+        return Scored(work.attach((final_weights * final.loss + base_weights * base.loss).sum()), final), base
 
     def distil(
         self, hidden: Tensor, correction: Correction, teacher: Tensor, slots: Slots, ce_weight: float, l1_weight: float

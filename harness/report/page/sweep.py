@@ -106,7 +106,7 @@ def _verdicts(jobs: dict[int, Any], rankings: list[dict[str, Any]]) -> Iterator[
             yield Verdict("warn", f"No clear winner: {best['name']} leads.", detail)
         else:
             detail += f", ahead of {rest[0]['name']} by {number(abs(best['mean'] - rest[0]['mean']))}"
-            is_unsure = None in (best["margin"] or best["spread"], rest[0]["margin"] or rest[0]["spread"])
+            is_unsure = None in (best["spread"], rest[0]["spread"])
             yield Verdict(
                 "good", f"Best: {best['name']}.", detail + ". With one seed, that may be noise" * is_unsure + "."
             )

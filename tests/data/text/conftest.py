@@ -5,11 +5,12 @@ import pytest
 from omegaconf import OmegaConf
 
 from harness.config.check import check
+from harness.config.compose import Composer
 from harness.data.config import TextConfig
 from harness.data.text.load import load_text_data
 from harness.models.tiny import tiny_tokenizer
 
-DEFAULTS = OmegaConf.load(Path(__file__).parents[3] / "conf/data/text.yaml")
+DEFAULTS = Composer().compose(["loss=sft"])["data"]
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 
-from harness.api import BlockDraft, Output
+from harness.api import BlockDraft, Correction, Output
 from harness.cli.main import main
 from harness.config.compose import Composer
 from harness.data.collators import PackedCollator
@@ -17,7 +17,7 @@ from harness.distributed.world import World
 from harness.errors import UserError
 from harness.losses.draft.decoding.decoder import DecodeOptions, SpeculativeDecoder
 from harness.losses.draft.decoding.proposer import Proposer
-from harness.losses.draft.files import load_draft
+from harness.losses.draft.files import check_shared_matrices, draft_from, load_draft, read_architecture, read_weights
 from harness.losses.draft.proposal import TargetWeights
 from harness.run.build import prepare_data
 from harness.run.spec import load_config
@@ -133,3 +133,36 @@ def test_a_proposal_of_the_wrong_length_is_named():
     loss = build(f"loss._target_={__name__}.Plain")
     with pytest.raises(UserError, match=r"Plain\.propose drew 6 tokens for 7 depths"):
         SpeculativeDecoder(loss.draft, loss.target.model).speculate([5, 6], DecodeOptions(4), np.random.default_rng(0))
+
+
+class HeadOnly(BlockDraft):
+    def __init__(self, architecture, rank):
+        super().__init__(architecture)
+        self.lm_head = torch.nn.Linear(architecture.hidden_size, architecture.output_size, bias=False)
+        self.register_buffer("scale", torch.tensor(0.5), persistent=False)
+
+    def objective(self, batch):
+        hidden = batch.at_slots(batch.hidden).detach()
+        return batch.token_loss(hidden, Correction(self.scale * hidden, self.lm_head.weight))
+
+
+def test_a_head_may_train_alone_and_have_any_name(tmp_path):
+    loss, batch = build(f"loss._target_={__name__}.HeadOnly"), PACK(random_examples([9]))
+    run_batch(loss, batch, loss.prepare_batch(batch, a_step()))[0].backward()
+    assert loss.draft.lm_head.weight.grad.any()
+
+    loss.export(loss.state_dict(), tmp_path)
+    shape = read_architecture(tmp_path, own=loss.config.head())
+    loaded = draft_from(shape, read_weights(tmp_path, shape))
+    check_shared_matrices(tmp_path, loaded, loss.target.embedding_weight, loss.target.output_weight)
+    assert (loaded.scale, loaded.lm_head.weight.equal(loss.draft.lm_head.weight)) == (0.5, True)
+
+
+def test_a_built_in_method_is_no_base_class():
+    with pytest.raises(UserError, match=r"must subclass harness\.api\.BlockDraft"):
+        build(
+            "loss._target_=harness.losses.draft.methods.dpace.DPace",
+            "~loss.rank",
+            "+loss.alpha=1",
+            "+loss.weighting=full",
+        )

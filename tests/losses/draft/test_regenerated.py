@@ -1,5 +1,6 @@
 """`loss.regenerate`, and the first run that uses it."""
 
+import json
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 from harness.config.check import check
-from harness.config.compose import Composer
+from harness.config.compose import Composer, without_required_keys
 from harness.distributed.world import World
 from harness.io.run_folder import RunRecord
 from harness.losses.draft.target import Target
@@ -76,7 +77,8 @@ def test_a_longer_run_keeps_the_vocabulary_of_its_checkpoint(job, tmp_path):
     run_ranks(1, TRAIN, *job, "train.steps=1", "optim.lr=0", "wandb.mode=disabled", f"hydra.run.dir='{tmp_path}'")
     run_ranks(1, TRAIN, f"resume='{tmp_path}'", "train.steps=3")
     first, *_, last = read_lines(tmp_path / "metrics.jsonl")
-    assert last["eval/loss"] == pytest.approx(first["eval/loss"], rel=1e-5)
+    evaluated = json.loads(run_ranks(1, "-m", "harness.cli.evaluate", "--json", tmp_path).stdout)
+    assert [last["eval/loss"], evaluated["eval/loss"]] == pytest.approx([first["eval/loss"]] * 2, rel=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -87,6 +89,15 @@ def test_only_a_first_run_gets_the_demos_settings(override):
     first, other = (Composer().compose(overrides) for overrides in ([], [override]))
     assert (first["loss"]["regenerate"], other["loss"]["regenerate"]) == (True, False)
     assert (other["loss"]["draft_vocab_size"], other["data"]["limit"], other["loss"]["row_loss"]) == (None, None, "ce")
+
+
+def test_other_losses_recipes_and_own_data_files_keep_their_values(tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data" / "mine.yaml").write_text("defaults: [text, _self_]\nlimit: 50\n")
+    assert Composer(config_dir=str(tmp_path)).compose(["data=mine"])["data"]["limit"] == 50
+    with without_required_keys():
+        for override in ("loss=sft", "experiment=dspark_smollm2"):
+            assert Composer().compose([override])["data"]["limit"] is None
 
 
 def test_a_first_run_keeps_its_settings_when_its_model_moves():

@@ -74,6 +74,8 @@ def test_another_target_is_refused(tmp_path, folder):
         ({"layer_types": ["sliding_attention"] * 2}, "no sliding_window"),
         ({"layer_types": ["linear_attention"] * 2}, "linear_attention"),
         ({"rope_parameters": {"rope_theta": 1e6, "partial_rotary_factor": 0.5}}, "partial_rotary_factor is 0.5"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, "yarn"),
+        ({"dflash_config": {"target_layer_ids": []}}, "layers []"),
         ({"model_type": "gemma4_text"}, "model_type is gemma4_text"),
         ({"dflash_config": {"final_logit_softcapping": 30}}, "final_logit_softcapping is 30"),
         ({"dflash_config": {"a_new_option": True}}, "sets a_new_option"),
@@ -111,6 +113,7 @@ SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_wind
     ("changes", "masks"),
     [
         ({"sliding_window": 9}, (None, (), False, ())),
+        ({**SLIDING, "layer_types": None, "use_sliding_window": True, "max_window_layers": 1}, (9, (1,), False, (1,))),
         (SLIDING, (9, (0,), False, (0,))),
         ({**SLIDING, "is_causal": False}, (9, (0,), False, ())),
         ({"dflash_config": {"causal": True}}, (None, (), False, (0, 1))),
@@ -128,6 +131,8 @@ def test_an_eagle3_config_that_leaves_all_to_the_server_is_read():
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_hidden_layers": 1}
     sizes |= {"vocab_size": 500, "draft_vocab_size": 100, "rms_norm_eps": 1e-5, "max_position_embeddings": 2048}
     shape = read_config({"architectures": ["LlamaForCausalLM"], "model_type": "llama", **sizes}, target_layers=32)
+    named = read_config({"model_type": "llama", "target_layer_ids": [3, 9, 20], **sizes}, target_layers=32)
+    assert named.target_layer_ids == (3, 9, 20)
     assert (shape.head, shape.target_layer_ids, shape.head_dim, shape.rope_theta) == (
         Eagle3Spec(),
         (1, 15, 28),

@@ -30,6 +30,7 @@ from harness.losses.draft.files import (
 from harness.losses.draft.layouts import method_name
 from harness.models.language_model import LanguageModel
 from harness.models.source import ModelSource
+from harness.models.structure import max_positions
 from harness.terminal import say
 
 FORMAT_VERSION = 1
@@ -56,7 +57,9 @@ def decode(draft: SavedDraft, placement: tuple[torch.device, torch.dtype], optio
     server = options.server and connect(options.server, "--server")
     baseline = options.baseline_server and connect(options.baseline_server, "--baseline-server")
     chat_format = ChatFormat(draft.data, source.tokenizer)
-    groups = read_prompts(draft.record, options, draft.data, chat_format, shape.max_positions)
+    groups = read_prompts(
+        draft.record, options, draft.data, chat_format, max_positions(source.config) or shape.max_positions
+    )
 
     target = LanguageModel.load(source, dtype, device, packs=False)
     stops = chat_format.stop_tokens(target.model)

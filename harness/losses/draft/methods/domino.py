@@ -69,11 +69,11 @@ class Domino(BlockDraft):
         depths = torch.arange(shape.block_size, device=states.device) + shape.shift
         features = self.embed_proj[:2](torch.cat([batch.hidden, states], dim=-1)) * (depths > self.pure_prefix)[:, None]
         correction = Correction(batch.at_slots(features), self.embed_proj.get_parameter("2.weight"))
-        total, final, base = batch.head.mixed(
+        final, base = batch.head.mixed(
             batch.at_slots(batch.hidden), correction, batch.teacher, blocks.slots, self.base_share(batch.step)
         )
         base_metrics = {f"base_{name}": ratio for name, ratio in token_metrics(base, blocks).items()}
-        return Output({"tokens": total}, {**token_metrics(final, blocks), **base_metrics})
+        return Output({"tokens": final.loss}, batch.metrics(final) | base_metrics)
 
     def base_share(self, step: Step) -> float:
         """The weight of the backbone's own loss. It is 0 in evaluation, so that held-out losses are comparable."""
@@ -92,5 +92,5 @@ class Domino(BlockDraft):
             proposal.draw(logits + correction)
 
     def probe_head(self, head: VocabularyHead, given: HeadInputs) -> Sequence[Tensor]:
-        total, final, base = head.mixed(given.hidden, given.correction, given.teacher, given.slots, base_share=0.25)
-        return total, final.loss, base.loss
+        final, base = head.mixed(given.hidden, given.correction, given.teacher, given.slots, base_share=0.25)
+        return final.loss, final.scores.loss, base.loss
