@@ -21,6 +21,7 @@ LOSSES = {
     "dpo": ["loss=dpo", "loss.sft_weight=0.5", "loss.activation_checkpointing=true"],
 }
 DRAFTS = [name for name in LOSSES if name not in ("sft", "dpo")]
+QUICK = ["dspark", "eagle3", "sft", "dpo"]
 
 # name: (ranks, overrides). Steps hold 5, 5 and 1 examples, so the last leaves all ranks but one empty.
 LAYOUTS = {
@@ -44,6 +45,10 @@ LAYOUT_KEYS = ("collator", "parallel")
 COUNTS = ("data/examples", "data/sequences", "data/tokens", "data/targets")
 
 
+def marked(losses):
+    return [pytest.param(loss, marks=[] if loss in QUICK else [pytest.mark.slow]) for loss in losses]
+
+
 def tokens(rng, length, mask=None):
     mask = rng.random(length) < 0.85 if mask is None else mask
     return {"input_ids": rng.integers(4, 260, length).tolist(), "loss_mask": [int(flag) for flag in mask]}
@@ -55,7 +60,9 @@ def pair(rng):
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
+def runs(tmp_path_factory, request):
+    tests = [test for test in request.session.items if test.module is request.module]
+    wanted = {test.callspec.params["loss"] if hasattr(test, "callspec") else "sft" for test in tests}
     folder, rng = tmp_path_factory.mktemp("layouts"), np.random.default_rng(0)
     sequences = write_lines(folder / "sequences.jsonl", [tokens(rng, rng.integers(8, 60)) for _ in range(15)])
     pairs = write_lines(folder / "pairs.jsonl", [pair(rng) for _ in range(15)])
@@ -66,6 +73,8 @@ def runs(tmp_path_factory):
     by_ranks = {1: {}, 2: {}, 3: {}}
 
     def add(kind, loss, names, *overrides):
+        if loss not in wanted:
+            return
         data = [pairs if loss == "dpo" else sequences, "data.eval_fraction=0.5", "data.eval_max_examples=4"]
         no_decode = ["loss.decode_prompts=0"] * (loss in DRAFTS)
         base = settings_of(*LOSSES[loss], *data, *no_decode, "loader.batch_size=5", *overrides)
@@ -103,7 +112,7 @@ def results(numbers):
 
 
 @pytest.mark.parametrize("layout", OTHERS)
-@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("loss", marked(LOSSES))
 def test_from_the_same_weights_loss_and_gradient_agree(runs, loss, layout):
     base, other = runs[f"frozen/{loss}/{BASE}"], runs[f"frozen/{loss}/{layout}"]
     assert [numbers["data/examples"] for numbers in other.numbers[1:]] == [5, 5, 1]
@@ -113,7 +122,7 @@ def test_from_the_same_weights_loss_and_gradient_agree(runs, loss, layout):
 
 
 @pytest.mark.parametrize("layout", OTHERS)
-@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("loss", marked(LOSSES))
 def test_metrics_counts_and_evaluation_agree(runs, loss, layout):
     base, other = runs[f"frozen/{loss}/{BASE}"], runs[f"frozen/{loss}/{layout}"]
     assert other.indices == base.indices
@@ -126,7 +135,7 @@ def test_metrics_counts_and_evaluation_agree(runs, loss, layout):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("loss", marked(LOSSES))
 def test_flops_agree_but_for_a_beginning_that_packed_documents_share(runs, loss, layout):
     ours, apart = (
         np.array([numbers["data/flops"] for numbers in runs[f"frozen/{loss}/{name}"].numbers[1:]])
@@ -156,7 +165,7 @@ def test_one_layout_repeats_bit_for_bit(runs, loss):
 
 
 @pytest.mark.parametrize("layout", EMPTY_LAYOUTS)
-@pytest.mark.parametrize("loss", DRAFTS)
+@pytest.mark.parametrize("loss", marked(DRAFTS))
 def test_a_rank_without_anchors_adds_nothing(runs, loss, layout):
     base, other = runs[f"empty/{loss}/{BASE}"], runs[f"empty/{loss}/{layout}"]
     assert other.numbers[1]["train/loss"] == pytest.approx(base.numbers[1]["train/loss"], rel=1e-5)
@@ -164,7 +173,7 @@ def test_a_rank_without_anchors_adds_nothing(runs, loss, layout):
 
 
 @pytest.mark.parametrize("layout", EMPTY_LAYOUTS)
-@pytest.mark.parametrize("loss", DRAFTS)
+@pytest.mark.parametrize("loss", marked(DRAFTS))
 def test_a_step_without_anchors_changes_no_weight_and_is_counted(runs, loss, layout):
     run = runs[f"empty/{loss}/{layout}"]
     assert [numbers["train/empty_steps"] for numbers in run.numbers[1:]] == [0, 1, 1]

@@ -60,6 +60,7 @@ def test_a_model_too_large_for_one_file_is_converted_back_in_parts(tmp_path, mon
     torch.testing.assert_close(saved, load_file(tmp_path / "model.safetensors"), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_model_that_is_never_whole_trains_and_exports_as_under_ddp(tmp_path):
     model = save_family(tmp_path / "model", "llama", tie_word_embeddings=True)
     (tmp_path / "model/generation_config.json").write_text('{"temperature": 0.6}')  # which transformers calls invalid

@@ -82,6 +82,7 @@ def test_the_loss_is_the_mean_of_the_sources_losses_by_their_examples(folder):
     assert row["train/loss"] != pytest.approx(results(folder / "on3/1")[1]["train/loss"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_resume_in_the_second_epoch_is_exact(folder):
     shutil.copytree(folder / "on1", folder / "again")
     for job in (folder / "again").glob("[0-9]"):
@@ -120,6 +121,7 @@ def test_a_resume_keeps_the_date_and_refuses_other_weights(folder):
     assert "data" not in record["resumes"][0]
 
 
+@pytest.mark.slow
 def test_a_new_stop_token_is_learnt_under_fsdp_too_and_the_export_stops_there(folder):
     taught = ["model.name=model", "model.added_tokens=['<stop>']", "+data.template_args.stop='<stop>'"]
     options = ["train.steps=30", "optim.lr=1e-2", "parallel=ddp,fsdp", "hydra.sweep.dir=taught"]

@@ -30,7 +30,7 @@ class TimedRun:
 
 Arm = Sequence[TimedRun]
 
-_UNSET: tuple[Any, ...] = (None, [], {}, "auto", "adamw", "none")
+_UNSET: tuple[Any, ...] = (False, "local", None, [], {}, "auto", "adamw", "none")
 
 # These must be equal in all runs. None means unknown, as for a log outside a run folder.
 _CONDITIONS: dict[str, Callable[[TimedRun], Any]] = {
