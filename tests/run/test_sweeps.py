@@ -126,7 +126,7 @@ def test_submitit_runs_jobs_of_two_ranks_in_local_mode(tmp_path):
     assert [(run_json(folder / job)["status"], run_json(folder / job)["world_size"]) for job in "01"] == [
         ("finished", 2)
     ] * 2
-    assert re.search(r"all seeds +[\d.]+ +[\d.]+ +2 ", output)
+    assert re.search(r"all seeds +[\d.]+ +±[\d.]+ +[\d.]+ +2 ", output)
 
 
 @pytest.mark.slow
