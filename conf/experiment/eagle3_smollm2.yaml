@@ -6,7 +6,8 @@ defaults:
   - override /loss: eagle3
 
 loss:
-  target_layer_ids: [14, 22, 28] # llama.cpp takes exactly three
+  target_layer_ids: [1, 22, 28] # llama.cpp takes exactly three, and copying needs an early one
+  copy_init: true
   ttt_steps: 6 # six proposals, like the others
   norm_before_residual: true
   norm_before_fc: true

@@ -277,10 +277,8 @@ def _demo(for_demo: Any, otherwise: Any, *, _root_: DictConfig) -> Any:
     """`${demo:A,B}` is A in a draft's first run, from scratch for the default model and data, and B in any other."""
     is_draft = "regenerate" in list(_root_.get("loss") or ())  # among the keys, since its value is one of these
     is_demo = is_draft and all(OmegaConf.select(_root_, key) == value for key, value in _DEMO.items())
-    is_demo = is_demo and not OmegaConf.is_interpolation(
-        _root_.data, "path"
-    )  # a recipe's, which an estimate leaves null
-    return for_demo if is_demo else otherwise
+    # A recipe's data.path is an interpolation, which an estimate leaves null.
+    return for_demo if is_demo and not OmegaConf.is_interpolation(_root_.data, "path") else otherwise
 
 
 _RESOLVERS: dict[str, Callable[..., Any]] = {"required": _required, "demo": _demo}

@@ -39,7 +39,7 @@ def is_broken_collective(error: BaseException) -> bool:
 
 @dataclass
 class World:
-    """`sum`, `max` and `gather` span the data-parallel axis, so a loss counts each example once on any mesh.
+    """`sum`, `max`, `any` and `gather` span the data-parallel axis, so a loss counts each example once on any mesh.
 
     `gather_all`, `broadcast` and `barrier` span every rank. Time spent in any of them is traced as `wait`.
     """
@@ -96,6 +96,10 @@ class World:
 
     def max(self, tensor: Tensor) -> Tensor:
         return self._all_reduce(tensor, dist.ReduceOp.MAX)
+
+    def any(self, flag: bool) -> bool:
+        """On the host, so that nothing waits for the device."""
+        return bool(self.max(torch.tensor(int(flag), device="cpu")))
 
     def gather(self, value: T) -> list[T]:
         """Each data-parallel rank's `value`, in order of `dp_rank`."""

@@ -1,10 +1,33 @@
-"""torch's Muon for stacks of matrices, such as a mixture's experts."""
+"""torch's Muon, on CPUs without bfloat16 too, and for stacks of matrices, such as a mixture's experts."""
 
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from harness.distributed.tensors import local_part
+
+
+class _Float32Products(TorchFunctionMode):
+    """Computes a product of bfloat16 matrices in float32 and rounds it, as bfloat16 hardware does."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if func in (torch.addmm, torch.Tensor.matmul):
+            return func(*(each.float() for each in args), **kwargs or {}).to(args[0].dtype)
+        return func(*args, **kwargs or {})
+
+
+class Muon(torch.optim.Muon):
+    """torch orthogonalises in bfloat16, which takes many times longer than float32 on a CPU that lacks it."""
+
+    def step(self) -> None:  # type: ignore[override]
+        is_emulated = self.param_groups[0]["params"][0].is_cpu and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        with _Float32Products() if is_emulated else nullcontext():
+            super().step()
 
 
 class StackedMuon(torch.optim.Optimizer):
@@ -21,7 +44,7 @@ class StackedMuon(torch.optim.Optimizer):
                     self.state[stack]["momentum_buffer"] = torch.zeros_like(stack)
                 if not (matrices := list(local_part(stack).detach())):
                     continue
-                muon = torch.optim.Muon(matrices, **{key: group[key] for key in self.defaults})
+                muon = Muon(matrices, **{key: group[key] for key in self.defaults})
                 gradients, momenta = local_part(stack.grad), local_part(self.state[stack]["momentum_buffer"])
                 for matrix, gradient, momentum in zip(matrices, gradients, momenta, strict=True):
                     matrix.grad, muon.state[matrix]["momentum_buffer"] = gradient, momentum

@@ -15,7 +15,7 @@ from harness.distributed.launcher import prints_for_its_node
 from harness.distributed.tensors import full_tensor
 from harness.engine.config import MuonConfig, OptimConfig, PluginOptim, in_steps
 from harness.engine.loss import AnyLoss, ParameterGroup, Step
-from harness.engine.muon import StackedMuon
+from harness.engine.muon import Muon, StackedMuon
 from harness.engine.optim_probe import probe_optimizer
 from harness.engine.updaters import OwnerUpdater, Updater
 from harness.errors import UserError, listed
@@ -121,7 +121,7 @@ def _updaters(loss: AnyLoss, config: OptimConfig, device: torch.device) -> Itera
         settings = {key: getattr(config, key) for key in _MUON_KEYS}
         if matrices := only(lambda each: each in hidden and each.ndim == 2):
             kind = partial(OwnerUpdater, by_rounds=True) if is_sharded else Updater
-            yield kind("muon", partial(torch.optim.Muon, **settings), matrices)
+            yield kind("muon", partial(Muon, **settings), matrices)
         if stacks := only(lambda each: each in hidden and each.ndim == 3):
             yield Updater("muon", partial(StackedMuon, **settings), stacks)
     if rest := only(lambda each: each not in hidden):

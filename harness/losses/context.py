@@ -46,6 +46,7 @@ class BuildContext:
     data: DataConfig | None = None  # what `splits` were read with
     target: TargetConfig = field(default_factory=TargetConfig)
     target_shards: int = 1  # into how many parts target=sharded cuts the layers
+    only_evaluates: bool = False  # trained weights, which are loaded once the loss is built
 
     @property
     def packs(self) -> bool:
@@ -127,6 +128,12 @@ class BuildContext:
         if reason and not isinstance(self.training.loader.collator, SingleCollator):
             raise UserError(f"{source.setting} needs collator=single, since {reason}.")
         return source
+
+    def stop_tokens(self, model: Any) -> frozenset[int]:
+        """The ids that end an answer of a transformers model, on this run's data."""
+        from harness.generation.chat import stop_tokens
+
+        return stop_tokens(model, self.source.tokenizer, self.splits.summary.get("stop_tokens", ()))
 
     def prepare_export(self, model: Any) -> Any:
         """Declares the trained stop tokens in a transformers model. Returns the tokeniser to save with it.

@@ -88,7 +88,7 @@ def _context(spec: EvaluationSpec, world: World) -> tuple[BuildContext, list[str
     source.pinned = record.companions
     collator = config.loss.build_collator(config.collator, source)
     splits, warnings = _own_data(record, config, source) if spec.path is None else _other_data(spec, spec.path, source)
-    context = build_context(config, world, source, collator, splits, trains=True)
+    context = replace(build_context(config, world, source, collator, splits, trains=True), only_evaluates=True)
     if record.status == "finished":  # other data may give other epochs
         context = replace(context, steps=record.metadata["steps"])
     if spec.path is not None:  # a loss may prepare for every planned example, as DPO scores its reference

@@ -69,6 +69,13 @@ def test_the_last_evaluation_decodes_as_the_command_does(trained, decode):
     assert result["speedup"] == result["tokens_per_second"] / result["target_tokens_per_second"]
 
 
+def test_evaluate_decodes_and_allocates_no_feature_cache(trained, tmp_path, capsys):
+    main(["evaluate", "--json", str(trained), "loss.feature_cache=true", f"data.cache_dir={tmp_path}"])
+    found, last = json.loads(capsys.readouterr().out), read_lines(trained / "metrics.jsonl")[-1]
+    assert found["eval/decode_rounds"] == last["eval/decode_rounds"]
+    assert [each.name for each in tmp_path.iterdir() if each.name.startswith(("tokens", "features"))] == ["tokens-v1"]
+
+
 def test_the_last_decode_can_be_turned_off():
     config = load_config(["model=tiny", "loss.decode_prompts=0"])
     last = Step(1, 1, 0, 0, False, World())

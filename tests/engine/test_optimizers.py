@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from harness.distributed.rendezvous import join_world
 from harness.distributed.tensors import full_tensor, local_part, local_rows
@@ -117,7 +118,25 @@ def test_muon_is_torchs_on_each_hidden_matrix_and_adamw_on_the_rest():
             expert.grad = gradient
         muon.step()
         adamw.step()
-    assert_close(found, dict(theirs.named_parameters()))
+    assert_close(found, dict(theirs.named_parameters()), rtol=0, atol=3e-4)  # a sum may round to another bfloat16
+
+
+@pytest.mark.parametrize(("has_bf16", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_muon_multiplies_in_float32_on_a_cpu_without_bfloat16(monkeypatch, has_bf16, dtype):
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: has_bf16)
+    dtypes = set()
+
+    class RecordProducts(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm):
+                dtypes.add(args[-1].dtype)
+            return func(*args, **kwargs or {})
+
+    loss = Mixture()
+    optimizer = optimizer_of(loss, "optim=muon")
+    with RecordProducts():
+        train(loss, optimizer, [1])
+    assert dtypes == {dtype}
 
 
 def test_a_named_optimiser_gets_its_keys_and_the_schedule():

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from harness.data.examples import Splits
     from harness.losses.draft.loss import DraftLoss
     from harness.losses.draft.model import Draft
+    from harness.losses.draft.target import Target
+    from harness.losses.draft.warm_start import NamedWeights
     from harness.models.source import ModelSource
 
 
@@ -71,6 +73,10 @@ class DraftConfig(DraftHyperparameters, LossConfig):
     def new_draft(self, shape: Architecture) -> Draft:
         kind, arguments = self.method()
         return kind(shape, **arguments)
+
+    def initial_weights(self, shape: Architecture, target: Target, context: BuildContext) -> NamedWeights:
+        """Those of a new draft that are not random. Every rank must call it."""
+        return ()
 
     def architecture(self, source: ModelSource) -> Architecture:
         from harness.losses.draft.warm_start import warm_architecture
@@ -137,14 +143,16 @@ class DraftConfig(DraftHyperparameters, LossConfig):
             target = load_target(context, shape.target_layer_ids, needs_last_state=needs_teacher)
         if self.regenerate and context.trains and not is_simulated():
             context = with_regenerated_data(context, target)
-        if self.feature_cache and context.trains:
+        takes_steps = context.trains and not context.only_evaluates
+        if self.feature_cache and takes_steps:
             target.use_cache(context)
 
         saved = None if self.warm_start is None else draft_folder(self.warm_start, KEY, source)
-        initial = partial(
-            initial_draft, partial(self.new_draft, shape), saved, context.splits.train, target.output_weight
+        given = self.initial_weights(shape, target, context) if takes_steps and not is_simulated() else ()
+        new, train = partial(self.new_draft, shape), context.splits.train
+        draft, own_rows = build_sharded(
+            partial(initial_draft, new, saved, train, target.output_weight, given), context.shard
         )
-        draft, own_rows = build_sharded(initial, context.shard)
         if context.shard is None:
             draft.to(device)
         elif shape.draft_vocab_size is not None:

@@ -12,6 +12,7 @@ from harness.config.fields import Count, NonNegative, PositiveFraction, Positive
 from harness.config.targets import Plugin, register
 from harness.errors import UserError
 from harness.losses.draft.architecture import (
+    Architecture,
     CustomSpec,
     DFlash2Spec,
     Eagle3Spec,
@@ -26,7 +27,10 @@ from harness.losses.draft.architecture import (
 from harness.losses.draft.base_config import DraftConfig
 
 if TYPE_CHECKING:
+    from harness.losses.config import BuildContext
     from harness.losses.draft.model import Draft
+    from harness.losses.draft.target import Target
+    from harness.losses.draft.warm_start import NamedWeights
     from harness.models.source import ModelSource
 
 
@@ -208,11 +212,16 @@ class Eagle3Config(DraftConfig):
     norm_before_fc: bool
     fc_norm: bool
     norm_output: bool
+    copy_init: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.norm_before_fc and self.fc_norm:
             raise UserError("loss.norm_before_fc and loss.fc_norm both normalise the target's states. Choose one.")
+        if self.copy_init and self.warm_start is not None:
+            raise UserError(
+                "loss.copy_init and loss.warm_start both give the initial weights. Set loss.copy_init=false."
+            )
 
     @property
     def gamma(self) -> float | None:
@@ -234,6 +243,14 @@ class Eagle3Config(DraftConfig):
         from harness.losses.draft.methods.eagle3 import Eagle3
 
         return Eagle3, {"train_lm_head": self.train_lm_head}
+
+    def initial_weights(self, shape: Architecture, target: Target, context: BuildContext) -> NamedWeights:
+        from harness.losses.draft.methods.induction import induction_weights, sample_states
+
+        if not self.copy_init:
+            return ()
+        features, tokens = sample_states(target, context.splits.train, shape)
+        return induction_weights(shape, features, tokens, target.embedding_weight, target.output_weight)
 
 
 @dataclass(frozen=True)

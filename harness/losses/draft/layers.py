@@ -13,6 +13,8 @@ from harness.losses.chunks import product_dtype
 from harness.losses.draft.architecture import Architecture, DFlash2Spec
 from harness.losses.draft.attention import Attend, KeysValues
 
+INITIAL_STD = 0.02
+
 
 def recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     """On an accelerator, elementwise results are computed again in backward: they are half of a layer's activations.
@@ -145,6 +147,6 @@ class Layer(nn.Module):
 def initialise_normal(*parts: nn.Module) -> None:
     for module in (module for part in parts for module in part.modules()):
         if isinstance(module, nn.Linear | nn.Embedding):
-            nn.init.normal_(module.weight, std=0.02)
+            nn.init.normal_(module.weight, std=INITIAL_STD)
         if isinstance(module, nn.Linear) and module.bias is not None:
             nn.init.zeros_(module.bias)

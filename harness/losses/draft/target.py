@@ -99,9 +99,6 @@ class Target:
         """
         return self._backend.answerer(context, hint)
 
-    def stop_tokens(self, context: BuildContext) -> frozenset[int]:
-        return self._backend.stop_tokens(context)
-
     def forward_flops(self, batch: TextBatch, *, with_padding: bool = False) -> float:
         """On this rank. 0 with a cache, where it is not known beforehand whether the target will run."""
         return 0.0 if self._cache else self._backend.forward_flops(batch, with_padding=with_padding)

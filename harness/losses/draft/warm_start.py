@@ -1,7 +1,7 @@
 """A draft's initial weights: new ones, or those of a saved draft that fits the config."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -21,23 +21,32 @@ from harness.models.source import ModelSource
 from harness.terminal import command_line
 
 KEY = "loss.warm_start"
+NamedWeights = Iterable[tuple[str, Tensor]]
 
 
 @torch.no_grad()
-def initial_draft(build: Callable[[], Draft], saved: Path | None, train: Dataset[TextExample], output: Tensor) -> Draft:
-    """`output` is the target's matrix."""
+def initial_draft(
+    build: Callable[[], Draft],
+    saved: Path | None,
+    train: Dataset[TextExample],
+    output: Tensor,
+    given: NamedWeights = (),
+) -> Draft:
+    """`output` is the target's matrix. `given` replaces random weights of a new draft."""
     draft = build()
     draft.initialise()
     shape = draft.architecture
-    if saved is not None:
-        own = draft.state_dict(keep_vars=True)  # with its vocabulary; `warm_architecture` has checked the names
-        for name, weight in () if is_simulated() else each_weight(saved, shape):
-            own[name].copy_(weight)
-        return draft
-    if shape.draft_vocab_size is not None:
-        draft.set_vocabulary(torch.from_numpy(most_frequent_targets(train, shape.vocab_size, shape.draft_vocab_size)))
-    if draft.own_output is not None:
-        draft.own_output.copy_(output if draft.tokens is None else output[draft.tokens])
+    if saved is not None:  # with its vocabulary; `warm_architecture` has checked the names
+        given = () if is_simulated() else each_weight(saved, shape)
+    else:
+        if shape.draft_vocab_size is not None:
+            frequent = most_frequent_targets(train, shape.vocab_size, shape.draft_vocab_size)
+            draft.set_vocabulary(torch.from_numpy(frequent))
+        if draft.own_output is not None:
+            draft.own_output.copy_(output if draft.tokens is None else output[draft.tokens])
+    own = draft.state_dict(keep_vars=True)
+    for name, weight in given:
+        own[name].copy_(weight)
     return draft
 
 

@@ -15,7 +15,7 @@ from harness.distributed.tensors import autocast
 from harness.engine.observer import Findings
 from harness.errors import UserError
 from harness.generation.batch import generate
-from harness.generation.chat import ChatFormat, stop_tokens
+from harness.generation.chat import ChatFormat
 from harness.generation.probe import CachePlan, plan_generation
 from harness.generation.prompts import prompt_length
 from harness.generation.sampling import most_likely
@@ -45,8 +45,8 @@ class SampleWriter:
     ) -> None:
         """`texts` are the user's own prompts, which replace `count` held-out ones."""
         self._model, self._world, self._dtype = model, context.world, context.dtype
-        self._tokenizer = tokenizer = context.source.tokenizer
-        self._stops = stop_tokens(model.model, tokenizer, context.splits.summary.get("stop_tokens", ()))
+        self._tokenizer = context.source.tokenizer
+        self._stops = context.stop_tokens(model.model)
         self._prompts = list(_own_prompts(context, texts) if texts else itertools.islice(_held_out(context), count))
         positions = max_positions(model.config)
         self._limits = [min(max_tokens, positions - len(ids)) if positions else max_tokens for ids, _ in self._prompts]

@@ -25,7 +25,7 @@ SIZES = {"intermediate_size": MLP, "num_hidden_layers": DEPTH}
 METHODS = {  # DFlash needs no last state, so its target stops after the last tap
     "dspark": ["loss=dspark", "loss.markov_rank=8"],
     "dflash": ["loss=dflash"],
-    "eagle3": ["loss=eagle3", "loss.draft_vocab_size=null"],
+    "eagle3": ["loss=eagle3", "loss.draft_vocab_size=null", "loss.copy_init=true"],
 }
 CASES = [
     "dspark target=sharded",

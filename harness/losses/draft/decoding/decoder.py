@@ -64,7 +64,7 @@ class SpeculativeDecoder:
             anchor = len(ids) - 1  # the target's cache holds exactly the positions before it
             new = ContextRows(0, anchor - len(features), features, ids[-len(features) :])
             (proposal,) = proposer.propose([new], depths, options.temperature, rng)
-            offered = _tokens_to_verify(proposal, options)[: end - len(ids) - 1]
+            offered = proposal.to_verify(options.stop_tokens, room=end - len(ids))[: _confident(proposal, options)]
             logits, features = self._run_target(cache, [ids[-1], *offered], last=len(offered) + 1)
             if proposal.probs is None:
                 accepted, own = accept_greedy(offered, logits)
@@ -106,13 +106,10 @@ class SpeculativeDecoder:
         return min(wanted, max_positions(self._model.config) or wanted)
 
 
-def _tokens_to_verify(proposal: Proposed, options: DecodeOptions) -> list[int]:
-    """Whether a depth is verified must not depend on its own token or a later one, or sampling would be biased."""
-    for depth, token in enumerate(proposal.tokens):
-        if options.threshold:
-            scale = options.calibration[depth] if depth < len(options.calibration) else 1.0
-            if (1 + math.tanh(proposal.confidence_logits[depth] / scale / 2)) / 2 < options.threshold:  # the sigmoid
-                return proposal.tokens[:depth]
-        if token in options.stop_tokens:
-            return proposal.tokens[: depth + 1]
-    return proposal.tokens
+def _confident(proposal: Proposed, options: DecodeOptions) -> int:
+    """How many depths pass the threshold. None may be cut for its own token or a later one, or sampling is biased."""
+    for depth, logit in enumerate(proposal.confidence_logits if options.threshold else ()):
+        scale = options.calibration[depth] if depth < len(options.calibration) else 1.0
+        if (1 + math.tanh(logit / scale / 2)) / 2 < options.threshold:  # the sigmoid
+            return depth
+    return len(proposal.tokens)

@@ -32,7 +32,8 @@ class DecodeEvaluation:
     def __init__(self, context: BuildContext, target: Target, count: int, new_tokens: int) -> None:
         """Every rank must call it, and `run`."""
         self._target, self._world, self._new_tokens = target, context.world, new_tokens
-        self._is_sharded, self._positions = context.shard is not None, max_positions(context.source.config)
+        self._any_rank = bool if context.shard is None else context.world.any
+        self._positions = max_positions(context.source.config)
         sets = {"": context.splits.eval} | {f"{name}/": each for name, each in context.splits.eval_sets.items()}
         self._prompts = [
             (prefix, prompt)
@@ -40,7 +41,7 @@ class DecodeEvaluation:
             for prompt in itertools.islice(filter(self._leaves_room, held_out_prompts(dataset)), count)
         ]
         self._prompts.sort(key=lambda entry: len(entry[1]))
-        self._stops = target.stop_tokens(context)
+        self._stops = context.stop_tokens(target.model.model)
         if self._prompts:
             self._answer = target.answerer(context, "Set loss.decode_prompts=0 to skip decoding.")
 
@@ -99,9 +100,6 @@ class DecodeEvaluation:
 
     def _leaves_room(self, prompt: list[int]) -> bool:
         return bool(prompt) and len(prompt) + 2 <= (self._positions or len(prompt) + 2)
-
-    def _any_rank(self, flag: bool) -> bool:
-        return bool(self._world.max(torch.tensor(int(flag)))) if self._is_sharded else flag
 
 
 def disagreement(measured: float, estimate: float, new_tokens: int) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """Runs the draft for several sequences, with its own KV cache."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -30,6 +30,11 @@ class Proposed(NamedTuple):
     tokens: list[int]  # by depth, from 1
     probs: Tensor | None  # [depths, vocabulary]: what each was drawn from; None if greedy
     confidence_logits: list[float]  # if the draft predicts them
+
+    def to_verify(self, stops: Collection[int], room: int) -> list[int]:
+        """Up to the first stop token. Of the `room` left in the answer, the target's own token takes the last place."""
+        ends = (depth for depth, token in enumerate(self.tokens, start=1) if token in stops)
+        return self.tokens[: min([room - 1, *ends])]
 
 
 class _Places(NamedTuple):

@@ -46,10 +46,7 @@ def replay(
             wrong = [
                 depth for depth, (token, right) in enumerate(zip(proposed.tokens, rest, strict=False)) if token != right
             ]
-            verified = min(len(proposed.tokens), answer.end - anchor - 2)  # the target's own token takes the last place
-            verified = min(
-                [verified, *(depth for depth, token in enumerate(proposed.tokens, start=1) if token in stops)]
-            )
+            verified = len(proposed.to_verify(stops, room=answer.end - anchor - 1))
             accepted = min(verified, len(rest), *wrong)
             committed = min(accepted + 1, len(rest))
             rounds[index].append(

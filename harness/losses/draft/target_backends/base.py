@@ -7,7 +7,6 @@ from torch import Tensor
 
 from harness.data.batch import TextBatch
 from harness.distributed.device import FastPath
-from harness.generation.chat import stop_tokens
 from harness.losses.config import BuildContext
 from harness.models.head import OutputHead
 from harness.models.language_model import LanguageModel
@@ -62,6 +61,3 @@ class TargetBackend:
 
     def compile(self) -> None:
         pass
-
-    def stop_tokens(self, context: BuildContext) -> frozenset[int]:
-        return stop_tokens(self.model.model, context.source.tokenizer, context.splits.summary.get("stop_tokens", ()))

@@ -28,7 +28,7 @@ class LocalBackend(TargetBackend):
         return torch.cat(outputs if last is None else [*outputs, last], dim=-1).to(self.head.weight.dtype)
 
     def answerer(self, context: BuildContext, hint: str) -> Answerer:
-        stops = self.stop_tokens(context)
+        stops = context.stop_tokens(self.model.model)
         context.world.barrier("loading the target")
         return partial(greedy_answers, self.model, plan_generation(self.model, hint, context.world), stops)
 

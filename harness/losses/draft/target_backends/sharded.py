@@ -12,7 +12,6 @@ from harness.losses.config import BuildContext
 from harness.losses.draft.target_backends.base import Answerer, WantedStates
 from harness.losses.draft.target_backends.local import LocalBackend
 from harness.models.frozen import FrozenModel
-from harness.trace import scope
 
 
 class ShardedBackend(LocalBackend):
@@ -30,7 +29,7 @@ class ShardedBackend(LocalBackend):
 
     def must_run(self, needed: bool, *, is_cached: bool) -> bool:
         """Without a cache some rank nearly always needs the pass, so asking would only cost a collective."""
-        return not is_cached or self._any_rank(needed)
+        return not is_cached or self._world.any(needed)
 
     def answerer(self, context: BuildContext, hint: str) -> Answerer:
         answer = self._frozen.run(lambda _: LocalBackend.answerer(self, context, hint))
@@ -42,15 +41,11 @@ class ShardedBackend(LocalBackend):
         """Each pass is announced, and a rank that has finished matches it with a pass over one token."""
 
         def announce(*_: object) -> None:
-            self._any_rank(True)
+            self._world.any(True)
 
         with self.model.model.register_forward_pre_hook(announce):
             answers = answer(prompts, limits)
         filler = torch.zeros(1, 1, dtype=torch.long, device=self._world.device)
-        while self._any_rank(False):
+        while self._world.any(False):
             self.model.hidden_states(input_ids=filler, use_cache=False)
         return answers
-
-    def _any_rank(self, flag: bool) -> bool:
-        with scope("wait"):
-            return any(self._world.gather(flag))  # on the host, so that nothing waits for the device

@@ -73,7 +73,7 @@ class VllmBackend(EmbeddingsOnly):
         return states
 
     def answerer(self, context: BuildContext, hint: str) -> Answerer:
-        return partial(self._answers, self.stop_tokens(context))
+        return partial(self._answers, context.stop_tokens(self.model.model))
 
     def _answers(self, stops: Collection[int], prompts: Sequence[list[int]], limits: Sequence[int]) -> list[list[int]]:
         threads = ThreadPoolExecutor(self._concurrency)
