@@ -73,7 +73,7 @@ def test_evaluate_decodes_and_allocates_no_feature_cache(trained, tmp_path, caps
     main(["evaluate", "--json", str(trained), "loss.feature_cache=true", f"data.cache_dir={tmp_path}"])
     found, last = json.loads(capsys.readouterr().out), read_lines(trained / "metrics.jsonl")[-1]
     assert found["eval/decode_rounds"] == last["eval/decode_rounds"]
-    assert [each.name for each in tmp_path.iterdir() if each.name.startswith(("tokens", "features"))] == ["tokens-v1"]
+    assert ((tmp_path / "tokens").exists(), list(tmp_path.glob("features*"))) == (True, [])
 
 
 def test_the_last_decode_can_be_turned_off():

@@ -22,7 +22,7 @@ def test_an_untrained_draft_continues_a_repeated_text(kind, is_tied):
     target = SimpleNamespace(vocab_size=VOCABULARY, hidden_size=HIDDEN, num_hidden_layers=3)
     draft = random_draft(kind, target, head_dim=64, rope_theta=1e6)
     embedding = torch.randn(VOCABULARY, HIDDEN) + torch.randn(HIDDEN)  # real ones share a mean
-    output = embedding if is_tied else torch.randn(VOCABULARY, HIDDEN)
+    output = embedding if is_tied else embedding[:, torch.randperm(HIDDEN)]
 
     def features(ids):
         """An early layer that knows its token, and a far larger one that does not."""
