@@ -25,7 +25,8 @@ class Muon(torch.optim.Muon):
     """torch orthogonalises in bfloat16, which takes many times longer than float32 on a CPU that lacks it."""
 
     def step(self) -> None:  # type: ignore[override]
-        is_emulated = self.param_groups[0]["params"][0].is_cpu and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        has_bf16 = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))  # the last on Arm
+        is_emulated = self.param_groups[0]["params"][0].is_cpu and not has_bf16
         with _Float32Products() if is_emulated else nullcontext():
             super().step()
 

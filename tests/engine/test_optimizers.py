@@ -123,7 +123,7 @@ def test_muon_is_torchs_on_each_hidden_matrix_and_adamw_on_the_rest():
 
 @pytest.mark.parametrize(("has_bf16", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
 def test_muon_multiplies_in_float32_on_a_cpu_without_bfloat16(monkeypatch, has_bf16, dtype):
-    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: has_bf16)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_f": True, "avx512_bf16": has_bf16})
     dtypes = set()
 
     class RecordProducts(TorchDispatchMode):
