@@ -10,6 +10,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.support.families import save_family
 from tests.support.launch import TRAIN, read_lines, run_json, run_ranks, write_lines
 
+pytestmark = pytest.mark.slow
+
 LOSSES = ("sft", "dpo", "dspark")
 TEMPLATE = (
     "{{ strftime_now('%Y') }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ stop }}{% endfor %}"
@@ -82,7 +84,6 @@ def test_the_loss_is_the_mean_of_the_sources_losses_by_their_examples(folder):
     assert row["train/loss"] != pytest.approx(results(folder / "on3/1")[1]["train/loss"], rel=1e-5)
 
 
-@pytest.mark.slow
 def test_a_resume_in_the_second_epoch_is_exact(folder):
     shutil.copytree(folder / "on1", folder / "again")
     for job in (folder / "again").glob("[0-9]"):
@@ -121,7 +122,6 @@ def test_a_resume_keeps_the_date_and_refuses_other_weights(folder):
     assert "data" not in record["resumes"][0]
 
 
-@pytest.mark.slow
 def test_a_new_stop_token_is_learnt_under_fsdp_too_and_the_export_stops_there(folder):
     taught = ["model.name=model", "model.added_tokens=['<stop>']", "+data.template_args.stop='<stop>'"]
     options = ["train.steps=30", "optim.lr=1e-2", "parallel=ddp,fsdp", "hydra.sweep.dir=taught"]

@@ -11,6 +11,8 @@ from safetensors.torch import load_file
 from harness.cli.main import main
 from tests.support.launch import TRAIN, read_lines, run_json, run_ranks
 
+pytestmark = pytest.mark.slow
+
 LOSSES = ("dspark", "sft", "dpo", "ibot")
 JOBS = list(itertools.product(LOSSES, ("ddp", "fsdp")))
 COMMON = ["model=tiny", "train.steps=4", "checkpoint.every=2", "loader.batch_size=5", "data.eval_max_examples=3"]
@@ -56,7 +58,6 @@ def test_the_same_layout_gives_the_uninterrupted_run_bit_for_bit(whole):
         assert torch.equal(weights(ours / "export"), weights(theirs / "export")), job
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_another_rank_count_and_the_other_parallel_keep_the_result(whole, ranks):
     resumed = sweep(as_if_killed(whole, whole.parent / f"on{ranks}"), ranks, "fsdp,ddp")
@@ -70,7 +71,6 @@ def test_another_rank_count_and_the_other_parallel_keep_the_result(whole, ranks)
         assert (weights(ours / "export") - weights(theirs / "export")).norm() < 1e-4 * weights(ours / "export").norm()
 
 
-@pytest.mark.slow
 def test_muon_resumes_bit_for_bit_under_fsdp(tmp_path):
     whole = sweep(tmp_path / "whole", 2, "fsdp", "optim=muon")
     resumed = sweep(as_if_killed(whole, tmp_path / "same"), 2, "fsdp", "optim=muon")
@@ -78,7 +78,6 @@ def test_muon_resumes_bit_for_bit_under_fsdp(tmp_path):
         assert results(resumed / str(number)) == results(whole / str(number)), loss
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("job", JOBS[1::2], ids=str)
 def test_evaluating_again_in_one_process_gives_the_last_numbers(whole, job, capsys):
     folder = whole / str(JOBS.index(job))
