@@ -23,8 +23,9 @@ _listeners: list[Listener] = []
 
 
 @contextmanager
-def listening(listener: Listener) -> Iterator[None]:
-    _listeners.append(listener)
+def listening(listener: Listener, *, first: bool = False) -> Iterator[None]:
+    """Listeners hear of a scope's start in their order, and of its end in reverse."""
+    _listeners.insert(0 if first else len(_listeners), listener)
     try:
         yield
     finally:

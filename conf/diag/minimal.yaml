@@ -7,6 +7,10 @@ straggler:
   enabled: false
 phases:
   enabled: false
+memory:
+  enabled: false
+live_page:
+  enabled: false
 indices:
   enabled: false
 watchdog:

@@ -17,6 +17,7 @@ _COMMANDS = {
     "verify": ("verify:main", "check that a config gives the same gradient on any layout"),
     "estimate": ("estimate:main", "say what one rank's step needs, without the hardware or the weights"),
     "rerun": ("rerun:main", "train a run again from its record, and compare the losses"),
+    "control": ("control:main", "have a live run save, stop, evaluate or trace at its next step"),
     "evaluate": ("evaluate:main", "evaluate a run or a checkpoint again, or on other data"),
     "data": ("data:main", "show how the data is read, and build its cache"),
     "regenerate": ("regenerate:main", "have the target answer your prompts, as data for its draft"),

@@ -15,6 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from harness.config.compose import redact_hydras_files, run_hydra
 from harness.diag import autoload
+from harness.diag.config import A_STRAGGLER, EXIT_STRAGGLER
 from harness.distributed import launcher
 from harness.distributed.launcher import LAUNCHER, LauncherLostError
 from harness.errors import UserError, exit_with_error
@@ -84,6 +85,8 @@ def _exit_code(results: list[JobResult], *, is_sweep: bool) -> int:
     if any(result.status == "failed" for result in results):
         return 1
     signals = [result.signal for result in results if result.signal and (is_sweep or result.status == "stopped")]
+    if A_STRAGGLER in signals:
+        return EXIT_STRAGGLER
     # torchrun restarts a rank that exits with anything but 0. It exits non-zero itself when it gets the signal.
     if not signals or "TORCHELASTIC_RUN_ID" in os.environ:
         return 0

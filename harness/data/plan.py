@@ -1,8 +1,7 @@
-"""Which examples form each step, and which rank takes each. Both are pure functions, the same on all ranks."""
+"""Which examples form each step: a pure function, the same on all ranks."""
 
-import heapq
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,9 +13,6 @@ from harness.data.randomness import keyed_rng
 from harness.errors import UserError
 
 Positions = NDArray[np.int64]
-
-_MAX_SWAPS = 64  # per step, so that assignment stays fast on thousands of ranks
-_BALANCE_TOLERANCE = 1.005  # the largest load over the mean load
 
 
 @dataclass(frozen=True)
@@ -75,47 +71,3 @@ class Plan:
                 yield cut
                 cut = int(tokens_before.searchsorted(tokens_before[cut] + self.config.tokens, side="right")) - 1
         yield len(order)
-
-
-def deal(positions: Positions, lengths: NDArray[np.int64], ranks: int) -> list[list[int]]:
-    """Assign a step's examples to ranks, longest first, each to the least loaded rank. Then balance by swaps."""
-    costs = lengths[positions]
-    order = np.lexsort((positions, -costs))
-    positions, costs = positions[order], costs[order]
-    shares: list[list[int]] = [[] for _ in range(ranks)]  # of indices into the sorted arrays
-    loads = [(0, rank) for rank in range(ranks)]
-    for item, cost in enumerate(costs.tolist()):
-        load, rank = loads[0]
-        shares[rank].append(item)
-        heapq.heapreplace(loads, (load + cost, rank))
-    _balance(shares, costs)
-    return [positions[sorted(share)].tolist() for share in shares]
-
-
-def deal_unevenly(positions: Positions, lengths: NDArray[np.int64], shares: Sequence[float]) -> list[list[int]]:
-    """For fault injection and `verify`: each rank's load is roughly proportional to its share. 0 gets nothing."""
-    assigned: list[list[int]] = [[] for _ in shares]
-    remaining = np.array(shares) * lengths[positions].sum() / sum(shares)
-    remaining[np.array(shares) == 0] = -np.inf
-    for position in positions[np.lexsort((positions, -lengths[positions]))].tolist():
-        rank = int(remaining.argmax())
-        assigned[rank].append(position)
-        remaining[rank] -= lengths[position]
-    return assigned
-
-
-def _balance(shares: list[list[int]], costs: NDArray[np.int64]) -> None:
-    """Swap examples between the most and the least loaded rank while that narrows the gap."""
-    loads = np.array([costs[share].sum() for share in shares])
-    for _ in range(_MAX_SWAPS):
-        heavy, light = int(loads.argmax()), int(loads.argmin())
-        if loads[heavy] <= _BALANCE_TOLERANCE * loads.mean() or not shares[light]:
-            return
-        gap = loads[heavy] - loads[light]
-        moved = costs[shares[heavy], None] - costs[shares[light]]
-        give, take = divmod(int(np.abs(2 * moved - gap).argmin()), len(shares[light]))
-        if not 0 < moved[give, take] < gap:
-            return
-        shares[heavy][give], shares[light][take] = shares[light][take], shares[heavy][give]
-        loads[heavy] -= moved[give, take]
-        loads[light] += moved[give, take]

@@ -4,6 +4,7 @@ import gc
 import itertools
 import time
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -57,14 +58,19 @@ class StepTiming:
         """When the host first entered `phase`; the step's start if it never did."""
         return next((mark.host_ns for mark in self.marks if mark.location[0] == phase), self.marks[0].host_ns)
 
-    @cached_property
-    def _by_location(self) -> dict[_Location, int]:
+    def spans(self) -> Iterator[tuple[_Location, int]]:
+        """The step from start to end, in nanoseconds."""
         if self.marks[-1].event is not None:
             self.marks[-1].event.synchronize()
-        spent: Counter[_Location] = Counter({("gc", ()): 0})
         for start, end in itertools.pairwise(self.marks):
             ns = end.host_ns - start.host_ns if start.event is None else start.event.elapsed_time(end.event) * 1e6
-            spent[start.location] += round(ns)
+            yield start.location, round(ns)
+
+    @cached_property
+    def _by_location(self) -> dict[_Location, int]:
+        spent: Counter[_Location] = Counter({("gc", ()): 0})
+        for location, ns in self.spans():
+            spent[location] += ns
         for location, pause in self.gc_pauses.items():
             paused = min(pause, spent[location])
             spent[location] -= paused
@@ -97,6 +103,8 @@ class StepClock(Listener, Observer):
             phase, scopes = self._open[-1]
             if name in PHASES:
                 phase = name
+            elif name == "checkpoint":  # waiting for a save's copy is no computing
+                phase = "other"
             elif self._sections and name not in scopes:
                 scopes = (*scopes, name)
         elif name == "step":

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from harness.distributed.world import World
@@ -14,6 +14,7 @@ from harness.io.run_folder import DiagDir, RankDir
 from harness.trace import Listener, listening
 
 FORMAT_VERSION = 1
+MAX_RANKS_WITH_CURVES = 32  # in the metrics; beyond it, only the maximum over ranks is logged
 log = logging.getLogger(__name__)
 
 
@@ -24,7 +25,7 @@ class DiagnosticContext:
     world: World
     diag: DiagDir
     done: int = 0  # steps trained before this launch
-    traced: frozenset[int] = frozenset()  # steps that a tracer slows down, which no timing statistic may use
+    traced: set[int] = field(default_factory=set)  # steps that a tracer slows down, which no timing statistic may use
 
     @property
     def folder(self) -> RankDir:
@@ -34,7 +35,7 @@ class DiagnosticContext:
 class Diagnostic(Observer):
     """Subclasses override the hooks. After a hook raises, a warning is logged and only `finish` is still called.
 
-    Hooks must not call collectives. `on_step` does the all-gather for them, even if this rank's hooks have failed.
+    Hooks must not call collectives. `exchange` does the all-gather for them, even if this rank's hooks have failed.
     """
 
     name = ""
@@ -52,7 +53,7 @@ class Diagnostic(Observer):
         """After each training step."""
 
     def exchanges_after(self, step: int) -> bool:
-        """Whether to all-gather after this step. It must depend only on the config, so that all ranks agree."""
+        """Whether to all-gather after this step. All ranks must give the same answer."""
         return False
 
     def contribute(self) -> Any:
@@ -78,8 +79,11 @@ class Diagnostic(Observer):
         self.step = record.step
         self.guarded(self.observe, record)
         if self.exchanges_after(record.step):
-            parts = self.context.world.gather_all(self.guarded(self.contribute))
-            self.guarded(self.receive, record, parts)
+            self.exchange(record)
+
+    def exchange(self, record: StepRecord) -> None:
+        parts = self.context.world.gather_all(self.guarded(self.contribute))
+        self.guarded(self.receive, record, parts)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with self.catching_errors():
@@ -153,7 +157,9 @@ class StepTracer(Diagnostic, Listener):
             with self.catching_errors():
                 self._tracing.close()
 
-    def why_not_traced(self) -> str:
+    def why_not_traced(self) -> str | None:
+        if self.step < min(self.steps, default=self.step + 1):
+            return None  # the run's summary says that it was too short
         chosen = self.steps[0] if self.key.endswith("step") else f"[{','.join(map(str, self.steps))}]"
         span = f"steps {self.context.done + 1} to {self.step}" if self.step > self.context.done else "no step"
         return f"{self.key}={chosen}, but this launch completed {span}. Choose a step that it runs."

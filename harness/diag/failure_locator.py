@@ -2,6 +2,7 @@
 
 import re
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -13,6 +14,7 @@ from harness.engine.observer import StepRecord
 from harness.trace import Listener, listening
 
 _NOTE = "Raised in "
+_ADVICE = "Lower loader.micro_batch_size, or try parallel=fsdp."
 _OUT_OF_MEMORY = re.compile(r"out of memory|can(no|')t allocate memory|not enough memory|bad_alloc", re.IGNORECASE)
 
 
@@ -23,8 +25,9 @@ class FailureLocator(Diagnostic, Listener):
         super().__init__(context)
         self.failure: dict[str, Any] | None = None
         self.current_step = context.done  # the step that is running, or that ran last
+        self.open_scopes: list[str] = []
+        self.explain_out_of_memory: Callable[[dict[str, Any]], str] = lambda _: _ADVICE
         self._root = root
-        self._open: list[str] = []
 
     def start(self) -> None:
         self.resources.enter_context(listening(self))
@@ -33,14 +36,14 @@ class FailureLocator(Diagnostic, Listener):
         self.failure = None  # the step completed, so any error in it was caught
 
     def enter(self, name: str) -> None:
-        self.current_step += name == "step" and not self._open
-        self._open.append(name)
+        self.current_step += name == "step" and not self.open_scopes
+        self.open_scopes.append(name)
 
     def exit(self, name: str) -> None:
-        self._open.pop()
+        self.open_scopes.pop()
 
     def failing(self, error: BaseException) -> None:
-        self.guarded(lambda: self.record_failure(error, self._open + self._modules_in(error)))
+        self.guarded(lambda: self.record_failure(error, self.open_scopes + self._modules_in(error)))
 
     def record_failure(self, error: BaseException, scope: list[str]) -> None:
         """Record where `error` was raised. Only the first call for an error counts, as it has the innermost scope."""
@@ -59,7 +62,7 @@ class FailureLocator(Diagnostic, Listener):
         if error is not None and self.failure and self.failure["out_of_memory"]:
             self.warn(
                 f"Rank {self.context.world.rank} ran out of memory at step {self.failure['step']}, in "
-                f"{' > '.join(self.failure['scope'])}. Lower loader.micro_batch_size, or try parallel=fsdp."
+                f"{' > '.join(self.failure['scope'])}.\n{self.explain_out_of_memory(self.failure)}"
             )
 
     def _modules_in(self, error: BaseException) -> list[str]:

@@ -28,7 +28,8 @@ class Profiler(StepTracer):
 
     def __init__(self, context: DiagnosticContext, steps: list[int]) -> None:
         super().__init__(context, steps)
-        self._top_operators: TableRows = []
+        self.operators: TableRows = []  # of the last step that was profiled, the longest first
+        self._configured = tuple(steps)  # a trace of a slow rank adds others
 
     @contextmanager
     def tracing(self, step: int) -> Iterator[None]:
@@ -43,14 +44,14 @@ class Profiler(StepTracer):
                 "self_device_ms": event.self_device_time_total / 1e3,
             }
             for event in profiler.key_averages()
+            if not event.is_user_annotation
         ]
-        rows.sort(key=lambda row: (row["self_device_ms"], row["self_host_ms"]), reverse=True)
-        self._top_operators = rows[:_OPERATORS_SHOWN]
+        self.operators = sorted(rows, key=lambda row: (row["self_device_ms"], row["self_host_ms"]), reverse=True)
 
     def observe(self, record: StepRecord) -> None:
-        if record.step in self.steps:
-            record.tables["profiler/operators"] = self._top_operators
+        if record.step in self._configured:
+            record.tables["profiler/operators"] = self.operators[:_OPERATORS_SHOWN]
             record.notes.append(f"Profile: open {self.context.folder.profile(record.step)} in Perfetto.")
 
     def why_no_output(self) -> str | None:
-        return None if self.context.folder.profiles() else self.why_not_traced()
+        return None if self.context.folder.profiles() or not self._configured else self.why_not_traced()

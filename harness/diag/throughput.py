@@ -1,6 +1,7 @@
 """Throughput and MFU, from counts summed over all micro-batches and ranks."""
 
 import re
+from collections.abc import Container
 
 from harness.engine.observer import Observer, StepRecord
 
@@ -18,7 +19,7 @@ def bf16_peak_tflops(device_name: str) -> float | None:
 
 
 class Throughput(Observer):
-    def __init__(self, ranks: int, peak_tflops: float | None, traced: frozenset[int] = frozenset()) -> None:
+    def __init__(self, ranks: int, peak_tflops: float | None, traced: Container[int] = ()) -> None:
         self._traced = traced
         self._ranks = ranks
         self._peak_tflops = peak_tflops

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from harness.distributed.bf16_weights import own_parameters
 from harness.distributed.device import is_simulated
 from harness.distributed.parallel import M, Parallel
 from harness.distributed.tensors import LazyWeights, full_tensor, local_part, local_rows
+from harness.distributed.waits import tracing_fsdp_streams
 from harness.distributed.world import World
 from harness.trace import scope
 
@@ -49,12 +50,15 @@ class FsdpParallel(Parallel[M]):
             for name in _forward_methods(type(unit)):
                 _gather_for(unit, name)
         self._has_replicas, self._reduce_scatter = mesh.ndim > 1, _TracedCollective("reduce_scatter")
-        if world.device.type == "cpu":  # elsewhere these run on side streams and block nothing
+        if world.device.type == "cpu":  # elsewhere these run on side streams, and `computing` traces the waits
             for sharded in self._units:
                 sharded.set_custom_all_gather(_TracedCollective("all_gather"))  # type: ignore[arg-type]
                 sharded.set_custom_reduce_scatter(self._reduce_scatter)  # type: ignore[arg-type]
                 if self._has_replicas:
                     sharded.set_all_reduce_hook(self._reduce_scatter.end_wait)
+
+    def computing(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self.world.device.type == "cpu" else tracing_fsdp_streams()
 
     @contextmanager
     def _reducing(self, *, last: bool) -> Iterator[None]:

@@ -37,11 +37,11 @@ class CheckpointManager(Control):
         spare: CheckpointDir,  # for a checkpoint that does not fit in `directory`
         quality: tuple[str, bool],  # the metric that picks the best checkpoint, and whether higher is better
         stop_after: int | None,
-        stop_requested: Callable[[], bool],
+        requested: Callable[[], Requests],  # of this rank, by a signal or by the user
     ) -> None:
         self._config, self._steps, self._directory = config, trainer.steps, directory
         self._unreported_step = trainer.unreported and trainer.unreported.step
-        self._stop_after, self._stop_requested = stop_after, stop_requested
+        self._stop_after, self._requested = stop_after, requested
         self._prune: Callable[[int], None] = lambda keep: directory.prune(keep, *quality)
         self._saver = AsyncSaver(trainer, directory, spare, prune=lambda: self._prune(config.keep))
         self._saved_at, self._is_main = time.monotonic(), trainer.world.is_main
@@ -57,10 +57,11 @@ class CheckpointManager(Control):
     def requests(self) -> Requests:
         minutes = self._config.minutes
         overdue = minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
-        return Requests(stop=self._stop_requested() or self._saver.problem is not None, save=overdue)
+        asked = self._requested()
+        return asked._replace(stop=asked.stop or self._saver.problem is not None, save=asked.save or overdue)
 
-    def save_or_stop(self, record: StepRecord, requests: Requests) -> bool:
-        config, is_last = self._config, record.step == self._steps
+    def save_or_stop(self, record: StepRecord) -> bool:
+        config, requests, is_last = self._config, record.requests, record.step == self._steps
         stops = not is_last and (requests.stop or record.step == self._stop_after)
         due = requests.save or (config.every > 0 and record.step % config.every == 0)
         may_go_on = config.every > 0 and config.keep_finished  # whether the run is to keep what makes it longer

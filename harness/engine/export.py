@@ -9,6 +9,7 @@ from harness.distributed.parallel import Parallel
 from harness.distributed.world import is_broken_collective
 from harness.engine.loss import AnyLoss
 from harness.io.files import out_of_space
+from harness.trace import scope
 
 Export = Callable[[Mapping[str, Tensor]], None]  # takes the full state dict, on rank 0
 log = logging.getLogger(__name__)
@@ -29,5 +30,6 @@ def try_export(parallel: Parallel[AnyLoss], export: Export) -> str | None:
             reason = out_of_space(error) or f"{type(error).__name__}: {error} (the traceback is in rank 0's log)"
             cause = f"The export could not be written: {reason}."
 
-    parallel.with_full_state_dict(attempt, "exporting the model")
+    with scope("export"):
+        parallel.with_full_state_dict(attempt, "exporting the model")
     return parallel.world.broadcast(cause)

@@ -112,10 +112,10 @@ class MetricAccumulator:
         """`grad_norm` is the same on all ranks already. It only shares the copy to the host."""
         assert self._layout is not None, "every rank runs at least one micro-batch"
         flags = move(torch.tensor(requests, dtype=torch.float32), self._sums.device)
-        totals = world.sum(torch.cat([self._sums, *(each.flatten() for each in self._by_source), flags]))
-        totals = torch.cat([totals.new_zeros(1) if grad_norm is None else grad_norm[None], totals])
-        with scope("wait"):  # on an accelerator the host blocks here, and not in the collective, if a peer is stuck
-            sums = iter(totals.tolist())
+        totals = torch.cat([self._sums, *(each.flatten() for each in self._by_source), flags])
+        with scope("wait"):  # on an accelerator the host blocks in the copy, not in the collective, if a peer is stuck
+            world.sum(totals)
+            sums = iter(torch.cat([totals.new_zeros(1) if grad_norm is None else grad_norm[None], totals]).tolist())
         norm = next(sums)
         terms, shapes = self._layout
         term_means = {term: next(sums) / (self._denominators[term] or 1.0) for term in terms}

@@ -30,6 +30,18 @@ class Findings:
         self.alerts += other.alerts
 
 
+class Requests(NamedTuple):
+    """Flags that only some ranks may have set. They are reduced with the step's metrics, and one rank's is enough."""
+
+    stop: bool = False
+    save: bool = False
+    evaluate: bool = False
+    trace: bool = False
+
+
+NO_REQUESTS = Requests()
+
+
 @dataclass
 class StepRecord(Findings):
     """What one step did. Step 0 holds only the evaluation of the untrained model."""
@@ -38,6 +50,9 @@ class StepRecord(Findings):
     epoch: int = 0
     indices: list[int] = field(default_factory=list)  # of the examples, over all ranks
     work: float = 0.0  # this rank's, in the loss's own unit
+    dealt: float = 1.0  # the length of this rank's examples, over the mean rank's
+    load_seconds: float = 0.0  # that this rank's loader spent on them
+    requests: Requests = NO_REQUESTS  # an observer that changes them must do so on every rank
 
 
 class Observer:
@@ -51,16 +66,6 @@ class Observer:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """`error` is None when the run finished."""
-
-
-class Requests(NamedTuple):
-    """Flags that only some ranks may have set. They are reduced with the step's metrics, and one rank's is enough."""
-
-    stop: bool = False
-    save: bool = False
-
-
-NO_REQUESTS = Requests()
 
 
 @dataclass
@@ -79,8 +84,8 @@ class Control:
     def requests(self) -> Requests:
         return NO_REQUESTS
 
-    def save_or_stop(self, record: StepRecord, requests: Requests) -> bool:
-        """Called on every rank, with the same requests, once a step has been recorded. True to stop."""
+    def save_or_stop(self, record: StepRecord) -> bool:
+        """Called on every rank, with the same `record.requests`, once a step has been recorded. True to stop."""
         return False
 
     def export_failed(self, record: StepRecord, cause: str) -> NoReturn:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from harness.data.batch import Batch
 from harness.data.loader import Loader, RankBatches
 from harness.data.plan import Plan
 from harness.distributed.parallel import Parallel
@@ -17,7 +18,7 @@ from harness.engine.export import Export, try_export
 from harness.engine.loss import AnyLoss, Step
 from harness.engine.metrics import MetricAccumulator, StepCounts, StepMeans, step_loss
 from harness.engine.nonfinite import trace_source
-from harness.engine.observer import Control, Counters, Findings, Observer, Requests, StepRecord
+from harness.engine.observer import Control, Counters, Findings, Observer, StepRecord
 from harness.engine.optim import Optimizer
 from harness.errors import UserError
 from harness.trace import scope
@@ -45,6 +46,7 @@ class Trainer:
     counters: Counters = field(default_factory=Counters)
     eval_sets: Mapping[str, DataFeed] = field(default_factory=dict)
     unreported: StepRecord | None = None  # of step `done`, if the launch that trained it failed in its export
+    batch: Batch | None = None  # the micro-batch that is running, or in which the step failed
 
     @property
     def loss(self) -> AnyLoss:
@@ -68,9 +70,9 @@ class Trainer:
             self._end_step(self.unreported, observers, export, control)
         with closing(self.training.loader.iterate(self.training.plan.steps(self.steps, after=self.done))) as shares:
             for number in range(self.done + 1, self.steps + 1):
-                record, requests = self.train_step(number, shares, control)
+                record = self.train_step(number, shares, control)
                 self._end_step(record, observers, export, control)
-                if control.save_or_stop(record, requests):
+                if control.save_or_stop(record):
                     break
 
     def _end_step(
@@ -81,13 +83,11 @@ class Trainer:
             if export and (cause := try_export(self.parallel, export)):
                 control.export_failed(record, cause)
             record.include(self.last_evaluation(), "eval/")
-        elif self.eval_every and record.step % self.eval_every == 0:
+        elif record.requests.evaluate or (self.eval_every and record.step % self.eval_every == 0):
             record.include(self.evaluate(record.step), "eval/")
         _notify(record, observers)
 
-    def train_step(
-        self, number: int, shares: Iterator[RankBatches], control: Control = _NO_CONTROL
-    ) -> tuple[StepRecord, Requests]:
+    def train_step(self, number: int, shares: Iterator[RankBatches], control: Control = _NO_CONTROL) -> StepRecord:
         metrics, skipped, started = MetricAccumulator(self.training.loader.mixture), None, time.perf_counter()
         with scope("step"):
             with scope("data"):
@@ -108,7 +108,7 @@ class Trainer:
         record = self._record(step, share, counts, means)
         record.numbers |= {"train/grad_norm": means.grad_norm, "time/step": time.perf_counter() - started}
         record.alerts += [skipped] if skipped else []
-        return record, means.requests
+        return record
 
     def accumulate(
         self, step: Step, share: RankBatches, metrics: MetricAccumulator, *, reduce: bool = True
@@ -125,6 +125,7 @@ class Trainer:
             metrics.expect(counts)
 
         for position, (batch, ready) in enumerate(zip(batches, prepared, strict=True), start=1):
+            self.batch = batch
             with parallel.micro_batch(last=reduce and position == len(batches)):
                 with scope("forward"), precision:
                     output = parallel.wrapped(move(ready.inputs, world.device))
@@ -133,6 +134,7 @@ class Trainer:
                 if step.training:
                     with scope("backward"):
                         parallel.backward(step_loss(output.terms, counts, real=not batch.is_filler))
+        self.batch = None
         return counts
 
     def update(self, step: Step) -> None:
@@ -168,7 +170,8 @@ class Trainer:
         def conclude(weights: Mapping[str, torch.Tensor]) -> None:
             findings.include(self.loss.conclude(weights, step, findings.numbers), "")
 
-        self.parallel.with_full_state_dict(conclude, "the last evaluation")
+        with scope("evaluate"):
+            self.parallel.with_full_state_dict(conclude, "the last evaluation")
         return findings
 
     def step_at(self, number: int, share: RankBatches | None = None) -> Step:
@@ -186,8 +189,16 @@ class Trainer:
             "data/epoch": share.epoch,
             "data/rank_imbalance": max(counts.work) * step.world.dp_size / (sum(counts.work) or 1.0),
         }
-        work = counts.work[step.world.dp_rank]
-        return StepRecord(numbers, step=step.number, epoch=share.epoch, indices=share.indices, work=work)
+        return StepRecord(
+            numbers,
+            step=step.number,
+            epoch=share.epoch,
+            indices=share.indices,
+            work=counts.work[step.world.dp_rank],
+            dealt=share.dealt,
+            load_seconds=share.seconds,
+            requests=means.requests,
+        )
 
     def _skip_or_raise(self, step: Step, share: RankBatches, metrics: MetricAccumulator) -> str:
         """Count a non-finite step and say where it came from, or raise after too many in a row."""

@@ -6,6 +6,7 @@ import json
 import lzma
 import math
 import os
+import re
 import shutil
 import stat
 import uuid
@@ -23,6 +24,7 @@ from harness.redaction import redact
 # What reading a damaged or truncated file may raise, compressed or not.
 READ_ERRORS = (OSError, EOFError, zlib.error, (xopen.isal_zlib or zlib).error, lzma.LZMAError, xopen.zstd.ZstdError)
 _WITH_BYTE_ORDER_MARK = ("utf-8-sig", "utf-16", "utf-32")
+_STEP_OF_LINE = re.compile(rb'^\{"step": (\d+)|^step phase=.* step=(\d+)$')  # in JSON Lines, or in a phase log
 _room_makers: list[Callable[[], None]] = []
 
 
@@ -186,6 +188,20 @@ def read_jsonl(path: Path, version: int = 1) -> Iterator[dict[str, Any]]:
                 return
             raise UserError(f"{path}, line {number}, is not JSON. Fix or delete that line.") from None
         yield check_version(record, version, f"{path}, line {number},")
+
+
+def truncate_after(path: Path, last_step: int) -> None:
+    """Of a file with a step in each line, if it exists."""
+    if not path.exists():
+        return
+    with path.open("r+b") as file:
+        kept = 0
+        for line in file:
+            step = _STEP_OF_LINE.match(line)
+            if not line.endswith(b"\n") or b"\0" in line or (step and int(step[1] or step[2]) > last_step):
+                break  # a kill can leave half a line, and a power cut can leave zeros
+            kept += len(line)
+        file.truncate(kept)
 
 
 def _strict(value: Any) -> Any:

@@ -32,6 +32,9 @@ class RankDir:
         self.scope_stats = path / "scope_stats.jsonl"
         self.scope_stats_page = path / "scope_stats.html"
         self.last_scope = path / "last_scope.json"
+        self.timeline = path / "timeline.json"
+        self.memory = path / "memory.jsonl"
+        self.memory_peak = path / "memory_peak.json"
 
     def profile(self, step: int) -> Path:
         return self.path / f"profile_step{step}.json"
@@ -49,6 +52,9 @@ class DiagDir:
         self.timings = path / "timings.jsonl"
         self.indices = path / "indices.jsonl"
         self.hang_report = path / "hang_report.json"
+        self.actions = path / "actions.jsonl"
+        self.exclude_hosts = path / "exclude_hosts.txt"
+        self.timeline = path / "timeline.json"
 
     def drill_marker(self, kind: str | None) -> Path:
         """It exists once a one-off fault has been injected."""
@@ -69,10 +75,13 @@ class RunFolder:
         self.run_json = path / "run.json"
         self.config = path / "config.yaml"
         self.metrics = path / "metrics.jsonl"
+        self.alerts = path / "alerts.jsonl"
+        self.wall_time = path / "wall_time.json"
         self.report = path / "report.html"
         self.media = path / "media"
         self.logs = path / "logs"
         self.export = path / "export"
+        self.control = path / "control"
         self.diag = DiagDir(path / "diag")
         self.checkpoints = CheckpointDir(path / "checkpoints")
 

@@ -4,7 +4,6 @@ import errno
 import json
 import logging
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,12 +16,11 @@ from omegaconf import OmegaConf
 from harness.config.record import Settings, flattened
 from harness.errors import UserError
 from harness.io import lock
-from harness.io.files import staged_folder, write_atomic
+from harness.io.files import staged_folder, truncate_after, write_atomic
 from harness.io.run_folder import FORMAT_VERSION, RunFolder
 from harness.redaction import redact, redact_diff
 
 _RESERVE, _RESERVE_BYTES = ".reserve", 1 << 18
-_STEP_OF_LINE = re.compile(rb'^\{"step": (\d+)|^step phase=.* step=(\d+)$')  # in JSON Lines, or in a phase log
 log = logging.getLogger(__name__)
 
 
@@ -93,9 +91,10 @@ class RunFolderWriter:
         folder, deferred, self._deferred = self.folder, self._deferred or {}, None
         for path, text in deferred.items():
             self._write(path, text)
-        phase_logs = (rank.phases for rank in folder.diag.ranks().values())
-        for path in filter(Path.exists, [folder.metrics, folder.diag.indices, folder.diag.stragglers, *phase_logs]):
-            _truncate_after(path, last)
+        diag = folder.diag
+        of_ranks = (path for rank in diag.ranks().values() for path in (rank.phases, rank.memory))
+        for path in (folder.metrics, folder.alerts, diag.indices, diag.stragglers, diag.actions, *of_ranks):
+            truncate_after(path, last)
         for media_step, path in folder.media_files():
             if media_step > last:
                 path.unlink()
@@ -155,14 +154,3 @@ class RunFolderWriter:
 
 def timestamp() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
-
-
-def _truncate_after(path: Path, last_step: int) -> None:
-    with path.open("r+b") as file:
-        kept = 0
-        for line in file:
-            step = _STEP_OF_LINE.match(line)
-            if not line.endswith(b"\n") or b"\0" in line or (step and int(step[1] or step[2]) > last_step):
-                break  # a kill can leave half a line, and a power cut can leave zeros
-            kept += len(line)
-        file.truncate(kept)

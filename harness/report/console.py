@@ -124,10 +124,10 @@ class TrainingProgress(Observer):
                 self._evaluations[metric].append(numbers[metric])
             text = ", ".join(f"{self._labels[metric]} {numbers[metric]:.4f}" for metric in measured)
             self._console.print(f"Step {record.step}: {text}.")
-        for note in record.notes:
-            self._console.print(note)
         for alert in record.alerts:
             self._console.print(alert, style="yellow")
+        for note in record.notes:  # after the alerts, since one may say what was done about them
+            self._console.print(note)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._bar.close()

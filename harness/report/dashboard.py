@@ -30,6 +30,8 @@ def sections(losses: list[str]) -> dict[str, list[Panel]]:
             Panel("Compute, ms per step", r"ranks/compute_ms/.*", "lines"),
             Panel("Waiting, ms per step", r"ranks/wait_ms/.*", "lines"),
             Panel("Data, ms per step", r"ranks/data_ms/.*", "lines"),
+            Panel("Share of the time", r"bottleneck/.*", "lines"),
+            Panel("Memory in use, bytes", r"memory/used_bytes/.*", "lines"),
             Panel("Heaviest rank over the mean", "data/rank_imbalance"),
             Panel("Straggler history", "stragglers/history", "table"),
         ],

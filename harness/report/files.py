@@ -1,10 +1,10 @@
-"""Writes each rank's log, each step's numbers to `metrics.jsonl`, and its tables and pictures to `media/`."""
+"""Writes each rank's log, and each step's numbers, alerts, tables and pictures to the run's folder."""
 
 import io
 import json
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from harness.engine.observer import Observer, StepRecord
@@ -56,6 +56,10 @@ class MetricsFile(Observer):
     def on_step(self, record: StepRecord) -> None:
         if record.numbers:
             self._lines.write({"step": record.step, **record.numbers})
+        if record.alerts:
+            with closing(JsonLines(self._folder.alerts, FORMAT_VERSION)) as alerts:
+                for alert in record.alerts:
+                    alerts.write({"step": record.step, "text": alert})
         for name, rows in record.tables.items():
             self._save(
                 name, record.step, "json", json.dumps(redact({"version": FORMAT_VERSION, "rows": rows})).encode()

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from harness.config.record import Settings
+from harness.diag.config import IS_A_DRILL
 from harness.engine.observer import Observer, StepRecord
 from harness.errors import UserError
 from harness.io.run_folder import RunFolder
@@ -43,6 +44,10 @@ class Identity(NamedTuple):
     group: str | None
     job_type: str
     config: dict[str, Any]
+
+    @property
+    def has_drill(self) -> bool:
+        return bool(self.config.get("diag", {}).get("fault", {}).get("kind"))
 
     @classmethod
     def of(cls, folder: Path, metadata: Mapping[str, Any], settings: Settings) -> "Identity":
@@ -189,7 +194,7 @@ class WandbRun(Observer):
                 dir=self._folder,
                 project=self._config.project or os.environ.get("WANDB_PROJECT") or "lockstep",
                 entity=self._config.entity,
-                tags=redact(self._config.tags) or None,
+                tags=[*redact(self._config.tags), *["drill"] * self._identity.has_drill] or None,
                 reinit="create_new",  # a user's observer may have a run of its own
                 settings=settings,
                 **options,
@@ -219,25 +224,15 @@ class WandbRun(Observer):
         self._run.status()  # `log` waits for no answer, so it would not notice a service that has stopped
 
     def _send(self, record: StepRecord, made_at: float) -> None:
-        import wandb
-
         for name in record.numbers.keys() - self._seen:
             self._seen.add(name)
             if best := self.best.get(name) or next((kind for kind in _BEST if _BEST[kind].match(name)), None):
                 self._run.define_metric(name, step_metric="step", summary=best)
-        media: dict[str, Any] = {
-            name: wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])
-            for name, rows in redact(record.tables).items()
-            if rows
-        }
-        media |= {name: wandb.Html(str(page), inject=False) for name, page in record.pages.items()}
-        if self._config.pictures:
-            media |= {name: wandb.Image(pixels) for name, pixels in record.pictures.items()}
+        media = media_of(record, pictures=self._config.pictures)
         if record.numbers or media:
             row = {"step": record.step, "_timestamp": made_at, **record.numbers, **media}
             self._run.log(row, step=record.step, commit=True)  # so that W&B's own `_step` goes on after a resume
-        for alert in redact(record.alerts):
-            self._run.alert(title=alert.partition("\n")[0][:_MAX_ALERT_TITLE], text=alert, level="WARN")
+        send_alerts(self._run, record)
 
     def _close(self, *, failed: bool) -> None:
         if self._config.artifact and not failed and (export := RunFolder(self._folder).export).is_dir():
@@ -247,6 +242,25 @@ class WandbRun(Observer):
         # The service does not report a write that failed. After a failed run, the resume fills the gap.
         if self.mode == "offline" and not failed and not ends_with_exit(part):
             raise OSError("its file is cut short, as on a full disk")
+
+
+def media_of(record: StepRecord, *, pictures: bool = False) -> dict[str, Any]:
+    import wandb
+
+    media: dict[str, Any] = {
+        name: wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])
+        for name, rows in redact(record.tables).items()
+        if rows
+    }
+    media |= {name: wandb.Html(str(page), inject=False) for name, page in record.pages.items()}
+    return media | {name: wandb.Image(pixels) for name, pixels in record.pictures.items() if pictures}
+
+
+def send_alerts(run: Any, record: StepRecord) -> None:
+    for alert in redact(record.alerts):
+        title = alert.partition("\n")[0]
+        title = f"Drill: {title}" if title.endswith(IS_A_DRILL) else title  # since its end may be cut off
+        run.alert(title=title[:_MAX_ALERT_TITLE], text=alert, level="WARN")
 
 
 def choose_mode(config: WandbConfig) -> str:

@@ -3,7 +3,6 @@
 import dataclasses
 import gc
 import logging
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,35 +13,18 @@ from harness.data.examples import Dataset, Splits
 from harness.data.loader import Loader
 from harness.data.mixture import Mixture
 from harness.data.plan import Plan
-from harness.diag.clock import StepClock
-from harness.diag.config import DiagConfig
-from harness.diag.deps.recorder import DepGen
-from harness.diag.diagnostic import DiagnosticContext
-from harness.diag.failure_locator import FailureLocator
-from harness.diag.faults import FaultInjector
-from harness.diag.indices import IndexLog
-from harness.diag.phases.recorder import PhaseLog
-from harness.diag.profiler import Profiler
-from harness.diag.scopes.recorder import ScopeStats
-from harness.diag.stragglers.monitor import StragglerMonitor
-from harness.diag.sync_gc import SyncedGc
-from harness.diag.throughput import Throughput, bf16_peak_tflops
 from harness.distributed.device import choose_fast_paths, is_simulated
 from harness.distributed.parallel import DdpParallel, Parallel
 from harness.distributed.tensors import DTYPES, WeightShard, precision
 from harness.distributed.world import World
 from harness.engine.loss import AnyLoss
-from harness.engine.observer import Observer
 from harness.engine.optim import Optimizer
 from harness.engine.trainer import DataFeed, Trainer
 from harness.errors import UserError
-from harness.io.run_folder import DiagDir
 from harness.losses.config import BuildContext
 from harness.models.probes import CannotPackError
 from harness.models.source import ModelSource
 from harness.models.structure import packing_problem, padding_problem
-from harness.report.page.deps import publish_graph
-from harness.report.page.scopes import publish_scopes
 from harness.run.config import Config
 from harness.run.footprint import check_memory
 from harness.run.weights import InitialWeights
@@ -145,6 +127,7 @@ def _build_trainer(config: Config, context: BuildContext, initial: InitialWeight
         loss.compile_parts()
     parallel = parallelize(loss, world, config.parallel.shards(world.dp_size), context.dtype, initial)
     parallel.needs_equal_passes |= bool(context.sharded_models)
+    context.training.loader.equal_passes = parallel.needs_equal_passes
     return Trainer(
         parallel,
         Optimizer(loss, config.optim.at_batch_size(config.loader.batch_size), world.device),
@@ -182,39 +165,3 @@ def parallelize(
         loss.start()
     parallel.reshard()
     return parallel
-
-
-def build_diagnostics(
-    config: DiagConfig,
-    trainer: Trainer,
-    folder: DiagDir,
-    machines: list[dict[str, Any]],
-    stamp: str,
-    autoload_line: str,
-) -> Iterator[Observer]:
-    """In the order in which they must be entered. `stamp` is the command and the commit."""
-    world, loss = trainer.world, trainer.loss
-    context = DiagnosticContext(world, folder, trainer.done, config.traced_steps)
-    clock, locator = StepClock(world.device, sections=config.straggler.times_sections), FailureLocator(context, loss)
-    if config.phases.enabled or config.straggler.active:
-        yield clock
-    if config.phases.enabled:
-        yield PhaseLog(context, clock, stamp, autoload_line)
-    if config.straggler.active:
-        yield StragglerMonitor(context, config.straggler, clock, [machine["host"] for machine in machines])
-    if config.gc.every:
-        yield SyncedGc(context, config.gc.every)
-    if config.phases.enabled or config.scope_stats.enabled:
-        yield locator
-    if config.scope_stats.enabled:
-        yield ScopeStats(context, config.scope_stats.steps, loss, locator, publish_scopes)
-    if config.dep_gen.enabled:
-        yield DepGen(context, config.dep_gen.step, loss, publish_graph)
-    if config.profiler.enabled:
-        yield Profiler(context, config.profiler.steps)
-    if world.is_main:
-        if config.indices.enabled:
-            yield IndexLog(context)
-        known_peak = bf16_peak_tflops(machines[0]["device_name"]) if trainer.dtype == torch.bfloat16 else None
-        yield Throughput(world.size, config.peak_tflops or known_peak, context.traced)
-    yield FaultInjector(config.fault, trainer, folder)

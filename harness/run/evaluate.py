@@ -44,7 +44,7 @@ def evaluate_run(spec: EvaluationSpec) -> tuple[SavedWeights, Findings] | None:
         watchdog = None
         if config.diag.watchdog.enabled:  # it has a folder of its own, to leave the run's hang report alone
             folder = RunFolder(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="lockstep-"))))
-            watchdog = stack.enter_context(Watchdog(config.diag.watchdog, world, folder))
+            watchdog = stack.enter_context(Watchdog(config.diag.watchdog, world, folder.diag, folder.logs))
         find_lost_rank = watchdog.find_lost_rank if watchdog else lambda: None
         with reporting_failure(world, signals, spec.record.path, find_lost_rank):
             result = _evaluate(spec, world)

@@ -7,25 +7,31 @@ import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from torch import Tensor
 
 from harness.diag import autoload
+from harness.diag.config import A_STRAGGLER
+from harness.diag.wall_time import WallTimeRecorder
 from harness.diag.watchdog.monitor import Watchdog
 from harness.distributed import launcher
 from harness.distributed.launcher import LAUNCHER, LauncherLostError
 from harness.distributed.rendezvous import join_world
 from harness.distributed.world import World, is_broken_collective
 from harness.engine.checkpointing import CheckpointManager, latest_intact, restore
-from harness.engine.observer import Observer
+from harness.engine.observer import NO_REQUESTS, Observer, Requests
 from harness.engine.trainer import Trainer
 from harness.io.files import on_full_disk
+from harness.io.requests import RequestInbox
 from harness.io.run_folder import RunFolder
 from harness.redaction import redact
 from harness.report.files import logging_to
-from harness.run import provenance, resume
-from harness.run.build import build_diagnostics, build_trainer, prepare_data
+from harness.report.live_page import refreshing_page
+from harness.run import control, provenance, resume
+from harness.run.build import build_trainer, prepare_data
+from harness.run.diagnostics import build_diagnostics
 from harness.run.failure import JobEndedError, expected_message, lost_peer_message, reporting_failure
 from harness.run.reporter import RunReporter
 from harness.run.signals import Interrupted, StopSignals
@@ -43,7 +49,10 @@ def run_job(spec: JobSpec, path: Path) -> JobResult:
         with StopSignals() as signals, join_world(train.device, train.timeout, number) as world:
             try:
                 result = _Job(spec, world, signals).run(path)
-                return _with_late_signal(result, world, signals) if spec.sweep else result
+                # After a straggler, the first rank to exit has torchrun end the others.
+                return (
+                    _with_late_signal(result, world, signals) if spec.sweep or result.signal == A_STRAGGLER else result
+                )
             except JobEndedError as ended:
                 if world.size > 1 and world.device.type != "cpu":
                     sys.exit(1)  # only torchrun can free peers from a device collective, and it acts once a rank exits
@@ -72,7 +81,7 @@ def _with_late_signal(result: JobResult, world: World, signals: StopSignals) -> 
         if not is_broken_collective(error):
             raise
         raise JobEndedError("a rank could not close its files") from error
-    return result._replace(signal=received)
+    return result._replace(signal=received or result.signal)
 
 
 class _Job:
@@ -81,6 +90,7 @@ class _Job:
         self.cleanup = ExitStack()
         self.state: RunStateWriter | None = None  # on rank 0 only
         self.reporter: RunReporter | None = None  # likewise
+        self.requests: control.UserRequests | None = None  # likewise
         self.watchdog: Watchdog | None = None
 
     def run(self, path: Path) -> JobResult:
@@ -108,7 +118,7 @@ class _Job:
         self.folder, self.machines = RunFolder(path), world.gather_all(provenance.hardware(world.device))
         world.channel.fallback = self.folder.logs / f"channel-{self.attempt}"
         if world.is_main:
-            state = RunStateWriter(self.spec, self.folder, world)
+            state = RunStateWriter(self.spec, self.folder, world, [machine["host"] for machine in self.machines])
             self.reporter = cleanup.enter_context(RunReporter(self.spec, state, world))
             self.state = cleanup.enter_context(state)
         world.barrier("claiming the run folder")
@@ -119,8 +129,12 @@ class _Job:
             return finished
         cleanup.enter_context(logging_to(self.folder.log(world.rank)))
         log.info("Rank %d of %d: %s", world.rank, world.size, self.machines[world.rank])
-        if self.config.diag.watchdog.enabled:
-            self.watchdog = cleanup.enter_context(Watchdog(self.config.diag.watchdog, world, self.folder))
+        if world.is_main:
+            inbox = cleanup.enter_context(RequestInbox(self.folder.control))
+            self.requests = control.UserRequests(inbox, self.folder.diag)
+        if (diag := self.config.diag).watchdog.enabled:
+            self.watchdog = cleanup.enter_context(Watchdog(diag.watchdog, world, self.folder.diag, self.folder.logs))
+            self.watchdog.drill = diag.fault
             if self.reporter:
                 self.watchdog.on_abort = self.reporter.abort
         self.commit = world.broadcast(self.state.record_launch(self.machines) if self.state else None)
@@ -172,8 +186,11 @@ class _Job:
         log.info("%s", line := autoload.as_line(own_autoload))
         all_autoload = world.gather_all(own_autoload)
         stamp = f"{shlex.join(redact([sys.argv[0], *self.spec.overrides]))} commit={self.commit or 'unknown'}"
+        stop = partial(self.signals.request, A_STRAGGLER)
         return [
-            *build_diagnostics(config.diag, trainer, self.folder.diag, self.machines, stamp, line),
+            *([WallTimeRecorder(self.folder, self.spec.started, self.state.earlier_seconds)] if self.state else ()),
+            *build_diagnostics(config, trainer, self.folder.diag, self.machines, stamp, line, stop),
+            *filter(None, [self.requests]),
             *(plugin.build(world, self.folder.path) for plugin in config.observers.values()),
             *(self.reporter.observers(trainer.steps, trainer.done, all_autoload) if self.reporter else ()),
         ]
@@ -191,8 +208,14 @@ class _Job:
             self.state.writer.release_reserve()  # for the records of this step and the next
             self.signals.request("a full disk")
 
+        def requested() -> Requests:
+            asked = self.requests.take() if self.requests else NO_REQUESTS
+            return asked._replace(stop=asked.stop or self.signals.received is not None)
+
         if self.state:
             self.cleanup.enter_context(on_full_disk(stop_on_full_disk))
+            if config.diag.live_page.enabled:
+                self.cleanup.enter_context(refreshing_page(self.folder.path, self.folder.log(0)))
         for observer in observers:
             self.cleanup.enter_context(observer)
         checkpoints = CheckpointManager(
@@ -202,7 +225,7 @@ class _Job:
             spare=self.folder.checkpoints.spare(config.data.cache_root(), self.attempt),
             quality=config.loss.quality,
             stop_after=config.train.stop_after,
-            stop_requested=lambda: self.signals.received is not None,
+            requested=requested,
         )
         self.signals.deferred = True
         self.cleanup.enter_context(checkpoints)
@@ -213,7 +236,8 @@ class _Job:
         world.barrier("reporting the last step")
         signal = next(filter(None, world.gather_all(self.signals.received)), None)
         log.info("Trained %d of %d steps.", trainer.done, trainer.steps)
-        return world.broadcast(self.state.record_end(trainer, signal) if self.state else JobResult(""))
+        otherwise = control.STOPPED_BY if self.requests and self.requests.has_stopped else "train.stop_after"
+        return world.broadcast(self.state.record_end(trainer, signal, otherwise) if self.state else JobResult(""))
 
     def _find_lost_rank(self) -> str | None:
         return self.watchdog.find_lost_rank() if self.watchdog else None

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from harness.config.compose import resume_command
-from harness.config.record import list_changes
+from harness.config.record import flattened, list_changes
 from harness.diag import autoload
+from harness.diag.config import A_STRAGGLER, too_short_note
 from harness.distributed.rendezvous import launch_stamp
 from harness.distributed.tensors import precision
 from harness.distributed.world import World
@@ -17,6 +18,7 @@ from harness.engine.observer import Observer
 from harness.errors import plural
 from harness.io.files import out_of_space
 from harness.losses.config import BuildContext
+from harness.report.closing import closing_fields
 from harness.report.console import TrainingProgress, make_console, show_fields, showing_tasks
 from harness.report.files import MetricsFile
 from harness.report.wandb_run import Identity, WandbRun, choose_mode
@@ -55,6 +57,8 @@ class RunReporter:
             "Data": f"{source} ({', '.join(counts)})",
             "Folder": shown_path(self._folder.path),
         }
+        if config.diag.fault.kind:
+            fields["Drill"] = config.diag.fault.description
         if initial := self._state.initial:
             fields["Starts from"] = f"step {initial.weights.step}, in {shown_path(Path(initial.origin))}"
             _warn(warnings.other_model_warnings(initial.revision, context.source.revision, config))
@@ -103,7 +107,11 @@ class RunReporter:
         self._task_bars.close()
         if not self._state.writer.has_written:
             if error is None:
-                self._console.print(f"The run in {shown_path(self._folder.path)} has finished already.")
+                has_finished = self._state.result and self._state.result.status == "finished"
+                state = (
+                    "has finished already" if has_finished else "was stopped by a straggler, whose host is still in it"
+                )
+                self._console.print(f"The run in {shown_path(self._folder.path)} {state}.")
             return
         page = self._write_page()
         if error is None:
@@ -131,7 +139,9 @@ class RunReporter:
 
     def _print_summary(self, page: dict[str, str]) -> None:
         run, metadata = shown_path(self._folder.path), self._state.writer.metadata
-        fields = {"Run folder": run, **page}
+        fields = {**closing_fields(self._folder), "Run folder": run, **page}
+        if self._config.diag.fault.kind:
+            fields = {"Drill": self._config.diag.fault.description, **fields}
         if metadata["status"] == "finished":
             headline = self._progress.summary()
             has_adapter = self._config.adapter.enabled
@@ -142,7 +152,11 @@ class RunReporter:
             fields |= {label: pasteable(command) for label, command in commands.items()}
         else:
             headline = "The run was stopped by {stopped_by}. Step {steps} is saved.".format_map(metadata)
+            if metadata["stopped_by"] == A_STRAGGLER:
+                fields |= {"Hosts to exclude": shown_path(self._folder.diag.exclude_hosts)}
             fields |= {"Continue": resume_command(self._folder.path)}
+        if note := too_short_note(flattened(self._spec.settings), metadata["steps"]):
+            self._console.print(note, style="dim")
         self._console.print(f"\n{headline}", style="bold")
         show_fields(self._console, fields | (self._wandb.next_steps if self._wandb else {}))
 

@@ -4,9 +4,10 @@ import argparse
 import copy
 import math
 import os
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,6 +42,7 @@ class JobSpec:
     composer: Composer
     autoload: AutoloadRequest
     sweep: SweepJob | None = None
+    started: float = field(default_factory=time.monotonic, compare=False)
 
     @classmethod
     def checked(

@@ -4,12 +4,16 @@ import dataclasses
 import secrets
 import shutil
 import sys
+from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
 from harness.config.record import ConfigChange, diff_settings
 from harness.data.config import TextConfig
+from harness.diag import wall_time
+from harness.diag.config import A_STRAGGLER
+from harness.diag.stragglers.actions import excluded_hosts
 from harness.distributed.rendezvous import BACKENDS, launch_stamp
 from harness.distributed.tensors import precision
 from harness.distributed.world import World
@@ -29,15 +33,16 @@ from harness.run.weights import InitialWeights
 class RunStateWriter:
     """Entering it locks the folder. The `record_` methods follow in order, and leaving it sets the final status."""
 
-    def __init__(self, spec: JobSpec, folder: RunFolder, world: World) -> None:
-        self._spec, self._config, self._world = spec, spec.config, world
+    def __init__(self, spec: JobSpec, folder: RunFolder, world: World, hosts: Sequence[str] = ()) -> None:
+        self._spec, self._config, self._world, self._hosts = spec, spec.config, world, hosts
         self.folder, self.writer = folder, RunFolderWriter(folder)
         self._earlier: RunRecord | None = None  # the run that this job continues
         self.changes: list[ConfigChange] = []  # against that run
         self.initial: InitialWeights | None = None
         self.rate_before: float | None = None  # of the step that this job goes on from, in this run or another
         self.data_change: str | None = None  # if the same data is now read differently
-        self.result: JobResult | None = None  # set on entering if the folder already holds this run, finished
+        self.earlier_seconds: dict[str, float] = {}  # the wall time of earlier launches
+        self.result: JobResult | None = None  # set on entering if this launch has nothing to train
 
     @property
     def resumes(self) -> bool:
@@ -150,9 +155,11 @@ class RunStateWriter:
             checkpoints.set_aside(newer, "superseded")
         # From step 0, its evaluation is repeated too. An attempt may have died after its export.
         recorded = step - 1 if trainer.unreported or not step else step
+        self.earlier_seconds = wall_time.before_resume(self.folder, step)
         self.writer.commit_resume(recorded, keep_export=step == trainer.steps)
 
-    def record_end(self, trainer: Trainer, signal: str | None) -> JobResult:
+    def record_end(self, trainer: Trainer, signal: str | None, otherwise: str) -> JobResult:
+        """A run that ends early was stopped by `signal`, or if there was none, by `otherwise`."""
         counters = trainer.counters
         ending: dict[str, Any] = {
             "steps": counters.step,
@@ -163,7 +170,7 @@ class RunStateWriter:
             self.result = JobResult("finished", self._quality(), signal)
         else:
             self.result = JobResult("stopped", None, signal)
-            ending["stopped_by"] = signal or "train.stop_after"
+            ending["stopped_by"] = signal or otherwise
         self.writer.close(self.result.status, **ending)  # now, since W&B's upload may last until torchrun kills the job
         return self.result
 
@@ -191,6 +198,10 @@ class RunStateWriter:
         is_restart = earlier is not None and _is_restart(earlier)
         if not (earlier and (spec.config.resume or spec.sweep or is_restart)):
             self.writer.create(spec.settings)
+            return
+        was_slow = is_restart and earlier.metadata.get("stopped_by") == A_STRAGGLER
+        if was_slow and set(self._hosts).intersection(excluded_hosts(self.folder.diag)):
+            self.result = JobResult("stopped", None, A_STRAGGLER)  # torchrun restarts after any exit status but 0
             return
         settings = resume.with_old_defaults(earlier, spec.settings, spec.overrides)
         goes_on = spec.config.resume not in (None, "auto") and resume.changes_length(

@@ -18,7 +18,6 @@ from torch import Tensor
 from harness.config.check import check
 from harness.config.record import Settings
 from harness.data.loader import RankBatches
-from harness.data.plan import deal_unevenly
 from harness.distributed.tensors import full_tensor, local_part, local_rows
 from harness.distributed.world import World
 from harness.engine.metrics import MetricAccumulator
@@ -86,11 +85,9 @@ class LayoutRun:
         config = check(Config, settings)
         self._spec, self._world, self._folder = spec, world, folder
         self._trainer = build_trainer(config, prepare_data(config, world))
-        feed = self._trainer.training
-        feed.loader.redeal = lambda step, _: deal_unevenly(
-            step.positions, feed.plan.lengths, layout.shares_at(step.number)
-        )
         self._steps = min(spec.steps, self._trainer.steps)
+        for step in range(1, self._steps + 1):
+            self._trainer.training.loader.shares.set(step, layout.shares_at(step))
         self.step = 0
         self.used_global_rng = False
 

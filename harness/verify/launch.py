@@ -116,7 +116,7 @@ def run_worker(folder: Path) -> None:
     limits = WatchdogConfig(enabled=True, timeout=spec.timeout, patience=_PATIENCE_SECONDS)
     with (
         join_world(train["device"], train["timeout"]) as world,
-        Watchdog(limits, world, RunFolder(folder)) as watchdog,
+        Watchdog(limits, world, RunFolder(folder).diag, RunFolder(folder).logs) as watchdog,
         closing(JsonLines(folder / RESULTS, FORMAT_VERSION)) as results,
     ):
         for layout in MULTI_RANK:

@@ -42,7 +42,7 @@ def timed_step(bench: TrainingBench, number: int, share: RankBatches, observers:
     with patch.object(trace, "_listeners", trace._listeners if observers else []):
         synchronize(bench.world.device)
         began = time.perf_counter()
-        record, _ = bench.trainer.train_step(number, iter([share]))
+        record = bench.trainer.train_step(number, iter([share]))
         with trace.scope("observe"):
             for observer in observers:
                 observer.on_step(record)
@@ -81,7 +81,7 @@ def main() -> None:
             shares = list(stream)
         bare, added = [], []
         with (
-            Watchdog(bench.config().diag.watchdog, world, RunFolder(Path(folder))),
+            Watchdog(bench.config().diag.watchdog, world, RunFolder(Path(folder)).diag, Path(folder)),
             bench.watching(Path(folder)) as observers,
         ):
             threads = {thread for thread in set(threading.enumerate()) - older if "loader" not in thread.name}

@@ -10,7 +10,8 @@ import time
 
 import numpy as np
 
-from harness.data.plan import Plan, deal
+from harness.data.deal import deal
+from harness.data.plan import Plan
 from harness.models.source import ModelSource
 from harness.run.spec import load_config
 

@@ -15,8 +15,9 @@ from harness.engine.observer import Observer, StepRecord
 from harness.io.run_folder import RunFolder
 from harness.models.tiny import tiny_config, tiny_tokenizer
 from harness.run import provenance
-from harness.run.build import build_diagnostics, build_trainer, prepare_data
+from harness.run.build import build_trainer, prepare_data
 from harness.run.config import Config
+from harness.run.diagnostics import build_diagnostics
 from harness.run.spec import load_config
 
 # Conversations of uneven length, on a model small enough for thousands of steps.
@@ -64,7 +65,7 @@ class TrainingBench:
         )
         diag, stamp = RunFolder(folder).diag, " ".join(self._overrides)
         with ExitStack() as stack:
-            observers = build_diagnostics(config.diag, self.trainer, diag, self._machines, stamp, line)
+            observers = build_diagnostics(config, self.trainer, diag, self._machines, stamp, line)
             yield [stack.enter_context(observer) for observer in observers]
 
     def train(self, steps: int, observers: Sequence[Observer] = ()) -> list[StepRecord]:
@@ -72,7 +73,7 @@ class TrainingBench:
         first, last = trainer.done + 1, trainer.done + steps
         with closing(trainer.training.loader.iterate(trainer.training.plan.steps(last, after=trainer.done))) as shares:
             for number in range(first, last + 1):
-                records.append(trainer.train_step(number, shares)[0])
+                records.append(trainer.train_step(number, shares))
                 for observer in observers:
                     observer.on_step(records[-1])
         return records

@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 
 from harness.data.batch import Batch, Collator
 from harness.data.collators import PackedCollator, PaddedCollator, SingleCollator
+from harness.data.deal import deal
 from harness.data.loader import Loader
 from harness.data.loader_config import LoaderConfig
-from harness.data.plan import Plan, deal
+from harness.data.plan import Plan
 from harness.errors import UserError
 from tests.support.text import ListDataset, random_examples
 

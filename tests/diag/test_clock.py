@@ -120,7 +120,7 @@ def test_mean_phases_leave_out_the_cold_and_the_traced_steps(now, tmp_path):
     def work():
         now.ns += next(durations)
 
-    log = PhaseLog(DiagnosticContext(World(), DiagDir(tmp_path), traced=frozenset([2])), clock, "stamp", "autoload")
+    log = PhaseLog(DiagnosticContext(World(), DiagDir(tmp_path), traced={2}), clock, "stamp", "autoload")
     assert run_steps([clock, log], work, steps=10)[-1].numbers["time/phase/forward"] == pytest.approx(
         10e-9, rel=1e-6, abs=0
     )

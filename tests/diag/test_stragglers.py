@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from harness.diag.config import ScoreThresholds
 from harness.diag.stragglers.analysis import peers_median, steps_for_significance
-from harness.diag.stragglers.report import Detector, alert, verdict
+from harness.diag.stragglers.messages import alert, verdict
+from harness.diag.stragglers.report import Detector
 from harness.diag.stragglers.timings import replay
 from harness.diag.watch import StragglerWatch, scope
 from harness.errors import UserError

@@ -74,7 +74,7 @@ SCRIPT = """
     from harness.trace import progress, scope
 
     folder = RunFolder(Path("."))
-    with join_world("cpu", 100) as world, Watchdog(WatchdogConfig(True, 1, 60), world, folder):
+    with join_world("cpu", 100) as world, Watchdog(WatchdogConfig(True, 1, 60), world, folder.diag, folder.logs):
         if world.is_main:  # each is longer than the timeout and the grace after it
             time.sleep(5)
         world.barrier("a download")

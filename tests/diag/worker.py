@@ -14,7 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 from harness.diag.watch import StragglerWatch, scope
 from harness.distributed.rendezvous import join_world
 from harness.io.run_folder import RunFolder
-from harness.run.build import build_diagnostics, build_trainer, prepare_data
+from harness.run.build import build_trainer, prepare_data
+from harness.run.diagnostics import build_diagnostics
 from harness.run.spec import load_config
 from tests.support.delays import pretended_delays
 
@@ -39,7 +40,7 @@ def train(folder, overrides, world, delay):
     if config.diag.fault.kind:
         charge_for_work(trainer.loss, delay)
     machines = [{"host": "here", "device_name": "cpu"}] * world.size
-    observers = list(build_diagnostics(config.diag, trainer, RunFolder(folder).diag, machines, "", ""))
+    observers = list(build_diagnostics(config, trainer, RunFolder(folder).diag, machines, "", ""))
     if folder.name == "broken" and world.rank == 1:
         for observer in observers:
             observer.contribute = lambda: 1 / 0
@@ -48,7 +49,7 @@ def train(folder, overrides, world, delay):
         for observer in observers:
             stack.enter_context(observer)
         for number in range(1, trainer.steps + 1):
-            records.append(trainer.train_step(number, shares)[0])
+            records.append(trainer.train_step(number, shares))
             for observer in observers:
                 observer.on_step(records[-1])
 

@@ -40,11 +40,16 @@ class Window:
         """[steps]: what each step would take if communication were free."""
         return (self.data + self.compute + self.gc).max(axis=0)
 
+    @property
+    def transfer(self) -> NDArray[np.float64]:
+        """[steps]: the time in collectives after the last rank has arrived, which is that rank's wait."""
+        return self.wait.min(axis=0)
+
 
 @dataclass(frozen=True)
 class Suspect:
     rank: int
-    cause: str  # device, work, data or gc
+    cause: str  # device, work, data, gc or link
     pattern: str  # persistent or intermittent
     excess_ms: float  # per step
     share: float  # of a typical step

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from harness.diag.config import ScoreThresholds, StragglerConfig
-from harness.diag.stragglers.report import TIMES, Detector
+from harness.diag.config import FaultConfig, ScoreThresholds, StragglerConfig
+from harness.diag.stragglers.report import TIMES, Circumstances, Detector
 from harness.errors import UserError
 from harness.io.files import read_jsonl, write_atomic
 from harness.io.run_folder import DiagDir
@@ -20,21 +20,32 @@ from harness.io.run_folder import DiagDir
 FORMAT_VERSION = 1
 
 
-def header_line(start: int, hosts: Sequence[str], config: StragglerConfig) -> dict[str, Any]:
+def header_line(start: int, hosts: Sequence[str], config: StragglerConfig, drill: FaultConfig | None) -> dict[str, Any]:
     thresholds = {"threshold": config.threshold, "scores": dataclasses.asdict(config.scores)}
-    return {"start": start, "hosts": list(hosts), "columns": TIMES, **thresholds}
+    drilled = {"drill": dataclasses.asdict(drill)} if drill and drill.kind and not drill.happens_once else {}
+    return {"start": start, "hosts": list(hosts), "columns": TIMES, **thresholds, **drilled}
 
 
 def detector_for(header: dict[str, Any]) -> Detector:
-    return Detector(header["hosts"], header["threshold"], ScoreThresholds(**header["scores"]))
+    drill = FaultConfig(**header["drill"]) if "drill" in header else None
+    return Detector(header["hosts"], header["threshold"], ScoreThresholds(**header["scores"]), drill)
+
+
+def rows_of(window: dict[str, Any]) -> np.ndarray:
+    """`window` holds `times` [ranks, steps, TIMES] and `work` [ranks, steps]."""
+    work = np.array(window["work"], dtype=np.float64)
+    seconds = np.array(window["times"], dtype=np.float64).reshape(*work.shape, len(TIMES)) / 1e6
+    return np.dstack([seconds, work])
 
 
 def report_window(detector: Detector, window: dict[str, Any]) -> dict[str, Any]:
-    """`window` holds `times` [ranks, steps, TIMES], `work` [ranks, steps] and each section's median per rank."""
-    work = np.array(window["work"], dtype=np.float64)
-    seconds = np.array(window["times"], dtype=np.float64).reshape(*work.shape, len(TIMES)) / 1e6
+    rows, beside = rows_of(window), None
     sections = {name: [us and us / 1e6 for us in medians] for name, medians in window["sections"].items()}
-    return detector.report(window["step"], np.dstack([seconds, work]), sections)
+    if "loading" in window:
+        loading = np.array(window["loading"], dtype=np.float64).reshape(*rows.shape[:2], 2) / [1, 1e6]
+        between = {name: us / 1e6 for name, us in window["between"].items()}
+        beside = Circumstances(loading, between, *map(window.get, ("shares", "probe", "gpus")))
+    return detector.report(window["step"], rows, sections, beside)
 
 
 def as_line(record: dict[str, Any]) -> str:

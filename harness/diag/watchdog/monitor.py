@@ -14,7 +14,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
-from harness.diag.config import WatchdogConfig
+from harness.diag.config import IS_A_DRILL, FaultConfig, WatchdogConfig
 from harness.diag.watchdog.status import (
     RankStatus,
     frozen_stack,
@@ -25,7 +25,7 @@ from harness.diag.watchdog.status import (
     training_stack,
 )
 from harness.distributed.world import World
-from harness.io.run_folder import RunFolder
+from harness.io.run_folder import DiagDir
 from harness.redaction import redact
 from harness.terminal import say
 from harness.trace import Listener, listening
@@ -43,8 +43,8 @@ _NO_TIMEOUT = ("/huggingface_hub/", "/filelock/")  # no limit: downloads time ou
 
 
 class Watchdog(Listener):
-    def __init__(self, config: WatchdogConfig, world: World, run: RunFolder) -> None:
-        self._config, self._world, self._run, self._channel = config, world, run, world.channel
+    def __init__(self, config: WatchdogConfig, world: World, diag: DiagDir, logs: Path) -> None:
+        self._config, self._world, self._channel, self._diag, self._logs = config, world, world.channel, diag, logs
         self._scopes: list[str] = []
         self._last_progress, self._started_ns = time.monotonic(), time.time_ns()
         self._stop, self._cleanup = threading.Event(), ExitStack()
@@ -53,6 +53,8 @@ class Watchdog(Listener):
         self._report: dict[str, Any] | None = None
         self.step = 0  # the one that is running, or the last
         self.on_abort: Callable[[str], None] = lambda verdict: None  # called on another thread, before the exit
+        self.drill: FaultConfig | None = None
+        self.is_training: Callable[[], bool] = lambda: True  # once it is false, this rank no longer answers
 
     def __enter__(self) -> Self:
         (dump := self._dump_file(self._world.rank)).parent.mkdir(exist_ok=True)
@@ -89,6 +91,9 @@ class Watchdog(Listener):
     def _watch(self) -> None:
         last_heartbeat, heartbeat_seen = 0, time.monotonic()
         while not self._stop.wait(_POLL_SECONDS):
+            if not self.is_training():
+                faulthandler.cancel_dump_traceback_later()
+                return
             # This timer runs in C, and fires only if this thread cannot get the GIL for a whole timeout.
             faulthandler.dump_traceback_later(self._config.timeout + _POLL_SECONDS, file=self._dump)
             if os.fstat(self._dump.fileno()).st_size:  # of a pause that is over
@@ -130,9 +135,17 @@ class Watchdog(Listener):
             self._report = _poll(lambda: channel.read("report"), bool, 2 * _RESPONSE_SECONDS)
         if self._report is None:
             self._report = hang_report([status or self._last_known_status(rank) for rank, status in enumerate(ranks)])
+            if self._is_drill(self._report["culprits"]):
+                self._report |= {"drill": True, "verdict": f"{self._report['verdict']} {IS_A_DRILL}"}
             self._publish(self._report)
         if not self._collective_failed:  # otherwise the training thread is not stuck, and shuts the job down itself
             self._abort(self._report["verdict"])
+
+    def _is_drill(self, culprits: list[int]) -> bool:
+        drill = self.drill
+        if not (drill and drill.kind in ("hang", "kill") and self._diag.drill_marker(drill.kind).exists()):
+            return False
+        return self.step == drill.step and bool(culprits) and all(map(drill.strikes, culprits))
 
     def _last_known_status(self, rank: int) -> RankStatus:
         """The rank may have run many steps after its last post, so that is not given as where it is now."""
@@ -143,7 +156,7 @@ class Watchdog(Listener):
         return {"rank": rank, "answered": False, **position, "last_seen": last_seen}
 
     def _publish(self, report: dict[str, Any]) -> None:
-        path = self._run.diag.hang_report
+        path = self._diag.hang_report
         try:
             path.parent.mkdir(exist_ok=True)
             path.write_text(json.dumps(redact(report), indent=2) + "\n", encoding="utf-8")
@@ -164,7 +177,7 @@ class Watchdog(Listener):
         os._exit(EXIT_HANG)
 
     def _dump_file(self, rank: int) -> Path:
-        return self._run.logs / f".rank{rank}.stack"
+        return self._logs / f".rank{rank}.stack"
 
 
 def _poll(read: Callable[[], Any], is_done: Callable[[Any], bool], seconds: float) -> Any:

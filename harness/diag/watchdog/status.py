@@ -15,14 +15,14 @@ from typing import Any
 import torch
 
 from harness import trace
-from harness.distributed import world
+from harness.distributed import waits, world
 from harness.distributed.world import SIDE_GROUP
 
 RankStatus = dict[str, Any]
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _HARNESS = str(Path(trace.__file__).parent)
-_WRAPPERS = (trace.__file__, world.__file__)
+_WRAPPERS = (trace.__file__, waits.__file__, world.__file__)
 _FAULTHANDLER_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 

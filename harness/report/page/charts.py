@@ -9,13 +9,31 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.report.page.render import number, short
+from harness.diag.scopes.analysis import size
+from harness.report.page.render import duration, number, rank_colour, short
 
 Values = NDArray[np.float64]
 
-_LEFT, _RIGHT, _TOP, _BOTTOM = 52, 14, 8, 22  # margins, in pixels
+_LEFT, _RIGHT, _TOP, _BOTTOM = 60, 14, 8, 22  # margins, in pixels
 _MAX_POINTS = 240
 _MAX_DOTS = 30
+_MAX_RANKS = 8  # in one chart, which is as many as have a colour of their own
+_UNITS = {  # by a pattern in the metric's name
+    r"^time/": "s",
+    r"_ms(/|$)": "ms",
+    r"_bytes(/|$)": "bytes",
+    r"^bottleneck|_share$|/mfu$": "%",
+    r"_per_second$": "/s",
+    r"/tflops_": "TFLOP/s",
+}
+_FORMATS: dict[str, Callable[[float], str]] = {
+    "s": lambda value: duration(value) if value else "0",
+    "ms": lambda value: duration(value / 1000) if value else "0",
+    "bytes": lambda value: size(value).replace(".0 ", " ") if value else "0",
+    "%": lambda value: f"{100 * value:.3g}%",
+    "/s": lambda value: f"{short(value)}/s",
+    "TFLOP/s": lambda value: f"{short(1e3 * value)} GF/s" if value < 1 else f"{short(value)} TF/s",
+}
 
 
 class Curve(NamedTuple):
@@ -29,6 +47,7 @@ Metrics = dict[str, Curve]
 @dataclass(frozen=True)
 class Line:
     label: str
+    colour: str  # a class of the style sheet
     path: str  # SVG points
     band: str
     dots: list[tuple[float, float]]
@@ -64,6 +83,7 @@ class Chart:
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     lines: list[Line]
+    x_unit: str
 
 
 def line_chart(
@@ -73,7 +93,8 @@ def line_chart(
     width: int = 360,
     height: int = 190,
     from_zero: bool = False,
-    formatter: Callable[[float], str] | None = None,
+    unit: str | None = None,  # a key of `_FORMATS`; by default, that of the metric that `title` names
+    x_unit: str = "step",
     max_points: int = _MAX_POINTS,
 ) -> Chart | None:
     """None if there is no finite value to draw."""
@@ -86,11 +107,17 @@ def line_chart(
     low, high = min(ys.min(), 0) if from_zero else ys.min(), ys.max()
     margin = max(0.06 * (high - low), 0.005 * abs(high)) or 1.0
     y = Axis(low if low == 0 else low - margin, high + margin, height - _BOTTOM, _TOP)
-    lines = [_line(label, curve, x, y, formatter or number, max_points) for label, curve in finite.items()]
-    return Chart(title, width, height, x, y, x.ticks(short, integers=True), y.ticks(formatter or short), lines)
+    formatter = _FORMATS.get(unit or next((_UNITS[each] for each in _UNITS if re.search(each, title)), ""))
+    lines = [
+        _line(label, rank_colour(label) or f"c{place % 8}", curve, x, y, formatter or number, max_points)
+        for place, (label, curve) in enumerate(finite.items())
+    ]
+    return Chart(title, width, height, x, y, x.ticks(short, integers=True), y.ticks(formatter or short), lines, x_unit)
 
 
-def _line(label: str, curve: Curve, x: Axis, y: Axis, formatter: Callable[[float], str], max_points: int) -> Line:
+def _line(
+    label: str, colour: str, curve: Curve, x: Axis, y: Axis, formatter: Callable[[float], str], max_points: int
+) -> Line:
     starts = np.unique(np.linspace(0, len(curve.x), max_points, endpoint=False).astype(int))
     counts = np.diff(starts, append=len(curve.x))
     at, mean = (np.add.reduceat(values, starts) / counts for values in curve)
@@ -102,7 +129,7 @@ def _line(label: str, curve: Curve, x: Axis, y: Axis, formatter: Callable[[float
     readings = [
         (float(x(step)), f"{step:,.0f}", formatter(value)) for step, value in zip(at, mean.tolist(), strict=True)
     ]
-    return Line(label, _points(x(at), y(mean)), band, dots, readings)
+    return Line(label, colour, _points(x(at), y(mean)), band, dots, readings)
 
 
 def _points(xs: Values, ys: Values) -> str:
@@ -133,6 +160,10 @@ def section(metrics: Metrics, *prefixes: str) -> list[Chart]:
         if _is_curve(metrics, name) and not _is_bound(metrics, name):
             title, label = _chart_and_label(metrics, name)
             charts.setdefault(title, {})[label] = metrics[name]
+    for title, curves in charts.items():
+        if title.startswith("ranks/"):  # each rank, or of many the highest value
+            each = {label: curve for label, curve in curves.items() if label != "max"}
+            charts[title] = each if 0 < len(each) <= _MAX_RANKS else {"highest": curves["max"]}
     return [chart for title, curves in charts.items() if (chart := line_chart(title, curves))]
 
 
@@ -171,6 +202,11 @@ def _is_bound(metrics: Metrics, name: str) -> bool:
 def _chart_and_label(metrics: Metrics, name: str) -> tuple[str, str]:
     if ": " in name:
         return name.partition(": ")[::2]
+    if name.startswith("ranks/"):
+        title, _, rank = name.rpartition("/")
+        return title, rank.replace("rank", "rank ")
+    if name.startswith("bottleneck/"):
+        return "bottleneck: the share of each in a step", name.rpartition("/")[2]
     if name.startswith("time/phase/"):
         return "time/phase, on rank 0", name.rpartition("/")[2]
     if name.count("/") == 2 and name.startswith(("train/", "eval/")):  # of a mixture's source, or an evaluation set
@@ -183,7 +219,7 @@ def _chart_and_label(metrics: Metrics, name: str) -> tuple[str, str]:
 def _train_and_eval_chart(metrics: Metrics, name: str) -> Chart | None:
     kind, _, bare = name.partition("/")
     if kind not in ("train", "eval"):
-        return line_chart(bare.replace("_", " "), {bare: metrics[name]}, from_zero=True) if name else None
+        return line_chart(bare.replace("_", " "), {bare: metrics[name]}, unit="/s", from_zero=True) if name else None
     names = {"training": f"train/{bare}", "held out": f"eval/{bare}"}
     names |= {f"95% {end}": f"eval/{bare}_{end}" for end in ("low", "high")}
     curves = {label: metrics[each] for label, each in names.items() if each in metrics}

@@ -2,19 +2,23 @@
 
 import io
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from harness.diag.action_log import read_actions
 from harness.diag.phases.read import Group, parse_lines
+from harness.diag.stragglers.bottleneck import name_bottleneck
 from harness.io.files import read_jsonl
 from harness.io.run_folder import DiagDir
-from harness.report.page.charts import Values
+from harness.report.page.charts import Chart, Curve, Values, line_chart
 
 _TAIL_BYTES = 200_000  # about 300 steps of a phase log, which may be of any length
 _MAX_ROWS, _MAX_COLUMNS = 64, 100
+_MAX_CURVES = 8
 _IDLE = ("wait", "other")
 
 
@@ -35,6 +39,13 @@ class Stragglers:
     judged: int = 0
     communication_bound: int = 0
     latest: dict[str, Any] | None = None  # the last report with timings
+    ms: Counter[str] = field(default_factory=Counter)  # of the judged windows, by what held the job up
+    drill: str | None = None
+
+    @property
+    def bottleneck(self) -> dict[str, Any] | None:
+        """Of the whole run, in a report's fields."""
+        return name_bottleneck(self.ms) | {"drill": self.drill} if self.ms else None
 
 
 class Cell(NamedTuple):
@@ -63,7 +74,25 @@ def read_stragglers(path: Path) -> Stragglers:
             found.latest = report
             own = [row["data_ms"] + row["compute_ms"] + row["gc_ms"] for row in report["ranks"]]
             found.busy.append(Busy(report["step"], own))
+            if report["judged"] and "time" in report:
+                span = report["steps"] * (own[0] + report["ranks"][0]["wait_ms"])
+                found.ms.update({name: share * span for name, share in report["time"].items()})
+                found.drill = report.get("drill", found.drill)
     return found
+
+
+def shares_chart(diag: DiagDir, last_step: int) -> Chart | None:
+    """Of many ranks, those that were dealt least."""
+    changes = {line["from_step"]: line["shares"] for line in read_actions(diag, "rebalance")}
+    if not changes:
+        return None
+    ranks = len(changes[max(changes)])
+    changes = {0: [1 / ranks] * ranks} | {step: each for step, each in sorted(changes.items()) if len(each) == ranks}
+    steps = np.repeat([*changes, max(last_step, *changes)], 2)[1:-1].astype(np.float64)
+    shares = np.repeat(list(changes.values()), 2, axis=0)  # [steps, ranks]
+    shown = sorted(shares.min(axis=0).argsort(kind="stable")[:_MAX_CURVES].tolist())
+    curves = {f"rank {rank}": Curve(steps, shares[:, rank]) for rank in shown}
+    return line_chart("Share of each step's examples, by length", curves, unit="%", from_zero=True)
 
 
 def recent_steps(diag: DiagDir) -> dict[int, list[Group]]:

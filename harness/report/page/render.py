@@ -1,6 +1,7 @@
 """Renders the HTML templates. All values are escaped, and the pages load no external resources."""
 
 import math
+import re
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -40,8 +41,15 @@ def duration(seconds: float) -> str:
         return f"{1000 * seconds:.3g} ms"
     if seconds < 120:
         return f"{seconds:.3g} s"
+    if seconds < 600:
+        return "{} min {} s".format(*divmod(round(seconds), 60))
     hours, minutes = divmod(round(seconds / 60), 60)
     return f"{hours} h {minutes} min" if hours else f"{minutes} min"
+
+
+def rank_colour(label: str) -> str | None:
+    """The class that gives "rank N" its colour, which is the same on every page."""
+    return f"r{int(match[1]) % 8}" if (match := re.fullmatch(r"rank (\d+)", label)) else None
 
 
 @cache
@@ -50,6 +58,7 @@ def _environment() -> Environment:
     environment = Environment(
         loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"number": number, "size": size, "duration": duration}
+    environment.filters |= {"number": number, "size": size, "duration": duration, "rank_colour": rank_colour}
+    environment.globals["number"] = number
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment

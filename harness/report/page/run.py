@@ -10,12 +10,17 @@ from urllib.parse import quote
 
 from harness.config.record import flattened
 from harness.diag import autoload
+from harness.diag.action_log import describe, read_actions
 from harness.diag.stragglers.report import section_rows
+from harness.diag.timeline.merge import write_trace
+from harness.diag.wall_time import PARTS, read_wall_time
 from harness.io.files import read_json_file
-from harness.io.run_folder import DiagDir, RunFolder
+from harness.io.run_folder import DiagDir, RankDir, RunFolder
 from harness.report.page import charts, ranks, samples
+from harness.report.page.memory import memory_section
 from harness.report.page.render import duration, number, write_page
 from harness.report.page.run_data import RunData, as_setting
+from harness.report.page.timeline import timeline_view
 from harness.report.page.verdicts import TONES, verdicts
 
 _MAX_ROWS = 200
@@ -30,13 +35,24 @@ def write_from(run: RunData) -> Path:
     read, record, diag = run.problems.read, folder.run_json, folder.diag
     stragglers = read(diag.stragglers, lambda: ranks.read_stragglers(diag.stragglers), ranks.Stragglers())
     quality = read(record, lambda: run.metadata.get("quality", {}).get("metric"), None)
+    timelines, memories = RankDir(diag.path / "rank*").timeline, RankDir(diag.path / "rank*").memory
+    if timeline := read(timelines, lambda: timeline_view(diag), None):
+        write_trace(diag)
+    shares = read(diag.actions, lambda: ranks.shares_chart(diag, run.step), None)
     sections = {
+        "wall_time": {
+            PARTS[part]: each for part, each in read(folder.wall_time, lambda: read_wall_time(folder), {}).items()
+        },
+        "timeline": timeline,
+        "rank_curves": [*filter(None, [shares]), *charts.section(run.metrics, "ranks/", "bottleneck/")],
+        "actions": read(diag.actions, lambda: [*map(describe, read_actions(diag))][-_MAX_ROWS:], []),
+        "memory": read(memories, lambda: memory_section(diag), {}),
         "tiles": read(record, lambda: list(_tiles(run, quality)), []),
         "leading": charts.leading(run.metrics, quality),
         "training": charts.section(run.metrics, "train/"),
         "evaluation": charts.section(run.metrics, "eval/"),
         "evaluation_rows": charts.evaluation_rows(run.metrics),
-        "speed": charts.section(run.metrics, "time/", "throughput/", "memory/", "data/padding_share", "data/rank_"),
+        "speed": charts.section(run.metrics, "time/", "throughput/", "data/padding_share", "data/rank_"),
         "tables": read(folder.media, lambda: dict(_tables(run)), {}),
         "samples": read(folder.media, lambda: list(_samples(run)), []),
         "pictures": read(folder.media, lambda: dict(_pictures(run)), {}),
@@ -49,7 +65,12 @@ def write_from(run: RunData) -> Path:
     }
     name = f"{run.settings.get('loss.name', 'A run')} on {run.settings.get('model.name', 'an unknown model')}"
     tone = TONES.get(str(run.metadata.get("status")), "warn")
-    heading = {"name": name, "folder": folder.path.resolve().name, "tone": tone}
+    heading = {
+        "name": name,
+        "folder": folder.path.resolve().name,
+        "tone": tone,
+        "has_drill": run.settings.get("diag.fault.kind"),
+    }
     found = verdicts(run, stragglers)  # last, because it lists the files that could not be read
     return write_page(folder.report, "run.html", metadata=run.metadata, verdicts=found, **heading, **sections)
 

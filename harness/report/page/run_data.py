@@ -43,11 +43,12 @@ class Problems:
 
 
 class RunData:
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, only: set[str] | None = None) -> None:
+        """`only` names the metrics to read."""
         self.folder, self.problems = folder, Problems()
         self.metadata = folder.read_metadata()
         self.settings: dict[str, Any] = flattened(self.problems.read(folder.config, folder.read_settings, {}))
-        self.metrics = read_curves(folder, self.problems)
+        self.metrics = read_curves(folder, self.problems, only)
 
     @property
     def step(self) -> int:

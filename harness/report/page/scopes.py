@@ -42,11 +42,12 @@ def _view(sample: StepSample) -> dict[str, Any]:
     ns, live = np.array(sample.timeline, dtype=np.float64).T
     curves = {"live": Curve(ns / 1e6, live)}
     chart = line_chart(
-        "Live bytes at each scope's entry, peak and exit, against time in ms",
+        "Live bytes at each scope's entry, peak and exit",
         curves,
         width=1100,
         height=230,
-        formatter=size,
+        unit="bytes",
+        x_unit="ms",
         max_points=_MAX_POINTS,
     )
     return {"sample": sample, "chart": chart, "highest": sample.highest(_SCOPES_SHOWN), "peak_scope": sample.peak_scope}

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from harness.config.record import flattened
-from harness.errors import UserError
+from harness.errors import UserError, listed
 from harness.io.files import read_json_file
 from harness.io.run_folder import SweepFolder
 from harness.report.page.charts import Axis, Chart, line_chart
 from harness.report.page.render import number, write_page
 from harness.report.page.run_data import Problems, as_setting, read_curves
-from harness.report.page.verdicts import TONES, Verdict
+from harness.report.page.verdicts import TONES, Verdict, job_alerts
 
-_MAX_CURVES = 8
+_MAX_CURVES = _MAX_ALERTS = 8
 
 
 def write_sweep_report(folder: SweepFolder) -> Path:
@@ -49,6 +49,7 @@ def _job(sweep: SweepFolder, job: dict[str, Any], problems: Problems) -> dict[st
         **{key: job[key] for key in ("name", "status", "metric", "value")},
         "tone": TONES.get(job["status"], "warn"),
         "error": job.get("error") or metadata.get("error") or "",
+        "alerts": problems.read(folder.run_json, lambda: job_alerts(folder), []) if metadata else [],
         "has_page": folder.report.is_file(),
         "settings": {key: as_setting(value) for key, value in settings.items()},
     }
@@ -91,11 +92,26 @@ def _charts(folder: SweepFolder, ranking: dict[str, Any], problems: Problems) ->
             yield chart
 
 
+def _alerts(jobs: dict[int, Any]) -> Iterator[Verdict]:
+    """Each once, with the jobs that have it and the first one's detail."""
+    grouped: dict[tuple[str, str], tuple[Verdict, list[str]]] = {}
+    for place, job in jobs.items():
+        for alert in job["alerts"]:
+            key = (alert.title, alert.detail if alert.title.endswith(":") else "")
+            grouped.setdefault(key, (alert, []))[1].append(str(place))
+    by_severity = sorted(grouped.values(), key=lambda each: each[0].tone != "bad")
+    for alert, places in by_severity[:_MAX_ALERTS]:
+        yield alert._replace(title=f"Job{'s' * (len(places) > 1)} {listed(places)}. {alert.title}")
+    if len(grouped) > _MAX_ALERTS:
+        yield Verdict("warn", f"{len(grouped) - _MAX_ALERTS} more alerts are on the jobs' pages.")
+
+
 def _verdicts(jobs: dict[int, Any], rankings: list[dict[str, Any]]) -> Iterator[Verdict]:
     counts = Counter(job["status"] for job in jobs.values())
     others = ", ".join(f"{count} {status}" for status, count in counts.items() if status != "finished")
     tone = "bad" if counts["failed"] or counts["killed"] else "warn" if others or not jobs else "good"
     yield Verdict(tone, f"{counts['finished']} of {len(jobs)} jobs finished.", others and f"{others}.")
+    yield from _alerts(jobs)
     for ranking in rankings:
         best, *rest = ranking["rows"]
         detail = f"{ranking['metric']} is {number(best['mean'])}"

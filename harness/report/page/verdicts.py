@@ -1,17 +1,22 @@
 """The findings at the top of a run's report."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
 from harness.config.compose import resume_command
+from harness.diag.action_log import describe, read_actions
+from harness.diag.config import FaultConfig, not_reached, too_short_note
 from harness.diag.deps import analysis as deps
 from harness.diag.deps.text import gradient_message
 from harness.diag.scopes import analysis as scopes
-from harness.diag.stragglers.report import alert
+from harness.diag.stragglers.bottleneck import bottleneck_message
+from harness.diag.stragglers.messages import alert
+from harness.errors import plural
 from harness.io.files import read_json_file, read_jsonl
-from harness.io.run_folder import DiagDir, RankDir
-from harness.report.page.ranks import Stragglers
+from harness.io.run_folder import DiagDir, RankDir, RunFolder
+from harness.report.page.ranks import Stragglers, read_stragglers
 from harness.report.page.run_data import RunData
 from harness.report.page.scopes import peak_message
 
@@ -19,6 +24,7 @@ TONES = {"finished": "good", "stopped": "warn", "running": "note", "failed": "ba
 
 _SEVERITY = ("bad", "warn", "good", "note")
 _MAX_PER_SOURCE = 4
+_HAS_DRILL = "This run has a drill:"
 # (diagnostic's name, its config key) -> the files that it writes for a rank.
 _OUTPUTS: dict[tuple[str, str], Callable[[DiagDir, RankDir], list[Path]]] = {
     ("dep-gen", "diag.dep_gen.enabled"): lambda _, rank: [rank.deps],
@@ -36,24 +42,33 @@ class Verdict(NamedTuple):
 
 
 def verdicts(run: RunData, stragglers: Stragglers) -> list[Verdict]:
-    """The run's final status, then the other findings, most severe first."""
+    """The run's final status and its drill, then the other findings, most severe first."""
     diag, any_rank = run.folder.diag, RankDir(run.folder.diag.path / "rank*")
+    drill, found = run.problems.read(run.folder.config, lambda: list(_drill(run)), []), list[Verdict]()
     sources = [
         (diag.hang_report, _hang(run, diag.hang_report)),
         (diag.stragglers, _stragglers(run, stragglers)),
         (run.folder.run_json, _run_warnings(run)),
+        (diag.actions, _actions(diag)),
         (any_rank.deps, _graph(diag)),
         (any_rank.scope_stats, _memory(diag)),
         (any_rank.problems, _diagnostic_warnings(run)),
+        (run.folder.alerts, _recorded_alerts(run, found)),
     ]
-    found: list[Verdict] = []
     for path, source in sources:
         with run.problems.reading(path):
             own = list(source)
             more = len(own) - _MAX_PER_SOURCE
             found += own if more < 2 else [*own[:_MAX_PER_SOURCE], Verdict("note", f"{more} more are in {path.name}.")]
     found += [Verdict("warn", "Part of this page is missing.", problem) for problem in run.problems.found]
-    return [_final_status(run), *sorted(found, key=lambda verdict: _SEVERITY.index(verdict.tone))]
+    return [_final_status(run), *drill, *sorted(found, key=lambda verdict: _SEVERITY.index(verdict.tone))]
+
+
+def job_alerts(folder: RunFolder) -> list[Verdict]:
+    """What a sweep's page repeats from a job's: its drill and its warnings."""
+    run, path = RunData(folder, {"train/loss", "train/skipped_steps", "train/empty_steps"}), folder.diag.stragglers
+    _, *found = verdicts(run, run.problems.read(path, lambda: read_stragglers(path), Stragglers()))
+    return [each for each in found if each.tone in ("bad", "warn") or each.title == _HAS_DRILL]
 
 
 def silent_diagnostics(run: RunData) -> list[str]:
@@ -66,7 +81,7 @@ def silent_diagnostics(run: RunData) -> list[str]:
     return [
         name
         for (name, switch), outputs in _OUTPUTS.items()
-        if run.settings.get(switch) and switch != off
+        if run.settings.get(switch) and switch != off and name not in not_reached(run.settings, run.step)
         if not any(file.exists() and file.stat().st_size for rank in ranks for file in outputs(diag, rank))
     ]
 
@@ -76,7 +91,9 @@ def _final_status(run: RunData) -> Verdict:
     if status == "finished":
         return Verdict("good", f"Finished {run.step:,} steps.")
     if status == "running":
-        return Verdict("note", f"Still running, at step {run.step:,}.", "Run `harness report` again for later steps.")
+        is_live = run.settings.get("diag.live_page.enabled")
+        later = "The run keeps this page up to date." if is_live else "Run `harness report` again for later steps."
+        return Verdict("note", f"Still running, at step {run.step:,}.", f"As of {datetime.now(UTC):%F %T} UTC. {later}")
     if status == "killed":
         cause = f"It recorded no end, and no process holds its folder. Continue with: {resume_command(run.folder.path)}"
     return Verdict(TONES.get(status, "warn"), f"{status.capitalize()} after step {run.step:,}.", cause)
@@ -92,7 +109,10 @@ def _stragglers(run: RunData, found: Stragglers) -> Iterator[Verdict]:
     for windows in sorted(found.confirmed.values(), key=len, reverse=True):
         title, *rest = alert(*windows[-1]).splitlines()
         yield Verdict("warn", title, f"{' '.join(rest)} Confirmed in {len(windows):,} of {found.judged:,} windows.")
-    if 2 * found.communication_bound > found.judged:
+    if bottleneck := found.bottleneck:
+        tone = "note" if (name := bottleneck["bottleneck"]) == "compute" else "warn"
+        yield Verdict(tone, f"Bottleneck: {name}.", bottleneck_message(bottleneck))
+    elif 2 * found.communication_bound > found.judged:  # version 0.1 named no bottleneck
         detail = "Every rank mostly waits. Raise the batch size, or check the network."
         yield Verdict("warn", "Communication-bound.", detail)
     if found.confirmed or run.metadata.get("world_size") == 1:
@@ -102,6 +122,27 @@ def _stragglers(run: RunData, found: Stragglers) -> Iterator[Verdict]:
         yield Verdict("good", "No straggler.", f"Windows judged: {found.judged:,}{unconfirmed}.")
     elif found.busy:
         yield Verdict("note", "Stragglers were not judged.", "Too few steps were timed.")
+
+
+def _drill(run: RunData) -> Iterator[Verdict]:
+    if run.settings.get("diag.fault.kind"):
+        drill = FaultConfig(**{key: run.settings[f"diag.fault.{key}"] for key in ("kind", "rank", "step", "size")})
+        yield Verdict("note", _HAS_DRILL, f"{drill.description}.")
+
+
+def _recorded_alerts(run: RunData, shown: Sequence[Verdict]) -> Iterator[Verdict]:
+    """The last of each title, unless a verdict has that title already."""
+    latest = {each["text"].partition("\n")[0]: each for each in read_jsonl(run.folder.alerts)}
+    for title in (title for title in latest if all(title != verdict.title for verdict in shown)):
+        detail = " ".join(latest[title]["text"].splitlines()[1:])
+        yield Verdict("warn", title, f"{detail} At step {latest[title]['step']:,}.".lstrip())
+
+
+def _actions(diag: DiagDir) -> Iterator[Verdict]:
+    lines = list(read_actions(diag))
+    if deals := [line for line in lines if line["action"] == "rebalance"]:
+        yield Verdict("note", f"Rebalanced {plural(len(deals), 'time')}.", describe(deals[-1]))
+    yield from (Verdict("note", "Traced.", describe(line)) for line in lines if line["action"] == "trace")
 
 
 def _run_warnings(run: RunData) -> Iterator[Verdict]:
@@ -116,6 +157,8 @@ def _run_warnings(run: RunData) -> Iterator[Verdict]:
     if resumes := run.metadata.get("resumes"):
         places = "; ".join(f"after step {each['step']:,} on {each['world_size']} rank(s)" for each in resumes)
         yield Verdict("note", "Resumed", f"{places}.")
+    if run.metadata.get("status") in ("finished", "stopped") and (note := too_short_note(run.settings, run.step)):
+        yield Verdict("note", note)
 
 
 def _graph(diag: DiagDir) -> Iterator[Verdict]:
@@ -141,6 +184,8 @@ def _diagnostic_warnings(run: RunData) -> Iterator[Verdict]:
     silent = silent_diagnostics(run)
     folders = run.folder.diag.ranks().values()
     logged = [problem for folder in folders for problem in read_jsonl(folder.problems)]
+    too_short = not_reached(run.settings, run.step)
+    logged = [each for each in logged if not (each["idle"] and each["diagnostic"] in too_short)]  # as version 0.1 did
     current = [each for each in logged if not each["idle"] or each["diagnostic"] in silent or each["step"] == run.step]
     yield from (Verdict("warn", message) for message in dict.fromkeys(each["message"] for each in current))
     unexplained = [name for name in silent if all(each["diagnostic"] != name for each in current)]

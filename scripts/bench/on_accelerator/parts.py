@@ -118,7 +118,7 @@ def _against_plain(path: Any, trainer: Trainer, share: RankBatches) -> dict[str,
 
 def _run(trainer: Trainer, share: RankBatches) -> dict[str, float]:
     started = time.perf_counter()
-    record, _ = trainer.train_step(1, iter([share]))
+    record = trainer.train_step(1, iter([share]))
     if trainer.world.device.type != "cpu":
         torch.accelerator.synchronize()  # the update comes after the step's own sync
     if record.alerts:

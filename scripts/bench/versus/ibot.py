@@ -32,7 +32,7 @@ def contest() -> Contest:
 def _ours(watch: Stopwatch, _: Path) -> None:
     trainer, shares = _trainer_and_shares(watch)
     while watch.start():
-        numbers = trainer.train_step(trainer.done + 1, iter([shares[trainer.done]]))[0].numbers
+        numbers = trainer.train_step(trainer.done + 1, iter([shares[trainer.done]])).numbers
         watch.stop(loss=numbers["train/loss"], gradient_norm=numbers["train/grad_norm"])
 
 

@@ -62,7 +62,7 @@ def _ours(job: list[str], watch: Stopwatch, folder: Path) -> None:
         reference_seconds = time.perf_counter() - began
     shares = trainer.training.loader.iterate(trainer.training.plan.steps(watch.laps))
     while watch.start():
-        numbers = trainer.train_step(trainer.done + 1, shares)[0].numbers
+        numbers = trainer.train_step(trainer.done + 1, shares).numbers
         watch.stop(reference_seconds / watch.laps, loss=numbers["train/loss"], grad_norm=numbers["train/grad_norm"])
 
 

@@ -42,7 +42,7 @@ def trainer_of(*overrides):
 
 def steps(trainer, first, last):
     shares = trainer.training.loader.iterate(trainer.training.plan.steps(last, after=first - 1))
-    return [trainer.train_step(number, shares)[0].numbers for number in range(first, last + 1)]
+    return [trainer.train_step(number, shares).numbers for number in range(first, last + 1)]
 
 
 def a_step(number):
