@@ -9,6 +9,12 @@ from harness.io.run_folder import DiagDir
 
 FORMAT_VERSION = 1
 _RANKS_NAMED = 4
+_REASONS = {
+    "request": ", on request",
+    "record": ", as in the run that this one repeats",
+    "resume": ", after a resume",
+    "no gain": ", since uneven ones made the step no faster",
+}
 
 
 def log_action(diag: DiagDir, step: int, action: str, **details: Any) -> str:
@@ -32,8 +38,7 @@ def describe(line: dict[str, Any]) -> str:
             done = f"saving and stopping, to go on without {', '.join(line['hosts'])}"
         case action:
             done = {"save": "saving", "stop": "saving and stopping", "evaluate": "evaluated"}[action]
-    why = {"request": ", on request", "record": ", as in the run that this one repeats", "resume": ", after a resume"}
-    return f"Step {line['step']}: {done}{why.get(line['by'], '')}{' (a drill)' * line.get('drill', False)}."
+    return f"Step {line['step']}: {done}{_REASONS.get(line['by'], '')}{' (a drill)' * line.get('drill', False)}."
 
 
 def _shares(shares: list[float]) -> str:

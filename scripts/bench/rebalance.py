@@ -29,9 +29,9 @@ CASES = {
     "DDP, half speed": SLOW,
     "DDP, late data": ["diag.fault.kind=data", "diag.fault.rank=1", "diag.fault.size=0.3"],
     "FSDP, half speed, one micro-batch": ["parallel=fsdp", "collator.max_tokens=65536", *SLOW],
-    "FSDP, half speed, several": ["parallel=fsdp", *SLOW],
-    "FSDP, half speed, an example each": ["parallel=fsdp", "loader.micro_batch_size=1", "loader.batch_size=12", *SLOW],
-    "DDP, healthy": [],
+    "FSDP, half speed, three or four": ["parallel=fsdp", "loader.batch_size=96", *SLOW],
+    "FSDP, half speed, one that becomes two": ["parallel=fsdp", *SLOW],
+    "FSDP, half speed, an example each": ["parallel=fsdp", "loader.micro_batch_size=1", "loader.batch_size=6", *SLOW],
 }
 
 

@@ -42,10 +42,10 @@ class SimulatedJob:
         shares = self.schedule.at(self.step)
         beside = Circumstances(timed[..., 6:], {"checkpoint": 0, "observe": 0}, shares and list(shares))
         self.report = self._detector.report(self.step, timed[..., :6], None, beside)
-        if self.rebalances and (shares := self._rebalancer.next_shares(self.report)):
+        if self.rebalances and (new := self._rebalancer.next_deal(self.report)):
             self._first_timed = self.step + PREFETCH + 1
-            self.schedule.set(self._first_timed, shares)
-            self.deals.append(shares)
+            self.schedule.set(self._first_timed, new.shares)
+            self.deals.append(new.shares)
         return float(np.mean([each[0, :5].sum() for each in steps]))
 
     def _step(self, factors: np.ndarray, loads: np.ndarray) -> np.ndarray:

@@ -21,6 +21,7 @@ import numpy as np
 from devices import parse_with_device
 from two_ranks import TrainingBench, one_layer_model, two_ranks
 
+from harness.diag.clock import StepClock
 from harness.diag.stragglers.report import Detector
 from harness.engine.observer import Observer, StepRecord
 from harness.io.files import read_jsonl
@@ -85,28 +86,47 @@ def busy_ms(reports: list[dict[str, Any]], rank: int) -> float:
     )
 
 
+def transfer_ms(reports: list[dict[str, Any]]) -> float:
+    return statistics.median(min(row["wait_ms"] for row in each["ranks"]) for each in reports)
+
+
+def collectives_per_step(bench: TrainingBench) -> int:
+    with StepClock(bench.world.device) as clock:
+        bench.train(1)
+    return bench.world.gather(sum(phase == "wait" for (phase, _), _ in clock.last.spans()))[0]
+
+
 def measure(bench: TrainingBench, trials: int, healthy: int) -> None:
     say = print if bench.world.is_main else lambda *_: None
     calm = windows(bench, healthy + 1)[1:]
     step_ms = statistics.median(sum(value for key, value in each["ranks"][0].items() if "_ms" in key) for each in calm)
     probe = windows(bench, 1, "kind=work", "rank=0", f"size={PROBE}")
     work = 1 + (PROBE - 1) * SHARE_OF_STEP * step_ms / max(busy_ms(probe, 0) - busy_ms(probe, 1), 1e-3)
+    compute_ms = statistics.median(each["ranks"][0]["compute_ms"] for each in calm)
+    sizes = {
+        "work": work,
+        "slow": 1 + SHARE_OF_STEP * step_ms / compute_ms,
+        "link": SHARE_OF_STEP * step_ms / 1000 / collectives_per_step(bench),
+    }
 
     say(f"\n{bench.config().parallel.kind}: a step takes {step_ms:.1f} ms; the work drill deals {work:.2f} shares.")
     say("NVRx columns: only the right rank / an innocent rank accused.")
     say("| Fault | Measured excess | Ours right | NVRx, 2 sections | NVRx, 4 sections |\n|---|---|---|---|---|")
-    for cause, rank in itertools.product(("device", "work", "data", "gc"), range(2)):
-        size = work if cause == "work" else SHARE_OF_STEP * step_ms / 1000
-        reports = windows(bench, trials + 1, f"kind={cause}", f"rank={rank}", f"size={size:.6f}")[1:]
+    for kind, rank in itertools.product(("device", "slow", "work", "data", "gc", "link"), range(2)):
+        size = sizes.get(kind, SHARE_OF_STEP * step_ms / 1000)
+        reports = windows(bench, trials + 1, f"kind={kind}", f"rank={rank}", f"size={size:.6f}")[1:]
+        cause = "device" if kind == "slow" else kind
         named = [[(each["rank"], each["cause"]) for each in report["stragglers"]] for report in reports]
         wrong = [str(each) for each in named if each != [(rank, cause)]]
         excess = (busy_ms(reports, rank) - busy_ms(reports, 1 - rank)) / step_ms
+        if kind == "link":
+            excess = (transfer_ms(reports) - transfer_ms(calm)) / step_ms
         theirs = [
             f"{sum(ranks == {rank} for ranks in accused)} / {sum(bool(ranks - {rank}) for ranks in accused)}"
             for accused in zip(*(report["nvrx"] for report in reports), strict=True)
         ]
         ours = " ".join([f"{trials - len(wrong)} of {trials}", *wrong])
-        say(f"| {cause} on rank {rank} | {excess:.0%} | {ours} | {' | '.join(theirs)} |")
+        say(f"| {kind} on rank {rank} | {excess:.0%} | {ours} | {' | '.join(theirs)} |")
     suspected, confirmed = (sum(bool(report[kind]) for report in calm) for kind in ("suspects", "stragglers"))
     theirs = [str(sum(map(bool, accused))) for accused in zip(*(report["nvrx"] for report in calm), strict=True)]
     say(f"Of {healthy} healthy windows, {suspected} had a suspect and {confirmed} confirmed a straggler.")

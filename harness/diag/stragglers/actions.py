@@ -61,11 +61,13 @@ class Rebalance(_Action):
 
     def decide(self, record: StepRecord, report: dict[str, Any]) -> Decision | None:
         first = record.step + self._loader.config.prefetch + 1  # no loader has begun it
-        if first > self._last_step or not (shares := self._rebalancer.next_shares(report)):
+        if first > self._last_step or not (deal := self._rebalancer.next_deal(report)):
             return None
         self._stragglers = report["stragglers"] or self._stragglers
-        decision = {"from_step": first, "shares": shares}
-        self.log(record, "rebalance", decision | _origin(self._stragglers))
+        decision = {"from_step": first, "shares": deal.shares}
+        self.log(
+            record, "rebalance", decision | _origin(self._stragglers) | ({"by": "no gain"} if deal.gave_up else {})
+        )
         return decision
 
     def act(self, record: StepRecord, decision: Decision) -> None:
