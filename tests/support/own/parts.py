@@ -91,3 +91,43 @@ class Client(Observer):
         record.tables["own/calls"] = [{"sent": self.api_key}]
         if self.fails and record.step == 2:
             raise ConnectionError(f"{self.url} refused {self.api_key}")
+
+
+class Pace(Observer):
+    """Charges each rank's computing by its tokens, as a real model would. Until a step, `rank` is `times` as slow."""
+
+    def __init__(self, world, rank: int = 0, times: float = 1, until: int = 10**9):
+        self.times, self.until = times if world.rank == rank else 1, until
+
+    def __enter__(self):
+        self.hook = nn.modules.module.register_module_forward_hook(self.charge)
+        return self
+
+    def charge(self, module, inputs, _):
+        if isinstance(module, nn.Embedding):
+            time.sleep(self.times * 2e-4 * len(inputs[0]))
+
+    def on_step(self, record):
+        self.times = self.times if record.step < self.until else 1
+
+    def __exit__(self, *_):
+        self.hook.remove()
+
+
+class Leak(Observer):
+    def __init__(self, world, megabytes: int):
+        self.size, self.kept = megabytes * 10**6 * world.rank, []
+
+    def on_step(self, record):
+        self.kept.append(torch.ones(self.size, dtype=torch.uint8))
+
+
+class Greedy(Observer):
+    """After a step, the next forward pass asks for more memory than there is."""
+
+    def __init__(self, step: int):
+        self.step = step
+
+    def on_step(self, record):
+        if record.step == self.step:
+            nn.modules.module.register_module_forward_pre_hook(lambda *_: torch.empty(2**50))
