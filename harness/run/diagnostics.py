@@ -59,7 +59,7 @@ def build_diagnostics(
     if config.phases.enabled or config.scope_stats.enabled or config.memory.enabled:
         yield locator
     if config.memory.enabled:
-        yield MemoryMonitor(context, trainer, locator, straggler.interval, partial(_less_memory, run, world.dp_size))
+        yield MemoryMonitor(context, trainer, locator, straggler.interval, partial(_less_memory, run, trainer))
     if config.scope_stats.enabled:
         yield ScopeStats(context, config.scope_stats.steps, loss, locator, publish_scopes)
     if config.dep_gen.enabled:
@@ -85,18 +85,18 @@ def build_diagnostics(
     yield FaultInjector(config.fault, trainer, folder)
 
 
-def _less_memory(config: Config, ranks: int, batch: Batch | None) -> list[str]:
+def _less_memory(config: Config, trainer: Trainer, batch: Batch | None) -> list[str]:
     """Overrides for a run that ran out of memory on `batch`. Those that leave the result as it is come first."""
     examples, tokens = len(batch.index) if batch else 0, batch.input_ids.numel() if isinstance(batch, TextBatch) else 0
     longest = max(span.length for span in batch.spans) if isinstance(batch, TextBatch) else 0
-    is_fixed = getattr(config.collator, "fixed_length", False)
+    ranks, is_fixed = trainer.world.dp_size, getattr(config.collator, "fixed_length", False)
     helps = {
         f"loader.micro_batch_size={examples // 2}": examples > 1 and not is_fixed,
         f"collator.max_tokens={max(tokens // 2, longest)}": hasattr(config.collator, "max_tokens") and tokens > longest,
         "loss.activation_checkpointing=true": getattr(config.loss, "activation_checkpointing", None) is False,
         "parallel=fsdp": config.parallel.shards(ranks) < ranks,
         "target=sharded": config.loss.has_target and config.target.kind == "local" and ranks > 1,
-        "adapter=lora": config.loss.takes_adapter and not config.adapter.enabled,
+        "adapter=lora": config.loss.takes_adapter and trainer.loss.trainable_models() and not config.adapter.enabled,
         f"data.max_length={longest // 2}": examples == 1 and longest > 1,
     }
     return [override for override, does in helps.items() if does]

@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Sequence
+from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -43,6 +44,7 @@ _CHANGE_THE_RESULT = (
 _ADDED_KEYS = (
     *("data.rewritten_turns", "data.ignore_fields", "data.limit"),
     *("loss.balance_weight", "loss.export_dtype", "loss.samples", "loss.regenerate", "loss.row_loss"),
+    *("diag.memory.enabled", "diag.live_page.enabled", "diag.straggler.action"),
 )
 _ADAMW_DEFAULTS = {"betas": [0.9, 0.999], "eps": 1e-8}  # version 0.1 recorded these, where today's config has null
 _COUNTS = ("files", "examples", "tokens", "targets", "labelled", "skipped")
@@ -110,9 +112,12 @@ def check_longer(config: Config, record: RunRecord, checkpoint: Checkpoint | Non
 def with_old_defaults(record: RunRecord, settings: Settings, overrides: Sequence[str]) -> Settings:
     typed, recorded, result = set(map(override_key, overrides)), flattened(record.settings), copy.deepcopy(settings)
     is_builtin = record.settings["loss"]["_target_"] in BUILTIN_TARGETS
-    for section, _, name in (key.partition(".") for key in _ADDED_KEYS if key not in recorded and key not in typed):
-        if section != "loss" or is_builtin:
-            result[section].pop(name, None)
+    for *sections, name in (key.split(".") for key in _ADDED_KEYS if key not in recorded and key not in typed):
+        if sections != ["loss"] or is_builtin:
+            parent = reduce(lambda node, part: node.get(part, {}), sections[:-1], result)
+            parent.get(sections[-1], {}).pop(name, None)
+            if parent.get(sections[-1]) == {}:
+                del parent[sections[-1]]
     return result
 
 

@@ -113,6 +113,60 @@ def test_dealing_is_never_worse_than_longest_first(sizes, ranks):
     assert all(share == sorted(share, reverse=True) for share in shares)
 
 
+uneven = st.lists(st.sampled_from([0, 0.05, 0.5, 1, 1]), min_size=2, max_size=9).filter(any)
+
+
+@given(
+    lengths,
+    uneven,
+    st.none() | st.integers(1, 5),
+    st.sampled_from([PaddedCollator(50), PackedCollator(64, False)]),
+    st.booleans(),
+)
+def test_any_shares_load_each_example_once_within_the_limits(sizes, shares, most, collator, equal_passes):
+    dataset, config = ListDataset(random_examples(sizes)), loader_config(len(sizes), micro_batch_size=most)
+    taken = []
+    for rank, share in enumerate(shares):
+        loader = Loader(dataset, collator, config, rank, len(shares), equal_passes=equal_passes)
+        loader.shares.set(1, shares)
+        (own,) = loader.iterate(Plan(dataset.lengths, config, 0).steps(1))
+        assert share or not own.batches
+        assert all(batch.input_ids.numel() <= collator.max_tokens for batch in own.batches)
+        assert all(len(batch.index) <= (most or len(sizes)) for batch in own.batches)
+        taken += [index for batch in own.batches for index in batch.index.tolist()]
+    assert sorted(taken) == sorted(own.indices)
+
+
+@given(st.lists(st.integers(2, LONGEST), min_size=60, max_size=80), st.floats(0.2, 0.9))
+def test_ranks_with_uneven_shares_would_finish_together(sizes, share):
+    first, second = (
+        sum(sizes[each] for each in hand) for hand in deal(np.arange(len(sizes)), np.array(sizes), 2, [1, share])
+    )
+    assert max(first, second / share) <= 1.005 * sum(sizes) / (1 + share) + max(sizes)
+
+
+class TakesAll(Collator):
+    def __call__(self, offered):
+        return Batch(index=torch.tensor([example.index for example in offered]))
+
+
+def micro_batches(collator, rank, shares, **options):
+    dataset, config = ListDataset(random_examples([10] * 18)), loader_config(18)
+    loader = Loader(dataset, collator, config, rank, 2, **options)
+    loader.shares.set(1, shares)
+    return [len(batch.index) for batch in next(loader.iterate(Plan(dataset.lengths, config, 0).steps(1))).batches]
+
+
+def test_without_a_limit_no_micro_batch_outgrows_an_equal_share():
+    assert [micro_batches(TakesAll(), 0, shares) for shares in (None, [2, 1])] == [[9], [9, 3]]
+
+
+def test_where_ranks_meet_in_every_pass_a_small_share_is_spread_over_all_of_them():
+    collator = PackedCollator(40, False)
+    assert micro_batches(collator, 1, [2, 1]) == [4, 2]
+    assert [micro_batches(collator, rank, [2, 1], equal_passes=True) for rank in (0, 1)] == [[4, 4, 4], [2, 2, 2]]
+
+
 def test_dealing_goes_by_tokens_with_ties_by_position():
     assert deal(np.array([4, 3, 2, 1, 0]), np.array([3, 9, 3, 3, 1]), 2) == [[1, 4], [0, 2, 3]]
 

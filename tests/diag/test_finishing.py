@@ -54,20 +54,20 @@ def test_a_recorder_that_fails_inside_an_operator_does_not_fail_the_step(tmp_pat
     assert [(tmp_path / "rank0" / name).exists() for name in PAGES] == [False, False, True]
 
 
-def test_a_diagnostic_that_produced_nothing_says_so_by_name(tmp_path, caplog):
+def test_a_diagnostic_whose_step_came_before_a_resume_says_so_by_name(tmp_path, caplog):
     model = nn.Identity()
     late = [
-        *scope_stats(tmp_path, model, (7, 8)),
-        *dep_gen(tmp_path, model, 9),
-        Profiler(DiagnosticContext(World(), DiagDir(tmp_path)), [5]),
+        *scope_stats(tmp_path, model, (7, 8), done=10),
+        *dep_gen(tmp_path, model, 9, done=10),
+        Profiler(DiagnosticContext(World(), DiagDir(tmp_path), done=10), [5]),
     ]
-    run_steps(late, lambda: None, steps=2)
+    run_steps(late, lambda: None, steps=2, done=10)
     assert [problem["message"].partition(", but")[0] for problem in read_lines(tmp_path / "rank0/problems.jsonl")] == [
         "The profiler was enabled but produced nothing: diag.profiler.steps=[5]",
         "dep-gen was enabled but produced nothing: diag.dep_gen.step=9",
         "scope-stats was enabled but produced nothing: diag.scope_stats.steps=[7,8]",
     ]
-    assert caplog.text.count("this launch completed steps 1 to 2") == 3
+    assert caplog.text.count("this launch completed steps 11 to 12") == 3
 
 
 def test_the_profiler_traces_only_the_chosen_steps_with_our_scopes(tmp_path):
@@ -112,7 +112,7 @@ def test_reports_outlive_a_real_run_and_are_rebuilt_from_its_files(tmp_path, cap
     made = {path: path.read_text() for path in [tmp_path / "diag/stragglers.jsonl", *(own / name for name in PAGES)]}
     if kind == "crash":
         assert "crash injected by diag.fault.kind=crash" in done.stderr
-        assert "The profiler was enabled but produced nothing" in done.stderr
+        assert "produced nothing" not in done.stderr
         assert "ended with InjectedError at step 7" in made[own / "scope_stats.html"]
         assert "Failed after step 6." in (tmp_path / "report.html").read_text()
     else:
@@ -122,5 +122,5 @@ def test_reports_outlive_a_real_run_and_are_rebuilt_from_its_files(tmp_path, cap
         path.unlink()
     report.main([str(tmp_path)])
     assert {path: path.read_text() for path in made} == made
-    assert "The profiler was enabled" in capsys.readouterr().out
+    assert "produced nothing" not in capsys.readouterr().out
     assert "at step 7, in step" in (tmp_path / "report.html").read_text()

@@ -89,7 +89,7 @@ def test_traced_steps_are_left_out_of_every_timing(root):
 def test_diagnostics_that_fail_on_one_rank_do_not_hang_the_others(root):
     assert len(result(root / "broken")["steps"]) == 6
     failed = [problem["diagnostic"] for problem in read_lines(root / "broken" / "diag" / "rank1" / "problems.jsonl")]
-    assert failed == ["The straggler detector", "dep-gen"]
+    assert failed == ["The straggler detector", "The memory monitor", "dep-gen"]
     assert deps.load(RankDir(root / "broken" / "diag" / "rank0")).agreement.same is None
 
 

@@ -27,8 +27,8 @@ def run_steps(observers, work, steps=1, done=0):
     return records
 
 
-def dep_gen(diag, model, step=1):
-    return [DepGen(DiagnosticContext(World(), DiagDir(diag)), step, model, publish_graph)]
+def dep_gen(diag, model, step=1, done=0):
+    return [DepGen(DiagnosticContext(World(), DiagDir(diag), done), step, model, publish_graph)]
 
 
 def scope_stats(diag, model, steps=(1,), done=0):

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from harness.diag.stragglers.report import TIMES
 from harness.diag.stragglers.slowdown import PerRank
 
 _LEAST = 0.05  # of a full share
-_CHANGE = 0.15  # a share moves if one window asks for this relative change, two in a row for half of it, and so on
-_WINDOWS, _WINDOWS_BACK = 4, 2  # the most that count, for a move in the share's last direction and against it
+_CHANGE = 0.2  # a share moves if one window asks for this relative change, or the mean of n for that over n's root
+_WINDOWS = 8  # the largest n
+_LEFT = 0.2  # a rank has recovered once this fraction of its worst slowdown is left, on a log scale
 _MARGIN = 0.1  # by which a lone slow rank is dealt too little: that costs its many peers almost nothing
 _TRIAL_WINDOWS = 2  # uneven shares must make one of so many windows faster
 _RETRY = 1.5  # or they are tried again only once the slowdown is this many times as large, or has been gone
@@ -38,8 +40,8 @@ class Rebalancer:
         self._recovered = 1 + threshold / 2  # below what confirms a straggler, so that a rank does not come and go
         self._causes = causes
         self._parts = np.ones(ranks)  # of a full share
-        self._directions = np.zeros(ranks)
-        self._asked = np.zeros((_WINDOWS, ranks))  # log changes, by the last windows since a move, the newest first
+        self._worst = np.ones(ranks)  # slowdown, since a rank last had a full share
+        self._asked = np.full((_WINDOWS, ranks), np.nan)  # logs of parts, by the last windows, the newest first
         self._trial: _Trial | None = None
         self._futile = 0.0  # the slowdown at which a trial failed
 
@@ -60,16 +62,16 @@ class Rebalancer:
         is_slow = self._parts < 1
         for straggler in report["stragglers"]:
             is_slow[straggler["rank"]] |= straggler["cause"] in self._causes and straggler["pattern"] == "persistent"
-        is_slow &= slowdown >= self._recovered
+        self._worst = np.where(self._parts < 1, np.maximum(self._worst, slowdown), slowdown)
+        is_slow &= slowdown >= np.maximum(self._recovered, self._worst**_LEFT)
         margin = _MARGIN * max(0.0, 1 - 2 * float(is_slow.mean()))
         wanted = np.where(is_slow, np.clip(capacity * (1 - margin), _LEAST, 1), 1)
-        self._asked = np.vstack([np.log(wanted / self._parts), self._asked[:-1]])
-        change = np.where(is_slow == (self._parts < 1), self._agreed_change(), self._asked[0])
-        if not change.any():
+        parts = self._smoothed(wanted, comes_or_goes=is_slow != (self._parts < 1))
+        if np.array_equal(parts, self._parts):
             return None
         if self._parts.min() == 1:
             self._trial = _Trial(pace, slowdown.max())
-        return self._move_to(np.where(is_slow, np.clip(self._parts * np.exp(change), _LEAST, 1), 1))
+        return self._move_to(parts)
 
     def _trial_fails(self, pace: float, slowdown: float) -> bool:
         trial, self._trial = self._trial, None
@@ -79,17 +81,15 @@ class Rebalancer:
             self._trial = trial._replace(windows=trial.windows + 1)
         return self._trial is None
 
-    def _agreed_change(self) -> PerRank:
-        """The mean change that the last windows ask for if it is more than noise, and otherwise 0."""
-        direction, change = np.sign(self._asked[0]), np.zeros(len(self._parts))
-        most = np.where(direction * self._directions < 0, _WINDOWS_BACK, _WINDOWS)
-        for count in range(_WINDOWS, 0, -1):
-            agree = ((self._asked[:count] * direction).min(axis=0) >= _CHANGE / count) & (count <= most)
-            change = np.where(agree, self._asked[:count].mean(axis=0), change)
-        return change
+    def _smoothed(self, wanted: PerRank, comes_or_goes: NDArray[np.bool_]) -> PerRank:
+        """A large change is made at once. A small one waits until enough windows show that it is no noise."""
+        is_large = comes_or_goes | (np.abs(np.log(wanted / self._parts)) >= _CHANGE)
+        self._asked = np.vstack([np.log(wanted), np.where(is_large, np.nan, self._asked[:-1])])
+        mean, count = np.nanmean(self._asked, axis=0), np.isfinite(self._asked).sum(axis=0)
+        is_clear = np.abs(mean - np.log(self._parts)) >= _CHANGE / np.sqrt(count)
+        self._asked[:, is_large & (wanted < 1)] = np.nan  # with fixed costs, what a rank can do depends on its share
+        return np.where(is_large | is_clear, np.exp(mean), self._parts)
 
     def _move_to(self, parts: PerRank) -> Deal:
-        change, self._parts = np.sign(parts - self._parts), parts / parts.max()
-        self._directions = np.where(change, change, self._directions) * (self._parts < 1)
-        self._asked[:, change != 0] = 0
+        self._parts = parts / parts.max()
         return Deal([float(f"{share:.4g}") for share in self._parts / self._parts.sum()])

@@ -35,6 +35,7 @@ class SpeedTracker:
 
     def __init__(self, ranks: int) -> None:
         self._shares = np.ones(ranks)
+        self._part = np.ones(ranks)  # of a full share, as measured
         self._slowdown = np.ones(ranks)  # of computing alone
         self._scale = np.ones(ranks)  # from the measured ratio of times to the slowdown
 
@@ -45,9 +46,10 @@ class SpeedTracker:
         healthy = max(float(np.quantile(compute[is_full], 0.5, method="lower")), _TINY)
         ratio = np.maximum(compute / healthy, _TINY)
         part = np.where(is_full, 1.0, np.clip(dealt / max(np.median(dealt[is_full]), _TINY), 0.01, 1))
-        if not np.array_equal(now, self._shares):  # the bounds: all of the time is fixed, or none of it
-            self._shares, self._scale = now, np.clip(self._slowdown / ratio, 1, 1 / part)
-        self._slowdown = self._scale * ratio
+        if not np.array_equal(now, self._shares):
+            bounds = np.sort([self._scale, self._scale * self._part / part], axis=0)  # all time is fixed, or none is
+            self._scale = np.clip(np.clip(self._slowdown / ratio, *bounds), 1, 1 / part)
+        self._shares, self._part, self._slowdown = now, part, self._scale * ratio
 
         # A loader has the whole step in which to prepare the next. A rank that waits for it has used all of that.
         communication = float(np.median(window.transfer))
