@@ -1,9 +1,10 @@
 """What `diag.straggler.action=rebalance` wins back: on two real ranks, and on many simulated ones.
 
-python scripts/bench/rebalance.py [--rounds N] [--only real|simulated] [--device KIND] [OVERRIDES]
+python scripts/bench/rebalance.py [--windows N] [--only real|simulated] [--device KIND] [OVERRIDES]
 
-A round trains the same steps from the same weights with `action=alert` and with `action=rebalance`, in alternating
-order, and checks that the losses agree. It times the last two of six windows, by the wall clock.
+Two trainers start from the same weights, one with `action=alert` and one with `action=rebalance`, and their losses
+must agree. They take turns, a window each, so that the machine's drift cancels. After the first windows, in which the
+shares settle, each is timed by the wall clock, with its report.
 """
 
 import argparse
@@ -12,18 +13,21 @@ import os
 import statistics
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 from devices import parse_with_device
 from simulated_ranks import SimulatedJob
 from two_ranks import TrainingBench, two_ranks
 
+from harness import trace
 from harness.diag.action_log import read_actions
 from harness.distributed.world import World
 from harness.io.run_folder import RunFolder
 
-INTERVAL, WINDOWS, TIMED = 15, 6, 2
+INTERVAL, SETTLING = 15, 5
 SLOW = ["diag.fault.kind=slow", "diag.fault.rank=1", "diag.fault.size=2"]
 CASES = {
     "DDP, half speed": SLOW,
@@ -35,37 +39,49 @@ CASES = {
 }
 
 
-def train(world: World, overrides: list[str], action: str) -> tuple[float, list[float], int]:
-    """Returns the seconds per timed step, every step's loss, and how often the shares changed."""
-    bench = TrainingBench(world, [*overrides, f"diag.straggler.action={action}", f"diag.straggler.interval={INTERVAL}"])
-    with tempfile.TemporaryDirectory() as folder, bench.watching(Path(folder)) as observers:
-        records = bench.train((WINDOWS - TIMED) * INTERVAL, observers)
-        began = time.perf_counter()
-        records += bench.train(TIMED * INTERVAL, observers)
-        seconds, moves = time.perf_counter() - began, len(list(read_actions(RunFolder(Path(folder)).diag)))
-    return seconds / (TIMED * INTERVAL), [record.numbers["train/loss"] for record in records], moves
+class Arm:
+    """A trainer whose diagnostics and drill hear only of its own steps."""
+
+    def __init__(self, world: World, overrides: list[str], stack: ExitStack) -> None:
+        self._bench = TrainingBench(world, [*overrides, f"diag.straggler.interval={INTERVAL}"])
+        self._listeners: list[trace.Listener] = []
+        self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        stack.enter_context(patch.object(trace, "_listeners", self._listeners))
+        self._observers = stack.enter_context(self._bench.watching(self._folder))
+        self.seconds: list[float] = []  # per step, of each window
+        self.losses: list[float] = []
+
+    def train_a_window(self) -> None:
+        with patch.object(trace, "_listeners", self._listeners):
+            began = time.perf_counter()
+            self.losses += [record.numbers["train/loss"] for record in self._bench.train(INTERVAL, self._observers)]
+            self.seconds.append((time.perf_counter() - began) / INTERVAL)
+
+    def parts(self) -> str:
+        deals = read_actions(RunFolder(self._folder).diag)
+        return ", ".join(f"{line['shares'][1] / line['shares'][0]:.0%}" for line in deals)
 
 
-def on_real_ranks(world: World, rounds: int, overrides: list[str], cases: list[str]) -> None:
+def on_real_ranks(world: World, windows: int, overrides: list[str], cases: list[str]) -> None:
     say = print if world.is_main else lambda *_, **__: None
     say(
-        "| Case | Step, alert | Step, rebalance | Gain (range) | Changes of shares | Losses differ by |\n"
-        + "|---" * 6
-        + "|"
+        "| Case | Step, alert | Step, rebalance | Gain, 95% interval | Rank 1's part of a full share | Losses differ by |"
     )
+    say("|---" * 6 + "|")
     for name in cases:
-        results: dict[str, list[tuple[float, list[float], int]]] = {"alert": [], "rebalance": []}
-        for number in range(rounds):
-            for action in list(results)[:: -1 if number % 2 else 1]:
-                results[action].append(train(world, ["loader.batch_size=32", *CASES[name], *overrides], action))
-        pairs = list(zip(*results.values(), strict=True))
-        gap = max(abs(old / new - 1) for first, second in pairs for old, new in zip(first[1], second[1], strict=True))
+        with ExitStack() as stack:
+            job = ["loader.batch_size=32", *CASES[name], *overrides]
+            arms = [Arm(world, [*job, f"diag.straggler.action={action}"], stack) for action in ("alert", "rebalance")]
+            for number in range(SETTLING + windows):
+                for arm in arms[:: -1 if number % 2 else 1]:
+                    arm.train_a_window()
+            parts = arms[1].parts()
+        gap = max(abs(old / new - 1) for old, new in zip(arms[0].losses, arms[1].losses, strict=True))
         assert gap < 1e-3, f"{name}: the losses differ by {gap:.1e}"
-        gains = [first[0] / second[0] for first, second in pairs]
-        steps = " | ".join(f"{1000 * statistics.median(each[0] for each in arm):.0f} ms" for arm in results.values())
-        moves = ", ".join(str(each[2]) for each in results["rebalance"])
-        spread = f"{statistics.median(gains):.3f}x ({min(gains):.3f} to {max(gains):.3f})"
-        say(f"| {name} | {steps} | {spread} | {moves} | {gap:.0e} |", flush=True)
+        before, after = (np.array(arm.seconds[SETTLING:]) for arm in arms)
+        reach = 2.2 * statistics.stdev(before / after) / math.sqrt(windows)
+        steps, gain = f"{1000 * before.mean():.0f} ms | {1000 * after.mean():.0f} ms", before.mean() / after.mean()
+        say(f"| {name} | {steps} | {gain:.2f}x ± {reach:.2f} | {parts} | {gap:.0e} |", flush=True)
 
 
 def on_simulated_ranks(sizes: list[int]) -> None:
@@ -93,7 +109,7 @@ def on_simulated_ranks(sizes: list[int]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--windows", type=int, default=12, help="that are timed")
     parser.add_argument("--only", choices=("real", "simulated"))
     parser.add_argument("--case", action="append", choices=CASES, help="of the real ranks; default: all")
     parser.add_argument("--ranks", type=int, action="append", help="to simulate; default: 64 and 1024")
@@ -103,7 +119,7 @@ def main() -> None:
         on_simulated_ranks(options.ranks or [64, 1024])
     if options.only != "simulated":
         with two_ranks(options.device) as world:
-            on_real_ranks(world, options.rounds, options.overrides, options.case or list(CASES))
+            on_real_ranks(world, options.windows, options.overrides, options.case or list(CASES))
 
 
 if __name__ == "__main__":
