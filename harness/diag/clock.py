@@ -3,7 +3,7 @@
 import gc
 import itertools
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -48,15 +48,18 @@ class StepTiming:
     @property
     def sections(self) -> dict[str, int]:
         """Nanoseconds in each phase and user scope that ran, excluding waiting and garbage collection."""
-        spent: Counter[str] = Counter()
+        spent: dict[str, int] = {}
         for (phase, scopes), ns in self._by_location.items():
             if phase not in ("wait", "gc"):
-                spent.update(dict.fromkeys(scopes if phase == "other" else (phase, *scopes), ns))
+                for name in scopes if phase == "other" else (phase, *scopes):
+                    spent[name] = spent.get(name, 0) + ns
         return spent
 
-    def start_ns(self, phase: str) -> int:
-        """When the host first entered `phase`; the step's start if it never did."""
-        return next((mark.host_ns for mark in self.marks if mark.location[0] == phase), self.marks[0].host_ns)
+    @property
+    def starts(self) -> dict[str, int]:
+        """When the host first entered each phase; the step's start if it never did."""
+        entered = {mark.location[0]: mark.host_ns for mark in reversed(self.marks)}
+        return dict.fromkeys(PHASES, self.marks[0].host_ns) | entered
 
     def spans(self) -> Iterator[tuple[_Location, int]]:
         """The step from start to end, in nanoseconds."""
@@ -68,7 +71,7 @@ class StepTiming:
 
     @cached_property
     def _by_location(self) -> dict[_Location, int]:
-        spent: Counter[_Location] = Counter({("gc", ()): 0})
+        spent: defaultdict[_Location, int] = defaultdict(int, {("gc", ()): 0})
         for location, ns in self.spans():
             spent[location] += ns
         for location, pause in self.gc_pauses.items():

@@ -1,7 +1,7 @@
 """Base classes of diagnostics. An error in one is logged and disables it, without ending the run or hanging a rank."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -143,8 +143,15 @@ class StepTracer(Diagnostic, Listener):
         return nullcontext()
 
     def start(self) -> None:
-        self.resources.enter_context(listening(self))
-        self.resources.callback(self._tracing.close)  # a signal between two listeners' calls can skip `exit`
+        steps, self.steps = self.steps, []
+        self.add_steps(steps)
+
+    def add_steps(self, steps: Sequence[int]) -> None:
+        """Between steps. A tracer that has none costs the run nothing."""
+        if steps and not self.steps:
+            self.resources.enter_context(listening(self))
+            self.resources.callback(self._tracing.close)  # a signal between two listeners' calls can skip `exit`
+        self.steps = [*self.steps, *steps]
 
     def enter(self, name: str) -> None:
         self._depth += 1

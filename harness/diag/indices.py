@@ -16,7 +16,8 @@ class IndexLog(Diagnostic):
         self._lines = self.resources.enter_context(closing(JsonLines(self.context.diag.indices, FORMAT_VERSION)))
 
     def observe(self, record: StepRecord) -> None:
-        self._lines.write({"step": record.step, "epoch": record.epoch, "indices": record.indices})
+        fields = f'"step": {record.step}, "epoch": {record.epoch}, "indices": {record.indices}'
+        self._lines.write_line(f'{{{fields}, "version": {FORMAT_VERSION}}}')
 
     def why_no_output(self) -> str | None:
         return None if self.step else "no step was completed."

@@ -41,7 +41,7 @@ def is_broken_collective(error: BaseException) -> bool:
 class World:
     """`sum`, `max`, `any` and `gather` span the data-parallel axis, so a loss counts each example once on any mesh.
 
-    `gather_all`, `broadcast` and `barrier` span every rank. Time spent in any of them is traced as `wait`.
+    `gather_all`, `broadcast`, `announce` and `barrier` span every rank. Time in any of them is traced as `wait`.
     """
 
     rank: int = 0
@@ -112,6 +112,14 @@ class World:
     def broadcast(self, value: T) -> T:
         """Rank 0's `value`, once all ranks have called."""
         return self.gather_all(value)[0]
+
+    def announce(self, value: T | None) -> T | None:
+        """Rank 0's `value`, like `broadcast`. If that is false, rank 0 only sends a flag, and waits for no answer."""
+        flag = torch.tensor(int(self.is_main and bool(value)), device="cpu")
+        if self.size > 1:
+            with scope("wait"):
+                dist.broadcast(flag, 0, group=self.host_group)
+        return self.broadcast(value) if flag else None
 
     def barrier(self, task: str) -> None:
         """Wait for all ranks after work of unknown length, such as a download.

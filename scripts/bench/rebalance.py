@@ -30,7 +30,8 @@ from harness.io.run_folder import RunFolder
 INTERVAL, SETTLING = 15, 5
 SLOW = ["diag.fault.kind=slow", "diag.fault.rank=1", "diag.fault.size=2"]
 CASES = {
-    "DDP, half speed": SLOW,
+    "DDP, half speed": ["loader.batch_size=96", *SLOW],
+    "DDP, half speed, short steps": SLOW,
     "DDP, late data": ["diag.fault.kind=data", "diag.fault.rank=1", "diag.fault.size=0.3"],
     "FSDP, half speed, one micro-batch": ["parallel=fsdp", "collator.max_tokens=65536", *SLOW],
     "FSDP, half speed, three or four": ["parallel=fsdp", "loader.batch_size=96", *SLOW],
@@ -64,9 +65,7 @@ class Arm:
 
 def on_real_ranks(world: World, windows: int, overrides: list[str], cases: list[str]) -> None:
     say = print if world.is_main else lambda *_, **__: None
-    say(
-        "| Case | Step, alert | Step, rebalance | Gain, 95% interval | Rank 1's part of a full share | Losses differ by |"
-    )
+    say("| Case | Step, alert | Step, rebalance | Gain ± standard error | Rank 1's share | Losses differ by |")
     say("|---" * 6 + "|")
     for name in cases:
         with ExitStack() as stack:
@@ -79,7 +78,7 @@ def on_real_ranks(world: World, windows: int, overrides: list[str], cases: list[
         gap = max(abs(old / new - 1) for old, new in zip(arms[0].losses, arms[1].losses, strict=True))
         assert gap < 1e-3, f"{name}: the losses differ by {gap:.1e}"
         before, after = (np.array(arm.seconds[SETTLING:]) for arm in arms)
-        reach = 2.2 * statistics.stdev(before / after) / math.sqrt(windows)
+        reach = statistics.stdev(before / after) / math.sqrt(windows)
         steps, gain = f"{1000 * before.mean():.0f} ms | {1000 * after.mean():.0f} ms", before.mean() / after.mean()
         say(f"| {name} | {steps} | {gain:.2f}x ± {reach:.2f} | {parts} | {gap:.0e} |", flush=True)
 
@@ -109,7 +108,7 @@ def on_simulated_ranks(sizes: list[int]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--windows", type=int, default=12, help="that are timed")
+    parser.add_argument("--windows", type=int, default=6, help="that are timed")
     parser.add_argument("--only", choices=("real", "simulated"))
     parser.add_argument("--case", action="append", choices=CASES, help="of the real ranks; default: all")
     parser.add_argument("--ranks", type=int, action="append", help="to simulate; default: 64 and 1024")

@@ -5,7 +5,7 @@ import gc
 import json
 import os
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +25,7 @@ from harness.io.files import JsonLines, write_atomic
 from harness.trace import Listener, listening
 
 _STEPS_PER_SAMPLE = 5
+_EARLY_STEPS, _LATER = 200, 5  # after a launch's early steps, samples and exchanges are so many times as far apart
 _WARM_UP_STEPS = 10
 _MEASURED = ("prepare", "forward", "backward", "optimizer", "checkpoint", "evaluate", "export")
 _HIGHER = 1.01  # a new peak is broken down again only if it is this much higher
@@ -38,7 +39,7 @@ class _RankMemory(NamedTuple):
 
 
 class MemoryMonitor(Diagnostic, Listener):
-    """On an accelerator the bytes are the allocator's. On a CPU they are the process's, as each scope ends."""
+    """On an accelerator the bytes are the allocator's. On a CPU they are the process's, in sampled steps."""
 
     name = "The memory monitor"
 
@@ -58,6 +59,7 @@ class MemoryMonitor(Diagnostic, Listener):
         self._histories = {place: MemoryHistory() for place in dict.fromkeys(["host", self._place])}
         self._peak: dict[str, Any] = {"bytes": 0}
         self._by_scope: dict[str, int] = {}  # the most in use as each ended
+        self._saved = ""
 
     @property
     def _place(self) -> str:
@@ -73,14 +75,19 @@ class MemoryMonitor(Diagnostic, Listener):
         self._frozen = self._bytes(each for each in parameters if not each.requires_grad)
         self._other = max(0, self._read()[0] - sum(self._held().values()))
         self._locator.explain_out_of_memory = self._out_of_memory
-        self.resources.enter_context(listening(self))
+        self._listening = self.resources.enter_context(ExitStack())
+        self._listening.enter_context(listening(self))
 
     def exit(self, name: str) -> None:
         if name in _MEASURED:
             self.guarded(self._measure, name)
 
     def observe(self, record: StepRecord) -> None:
-        if record.step % _STEPS_PER_SAMPLE and record.step != self.context.done + 1:
+        if self._place == "host":  # a device's peak is cumulative, so its scope is known only if every step is read
+            self._listening.close()
+            if self._is_sampled(record.step + 1):
+                self._listening.enter_context(listening(self))
+        if not self._is_sampled(record.step):
             return
         resident, shared = self._host_bytes()
         sample = {"host": resident - shared}  # without mapped files, which grow as the data is first read
@@ -90,7 +97,7 @@ class MemoryMonitor(Diagnostic, Listener):
             history.add(record.step, sample[place])
 
     def exchanges_after(self, step: int) -> bool:
-        return step % self._interval == 0 or step == self._trainer.steps
+        return self._is_due(step, self._interval) or step == self._trainer.steps
 
     def contribute(self) -> _RankMemory:
         self._save_peak()
@@ -111,6 +118,12 @@ class MemoryMonitor(Diagnostic, Listener):
 
     def finish(self, error: BaseException | None) -> None:
         self._save_peak()
+
+    def _is_sampled(self, step: int) -> bool:
+        return self._is_due(step, _STEPS_PER_SAMPLE) or step <= self.context.done + 2  # 2 has the optimiser's state
+
+    def _is_due(self, step: int, every: int) -> bool:
+        return step % (every if step <= self.context.done + _EARLY_STEPS else _LATER * every) == 0
 
     def _host_bytes(self) -> tuple[int, int]:
         """Resident, and of those the ones that files back."""
@@ -158,9 +171,10 @@ class MemoryMonitor(Diagnostic, Listener):
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
     def _save_peak(self) -> None:
-        if self._peak["bytes"]:
-            peak = {"version": FORMAT_VERSION, **self._peak, "by_scope": self._by_scope}
-            write_atomic(self.context.folder.memory_peak, json.dumps(peak) + "\n")
+        text = json.dumps({"version": FORMAT_VERSION, **self._peak, "by_scope": self._by_scope}) + "\n"
+        if self._peak["bytes"] and text != self._saved:
+            write_atomic(self.context.folder.memory_peak, text)
+            self._saved = text
 
     def _growth_alert(self, place: str, growth: Growth) -> str:
         capacity = meter_for(self._device if place == "device" else torch.device("cpu")).capacity

@@ -49,8 +49,10 @@ class PhaseLog(Diagnostic):
                 self._spent.update(timing.durations)
                 self._counted += 1
             keys = f"rank={self.context.world.rank} step={step}{' traced=1' if step in self.context.traced else ''}"
-            self._file.writelines(
-                f"step phase={phase} start_ns={timing.start_ns(phase)} dur_ns={spent} {keys}\n"
-                for phase, spent in timing.durations.items()
+            starts = timing.starts
+            lines = (
+                f"step phase={name} start_ns={starts[name]} dur_ns={ns} {keys}\n"
+                for name, ns in timing.durations.items()
             )
+            self._file.write("".join(lines))
         self._file.flush()

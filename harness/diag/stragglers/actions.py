@@ -41,7 +41,7 @@ class _Action(Diagnostic):
     def exchange(self, record: StepRecord) -> None:
         report = self._monitor.latest
         own = self.guarded(self.decide, record, report) if report and report["step"] == record.step else None
-        if decision := self.context.world.broadcast(own):
+        if decision := self.context.world.announce(own):
             self.act(record, decision)
 
     def log(self, record: StepRecord, action: str, details: Decision) -> None:

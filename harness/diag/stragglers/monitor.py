@@ -104,7 +104,7 @@ class StragglerMonitor(Diagnostic):
         world, probe = self.context.world, None
         parts = world.gather_all(self.guarded(self.contribute))
         window = self.guarded(self._join, record.step, parts) if world.is_main else None
-        if world.broadcast(window and self.guarded(self._probes.is_due, as_window(timings.rows_of(window)))):
+        if world.announce(window and self.guarded(self._probes.is_due, as_window(timings.rows_of(window)))):
             probe = [row for rows in world.gather_all(probe_links(world, self._hosts)) for row in rows]
         if window:
             self.guarded(self._report, record, window | ({"probe": probe} if probe else {}))

@@ -54,7 +54,7 @@ class PeerTrace(Diagnostic):
         self._times = {kind: defaultdict(float) for kind in ("scopes", "operators")}
         self.context.traced.update(self._steps)
         if self.context.world.rank in details["ranks"]:
-            self._profiler.steps = [*self._profiler.steps, *self._steps]
+            self._profiler.add_steps(self._steps)
 
     def on_step(self, record: StepRecord) -> None:
         super().on_step(record)

@@ -1,5 +1,6 @@
 """How slow each rank is when the shares are uneven, and a lighter load hides it. Pure functions of the timings."""
 
+import statistics
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -43,7 +44,7 @@ class SpeedTracker:
         now = np.ones(len(self._shares)) if shares is None else np.array(shares)
         is_full = now == now.max()
         compute, dealt = _typical(window.compute), _typical(loading.dealt)
-        healthy = max(float(np.quantile(compute[is_full], 0.5, method="lower")), _TINY)
+        healthy = max(float(statistics.median_low(compute[is_full])), _TINY)
         ratio = np.maximum(compute / healthy, _TINY)
         part = np.where(is_full, 1.0, np.clip(dealt / max(np.median(dealt[is_full]), _TINY), 0.01, 1))
         if not np.array_equal(now, self._shares):
@@ -68,4 +69,5 @@ class SpeedTracker:
 
 
 def _typical(values: Grid) -> PerRank:
-    return np.minimum(values, np.quantile(values, _TYPICAL, axis=1, keepdims=True)).mean(axis=1)
+    highest = np.sort(values, axis=1)[:, [int(_TYPICAL * (values.shape[1] - 1))]]
+    return np.minimum(values, highest).mean(axis=1)

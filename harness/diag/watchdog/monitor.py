@@ -33,7 +33,7 @@ from harness.trace import Listener, listening
 EXIT_HANG = 3
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 0.5  # or twice that, with a timeout of a minute or more
 _RESPONSE_SECONDS = 3.0  # a healthy rank's watchdog responds within this time
 _ABORT_SECONDS = 4.0  # the time that `on_abort` gets before the process exits
 # `timeout` applies inside these scopes, and `patience` elsewhere. Evaluation's micro-batches are "forward" too.
@@ -90,12 +90,13 @@ class Watchdog(Listener):
 
     def _watch(self) -> None:
         last_heartbeat, heartbeat_seen = 0, time.monotonic()
-        while not self._stop.wait(_POLL_SECONDS):
+        pause = _POLL_SECONDS * (2 if self._config.timeout >= 60 else 1)
+        while not self._stop.wait(pause):
             if not self.is_training():
                 faulthandler.cancel_dump_traceback_later()
                 return
             # This timer runs in C, and fires only if this thread cannot get the GIL for a whole timeout.
-            faulthandler.dump_traceback_later(self._config.timeout + _POLL_SECONDS, file=self._dump)
+            faulthandler.dump_traceback_later(self._config.timeout + pause, file=self._dump)
             if os.fstat(self._dump.fileno()).st_size:  # of a pause that is over
                 self._dump.truncate(0)
             scopes, overdue = list(self._scopes), self._is_overdue()
