@@ -29,7 +29,7 @@ class LockstepCallback(TrainerCallback):
         self._diagnostics = LoopDiagnostics(folder, **settings)
         self._diagnostics.is_training = _is_training
         self._run, self._step, self._phase = ExitStack(), ExitStack(), ExitStack()  # from the outermost inwards
-        self._is_running, self._is_in_step = False, False
+        self._is_running, self._phase_name = False, ""  # no name outside a step
         self._work = 0
 
     @property
@@ -66,6 +66,8 @@ class LockstepCallback(TrainerCallback):
 
     def _begin_next(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         """Opens the scope of what the `Trainer` does next. It logs, evaluates and saves in that order."""
+        if self._phase_name in ("passes", "optimizer"):  # a loss that logs by itself
+            return
         self._leave_step()
         if not self._is_running:
             return
@@ -76,7 +78,7 @@ class LockstepCallback(TrainerCallback):
             if watchdog := self._diagnostics.watchdog:
                 watchdog.step = state.global_step
             self._step.enter_context(scope("step"))
-            self._work, self._is_in_step = 0, True
+            self._work, self._phase_name = 0, "data"
             self._enter_phase("data")
 
     on_epoch_begin = on_log = on_evaluate = on_save = _begin_next
@@ -94,11 +96,12 @@ class LockstepCallback(TrainerCallback):
 
     def _enter_phase(self, name: str) -> None:
         self._phase.close()
-        if self._is_in_step:
+        if self._phase_name:
+            self._phase_name = name
             self._phase.enter_context(scope(name))
 
     def _leave_step(self) -> None:
-        self._is_in_step = False
+        self._phase_name = ""
         self._phase.close()
         self._step.close()
 

@@ -3,11 +3,15 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
 from harness.diag.clock import StepClock
 from harness.diag.diagnostic import DiagnosticContext
 from harness.diag.phases.recorder import PhaseLog
 from harness.diag.throughput import Throughput, bf16_peak_tflops
+from harness.distributed.waits import tracing_fsdp_streams
 from harness.distributed.world import World
 from harness.engine.observer import StepRecord
 from harness.io.run_folder import DiagDir
@@ -124,3 +128,21 @@ def test_mean_phases_leave_out_the_cold_and_the_traced_steps(now, tmp_path):
     assert run_steps([clock, log], work, steps=10)[-1].numbers["time/phase/forward"] == pytest.approx(
         10e-9, rel=1e-6, abs=0
     )
+
+
+def test_the_time_in_which_fsdp_waits_for_weights_is_no_computing(now, monkeypatch):
+    wait = FSDPParamGroup.wait_for_unshard
+
+    def wait_long(group):
+        now.ns += 100
+        wait(group)
+
+    monkeypatch.setattr(FSDPParamGroup, "wait_for_unshard", wait_long)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        model = fully_shard(torch.nn.Linear(2, 2), mesh=dist.init_device_mesh("cpu", (1,)))
+        with StepClock(torch.device("cpu")) as clock, tracing_fsdp_streams(), scope("step"), scope("forward"):
+            model(torch.ones(2)).sum().backward()
+    finally:
+        dist.destroy_process_group()
+    assert (spent(clock), FSDPParamGroup.wait_for_unshard) == ({"wait": 200}, wait_long)

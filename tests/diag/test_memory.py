@@ -1,7 +1,19 @@
+import json
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
+import torch
 
+from harness.diag.diagnostic import DiagnosticContext
+from harness.diag.failure_locator import FailureLocator
 from harness.diag.memory.growth import MemoryHistory
+from harness.diag.memory.monitor import MemoryMonitor
+from harness.distributed.world import World
+from harness.io.run_folder import DiagDir
+from harness.trace import scope
+from tests.diag.toy import run_steps
+from tests.support.launch import read_lines
 
 MB = 1e6
 
@@ -40,3 +52,27 @@ def test_a_leak_is_found_whether_fast_slow_or_late(level, by_step, rate):
 )
 def test_jumps_and_warming_up_are_no_leak(level):
     assert [first_growth(level, 5000, seed) for seed in range(3)] == [None] * 3
+
+
+def test_on_an_accelerator_the_allocators_peak_is_charged_to_the_scope_that_raised_it(tmp_path, monkeypatch):
+    stats, peaks = (
+        {"allocated_bytes.all.current": 100, "allocated_bytes.all.peak": 100},
+        iter([300, 300, 900, 900, 900]),
+    )
+    monkeypatch.setattr(torch.accelerator, "memory_stats", lambda _: stats)
+    monkeypatch.setattr(torch.accelerator, "reset_peak_memory_stats", lambda _: None)
+    monkeypatch.setattr("harness.diag.memory.monitor.meter_for", lambda _: SimpleNamespace(capacity=1000))
+    context = DiagnosticContext(World(device=torch.device("cuda", 0)), DiagDir(tmp_path))
+    trainer, locator = SimpleNamespace(optimizer=SimpleNamespace(updaters=[]), steps=5), FailureLocator(context, None)
+
+    def work():
+        with scope("forward"):
+            pass
+        with scope("backward"):
+            stats["allocated_bytes.all.peak"] = next(peaks)
+
+    records = run_steps([locator, MemoryMonitor(context, trainer, locator, 50, list)], work, steps=5)
+    peak = json.loads((tmp_path / "rank0/memory_peak.json").read_text())
+    assert (peak["step"], peak["scope"], peak["parts"]["activations"]) == (3, ["step", "backward"], 800)
+    assert [row["device_bytes"] for row in read_lines(tmp_path / "rank0/memory.jsonl")] == [100] * 3
+    assert records[-1].numbers["memory/peak_bytes"] == 900

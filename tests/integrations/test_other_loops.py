@@ -13,6 +13,8 @@ from harness.io.run_folder import RankDir
 from tests.support.launch import environment, read_lines, run, torchrun_command, wandb_records
 from tests.support.peers import installed_peers
 
+pytestmark = pytest.mark.slow  # each launch imports transformers' Trainer
+
 
 def launch(folder, *names, paths=(), check=True):
     env = environment(*paths, WANDB_MODE="offline", WANDB_DIR=str(folder))
@@ -62,13 +64,11 @@ def test_a_plain_loop_gets_stragglers_dep_gen_and_scope_stats(root, layout):
     assert sorted(path.name for path in (folder / "rank0").glob("*.html")) == ["deps.html", "scope_stats.html"]
 
 
-@pytest.mark.slow
 def test_trl_whose_loss_gathers_metrics_in_the_forward_pass(tmp_path):
     launch(tmp_path, "trl-data", "trl-device", paths=[installed_peers()])
     assert [named(tmp_path / f"trl-{cause}")[-1] for cause in ("data", "device")] == [[(1, "data")], [(1, "device")]]
 
 
-@pytest.mark.slow
 def test_the_watchdog_ends_a_hung_trainer_and_names_the_line(tmp_path):
     done = launch(tmp_path, "hang", check=False)
     report = json.loads((tmp_path / "hang/hang_report.json").read_text())
@@ -77,7 +77,6 @@ def test_the_watchdog_ends_a_hung_trainer_and_names_the_line(tmp_path):
     assert done.stderr.count(f"Error: {report['verdict']}") == 1
 
 
-@pytest.mark.slow
 def test_the_watchdog_leaves_a_process_alone_once_train_has_raised(tmp_path):
     launch(tmp_path, "raises")
     assert not (tmp_path / "raises/hang_report.json").exists()

@@ -11,13 +11,15 @@ from torch import nn
 
 from harness.cli import report
 from harness.diag.stragglers.report import Detector
+from harness.diag.timeline.merge import write_trace
 from harness.errors import UserError
-from harness.io.run_folder import RunFolder, SweepFolder
+from harness.io.run_folder import DiagDir, RunFolder, SweepFolder
 from harness.report.page import charts
 from harness.report.page.charts import Curve, line_chart
 from harness.report.page.ranks import Busy, heat_map
 from harness.report.page.run import write_run_report
 from harness.report.page.sweep import write_sweep_report
+from harness.report.page.timeline import timeline_view
 from harness.trace import scope
 from tests.diag.toy import dep_gen, run_steps, scope_stats, train_once
 from tests.support.browser import HOSTILE, chromium, needs_chromium
@@ -153,6 +155,7 @@ def test_a_sweeps_page(browser, tmp_path, capsys):
     assert "3 of 4 jobs finished. 1 failed." in text
     assert f"Best: {HOSTILE}. eval/score is 2, ahead of loss=other by 0.5. With one seed" in text
     assert "seed\t0\t1\t2" in text
+    assert text.index(f"Jobs 0, 1, 2. Straggler: rank 1 on {HOSTILE} gets its data late.") < text.index("Best:")
     links = browser.evaluate("[...document.links].map(link => link.getAttribute('href'))")
     assert set(links) == {f"{job}/report.html" for job in range(3)}
     assert browser.complaints() == []
@@ -211,6 +214,34 @@ def test_100_000_steps_on_64_ranks(browser, tmp_path):
         "rank 63, step 100,000"
     )
     assert browser.complaints() == []
+
+
+def test_axes_have_units_and_a_rank_keeps_its_colour():
+    steps = np.arange(3.0)
+    metrics = {f"ranks/wait_ms/{name}": Curve(steps, 100 * steps) for name in ("max", "rank1", "rank3")}
+    ranks, seconds = charts.section(metrics | {"time/step": Curve(steps, steps)}, "ranks/", "time/")
+    assert [(line.label, line.colour) for line in ranks.lines] == [("rank 1", "r1"), ("rank 3", "r3")]
+    assert (ranks.y_ticks[-1][1], seconds.y_ticks[-1][1], seconds.x_unit) == ("200 ms", "2 s", "step")
+
+
+def test_the_timeline_shows_who_waited_for_whom_whatever_the_hosts_clocks(tmp_path):
+    spans = [
+        [("data", 1), ("wait", 41), ("forward", 30), ("wait", 2)],
+        [("data", 40), ("wait", 2), ("forward", 10), ("wait", 22)],
+    ]
+    for rank, own in enumerate(spans):
+        (folder := DiagDir(tmp_path).rank(rank)).path.mkdir()
+        steps = [
+            {"step": step, "spans": [[phase, [], 1000 * ms] for phase, ms in own]} for step in (7 + rank, 8 + rank)
+        ]
+        folder.timeline.write_text(json.dumps({"version": 1, "world_size": 2, "steps": steps}))
+    events = json.loads(write_trace(DiagDir(tmp_path)).read_text())["traceEvents"]
+    waits = [
+        (each["pid"] - 1, each["name"], each["ts"], each["dur"]) for each in events if "for" in each["name"].split()
+    ]
+    assert waits == [(0, "waits for rank 1", 1000, 41_000), (1, "waits for rank 0", 52_000, 22_000)]
+    assert [(each["pid"] - 1, each["ts"]) for each in events if each["ph"] == "s"] == [(1, 40_000), (0, 72_000)]
+    assert timeline_view(DiagDir(tmp_path)).awaited == (1, 39)
 
 
 def test_a_long_curve_keeps_its_spike_and_a_flat_or_empty_one_still_draws():

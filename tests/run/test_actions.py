@@ -112,6 +112,7 @@ def test_three_ranks_rebalance_for_a_drill_within_their_micro_batches(tmp_path, 
     assert column(tmp_path / "run", "train/loss") == pytest.approx(column(tmp_path / "plain", "train/loss"), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_trace_names_the_scope_in_which_the_slow_rank_differs(tmp_path):
     output = train(tmp_path, "run", *SLOW, "train.steps=28", "diag.straggler.action=trace").stdout
     (line,) = read_lines(tmp_path / "run/diag/actions.jsonl")
@@ -165,7 +166,8 @@ def test_the_slurm_example_goes_on_without_the_slow_hosts(tmp_path):
     assert (again.returncode, again.stdout) == (1, "")
 
 
-@pytest.mark.parametrize(("ranks", "rank"), [(2, 0), pytest.param(3, 1, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "rank"), [(2, 0), (3, 1)])
 def test_a_slow_link_is_pinned_to_its_rank(tmp_path, ranks, rank):
     drill = ["diag.fault.kind=link", f"diag.fault.rank={rank}", "diag.fault.size=0.03"]
     output = train(tmp_path, "run", *drill, "train.steps=24", ranks=ranks).stdout
@@ -192,6 +194,7 @@ def test_a_leak_is_named_with_its_rank_and_rate(tmp_path):
     assert (sum(peak["parts"].values()), peak["parts"]["weights"]) == (peak["bytes"], 4 * (260 * 4 + 4 + 1))
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_leaves_the_breakdown_the_shape_and_overrides(tmp_path):
     greedy = ["+observers.greedy._target_=parts.Greedy", "+observers.greedy.step=2", "collator=padded"]
     done = run([sys.executable, TRAIN, *COMMON, *greedy, "hydra.run.dir=run"], cwd=tmp_path, check=False)

@@ -13,6 +13,7 @@ from tests.support.launch import OWN, TRAIN, read_lines, run_json, torchrun_comm
 from tests.support.live import at_gate, gate, processes_in, wait_until
 
 
+@pytest.mark.slow
 def test_a_live_run_acts_on_each_request_and_keeps_its_page_fresh(tmp_path, capsys):
     folder = tmp_path / "run"
     job = [*OWN, *gate(3), "+observers.pace._target_=parts.Pace", "train.steps=100000", "eval.every=0"]

@@ -55,7 +55,7 @@ class Rebalancer:
         if self._trial_fails(pace, slowdown.max()):
             self._futile = slowdown.max()
             return self._move_to(np.ones(len(rows)))._replace(gave_up=True)
-        self._futile *= slowdown.max() >= self._recovered
+        self._futile *= bool(report["suspects"])
         if slowdown.max() < _RETRY * self._futile:
             return None
 
