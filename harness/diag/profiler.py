@@ -1,5 +1,6 @@
 """A torch.profiler trace of chosen steps, with each scope as a `record_function` range."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -33,6 +34,7 @@ class Profiler(StepTracer):
 
     @contextmanager
     def tracing(self, step: int) -> Iterator[None]:
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or each rank prints a line as it starts and stops
         with profile(record_shapes=True, profile_memory=True, acc_events=True) as profiler, listening(_ScopeRanges()):
             yield
         profiler.export_chrome_trace(str(self.context.folder.profile(step)))

@@ -56,6 +56,7 @@ def probe(ranks, is_slow):
 def test_a_probe_pins_a_slow_link_to_a_rank(ranks, is_slow, blamed):
     report = confirmed(rows(ranks, wait=0.06), probe=probe(ranks, is_slow))
     assert [(each["rank"], each["cause"]) for each in report["stragglers"]] == [(rank, "link") for rank in blamed]
+    assert [each["share"] for each in report["stragglers"]] == [pytest.approx(0.95 * 0.06 / 0.16)] * len(blamed)
     assert report["bottleneck"] == "communication"
 
 

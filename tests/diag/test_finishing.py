@@ -102,7 +102,8 @@ def test_synchronised_collection_happens_only_between_its_steps(tmp_path):
     assert (gc.isenabled(), gc.get_freeze_count()) == (True, 0)
 
 
-@pytest.mark.parametrize("kind", ["crash", pytest.param("kill", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["crash", "kill"])
 def test_reports_outlive_a_real_run_and_are_rebuilt_from_its_files(tmp_path, capsys, kind):
     settings = ["model=tiny", "diag=full", "diag.straggler.interval=6", "diag.profiler.enabled=true"]
     drill = ["diag.profiler.steps=[9]", f"diag.fault.kind={kind}", "diag.fault.step=7", "wandb.mode=disabled"]

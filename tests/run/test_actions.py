@@ -69,6 +69,8 @@ def test_the_console_tells_each_event_once(rebalanced):
 def test_a_rerun_deals_as_recorded_and_reports_are_rebuilt_alike(rebalanced):
     cwd = rebalanced[0]
     run_ranks(2, TRAIN, "repeat=run", "observers.pace.times=1", "hydra.run.dir=again", cwd=cwd)
+    for name in ("train/loss", "train/grad_norm", "data/rank_imbalance"):
+        assert column(cwd / "again", name) == column(cwd / "run", name)
     weights, deals = "export/model.safetensors", "diag/actions.jsonl"
     assert (cwd / "again" / weights).read_bytes() == (cwd / "run" / weights).read_bytes()
     assert [line | {"by": "straggler"} for line in read_lines(cwd / "again" / deals)] == read_lines(cwd / "run" / deals)
@@ -124,6 +126,7 @@ def test_a_trace_names_the_scope_in_which_the_slow_rank_differs(tmp_path):
     assert [row["step"] for row in read_lines(tmp_path / "run/metrics.jsonl") if "time/traced" in row] == [25, 26]
 
 
+@pytest.mark.slow
 def test_a_stop_saves_lists_the_host_and_exits_with_its_own_status(tmp_path):
     done = train(tmp_path, "run", *SLOW, "train.steps=99", "diag.straggler.action=stop", check=False)
     record = run_json(tmp_path / "run")
@@ -175,6 +178,7 @@ def test_a_slow_link_is_pinned_to_its_rank(tmp_path, ranks, rank):
     assert re.search(rf"Straggler: rank {rank} on .* has a slow link. This is a drill.", output)
 
 
+@pytest.mark.slow
 def test_when_every_rank_waits_for_data_the_bottleneck_says_so(tmp_path):
     drill = ["diag.fault.kind=data", "diag.fault.rank=all", "diag.fault.size=0.08"]
     output = train(tmp_path, "run", *drill, "train.steps=24", "diag.straggler.action=rebalance").stdout
@@ -184,6 +188,7 @@ def test_when_every_rank_waits_for_data_the_bottleneck_says_so(tmp_path):
     assert not (tmp_path / "run/diag/actions.jsonl").exists()
 
 
+@pytest.mark.slow
 def test_a_leak_is_named_with_its_rank_and_rate(tmp_path):
     leak = ["+observers.leak._target_=parts.Leak", "+observers.leak.megabytes=3"]
     output = train(tmp_path, "run", *leak, "train.steps=72").stdout
@@ -212,6 +217,7 @@ def test_running_out_of_memory_leaves_the_breakdown_the_shape_and_overrides(tmp_
         assert all(words in text for words in ("optimiser", f"input_ids [{rows}, {width}]", *peak["overrides"]))
 
 
+@pytest.mark.slow
 def test_a_short_run_gets_one_quiet_note(tmp_path):
     done = train(tmp_path, "run", "train.steps=2", "diag=full")
     note = (

@@ -44,10 +44,10 @@ def slow_links(window: Window, probe: Probe, threshold: float) -> list[Suspect]:
     ranks = range(len(window.wait))
     times = np.array([[max(min(sent[rank]), min(received[rank]) * (len(received[rank]) > 1))] for rank in ranks])
     ratios = (times / peers_median(times))[:, 0]
-    lost = np.median(window.transfer) * (1 - 1 / ratios)
-    step = float(np.median(window.slowest_busy))
+    transfer, step = float(np.median(window.transfer)), float(np.median(window.slowest_busy))
+    lost = transfer * (1 - 1 / ratios)
     return [
-        Suspect(rank, "link", "persistent", float(1000 * lost[rank]), float(lost[rank] / step))
+        Suspect(rank, "link", "persistent", float(1000 * lost[rank]), float(lost[rank] / (step + transfer)))
         for rank in ranks
         if ratios[rank] >= _SLOWER and lost[rank] >= threshold * step
     ]
