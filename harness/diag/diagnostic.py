@@ -9,7 +9,7 @@ from typing import Any, Self
 from harness.distributed.world import World
 from harness.engine.observer import Observer, StepRecord
 from harness.errors import UserError
-from harness.io.files import JsonLines
+from harness.io.files import JsonLines, out_of_space
 from harness.io.run_folder import DiagDir, RankDir
 from harness.trace import Listener, listening
 
@@ -43,7 +43,7 @@ class Diagnostic(Observer):
     def __init__(self, context: DiagnosticContext) -> None:
         self.context = context
         self.step = context.done  # the last completed step
-        self.disabled = False
+        self.disabled = self._run_has_failed = False
         self.resources = ExitStack()  # released before `finish`
 
     def start(self) -> None:
@@ -86,6 +86,7 @@ class Diagnostic(Observer):
         self.guarded(self.receive, record, parts)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._run_has_failed = error is not None
         with self.catching_errors():
             self.resources.close()
         with self.catching_errors():
@@ -121,6 +122,8 @@ class Diagnostic(Observer):
 
     def _disable(self, error: Exception) -> None:
         log.info("%s failed with this traceback:", self.name, exc_info=error)
+        if self._run_has_failed and out_of_space(error):
+            return  # the run's own message names the full disk, and ends with the command that continues
         if not self.disabled:
             self.disabled = True
             cause = f"{type(error).__name__}: {error}"

@@ -72,7 +72,8 @@ def test_while_it_is_suspended_a_ranks_own_fault_is_still_named(tmp_path, kind, 
 def test_without_a_watchdog_a_killed_peer_is_still_one_line(tmp_path):
     fault = ["diag=minimal", "diag.fault.kind=kill", "diag.fault.rank=1", "diag.fault.step=2"]
     printed = run_ranks(2, TRAIN, *SMALL, *fault, cwd=tmp_path, check=False).stderr
-    assert printed == "Error: Another rank has died, or was killed.\n"
+    label = "Warning: This is a drill: rank 1 is killed, at step 2.\n"
+    assert printed == f"{label}Error: Another rank has died, or was killed.\n"
 
 
 def test_a_barrier_outlasts_the_timeout_of_collectives(tmp_path):
