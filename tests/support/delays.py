@@ -14,6 +14,9 @@ class _Time:
     def perf_counter_ns(self):
         return time.perf_counter_ns() + self.skipped_ns
 
+    def perf_counter(self):
+        return self.perf_counter_ns() / 1e9
+
     def sleep(self, seconds):
         self.skipped_ns += round(seconds * 1e9)
 
