@@ -11,7 +11,7 @@ from harness.distributed.world import World
 from harness.trace import scope
 
 _HOST_BYTES, _DEVICE_BYTES = 2**20, 2**23
-_REPEATS = 5
+_REPEATS = 15  # on a busy host, five in a row can each lose a time slice
 
 
 def partners(rank: int, hosts: Sequence[str]) -> list[int]:

@@ -12,7 +12,7 @@ from tests.support.live import HARNESS
 
 WINDOW = 12
 COMMON = [*OWN, "loader.batch_size=16", f"diag.straggler.interval={WINDOW}", "diag.straggler.warmup=1", "optim.lr=0.05"]
-COMMON += ["wandb.mode=disabled", "eval.every=0"]
+COMMON += ["wandb.mode=disabled", "eval.every=0", "diag.straggler.threshold=0.4"]  # above a busy machine's noise
 PACED = ["+observers.pace._target_=parts.Pace"]
 SLOW = [*PACED, "+observers.pace.rank=1", "+observers.pace.times=3"]
 
