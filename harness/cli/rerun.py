@@ -103,10 +103,9 @@ def _differences(record: RunRecord, config: "Config", ranks: int) -> Iterator[tu
         yield "Model", f"{source.name} has other weights"
     if config.load_data(source).fingerprint != metadata["data"]["fingerprint"]:
         yield "Data", f"{config.data.describe() or 'the built-in data'} gives other examples"
-    is_rebalanced = bool(list(read_actions(record.folder.diag, "rebalance")))
     if ranks != metadata["world_size"]:
         yield "Ranks", f"{metadata['world_size']} -> {ranks}"
-        if is_rebalanced:
+        if any(read_actions(record.folder.diag, "rebalance")):
             yield "Shares", "equal, since the recorded ones are for another number of ranks"
     if midway := [change for resume in metadata["resumes"] for change in resume["changed"]]:
         yield "Settings", f"the run changed {', '.join(midway)} on the way; the last ones now hold from the start"

@@ -11,10 +11,10 @@ _ACTIVITIES = ("step", "evaluate", "observe", "checkpoint", "export")
 class ActivityClock(Listener):
     """Seconds on the host in each of those scopes, the innermost one counting. The rest is under `outside`."""
 
-    def __init__(self, outside: str, started: float | None = None) -> None:
+    def __init__(self, outside: str) -> None:
         self.outside = outside
         self._open: list[str] = []
-        self._since = time.monotonic() if started is None else started
+        self._since = time.monotonic()
         self._seconds: defaultdict[str, float] = defaultdict(float)
 
     def enter(self, name: str) -> None:

@@ -22,6 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from harness import trace
 from harness.diag.diagnostic import Diagnostic
+from harness.distributed.waits import in_backward
 
 _INTERNAL_FILES = (__file__, trace.__file__, contextlib.__file__)
 _PHASE_DEPTH = 2  # step > forward, which the backward pass replaces with step > backward
@@ -104,22 +105,18 @@ class ScopeTracker(trace.Listener):
 
     def _is_tracked(self, module: nn.Module) -> bool:
         """The hooks are global, so ignore calls from the loader's thread. Autograd's own threads do count."""
-        in_the_step = threading.get_ident() == self._thread or _in_backward()
+        in_the_step = threading.get_ident() == self._thread or in_backward()
         return in_the_step and not isinstance(module, DistributedDataParallel)
 
     def _push(self, name: str, site: str, *, is_module: bool) -> None:
-        self._set_path((*self._open, Frame(name, site, is_module, _in_backward())))
+        self._set_path((*self._open, Frame(name, site, is_module, in_backward())))
 
     def _set_path(self, path: ScopePath) -> None:
         self._open = path
-        if not _in_backward():
+        if not in_backward():
             self._first_nodes.append(torch.autograd._get_sequence_nr())
             self._origins.append(path[_PHASE_DEPTH:])
         self.on_change(self.current_path())
-
-
-def _in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
 
 
 def _caller() -> str:

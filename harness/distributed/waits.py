@@ -53,7 +53,7 @@ def _traced(owner: Any, names: Sequence[str]) -> Iterator[None]:
     def traced(function: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(function)
         def call(*arguments: Any, **options: Any) -> Any:
-            if torch.compiler.is_compiling() or (threading.get_ident() != thread and not _in_backward()):
+            if torch.compiler.is_compiling() or (threading.get_ident() != thread and not in_backward()):
                 return function(*arguments, **options)
             with scope("wait"):
                 return function(*arguments, **options)
@@ -69,7 +69,7 @@ def _traced(owner: Any, names: Sequence[str]) -> Iterator[None]:
             setattr(owner, name, function)
 
 
-def _in_backward() -> bool:
+def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 

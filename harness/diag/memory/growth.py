@@ -18,7 +18,7 @@ class Growth(NamedTuple):
 
 
 class MemoryHistory:
-    """Evenly spaced samples, thinned as the run goes on."""
+    """Samples of the bytes in use, thinned as the run goes on."""
 
     def __init__(self) -> None:
         self._samples: list[tuple[int, int]] = []  # step, bytes
