@@ -10,6 +10,7 @@ defaults:
   - target: local
   - loss: dspark # may change the choices and values above it
   - loader: examples
+  - search: grid
   - experiment: null
   - override hydra/job_logging: none # each rank writes logs/rank<N>.log
   - override hydra/hydra_logging: none
@@ -59,10 +60,19 @@ wandb:
   mode: auto # online with credentials, else offline; or online, offline, disabled
   project: null # null obeys WANDB_PROJECT, else "lockstep"
   entity: null
+  name: null # null obeys WANDB_NAME, else it is the run's folder; in a sweep, the overrides that differ
+  group: null # null obeys WANDB_RUN_GROUP; in a sweep it is otherwise the sweep's folder
   tags: []
   timeout: 30 # seconds to reach the server at the start before going offline, and to upload at the end
   pictures: false # upload pictures too; they may show your own data
   artifact: false # upload export/ as a model artifact
+
+log:
+  every: 1 # steps between the rows sent to W&B, which are means over their steps; metrics.jsonl has every step
+
+sweep:
+  ranks_per_job: null # fewer than the launch has, and jobs run side by side; null is all of them
+  start_method: auto # of each job's processes: fork where there is no accelerator, else spawn
 
 observers: {} # your own, by name: +observers.NAME._target_=module.Class
 

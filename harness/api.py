@@ -7,7 +7,7 @@ from harness.distributed.world import World
 from harness.engine.loss import Loss, Output, ParameterGroup, Prepared, Ratio, Step
 from harness.engine.observer import Findings, Observer, StepRecord
 from harness.errors import UserError
-from harness.losses.config import BuildContext, Quality, Workshop
+from harness.losses.config import BuildContext, Panel, Quality, Workshop
 from harness.losses.draft.architecture import Architecture
 from harness.losses.draft.batch import DraftBatch
 from harness.losses.draft.logits import Correction
@@ -35,6 +35,7 @@ __all__ = [
     "Loss",
     "Observer",
     "Output",
+    "Panel",
     "ParameterGroup",
     "Prepared",
     "Proposal",

@@ -33,7 +33,7 @@ def listed(items: Iterable[str], most: int = 20) -> str:
 
 def exit_with_error(error: UserError) -> NoReturn:
     """For a mistake that every rank finds. One rank per node prints it, and torchrun then ends the others."""
-    if os.environ.get("LOCAL_RANK", "0") != "0" and "TORCHELASTIC_RUN_ID" in os.environ:
+    if "0" not in (os.environ.get("LOCAL_RANK", "0"), os.environ.get("RANK")) and "TORCHELASTIC_RUN_ID" in os.environ:
         time.sleep(_WAIT_FOR_MESSAGE_SECONDS)
     say(f"Error: {error}")
     sys.exit(EXIT_BAD_INPUT)

@@ -7,7 +7,9 @@ import os
 import re
 import shlex
 import sys
+from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from harness.timeouts import CallThread, completes_within
 
 _STALL_SECONDS = 5.0
 _STYLE = re.compile(r"\x1b\[[\d;?]*[A-Za-z]|\r")
+_shell_directories: list[Path] = []
 
 
 def printable(text: str) -> str:
@@ -63,8 +66,19 @@ def show_warnings() -> None:
 
 def shown_path(path: Path) -> str:
     """Relative to the working directory where it can be, and never such that it reads as an option or as `~user`."""
-    text = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    base = _shell_directories[-1] if _shell_directories else Path.cwd()
+    text = str(path.relative_to(base) if path.is_relative_to(base) else path)
     return f"./{text}" if text.startswith(("-", "~")) else text
+
+
+@contextmanager
+def paths_shown_from(directory: Path) -> Iterator[None]:
+    """For a job that has left the directory in which the user's shell is."""
+    _shell_directories.append(directory)
+    try:
+        yield
+    finally:
+        _shell_directories.pop()
 
 
 def command_line(*words: str | Path) -> str:
@@ -141,7 +155,11 @@ def guard_output() -> None:
     """For a process that must outlive its terminal. A stream that the caller has replaced is left alone."""
     logging.raiseExceptions = False  # on a full disk, each line of each library's log would print a traceback
     for name in ("stdout", "stderr"):
-        if (stream := getattr(sys, name)) is not None and stream is getattr(sys, f"__{name}__"):
+        stream = getattr(sys, name)
+        is_forked = isinstance(
+            getattr(getattr(stream, "buffer", None), "raw", None), _GuardedOutput
+        )  # its thread is gone
+        if is_forked or (stream is not None and stream is getattr(sys, f"__{name}__")):
             stream.flush()
             raw = io.BufferedWriter(_GuardedOutput(stream.fileno()))
             setattr(sys, name, io.TextIOWrapper(raw, stream.encoding, "backslashreplace", line_buffering=True))

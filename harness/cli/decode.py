@@ -27,6 +27,7 @@ def main(arguments: list[str]) -> None:
         raise UserError("--max-new-tokens 1 leaves nothing to draft. Use 2 or more.")
     if options.baseline_server and not options.server:
         raise UserError("--baseline-server is what --server is compared with. Add --server, or drop it.")
+    options.run = shared.best_job_of(options.run)
     with (_without_run if _is_plain_draft(options.run) else _of_run)(options) as draft:
         from harness.losses.draft.decoding.command import decode
 

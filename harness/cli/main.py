@@ -24,8 +24,9 @@ _COMMANDS = {
     "decode": ("decode:main", "decode with a run's draft: accepted length and measured speed"),
     "export": ("export:main", "write a servable model from a run or a checkpoint"),
     "report": ("report:main", "rebuild every report of a run or a sweep from its files"),
+    "runs": ("runs:main", "list the runs under a folder, with their quality and the settings that differ"),
     "phases": ("phases:main", "statistics of a phase log"),
-    "compare": ("compare:main", "say whether one set of runs is faster than another"),
+    "compare": ("compare:main", "say whether one set of runs is faster than another, and whether it is better"),
     "sync": ("sync:main", "send W&B whatever it lacks of a run or a sweep"),
     "dashboard": ("dashboard:main", "build a W&B workspace for your runs"),
 }

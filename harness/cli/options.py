@@ -51,7 +51,7 @@ def load_job(options: argparse.Namespace) -> "JobSpec":
 
 
 def add_run(parser: argparse.ArgumentParser, example: str, also: str = "") -> None:
-    parser.add_argument("run", type=Path, metavar="RUN", help=f"a run's folder, or one of its checkpoints{also}")
+    parser.add_argument("run", type=Path, metavar="RUN", help=f"a run, a checkpoint, or a sweep for its best job{also}")
     parser.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help=f"such as {example}")
 
 
@@ -59,11 +59,21 @@ def open_run(options: argparse.Namespace, *, quiet: bool = False) -> "RunRecord"
     """Call it before anything imports torch, since it applies the autoload switch: the run's, unless overridden."""
     from harness.io.run_folder import RunRecord
 
+    options.run = best_job_of(options.run, quiet=quiet)
     record = RunRecord.open(options.run)
     request_autoload(options, record.settings["autoload"])
     if not quiet:
         say_if_unfinished(record.path)
     return record
+
+
+def best_job_of(path: Path, *, quiet: bool = False) -> Path:
+    """`path` itself, unless it is a sweep."""
+    from harness.report.ranking import run_or_best_job
+
+    if (best := run_or_best_job(path)) != path and not quiet:
+        say(f"The best job of the sweep is {shown_path(best)}.")
+    return best
 
 
 def request_autoload(options: argparse.Namespace, default: bool | None = None) -> None:

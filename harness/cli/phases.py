@@ -12,9 +12,12 @@ from harness.terminal import show, show_json
 
 def main(arguments: list[str]) -> None:
     parser = shared.parser("phases", __doc__)
-    parser.add_argument("log", type=Path, metavar="LOG", help="a log file, or a run's folder for all of its ranks")
+    parser.add_argument(
+        "log", type=Path, metavar="LOG", help="a log file, or a run's folder for all of its ranks, or a sweep"
+    )
     add_log_options(parser)
     options = parser.parse_args(arguments)
+    options.log = shared.best_job_of(options.log)
     facts = summarise(read_log(options.log), log_options(options)).facts
     shared.say_if_unfinished(options.log)
     if options.json:

@@ -11,6 +11,7 @@ from harness.cli import options as shared
 from harness.diag.action_log import read_actions
 from harness.errors import UserError
 from harness.io.run_folder import RunFolder, RunRecord
+from harness.io.sweep_folder import SweepFolder
 from harness.redaction import redact_diff
 from harness.terminal import command_line, shown_path
 
@@ -114,6 +115,7 @@ def _differences(record: RunRecord, config: "Config", ranks: int) -> Iterator[tu
 def _free_name(record: RunRecord) -> Path:
     """Beside the run, or for a job of a sweep, beside the sweep."""
     run = record.path.resolve()
-    stem = run.parent.with_name(f"{run.parent.name}-job{run.name}") if record.metadata["sweep"] else run
+    job, sweep = record.metadata["sweep"], SweepFolder.containing(run).path
+    stem = sweep.with_name(f"{sweep.name}-job{job['job']}") if job else run
     names = (stem.with_name(f"{stem.name}-rerun{number}") for number in itertools.count(1))
     return next(name for name in names if not name.exists())

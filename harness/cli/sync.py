@@ -10,11 +10,14 @@ from pathlib import Path
 from harness.cli import options as shared
 from harness.config.check import check
 from harness.errors import UserError
-from harness.io.run_folder import RunFolder, RunRecord, SweepFolder
+from harness.io.run_folder import RunRecord
+from harness.io.sweep_folder import SweepFolder
 from harness.report.config import WandbConfig
 from harness.report.console import make_console, show_fields
 from harness.report.ranking import SweepSummary
+from harness.report.wandb_agent import hide_agent_from_wandb
 from harness.report.wandb_run import Identity, WandbRun, choose_mode
+from harness.report.wandb_sweep import upload_summary
 from harness.terminal import shown_path
 
 
@@ -25,7 +28,8 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--timeout", type=shared.positive_int, default=600, metavar="SECONDS", help=limit)
     options = parser.parse_args(arguments)
     folder = options.folder.expanduser()
-    jobs = [] if RunFolder(folder).is_run else [job for job in SweepFolder(folder).jobs() if job.path.name.isdecimal()]
+    hide_agent_from_wandb()
+    jobs = SweepFolder(folder).jobs()
     records = [RunRecord.open(path) for path in [job.path for job in jobs] or [folder]]
     for record in records:
         if record.status == "running":
@@ -39,7 +43,7 @@ def main(arguments: list[str]) -> None:
     if (mode := choose_mode(configs[0])) == "disabled":
         raise UserError("W&B is disabled here. Unset WANDB_MODE, or run `wandb enabled`.")
     sent = {record.path: _sync(record, config, mode) for record, config in zip(records, configs, strict=True)}
-    if jobs and (summary := SweepSummary.read(SweepFolder(folder)).upload(configs[0])):
+    if jobs and (summary := upload_summary(SweepSummary.read(SweepFolder(folder)), configs[0])):
         sent[folder] = summary
 
     console = make_console()
@@ -53,6 +57,7 @@ def main(arguments: list[str]) -> None:
 def _sync(record: RunRecord, config: WandbConfig, mode: str) -> WandbRun:
     identity, quality = Identity.of(record.path, record.metadata, record.settings), record.metadata["quality"]
     best = (quality["metric"], quality["higher_is_better"])
-    run = WandbRun(config, mode, record.path.absolute(), identity, resumes=True, quality=best, record_command=False)
+    options = {"resumes": True, "record_command": False, "every": record.settings.get("log", {}).get("every", 1)}
+    run = WandbRun(config, mode, record.path.absolute(), identity, quality=best, **options)
     run.__enter__().finish(failed=record.status in ("failed", "killed"))
     return run

@@ -10,19 +10,22 @@ from pathlib import Path
 from typing import Any
 
 from hydra._internal.utils import get_args_parser
-from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 
-from harness.config.compose import redact_hydras_files, run_hydra
+from harness.config.compose import interpolating, print_with_hydra, redact_hydras_files
 from harness.diag import autoload
 from harness.diag.config import A_STRAGGLER, EXIT_STRAGGLER
 from harness.distributed import launcher
 from harness.distributed.launcher import LAUNCHER, LauncherLostError
-from harness.errors import UserError, exit_with_error
+from harness.errors import EXIT_BAD_INPUT, UserError, exit_with_error
+from harness.report.wandb_agent import Agent, hide_agent_from_wandb
 from harness.run.config import Config
+from harness.run.hydra_job import HydraRuntime, train_job
+from harness.run.launch import Launch, load_launch
 from harness.run.signals import stop_signals
-from harness.run.spec import JobResult, JobSpec, Launch, load_launch
-from harness.sweep.multirun import Sweep
+from harness.run.spec import JobResult
+from harness.sweep.multirun import check_sweep, run_sweep
+from harness.sweep.plugins import uses_plugins
 from harness.terminal import guard_output, say, show_warnings
 
 _CPU_RANKS = 2
@@ -31,57 +34,49 @@ _SHUTDOWN_SECONDS = 600  # from a stop signal until torchrun kills its ranks; it
 
 def main() -> None:
     """One rank: check every job's config, set the autoload variable, and only then import torch."""
-    arguments = get_args_parser().parse_args()
     OmegaConf.register_new_resolver("launch", _launch_stamp, replace=True, use_cache=True)
-    if _only_prints(arguments):
-        run_hydra(lambda _: None)
-        return
-    guard_output()
-    show_warnings()
-    redact_hydras_files()
     # At its warning level, torch prints a C++ stack for each call to a store that is gone. We report that in a line.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     try:
+        arguments, agent = _parse(sys.argv[1:])
+        if _only_prints(arguments):
+            print_with_hydra()
+            return
+        guard_output()
+        show_warnings()
+        redact_hydras_files()
+        hide_agent_from_wandb()
         with autoload.reporting_load_failure():  # a user's `_target_` may import torch
             launch = load_launch(arguments)
         LAUNCHER.timeout = launch.jobs[0].config.diag.watchdog.timeout
-        if is_sweep := launch.swept_keys is not None:
-            sweep = Sweep(launch, arguments.overrides)
-            autoload.import_torch()
-            results = sweep.run(launch, _run_job)
-        else:
-            results = _run_single(launch)
+        results = run_sweep(launch, agent) if launch.command.is_sweep else [_run_single(launch, agent)]
     except UserError as error:
         exit_with_error(error)
-    sys.exit(_exit_code(results, is_sweep=is_sweep))
+    sys.exit(_exit_code(results, is_sweep=launch.command.is_sweep))
 
 
-def _run_single(launch: Launch) -> list[JobResult]:
-    (job,), results = launch.jobs, list[JobResult]()
-    if launch.record:  # its config does not come from the command line, so Hydra has nothing to run
-        folder = launch.record.path if job.config.repeat is None else launch.hydra.run.dir
-        return [_run_job(job, Path(folder).absolute())]
-
-    def task(_: DictConfig) -> float:
-        hydra = HydraConfig.get()
-        results.append(_run_job(replace(job, overrides=list(hydra.overrides.task)), Path(hydra.runtime.output_dir)))
-        return results[0].objective
-
-    run_hydra(task)
-    return results
+def _parse(words: list[str]) -> tuple[argparse.Namespace, Agent | None]:
+    parser, agent = get_args_parser(), Agent.from_environment()
+    # torch.distributed.launch passes it, and sets LOCAL_RANK too.
+    parser.add_argument("--local-rank", "--local_rank", help=argparse.SUPPRESS)
+    arguments = parser.parse_intermixed_args(agent.without_its_arguments(words) if agent else words)
+    arguments.overrides += agent.overrides(words) if agent else []
+    return arguments, agent
 
 
-def _run_job(job: JobSpec, folder: Path) -> JobResult:
-    autoload.import_torch()
-    from harness.run.job import run_job
-
-    try:
-        return run_job(job, folder)
-    except UserError as error:  # Hydra would print a traceback
-        exit_with_error(error)
+def _run_single(launch: Launch, agent: Agent | None) -> JobResult:
+    job = replace(launch.jobs[0], agent=agent)
+    if launch.record and job.config.repeat is None:
+        folder = launch.record.path
+    else:
+        with interpolating(launch.command.root):
+            folder = Path(launch.hydra.runtime.output_dir)
+    return HydraRuntime(launch.command).run(launch.command.config({}, folder=folder), lambda: train_job(job, folder))
 
 
 def _exit_code(results: list[JobResult], *, is_sweep: bool) -> int:
+    if any(result.status == "refused" for result in results):
+        return EXIT_BAD_INPUT
     if any(result.status == "failed" for result in results):
         return 1
     signals = [result.signal for result in results if result.signal and (is_sweep or result.status == "stopped")]
@@ -112,10 +107,12 @@ def _launch_stamp(part: str) -> str:
 
 def train(arguments: list[str]) -> None:
     """`harness train`"""
-    parsed = get_args_parser().parse_args(arguments)
+    parsed, _ = _parse(arguments)
     # Loading also sets the autoload variable, early enough to cover torchrun's own import of torch.
     launch = None if _only_prints(parsed) else load_launch(parsed)
-    if launch is None or (launch.swept_keys is not None and Sweep(launch, parsed.overrides).starts_its_own_ranks):
+    if launch and launch.command.is_sweep:
+        check_sweep(launch)
+    if launch is None or (launch.command.is_sweep and uses_plugins(launch)):  # which start their own processes
         sys.argv = ["harness train", *arguments]
         main()
         return

@@ -1,19 +1,22 @@
 """Parses overrides and composes configs with Hydra, and turns Hydra's errors into messages that name the fix."""
 
-import itertools
 import math
+import os
 import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
+from datetime import datetime
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import hydra
+from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import ConfigCompositionException, HydraException, MissingConfigException
@@ -53,14 +56,6 @@ class UnknownOverrideError(UserError):
         self.settings = settings  # with the key forced in, so that checking them names the nearest valid key
 
 
-class Composition(NamedTuple):
-    """What one command line asks for."""
-
-    jobs: list[tuple[list[str], Settings]]  # each job's overrides and config
-    hydra: DictConfig  # Hydra's own section; reading a default folder from it imports torch
-    swept_keys: list[str] | None  # None for a single run
-
-
 @dataclass(frozen=True)
 class Composer:
     """The fields are Hydra's flags of the same names."""
@@ -71,27 +66,11 @@ class Composer:
 
     def compose(self, overrides: Sequence[str]) -> Settings:
         """One job's config, resolved but not yet checked."""
-        with self._hydra():
-            return resolve(self._compose(_parse(overrides)))
-
-    def compose_launch(self, overrides: Sequence[str], *, multirun: bool) -> Composition:
-        with self._hydra():
-            parsed = _parse(overrides)
-            section = self._compose([each for each in parsed if not each.is_sweep_override()], with_hydra=True).hydra
-            if not (multirun or section.mode == RunMode.MULTIRUN):
-                return Composition([(list(overrides), resolve(self._compose(parsed)))], section, None)
-            typed, params = {each.partition("=")[0] for each in overrides}, section.sweeper.get("params") or {}
-            parsed = _parse([f"{key}={values}" for key, values in params.items() if key not in typed]) + parsed
-            jobs = [(job, resolve(self._compose(_parse(job)))) for job in _grid(parsed)]
-            return Composition(jobs, section, [each.key_or_group for each in parsed if each.is_sweep_override()])
-
-    def hydra_section(self, overrides: Sequence[str]) -> DictConfig:
-        with self._hydra():
-            return self._compose(_parse(overrides), with_hydra=True).hydra
+        loader = self.loader()
+        return resolve(self.load(loader, parse(overrides, loader)))
 
     def choices(self, group: str) -> list[str]:
-        with self._hydra():
-            return GlobalHydra.instance().config_loader().get_group_options(group)
+        return self.loader().get_group_options(group)
 
     def absolute(self) -> "Composer":
         return replace(self, config_dir=self.config_dir and str(Path(self.config_dir).resolve()))
@@ -101,65 +80,77 @@ class Composer:
         own = [Path(self.config_dir).resolve(), Path(self.config_dir).resolve().parent] if self.config_dir else []
         sys.path += [folder for folder in map(str, [*own, Path.cwd()]) if folder not in sys.path]
 
-    def _compose(self, overrides: Sequence[Override], *, with_hydra: bool = False) -> DictConfig:
-        self._check_sweeper_params(overrides)
-        name, lines = self.config_name or "config", [str(each.input_line) for each in overrides]
+    def loader(self) -> ConfigLoader:
+        """From a private Hydra instance, which leaves a running one as it was."""
+        self.extend_import_path()
+        if self.config_dir and not Path(self.config_dir).is_dir():
+            raise UserError(f"--config-dir {self.config_dir} is not a folder.")
+        running, root = GlobalHydra.instance().hydra, _PACKAGE / self.config_path if self.config_path else CONF
+        GlobalHydra.instance().clear()
         try:
-            return hydra.compose(name, lines, return_hydra_config=with_hydra)
-        except ConfigCompositionException as error:
-            if "Could not override" not in str(error) or "To append to your config" not in str(error):
-                raise
-            groups = GlobalHydra.instance().config_loader().get_group_options
-            forced = [
-                line if line.startswith(("+", "~", "hydra")) or groups(line.partition("=")[0]) else f"++{line}"
-                for line in lines
-            ]
-            settings = resolve(hydra.compose(name, forced))
-            raise UnknownOverrideError(f"The config does not compose: {error}".strip(), settings) from error
+            with composition_errors(), hydra.initialize_config_dir(str(root), version_base=_HYDRA_VERSION):
+                loader: Any = GlobalHydra.instance().config_loader()
+        finally:
+            GlobalHydra.instance().hydra = running
+        if self.config_dir:
+            folder = f"file://{Path(self.config_dir).resolve()}"
+            loader.get_search_path().prepend("command-line", folder, SearchPathQuery(provider="schema"))
+            loader.repository.initialize_sources(loader.get_search_path())  # it was made before this entry
+        return loader
 
-    def _check_sweeper_params(self, overrides: Sequence[Override]) -> None:
-        """OmegaConf fails an internal assertion if keys are added to this section while it is null."""
+    def load(self, loader: ConfigLoader, overrides: Sequence[Override]) -> DictConfig:
+        """With Hydra's own section, as in a single run."""
         adding = [each for each in overrides if each.key_or_group.startswith(_SWEEPER_PARAMS) and each.value()]
         others = [each for each in overrides if each not in adding]
-        if adding and OmegaConf.select(self._compose(others, with_hydra=True), _SWEEPER_PARAMS) is None:
-            raise UserError(
+        if adding and OmegaConf.select(self.load(loader, others), _SWEEPER_PARAMS) is None:
+            raise UserError(  # OmegaConf would fail an internal assertion
                 f"Hydra cannot apply {adding[0].input_line} to a section that is null. Set it in a config file "
                 "instead, such as one under conf/experiment."
             )
+        lines = [str(each.input_line) for each in overrides]
+        with composition_errors():
+            try:
+                return self._load(loader, lines)
+            except ConfigCompositionException as error:
+                if "Could not override" not in str(error) or "To append to your config" not in str(error):
+                    raise
+                is_group = loader.get_group_options
+                forced = [
+                    line if line.startswith(("+", "~", "hydra")) or is_group(line.partition("=")[0]) else f"++{line}"
+                    for line in lines
+                ]
+                settings = resolve(self._load(loader, forced))
+                raise UnknownOverrideError(f"The config does not compose: {error}".strip(), settings) from error
 
-    @contextmanager
-    def _hydra(self) -> Iterator[None]:
-        """A private Hydra instance, which leaves a running one as it was."""
-        self.extend_import_path()
-        running = GlobalHydra.instance().hydra
-        GlobalHydra.instance().clear()
+    def _load(self, loader: ConfigLoader, lines: list[str]) -> DictConfig:
         try:
-            root = _PACKAGE / self.config_path if self.config_path else CONF
-            with hydra.initialize_config_dir(str(root), version_base=_HYDRA_VERSION):
-                self._add_config_dir()
-                yield
-        except MissingConfigException as error:
-            raise _unknown_choice(error) from error
-        except (HydraException, OmegaConfBaseException, YAMLError, ValueError) as error:
-            raise UserError(f"The config does not compose: {str(error) or error.__cause__}".strip()) from error
-        finally:
-            GlobalHydra.instance().hydra = running
-
-    def _add_config_dir(self) -> None:
-        if self.config_dir is None:
-            return
-        if not Path(self.config_dir).is_dir():
-            raise UserError(f"--config-dir {self.config_dir} is not a folder.")
-        loader: Any = GlobalHydra.instance().config_loader()
-        folder = f"file://{Path(self.config_dir).resolve()}"
-        loader.get_search_path().prepend("command-line", folder, SearchPathQuery(provider="schema"))
-        loader.repository.initialize_sources(loader.get_search_path())  # it was made before this entry
+            config = loader.load_configuration(self.config_name or "config", lines, RunMode.RUN, from_shell=False)
+        except KeyError as error:  # the only lookup that Hydra does not guard
+            raise UserError(f"hydra.job.env_copy names {error}, which is not set. Set it, or drop it.") from error
+        config.hydra.job.num = config.hydra.job.id = 0
+        config.hydra.runtime.output_dir = "${absolute:${hydra.run.dir}}"
+        return config
 
 
-def run_hydra(task: Callable[[DictConfig], float | None]) -> None:
-    """Hand `sys.argv` to Hydra, which runs its callbacks, sweeper and launcher around `task`."""
+@contextmanager
+def composition_errors() -> Iterator[None]:
+    try:
+        yield
+    except MissingConfigException as error:
+        raise _unknown_choice(error) from error
+    except MissingMandatoryValue as error:
+        raise UserError(f"{error.full_key} has no default in this recipe. Set {error.full_key}=...") from error
+    except InterpolationResolutionError as error:
+        _, ours, message = str(error).partition("UserError raised while resolving interpolation: ")
+        raise UserError(message.partition("\n")[0] if ours else f"The config does not resolve: {error}") from error
+    except (HydraException, OmegaConfBaseException, YAMLError, ValueError) as error:
+        raise UserError(f"The config does not compose: {str(error) or error.__cause__}".strip()) from error
+
+
+def print_with_hydra() -> None:
+    """Hand `sys.argv` to Hydra, for a flag that only prints, such as --help or --cfg."""
     sys.argv[1:] = map(with_new_names_added, sys.argv[1:])
-    hydra.main(config_path=str(CONF), config_name="config", version_base=_HYDRA_VERSION)(task)()
+    hydra.main(config_path=str(CONF), config_name="config", version_base=_HYDRA_VERSION)(lambda _: None)()
 
 
 def redact_hydras_files() -> None:
@@ -177,15 +168,29 @@ def _to_yaml(cfg: Any, *, resolve: bool = False, sort_keys: bool = False) -> str
     return _PLAIN_TO_YAML(cfg, resolve=resolve, sort_keys=sort_keys)
 
 
-def resolve(composed: DictConfig) -> Settings:
-    try:
-        plain: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-    except MissingMandatoryValue as error:
-        raise UserError(f"{error.full_key} has no default in this recipe. Set {error.full_key}=...") from error
-    except InterpolationResolutionError as error:
-        _, ours, message = str(error).partition("UserError raised while resolving interpolation: ")
-        raise UserError(message.partition("\n")[0] if ours else f"The config does not resolve: {error}") from error
+def resolve(composed: DictConfig, only: str | None = None) -> Settings:
+    """All but Hydra's own section, or `only` one key at the top."""
+    with interpolating(composed):
+        values = {key: composed[key] for key in composed if key != "hydra" and only in (None, key)}
+        plain = {
+            key: OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+            if OmegaConf.is_config(value)
+            else value
+            for key, value in values.items()
+        }
     return with_short_names(_with_nan_as_text(plain))
+
+
+@contextmanager
+def interpolating(composed: DictConfig) -> Iterator[None]:
+    """Has `${hydra:...}` read this config's section, though its job has not started."""
+    instance = HydraConfig.instance()
+    running, instance.cfg = instance.cfg, composed if "hydra" in composed else instance.cfg  # type: ignore[assignment]
+    try:
+        with composition_errors():
+            yield
+    finally:
+        instance.cfg = running
 
 
 def override_key(override: str) -> str:
@@ -195,7 +200,7 @@ def override_key(override: str) -> str:
 def override_value(key: str, overrides: Sequence[str]) -> Any:
     """The value in the last override of `key`, or None."""
     named = [each for each in overrides if each.lstrip("+").startswith(f"{key}=")]
-    value = _parse(named[-1:])[0].value() if named else None
+    value = parse(named[-1:])[0].value() if named else None
     return (
         OmegaConf.create({"_": value})._ if isinstance(value, str) and "\\${" in value else value
     )  # see `as_override`
@@ -205,8 +210,12 @@ def as_override(key: str, text: str) -> str:
     """Quoted where Hydra would read the text as a number, a list or a sweep, or could not read it."""
     if re.fullmatch(r"[\w./-]*/[\w./-]*", text, re.ASCII):
         return f"{key}={text}"
-    literal = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)  # OmegaConf's escape of an interpolation
-    return f"{key}={QuotedString(literal, Quote.single).with_quotes()}"
+    return f"{key}={QuotedString(escaped(text), Quote.single).with_quotes()}"
+
+
+def escaped(text: str) -> str:
+    """So that OmegaConf finds no interpolation in it."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 def resume_command(run: Path, *overrides: str) -> str:
@@ -221,9 +230,9 @@ def with_new_names_added(override: str) -> str:
     return f"++{override}" if override.startswith(_NAMED_BY_THE_USER) else override
 
 
-def _parse(overrides: Sequence[str]) -> list[Override]:
-    instance = GlobalHydra.instance()
-    parser, parsed = OverridesParser.create(instance.config_loader() if instance.is_initialized() else None), []
+def parse(overrides: Sequence[str], loader: ConfigLoader | None = None) -> list[Override]:
+    """`loader` expands `glob(...)`."""
+    parser, parsed = OverridesParser.create(loader), []
     for override in map(with_new_names_added, overrides):
         key, equals, value = override.partition("=")
         if not equals and not key.startswith("~"):
@@ -238,18 +247,6 @@ def _parse(overrides: Sequence[str]) -> list[Override]:
     return parsed
 
 
-def _grid(overrides: Sequence[Override]) -> list[list[str]]:
-    """Each job's overrides. A continuous range, which only an adaptive sweeper can sample, is left out."""
-    choices = [
-        [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
-        if override.is_sweep_override()
-        else [str(override.input_line)]
-        for override in overrides
-        if not override.is_interval_sweep()
-    ]
-    return [list(job) for job in itertools.product(*choices)]
-
-
 def _with_nan_as_text(node: Any) -> Any:
     """Hydra reads `diag.fault.kind=nan` as a number. No key takes that number, and it would never equal itself."""
     if isinstance(node, dict):
@@ -259,6 +256,8 @@ def _with_nan_as_text(node: Any) -> Any:
 
 def _unknown_choice(error: MissingConfigException) -> UserError:
     group, _, choice = str(error.missing_cfg_file).rpartition("/")
+    if (group, choice) == ("hydra/sweeper", "optuna"):
+        return UserError("hydra/sweeper=optuna is not installed. search=optuna does the same, also under torchrun.")
     if not (group and error.options):
         return UserError(str(error).partition("\n")[0])
     return UserError(
@@ -281,7 +280,12 @@ def _demo(for_demo: Any, otherwise: Any, *, _root_: DictConfig) -> Any:
     return for_demo if is_demo and not OmegaConf.is_interpolation(_root_.data, "path") else otherwise
 
 
-_RESOLVERS: dict[str, Callable[..., Any]] = {"required": _required, "demo": _demo}
+_RESOLVERS: dict[str, Callable[..., Any]] = {
+    "required": _required,
+    "demo": _demo,
+    "absolute": lambda *parts: os.path.abspath(Path(*map(str, parts))),  # noqa: PTH100 (it also removes `..`)
+    "launch": lambda part: f"{datetime.now():{'%F' if part == 'date' else '%H%M%S'}}",  # until ranks agree on theirs
+}
 for _name, _resolver in _RESOLVERS.items():
     OmegaConf.register_new_resolver(_name, _resolver)
 

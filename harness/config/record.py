@@ -4,8 +4,10 @@ import copy
 import json
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import reduce
+from functools import cache, reduce
 from typing import Any, NamedTuple
+
+import yaml
 
 from harness.config.targets import TARGET
 from harness.redaction import could_be, redact
@@ -64,6 +66,24 @@ def copy_value(key: str, source: Settings, target: Settings) -> None:
         value = reduce(dict.__getitem__, sections, source)[name]
         if not isinstance(value, dict):
             reduce(dict.__getitem__, sections, target)[name] = value
+
+
+def choice_keys(key: str) -> list[str]:
+    """Where a config may record what was chosen for `key`, which is a plain key or a config group."""
+    return [key, *(f"{key}.{name}" for name in ("name", "kind", TARGET))]
+
+
+def load_yaml(text: str) -> Any:
+    """As OmegaConf reads it, for which 1e-3 is a number and a date is text, but twenty times as fast."""
+    return yaml.load(text, _yaml_loader())
+
+
+@cache
+def _yaml_loader() -> Any:
+    from omegaconf._utils import get_yaml_loader  # not at the top, since a `StragglerWatch` needs no config
+
+    rules = {"yaml_implicit_resolvers": get_yaml_loader().yaml_implicit_resolvers}
+    return type("Loader", (getattr(yaml, "CSafeLoader", yaml.SafeLoader),), rules)
 
 
 def flattened(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

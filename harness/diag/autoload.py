@@ -40,6 +40,14 @@ def request(autoload: bool | None) -> AutoloadRequest:
     return requested
 
 
+def restore(requested: AutoloadRequest) -> None:
+    """In a new process, whose parent's torch_npu may have overwritten the variable."""
+    if "torch" not in sys.modules:
+        os.environ.pop(VARIABLE, None)
+        os.environ.update({} if requested.raw is None else {VARIABLE: requested.raw})
+    keep_transformers_from_loading(requested)
+
+
 @contextmanager
 def reporting_load_failure() -> Iterator[None]:
     """Exit with one line if a plug-in fails to load, whichever module is the first to import torch."""

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from harness.errors import UserError
@@ -69,10 +70,16 @@ class Launcher:
 
     def __init__(self) -> None:
         self.timeout = 300.0  # seconds of silence after which `wait_for` gives up
-        self._parent = os.getppid()
+        self._rank_process, self._parent = os.getpid(), os.getppid()
         self._has_exited, self._silent_seconds = False, 0.0
         self._on_exit: Callable[[str], None] | None = None
         self._exiting = threading.Event()
+
+    def enter_child(self, timeout: float) -> None:
+        """In the process of a sweep's job, whose parent is the rank that torchrun started."""
+        self._inherited = vars(self).pop("_connection", None)  # kept, since its teardown would wait for a lost thread
+        self.timeout, self._rank_process, self._exiting = timeout, os.getppid(), threading.Event()
+        self._parent = _parent_of(self._rank_process)
 
     def store(self) -> "Store":
         """Its calls have no limit, so make them inside `wait_for`."""
@@ -84,10 +91,10 @@ class Launcher:
 
         result = in_background("rendezvous", rendezvous)
         while not completes_within(result, _POLL_SECONDS):
-            self._raise_if_lost()
+            self.raise_if_lost()
         if isinstance(result.exception(), DistError):
             self._exiting.wait(3 * _POLL_SECONDS)  # for the watcher to see why
-            self._raise_if_lost()
+            self.raise_if_lost()
         return result.result()
 
     def close_group(self, destroy: Callable[[], None]) -> None:
@@ -123,7 +130,7 @@ class Launcher:
         return connection  # type: ignore[return-value]
 
     def _watch(self, probe: LimitedStore | None) -> None:
-        has_warned = False
+        has_warned = self._rank_process != os.getpid()  # a job's process leaves that to its parent
         while not self._exiting.wait(_POLL_SECONDS):
             try:
                 if probe:
@@ -131,7 +138,7 @@ class Launcher:
                 self._silent_seconds = 0.0
             except StoreUnavailableError:
                 self._silent_seconds = max(self._silent_seconds + _POLL_SECONDS, ANSWER_SECONDS)
-            is_orphan = "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != self._parent
+            is_orphan = "TORCHELASTIC_RUN_ID" in os.environ and _parent_of(self._rank_process) != self._parent
             self._has_exited = is_orphan or (probe is not None and probe.is_closed)
             if self._has_exited and (stop := self._on_exit):
                 _tell("The launcher has exited, so the ranks save and stop.")
@@ -143,17 +150,25 @@ class Launcher:
                     f"The launcher has not answered for {ANSWER_SECONDS:g} s; is it suspended? A job under way goes on."
                 )
 
-    def _raise_if_lost(self) -> None:
+    def raise_if_lost(self) -> None:
         if self._has_exited or self._silent_seconds > self.timeout:
-            fate = "has exited" if self._has_exited else f"has not answered for {self.timeout:g} s"
-            raise LauncherLostError(
-                f"The launcher {fate}, and the ranks cannot start a job without it. What they have saved is intact. "
-                "Launch again, into the same folder."
-            )
+            raise self.lost("has exited" if self._has_exited else f"has not answered for {self.timeout:g} s")
+
+    @staticmethod
+    def lost(fate: str) -> LauncherLostError:
+        return LauncherLostError(
+            f"The launcher {fate}, and the ranks cannot start a job without it. What they have saved is intact. "
+            "Launch again, into the same folder."
+        )
 
 
 def prints_for_its_node() -> bool:
-    return os.environ.get("LOCAL_RANK", "0") == "0"
+    """Rank 0 of a job that runs beside others need not be the node's first."""
+    return "0" in (os.environ.get("LOCAL_RANK", "0"), os.environ.get("RANK"))
+
+
+def _parent_of(process: int) -> int:
+    return int(Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()[1])
 
 
 def _tell(message: str) -> None:

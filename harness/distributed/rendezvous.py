@@ -83,7 +83,7 @@ def _create_world(device: torch.device, job: int, size: int, timeout: timedelta)
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)  # each thread has its own
     rank = int(os.environ["RANK"])
-    store = _fresh_store(job, rank, size, timeout)
+    store = fresh_store(f"job{job}", rank, size, timeout)
     group = _init_default_group(device, dist.PrefixStore("group", store), rank, size, timeout)
     if device.type != "cpu":
         dist.all_reduce(torch.zeros(1, device=device))  # the first collective connects the devices, through the store
@@ -127,13 +127,13 @@ def _set_device(choice: str) -> torch.device:
     return torch.device(kind, index)
 
 
-def _fresh_store(job: int, rank: int, size: int, timeout: timedelta) -> dist.Store:
+def fresh_store(name: str, rank: int, size: int, timeout: timedelta) -> dist.Store:
     """A prefix that no earlier job or restart has used, since the launcher's store still holds their addresses.
 
     Each rank posts a nonce, and rank 0 answers under that nonce until the rank confirms. A stale nonce gets an
     answer that nobody reads. Restart counts would not do, as they differ between nodes.
     """
-    store = dist.PrefixStore(f"job{job}", LAUNCHER.store())
+    store = dist.PrefixStore(name, LAUNCHER.store())
     token = secrets.token_hex(8)
     if rank > 0:
         store.set(f"nonce/{rank}", token)

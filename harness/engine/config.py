@@ -56,7 +56,7 @@ class ParallelConfig:
         """Into how many parts each weight is cut on this many data-parallel ranks."""
         if self.kind != "hsdp" or ranks == 1:
             return ranks if self.kind == "fsdp" else 1
-        size = self.shard_size or int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+        size = self.shard_size or min(int(os.environ.get("LOCAL_WORLD_SIZE", ranks)), ranks)
         if ranks % size:
             sizes = [str(each) for each in range(2, ranks + 1) if ranks % each == 0]
             raise UserError(

@@ -12,7 +12,8 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from harness.diag.watchdog.status import training_stack
 from harness.engine.observer import StepRecord
 from harness.integrations.loop import LoopDiagnostics
-from harness.report.wandb_run import media_of, send_alerts
+from harness.report.wandb_rows import media_of
+from harness.report.wandb_run import send_alerts
 from harness.trace import progress, scope
 
 __all__ = ["LockstepCallback"]

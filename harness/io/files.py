@@ -11,8 +11,9 @@ import shutil
 import stat
 import uuid
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -25,6 +26,7 @@ from harness.redaction import redact
 READ_ERRORS = (OSError, EOFError, zlib.error, (xopen.isal_zlib or zlib).error, lzma.LZMAError, xopen.zstd.ZstdError)
 _WITH_BYTE_ORDER_MARK = ("utf-8-sig", "utf-16", "utf-32")
 _STEP_OF_LINE = re.compile(rb'^\{"step": (\d+)|^step phase=.* step=(\d+)$')  # in JSON Lines, or in a phase log
+_TAIL_BYTES = 1 << 16
 _room_makers: list[Callable[[], None]] = []
 
 
@@ -192,6 +194,16 @@ def read_jsonl(path: Path, version: int = 1) -> Iterator[dict[str, Any]]:
                 return
             raise UserError(f"{path}, line {number}, is not JSON. Fix or delete that line.") from None
         yield check_version(record, version, f"{path}, line {number},")
+
+
+def last_of_jsonl(path: Path, version: int = 1) -> dict[str, Any]:
+    """Empty if there is none. A file that ends in a whole record is not read from its start."""
+    if path.is_file():
+        with path.open("rb") as file, suppress(ValueError):  # the full reader then names the line
+            file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
+            *_, _, last, _ = file.read().split(b"\n")
+            return check_version(json.loads(last), version, f"The last line of {path}")
+    return next(iter(deque(read_jsonl(path, version), maxlen=1)), {})
 
 
 def truncate_after(path: Path, last_step: int) -> None:

@@ -13,7 +13,7 @@ _HELD_BY_ANOTHER = (errno.EACCES, errno.EAGAIN)
 _held: dict[Path, BinaryIO] = {}  # by this process, which would lose a lock if it opened and closed the file again
 
 
-def lock(folder: Path) -> None:
+def lock(folder: Path, key: str = "hydra.run.dir") -> None:
     """Held until `unlock`, or until this process ends in any way. Child processes do not inherit it."""
     folder.mkdir(parents=True, exist_ok=True)
     file = (folder / _NAME).open("ab")
@@ -22,10 +22,10 @@ def lock(folder: Path) -> None:
     except OSError as error:
         file.close()
         if error.errno in _HELD_BY_ANOTHER:
-            raise UserError(f"Another job is running in {folder}. Stop it, or choose another hydra.run.dir.") from None
+            raise UserError(f"Another job is running in {folder}. Stop it, or choose another {key}.") from None
         raise UserError(
             f"{folder} cannot be locked ({error.strerror}), so two jobs could overwrite each other. "
-            "Set hydra.run.dir to a file system with locks; on Lustre, mount it with `flock`."
+            f"Set {key} to a file system with locks; on Lustre, mount it with `flock`."
         ) from error
     _held[folder.resolve()] = file
 

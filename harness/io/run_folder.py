@@ -1,18 +1,18 @@
-"""The layout of a run's folder and of a sweep's, and their readers. No other module spells these paths."""
+"""The layout of a run's folder and its readers. No other module spells these paths."""
 
-import io
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from harness.config.record import Settings, flattened
+from yaml import YAMLError
+
+from harness.config.record import Settings, flattened, load_yaml
 from harness.config.targets import with_short_names
 from harness.errors import UserError
 from harness.io.checkpoints import Checkpoint, CheckpointDir
-from harness.io.files import read_json_file, read_jsonl, read_lines
+from harness.io.files import last_of_jsonl, read_json_file, read_jsonl, read_lines
 from harness.io.lock import may_be_locked
 from harness.redaction import HIDDEN
 
@@ -80,6 +80,7 @@ class RunFolder:
         self.report = path / "report.html"
         self.media = path / "media"
         self.logs = path / "logs"
+        self.console_log = self.logs / "console.log"  # of a job that runs beside others
         self.export = path / "export"
         self.control = path / "control"
         self.diag = DiagDir(path / "diag")
@@ -120,14 +121,10 @@ class RunFolder:
 
     def read_settings(self) -> Settings:
         """`config.yaml`, with today's names for built-in parts. Empty if the run never wrote one."""
-        from omegaconf import OmegaConf  # not at the top, since a `StragglerWatch` needs no config
-        from omegaconf.errors import OmegaConfBaseException
-        from yaml import YAMLError
-
         try:
             text = "".join(read_lines(self.config)) if self.config.exists() else "{}"
-            settings = OmegaConf.to_container(OmegaConf.load(io.StringIO(text)))
-        except (YAMLError, OmegaConfBaseException, OSError) as error:
+            settings = load_yaml(text) or {}
+        except (YAMLError, OSError) as error:
             raise UserError(f"{self.config} is not a config in YAML ({error}). Restore it from a copy.") from None
         if not isinstance(settings, dict):
             raise UserError(f"{self.config} holds no config keys. Restore it from a copy.")
@@ -137,7 +134,7 @@ class RunFolder:
         return read_jsonl(self.metrics, FORMAT_VERSION)
 
     def last_metrics(self) -> dict[str, Any]:
-        return next(iter(deque(self.read_metrics(), maxlen=1)), {})
+        return last_of_jsonl(self.metrics, FORMAT_VERSION)
 
     def rate_at(self, step: int) -> float | None:
         return next((row.get("train/lr") for row in self.read_metrics() if row["step"] == step), None)
@@ -151,23 +148,6 @@ class RunFolder:
         """The fix, for a path that turned out not to be a run."""
         inner = max(self.path.glob("*/run.json"), default=None) or max(self.path.glob("*/*/run.json"), default=None)
         return f"Did you mean {inner.parent}?" if inner else "Name the run folder that training printed."
-
-
-class SweepFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.summary = path / "sweep.json"
-        self.table = path / "sweep.csv"
-        self.submitit = path / ".submitit"
-        self.report = path / "report.html"
-
-    def job(self, number: int) -> RunFolder:
-        return RunFolder(self.path / str(number))
-
-    def jobs(self) -> list[RunFolder]:
-        """The jobs that have started, in order."""
-        folders = sorted(self.path.glob("*/"), key=lambda folder: (len(folder.name), folder.name))
-        return [job for job in map(RunFolder, folders) if job.is_run]
 
 
 @dataclass(frozen=True)

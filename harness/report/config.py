@@ -1,11 +1,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from harness.config.fields import Positive
+from harness.config.fields import Positive, PositiveInt
 from harness.errors import UserError
 
 _FORBIDDEN_IN_PROJECT = "/\\,#?%:"
 _MAX_TAG_LENGTH = 64
+MAX_NAME_LENGTH = 128
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,8 @@ class WandbConfig:
     timeout: Positive
     pictures: bool
     artifact: bool
+    name: str | None = None
+    group: str | None = None
 
     def __post_init__(self) -> None:
         if self.project and set(self.project) & set(_FORBIDDEN_IN_PROJECT):
@@ -26,3 +29,11 @@ class WandbConfig:
             )
         if any(not 0 < len(tag) <= _MAX_TAG_LENGTH for tag in self.tags):
             raise UserError(f"Each of wandb.tags must have 1 to {_MAX_TAG_LENGTH} characters.")
+        for key, text in (("name", self.name), ("group", self.group)):
+            if text is not None and not 0 < len(text) <= MAX_NAME_LENGTH:
+                raise UserError(f"wandb.{key} must have 1 to {MAX_NAME_LENGTH} characters, or be null.")
+
+
+@dataclass(frozen=True)
+class LogConfig:
+    every: PositiveInt = 1

@@ -1,25 +1,27 @@
 """A sweep's jobs, ranked by each loss's own quality metric. Reads only the jobs' folders, and imports no torch."""
 
-import csv
 import json
 import math
-import secrets
 import statistics
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 
-from harness.engine.observer import StepRecord
+from harness.errors import UserError, listed
 from harness.intervals import student_95
-from harness.io.run_folder import RunRecord, SweepFolder
+from harness.io.files import write_atomic
+from harness.io.run_folder import RunRecord
+from harness.io.spreadsheets import write_csv
+from harness.io.sweep_folder import JobEntry, SweepFolder
 from harness.redaction import HIDDEN
-from harness.report.config import WandbConfig
 from harness.report.console import show_fields
-from harness.report.wandb_run import Identity, WandbRun, choose_mode
-from harness.terminal import command_line
+from harness.terminal import command_line, shown_path
 
 FORMAT_VERSION = 1
 _COLUMNS = ("metric", "rank", "name", "mean", "spread", "seeds", "jobs", "margin", "tied_with")
@@ -34,11 +36,30 @@ class SweepSummary:
 
     @classmethod
     def read(cls, folder: SweepFolder) -> "SweepSummary":
-        records = [RunRecord.open(job.path) for job in folder.jobs() if job.config.exists()]
-        jobs = [_job(record) for record in records if record.metadata.get("sweep")]
-        return cls(folder, sorted(jobs, key=lambda job: job["job"]))
+        jobs = (_job(entry, folder) for entry in folder.entries())
+        return cls(folder, [job for job in jobs if job])
 
-    @property
+    def job(self, number: int) -> Row:
+        return next(job for job in self.jobs if job["job"] == number)
+
+    def best_jobs(self) -> list[Path]:
+        """The seeds of the best setting, the best first."""
+        if not self.rankings:
+            raise UserError(
+                f"No job of the sweep {shown_path(self.folder.path)} has a result yet. Name one of its jobs."
+            )
+        best = [self._best_of(ranking) for ranking in self.rankings]
+        if len(best) > 1:
+            each = (f"{shown_path(jobs[0])} by {one['metric']}" for jobs, one in zip(best, self.rankings, strict=True))
+            raise UserError(f"The sweep's jobs are ranked by several metrics. Name one of the best: {listed(each)}.")
+        return best[0]
+
+    def _best_of(self, ranking: Row) -> list[Path]:
+        jobs = map(self.job, ranking["rows"][0]["jobs"])
+        ranked = sorted(jobs, key=lambda job: job["value"], reverse=ranking["higher_is_better"])
+        return [self.folder.job(folder_of(job)).path for job in ranked]
+
+    @cached_property
     def rankings(self) -> list[Row]:
         """One per metric. Jobs that differ only in `seed` share a row; its spread is their standard deviation."""
         seeds: defaultdict[tuple[str, bool], defaultdict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
@@ -49,8 +70,7 @@ class SweepSummary:
                 setting = " ".join(part for part in job["name"].split(" ") if not part.startswith("seed="))
                 if HIDDEN in setting:  # the jobs differ in a value that is not recorded
                     setting += f" ({seen[job['name']]})"
-                # eval/loss is not comparable between losses, so each loss gets its own ranking.
-                metric = f"{job['metric']} of {job['loss']}" if job["metric"] == "eval/loss" else job["metric"]
+                metric = measure(job["metric"], job["loss"])
                 seeds[metric, job["higher_is_better"]][setting or "all seeds"].append(job)
         return [
             {
@@ -64,13 +84,10 @@ class SweepSummary:
     def save(self) -> None:
         self.folder.path.mkdir(parents=True, exist_ok=True)
         summary = {"version": FORMAT_VERSION, "jobs": self.jobs, "rankings": self.rankings}
-        self.folder.summary.write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
-        with self.folder.table.open("w", newline="", encoding="utf-8-sig") as file:
-            writer = csv.writer(file)
-            writer.writerow(_COLUMNS)
-            writer.writerows([_escape_formula(row[column]) for column in _COLUMNS] for row in self._flat())
+        write_atomic(self.folder.summary, json.dumps(summary, indent=2) + "\n")
+        write_csv(self.folder.table, _COLUMNS, ([row[column] for column in _COLUMNS] for row in self.flat()))
 
-    def show(self, console: Console) -> None:
+    def show(self, console: Console, next_steps: Mapping[str, str] | None = None) -> None:
         for ranking in self.rankings:
             better = "higher" if ranking["higher_is_better"] else "lower"
             console.print(f"\nRanked by {ranking['metric']} ({better} is better)", style="bold")
@@ -85,30 +102,22 @@ class SweepSummary:
             console.print(table)
             for position, row in enumerate(ranking["rows"], start=1):
                 if row["tied_with"]:
-                    console.print(
-                        f"  #{position} cannot be told from {', '.join(f'#{each}' for each in row['tied_with'])}."
-                    )
+                    console.print(f"  #{position} cannot be told from {listed(f'#{n}' for n in row['tied_with'])}.")
         console.print()
+        if pruned := [str(job["job"]) for job in self.jobs if job["status"] == "pruned"]:
+            console.print(f"Pruned: {listed(pruned)}.")
         for job in self.jobs:
-            if job["value"] is None:
+            if job["value"] is None and job["status"] != "pruned":
                 words = {"finished": f"has no {job['metric']}", "running": "is still running", "killed": "was killed"}
                 why = words.get(job["status"], job["status"])
                 ending = f": {job['error']}" if job["error"] else "."
                 console.print(f"Job {job['job']} ({job['name']}) {why}{ending}")
-        files = {"Table": self.folder.table, "Report": self.folder.report}
-        show_fields(console, {name: command_line(path) for name, path in files.items() if path.exists()})
+        files = {"Best job": self.best_jobs()[0]} if len(self.rankings) == 1 else {}
+        files |= {"Table": self.folder.table, "Report": self.folder.report}
+        fields = {name: command_line(path) for name, path in files.items() if path.exists()}
+        show_fields(console, {**fields, **(next_steps or {})})
 
-    def upload(self, config: WandbConfig) -> WandbRun | None:
-        """Send the tables to W&B as an extra run in the sweep's group. A later summary replaces it."""
-        if (mode := choose_mode(config)) == "disabled" or not self.jobs:
-            return None
-        first = self.folder.jobs()[0].read_metadata().get("wandb_id") or secrets.token_hex(6)
-        identity = Identity(f"{first}s", "summary", self.folder.path.resolve().name, "summary", {})
-        with WandbRun(config, mode, self.folder.path, identity, record_command=False) as run:
-            run.on_step(StepRecord(tables={"sweep/ranking": self._flat(), "sweep/jobs": self.jobs}))
-        return run
-
-    def _flat(self) -> list[Row]:
+    def flat(self) -> list[Row]:
         return [
             {
                 "metric": ranking["metric"],
@@ -122,18 +131,47 @@ class SweepSummary:
         ]
 
 
-def _job(record: RunRecord) -> Row:
-    quality = record.metadata["quality"]
+def run_or_best_job(path: Path) -> Path:
+    return runs_or_best_jobs(path)[0]
+
+
+def runs_or_best_jobs(path: Path) -> list[Path]:
+    """`path` itself, unless it is a sweep."""
+    sweep = SweepFolder(path.expanduser())
+    return SweepSummary.read(sweep).best_jobs() if sweep.is_sweep else [path]
+
+
+def measure(metric: str, loss: str) -> str:
+    """Runs with the same measure can be compared. eval/loss means something else for each loss."""
+    return f"{metric} of {loss}" if metric == "eval/loss" else metric
+
+
+def folder_of(job: Row) -> str:
+    return job.get("folder", str(job["job"]))  # which version 0.1 did not record
+
+
+def quality_of(record: RunRecord) -> Row:
+    """The loss's own metric at the end of a finished run, and the margin of its 95% interval if the loss logs one."""
+    quality = record.metadata.get("quality", {"metric": None, "higher_is_better": None})
     last = record.folder.last_metrics() if record.status == "finished" else {}
     value, high = last.get(quality["metric"]), last.get(f"{quality['metric']}_high")
+    return {**quality, "value": value, "margin": None if value is None or high is None else high - value}
+
+
+def _job(entry: JobEntry, sweep: SweepFolder) -> Row | None:
+    """None if it has not started."""
+    row, run = entry._asdict(), sweep.job(entry.folder)
+    if not (run.is_run and run.config.exists()):
+        unknown = dict.fromkeys(("loss", "metric", "higher_is_better", "value", "margin"))
+        return {**row, **unknown, "status": "failed"} if entry.error else None
+    record = RunRecord.open(run.path)
+    error = record.metadata.get("error") or (entry.error if record.status == "killed" else None)
     return {
-        **record.metadata["sweep"],
+        **row,
         "loss": record.settings["loss"]["name"],
         "status": record.status,
-        **quality,
-        "value": value,
-        "margin": None if value is None or high is None else high - value,
-        "error": record.metadata.get("error"),
+        **quality_of(record),
+        "error": error,
     }
 
 
@@ -164,8 +202,3 @@ def _with_ties(rows: list[Row]) -> list[Row]:
 
 def _listed(row: Row, key: str = "jobs") -> str:
     return " ".join(map(str, row[key]))
-
-
-def _escape_formula(cell: Any) -> Any:
-    """Escape text such as `+loss.beta=1`, which a spreadsheet would read as a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

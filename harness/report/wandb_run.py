@@ -8,30 +8,38 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from harness.config.record import Settings
+from harness.diag.action_log import describe, read_actions
 from harness.diag.config import IS_A_DRILL
 from harness.engine.observer import Observer, StepRecord
 from harness.errors import UserError
 from harness.io.run_folder import RunFolder
+from harness.io.sweep_folder import SweepFolder
 from harness.redaction import redact
 from harness.report import wandb_service
-from harness.report.config import WandbConfig
+from harness.report.config import MAX_NAME_LENGTH, WandbConfig
 from harness.report.wandb_parts import ends_with_exit, last_step_in, parts_of, repair, unsynced, upload
+from harness.report.wandb_rows import Thinning, Timed, media_of
 from harness.terminal import command_line
 
 log = logging.getLogger(__name__)
 
+QUALITY = "quality"  # the loss's own metric again, under one name for all losses
+UPLOAD = "Upload to W&B"
 _MAX_ALERT_TITLE = 64
+_RECORDS_IN_CONFIG = 64  # the table autoload/ranks has every rank's
 _BURST_SECONDS = 5.0  # rows are sent in batches; sending one alone costs about 50% more
 _GRACE_SECONDS = 5.0  # added to W&B's own timeouts
 _ROWS_PER_CALL = 100
 _ARTIFACT_TIMEOUT_FACTOR = 60  # times wandb.timeout, for the upload of a model
+_AUTOLOAD_COLUMNS = ("rank", "setting", "effective", "torch_imported", "torch_npu_loaded")
 _BEST = {
     "max": re.compile(r"eval/.*(accuracy|accepted_length|tau|margin)"),
     "min": re.compile(r"train/loss$|eval/(loss|ce|l1|preference)$"),
@@ -44,6 +52,8 @@ class Identity(NamedTuple):
     group: str | None
     job_type: str
     config: dict[str, Any]
+    sweep_id: str | None = None  # of a W&B agent
+    autoload: Sequence[Mapping[str, Any]] = ()  # each rank's record
 
     @property
     def has_drill(self) -> bool:
@@ -57,12 +67,18 @@ class Identity(NamedTuple):
         run_keys = ("world_size", "backend", "precision", "commit", "versions", "model")
         config = {
             **settings,
-            "autoload": {"requested": settings["autoload"], **filterable, "records": records},
+            "autoload": {"requested": settings["autoload"], **filterable, "records": records[:_RECORDS_IN_CONFIG]},
             "run": {key: metadata[key] for key in run_keys if key in metadata},
         }
-        folder = folder.resolve()
-        name, group = (sweep["name"], folder.parent.name) if sweep else (folder.name, None)
-        return cls(metadata["wandb_id"], name, group, settings["loss"]["name"], config)
+        agent = metadata.get("wandb_agent", {})
+        for key, value in agent.get("parameters", {}).items():  # the sweep's page finds them by their own names
+            if not isinstance(value, dict):
+                config |= {f"{key}_settings": config[key]} if isinstance(config.get(key), dict) else {}
+                config[key] = value
+        own = sweep["name"] if sweep else os.environ.get("WANDB_NAME") or folder.resolve().name
+        name = str(settings["wandb"].get("name") or own)[:MAX_NAME_LENGTH]
+        group = group_name(settings["wandb"].get("group"), SweepFolder.containing(folder) if sweep else None)
+        return cls(metadata["wandb_id"], name, group, settings["loss"]["name"], config, agent.get("sweep_id"), records)
 
 
 class WandbRun(Observer):
@@ -78,11 +94,14 @@ class WandbRun(Observer):
         resumes: bool = False,
         quality: tuple[str, bool] | None = None,  # the loss's own metric, and whether higher is better
         record_command: bool = True,
+        every: int = 1,
     ) -> None:
         self._config, self.mode, self._folder, self._identity = config, mode, folder, identity
         self._resumes, self._record_command = resumes, record_command and redact(sys.argv) == sys.argv
         self._upload_seconds = config.timeout * (_ARTIFACT_TIMEOUT_FACTOR if config.artifact else 1)
-        self._unsent: deque[tuple[StepRecord, float]] = deque()  # with each record's wall-clock time
+        self._unsent: deque[Timed] = deque()
+        self._thinning, self._quality = Thinning(every), quality[0] if quality else None
+        self._tables_sent: dict[str, int] = {}  # how many rows each had
         self._calls: queue.SimpleQueue[bool | None] = queue.SimpleQueue()  # None: send now; else `failed`
         self._next_burst = 0.0
         self._sender = threading.Thread(target=self._send_all, name="wandb", daemon=True)
@@ -127,6 +146,7 @@ class WandbRun(Observer):
             while failed is None:
                 failed = self._calls.get()
                 self._send_batches(self._unsent.popleft() for _ in range(len(self._unsent)))
+            self._send_calls(self._thinning.rest())
             wandb_service.call(lambda: self._close(failed=failed), self._upload_seconds + _GRACE_SECONDS)
         except Exception as error:  # training goes on, whatever W&B does
             self._give_up(error)
@@ -146,6 +166,8 @@ class WandbRun(Observer):
     def _open(self) -> None:
         repair(parts_of(self._folder))
         earlier = parts_of(self._folder) if self._resumes else []
+        if self._identity.sweep_id and self.mode != "online":
+            log.warning("This run is offline, so the W&B agent that started it will not see its metric.")
         if self.mode == "online" and (problem := self._try_online(unsynced(earlier))):
             log.warning("W&B could not start online, so this run is recorded offline: %s", problem)
             self.mode = "offline"
@@ -159,7 +181,7 @@ class WandbRun(Observer):
         parts = f"{command_line(files.parent)}/offline-run-*" if earlier else command_line(files)
         self.next_steps = {
             "See the curves": command_line("wandb", "leet", files),
-            "Upload to W&B": f"wandb sync {parts}",
+            UPLOAD: f"wandb sync {parts}",
         }
 
     def _try_online(self, offline_parts: list[Path]) -> str | None:
@@ -183,6 +205,7 @@ class WandbRun(Observer):
                 silent=True,
                 console="off",
                 x_disable_meta=not self._record_command,
+                sweep_id=self._identity.sweep_id,
                 init_timeout=self._config.timeout,
                 finish_timeout=self._upload_seconds,
                 finish_timeout_raises=True,
@@ -198,7 +221,7 @@ class WandbRun(Observer):
                 reinit="create_new",  # a user's observer may have a run of its own
                 settings=settings,
                 **options,
-                **redact(self._identity._asdict()),
+                **redact({key: getattr(self._identity, key) for key in ("id", "name", "group", "job_type", "config")}),
             )
             run.define_metric("step")
             run.define_metric("*", step_metric="step")
@@ -206,19 +229,29 @@ class WandbRun(Observer):
 
         self._run = wandb_service.call(start, self._config.timeout + _GRACE_SECONDS)
 
-    def _earlier_rows(self) -> Iterator[tuple[StepRecord, float]]:
+    def _earlier_rows(self) -> Iterator[Timed]:
         for row in RunFolder(self._folder).read_metrics() if self._last_sent < self._last_earlier_step else ():
             step, _ = row.pop("step"), row.pop("version")
             if step > self._last_earlier_step:
                 return
             yield StepRecord(row, step=step), time.time()
 
-    def _send_batches(self, rows: Iterator[tuple[StepRecord, float]]) -> None:
-        unsent = (row for row in rows if row[0].step > self._last_sent)  # a resume trains some steps a second time
-        while batch := list(islice(unsent, _ROWS_PER_CALL)):
+    def _send_batches(self, records: Iterator[Timed]) -> None:
+        # A resume trains some steps a second time.
+        self._send_calls(self._alerting(each for each in records if each[0].step > self._last_sent))
+
+    def _alerting(self, records: Iterator[Timed]) -> Iterator[Timed]:
+        """An alert does not wait for its row, which `log.every` may hold back."""
+        for record, made_at in records:
+            yield from self._thinning.rows([(replace(record, alerts=[]), made_at)])
+            if record.alerts:
+                yield StepRecord(alerts=record.alerts), made_at
+
+    def _send_calls(self, rows: Iterator[Timed]) -> None:
+        while batch := list(islice(rows, _ROWS_PER_CALL)):
             wandb_service.call(partial(self._send_batch, batch), max(self._config.timeout, _GRACE_SECONDS))
 
-    def _send_batch(self, rows: list[tuple[StepRecord, float]]) -> None:
+    def _send_batch(self, rows: list[Timed]) -> None:
         for record, made_at in rows:
             self._send(record, made_at)
         self._run.status()  # `log` waits for no answer, so it would not notice a service that has stopped
@@ -226,13 +259,30 @@ class WandbRun(Observer):
     def _send(self, record: StepRecord, made_at: float) -> None:
         for name in record.numbers.keys() - self._seen:
             self._seen.add(name)
-            if best := self.best.get(name) or next((kind for kind in _BEST if _BEST[kind].match(name)), None):
+            best = self.best.get(name) or next((kind for kind in _BEST if _BEST[kind].match(name)), None)
+            if best and not self._identity.sweep_id:  # the summary would be a mapping, where a sweep needs a number
                 self._run.define_metric(name, step_metric="step", summary=best)
+        if record.numbers and (record.notes or not self._tables_sent):
+            record = replace(record, tables=record.tables | self._changed_tables(record.step))
         media = media_of(record, pictures=self._config.pictures)
         if record.numbers or media:
-            row = {"step": record.step, "_timestamp": made_at, **record.numbers, **media}
+            quality = {QUALITY: record.numbers[self._quality]} if self._quality in record.numbers else {}
+            row = {"step": record.step, "_timestamp": made_at, **quality, **record.numbers, **media}
             self._run.log(row, step=record.step, commit=True)  # so that W&B's own `_step` goes on after a resume
         send_alerts(self._run, record)
+
+    def _changed_tables(self, step: int) -> dict[str, list[dict[str, Any]]]:
+        """For the dashboard, of what the run's folder has in other files. Each action comes with a note."""
+        actions = (line for line in read_actions(RunFolder(self._folder).diag) if line["step"] <= step)
+        tables = {
+            "autoload/ranks": [{key: each[key] for key in _AUTOLOAD_COLUMNS} for each in self._identity.autoload],
+            "diag/actions": [
+                {"step": each["step"], "action": each["action"], "what": describe(each)} for each in actions
+            ],
+        }
+        changed = {name: rows for name, rows in tables.items() if len(rows) != self._tables_sent.get(name)}
+        self._tables_sent = {name: len(rows) for name, rows in tables.items()}
+        return changed
 
     def _close(self, *, failed: bool) -> None:
         if self._config.artifact and not failed and (export := RunFolder(self._folder).export).is_dir():
@@ -244,16 +294,9 @@ class WandbRun(Observer):
             raise OSError("its file is cut short, as on a full disk")
 
 
-def media_of(record: StepRecord, *, pictures: bool = False) -> dict[str, Any]:
-    import wandb
-
-    media: dict[str, Any] = {
-        name: wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])
-        for name, rows in redact(record.tables).items()
-        if rows
-    }
-    media |= {name: wandb.Html(str(page), inject=False) for name, page in record.pages.items()}
-    return media | {name: wandb.Image(pixels) for name, pixels in record.pictures.items() if pictures}
+def group_name(chosen: str | None, sweep: SweepFolder | None) -> str | None:
+    name = chosen or os.environ.get("WANDB_RUN_GROUP") or (sweep.path.resolve().name if sweep else None)
+    return name and name[:MAX_NAME_LENGTH]
 
 
 def send_alerts(run: Any, record: StepRecord) -> None:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from annotated_types import Interval
 
+from harness.config.sweeps import SearchConfig, SweepConfig
 from harness.data.config import DataConfig
 from harness.data.images import config as _images  # noqa: F401 (registers `images`)
 from harness.data.images import crop_config as _crops  # noqa: F401 (registers `multicrop`)
@@ -15,7 +16,7 @@ from harness.errors import UserError
 from harness.losses.config import LossConfig, discover_losses
 from harness.models.config import AdapterConfig, ModelConfig
 from harness.models.target_config import TargetConfig
-from harness.report.config import WandbConfig
+from harness.report.config import LogConfig, WandbConfig
 from harness.run.plugins import PluginData, PluginObserver
 
 if TYPE_CHECKING:
@@ -47,6 +48,9 @@ class Config:
     adapter: AdapterConfig = field(default_factory=AdapterConfig)
     init_from: str | None = None
     target: TargetConfig = field(default_factory=TargetConfig)
+    log: LogConfig = field(default_factory=LogConfig)
+    search: SearchConfig = field(default_factory=SearchConfig)
+    sweep: SweepConfig = field(default_factory=SweepConfig)
 
     def __post_init__(self) -> None:
         if self.train.epochs is None:

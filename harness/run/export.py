@@ -130,7 +130,7 @@ def run_inputs(
 
     `other_files` replaces `data.path`, and the keys that described the run's own files are then reset.
     """
-    settings = resume.with_absolute_paths(record.settings, resume.path_keys(record), record.working_directory)
+    settings = resume.with_absolute_paths(record.settings, resume.recorded_path_keys(record), record.working_directory)
     model, data = settings["model"], settings["data"]
     if record.hub_commit:
         model["revision"] = record.hub_commit

@@ -76,11 +76,14 @@ def memory_per_rank(device: torch.device) -> int:
     return total // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
-def disk_need(configs: Sequence[Config], *, at_once: bool) -> tuple[int, int]:
+def disk_need(configs: Sequence[Config], *, at_once: int) -> tuple[int, int]:
     """An upper bound in bytes, and the number of jobs whose size is unknown."""
     kept, temporary, unknown = 0, [0], 0
+    found: dict[str, tuple[Sizes, int] | None] = {}
     for config in configs:
-        if (known := _sizes(config)) is None:
+        if (key := repr((config.model, config.loss, config.adapter, type(config.optim)))) not in found:
+            found[key] = _sizes(config)
+        if (known := found[key]) is None:
             unknown += 1
             continue
         sizes, state = known
@@ -91,7 +94,7 @@ def disk_need(configs: Sequence[Config], *, at_once: bool) -> tuple[int, int]:
             most = min(most, -(-config.train.steps // settings.every) + stable if settings.every else 0)
         kept += _WEIGHT * sizes.trained + most * one * settings.keep_finished
         temporary.append(one * (1 + most * (not settings.keep_finished)))  # with the one being written
-    return kept + (sum(temporary) if at_once else max(temporary)), unknown
+    return kept + sum(sorted(temporary, reverse=True)[:at_once]), unknown
 
 
 def _sizes(config: Config) -> tuple[Sizes, int] | None:

@@ -33,6 +33,7 @@ from harness.run import control, provenance, resume
 from harness.run.build import build_trainer, prepare_data
 from harness.run.diagnostics import build_diagnostics
 from harness.run.failure import JobEndedError, expected_message, lost_peer_message, reporting_failure
+from harness.run.pruning import Pruner
 from harness.run.reporter import RunReporter
 from harness.run.signals import Interrupted, StopSignals
 from harness.run.spec import JobResult, JobSpec
@@ -92,6 +93,7 @@ class _Job:
         self.reporter: RunReporter | None = None  # likewise
         self.requests: control.UserRequests | None = None  # likewise
         self.watchdog: Watchdog | None = None
+        self.pruner: Pruner | None = None
 
     def run(self, path: Path) -> JobResult:
         try:
@@ -187,10 +189,13 @@ class _Job:
         all_autoload = world.gather_all(own_autoload)
         stamp = f"{shlex.join(redact([sys.argv[0], *self.spec.overrides]))} commit={self.commit or 'unknown'}"
         stop = partial(self.signals.request, A_STRAGGLER)
+        if self.spec.sweep and self.spec.sweep.cutoffs and config.eval.every:
+            recorded = self.folder.last_metrics() if world.is_main and trainer.done else {}
+            self.pruner = Pruner(self.spec.sweep.cutoffs, world, config.eval.every, recorded)
         return [
             *([WallTimeRecorder(self.folder, self.spec.started, self.state.earlier_seconds)] if self.state else ()),
             *build_diagnostics(config, trainer, self.folder.diag, self.machines, stamp, line, stop),
-            *filter(None, [self.requests]),
+            *filter(None, [self.requests, self.pruner]),
             *(plugin.build(world, self.folder.path) for plugin in config.observers.values()),
             *(self.reporter.observers(trainer.steps, trainer.done, all_autoload) if self.reporter else ()),
         ]
@@ -237,7 +242,9 @@ class _Job:
         signal = next(filter(None, world.gather_all(self.signals.received)), None)
         log.info("Trained %d of %d steps.", trainer.done, trainer.steps)
         otherwise = control.STOPPED_BY if self.requests and self.requests.has_stopped else "train.stop_after"
-        return world.broadcast(self.state.record_end(trainer, signal, otherwise) if self.state else JobResult(""))
+        pruned = self.pruner.reason if self.pruner else None
+        result = self.state.record_end(trainer, signal, otherwise, pruned) if self.state else JobResult("")
+        return world.broadcast(result)
 
     def _find_lost_rank(self) -> str | None:
         return self.watchdog.find_lost_rank() if self.watchdog else None

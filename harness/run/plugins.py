@@ -23,7 +23,7 @@ from harness.errors import UserError
 from harness.io.cache import using_cache
 from harness.io.digests import file_digest
 from harness.io.files import replacing
-from harness.losses.config import BuildContext, LossConfig, Quality
+from harness.losses.config import BuildContext, LossConfig, Panel, Quality
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_FROM_TARGET = ("quality", "reads_pairs", "may_change_on_resume", "path_keys")
+_FROM_TARGET = ("quality", "interim_metric", "reads_pairs", "may_change_on_resume", "path_keys", "panels")
 _ONLY_FOR_RECORDS = (
     *("eval_path", "eval_sets", "eval_fraction", "eval_max_examples", "limit", "overlong", "skip_broken"),
     *("use_template", "format"),
@@ -54,6 +54,7 @@ class PluginLoss(Plugin, LossConfig):
     def __post_init__(self) -> None:
         declared = {name: getattr(self.call.target, name, getattr(self, name)) for name in _FROM_TARGET}
         vars(self).update(declared, quality=Quality(*declared["quality"]))
+        vars(self).update(panels=tuple(Panel(*each) for each in declared["panels"]))
 
     @classmethod
     def provided(cls, target: Callable[..., Any], config_keys: Mapping[str, Any]) -> list[str]:

@@ -21,13 +21,15 @@ from harness.losses.config import BuildContext
 from harness.report.closing import closing_fields
 from harness.report.console import TrainingProgress, make_console, show_fields, showing_tasks
 from harness.report.files import MetricsFile
-from harness.report.wandb_run import Identity, WandbRun, choose_mode
+from harness.report.wandb_run import UPLOAD, Identity, WandbRun, choose_mode
 from harness.run import warnings
 from harness.run.spec import JobSpec
 from harness.run.state import RunStateWriter
 from harness.terminal import command_line, pasteable, shown_path
 
 log = logging.getLogger(__name__)
+
+_MOST_WANDB_ROWS = 100_000
 
 
 class RunReporter:
@@ -94,6 +96,9 @@ class RunReporter:
             self._console, steps, self._config.loss.quality.metric, self._folder.read_metrics()
         )
         self._wandb = self._wandb_run()
+        if self._wandb and steps > _MOST_WANDB_ROWS * self._config.log.every:
+            every = -(-steps // _MOST_WANDB_ROWS)
+            _warn([f"W&B advises fewer than {_MOST_WANDB_ROWS:,} rows for a run. Set log.every={every} or more."])
         return [MetricsFile(self._folder), *filter(None, [self._wandb]), self._progress]
 
     def abort(self, cause: str) -> None:
@@ -150,6 +155,8 @@ class RunReporter:
             if has_adapter:
                 commands = {"Make a model of it": command_line("harness", "export", run, "--merge")}
             fields |= {label: pasteable(command) for label, command in commands.items()}
+        elif metadata["status"] == "pruned":
+            headline = "The trial was pruned: {stopped_by}.".format_map(metadata)
         else:
             headline = "The run was stopped by {stopped_by}. Step {steps} is saved.".format_map(metadata)
             if metadata["stopped_by"] == A_STRAGGLER:
@@ -158,7 +165,9 @@ class RunReporter:
         if note := too_short_note(flattened(self._spec.settings), metadata["steps"]):
             self._console.print(note, style="dim")
         self._console.print(f"\n{headline}", style="bold")
-        show_fields(self._console, fields | (self._wandb.next_steps if self._wandb else {}))
+        in_wandb = self._wandb.next_steps if self._wandb else {}
+        by_the_sweep = [UPLOAD] if self._spec.sweep else []  # which prints one command for all its jobs
+        show_fields(self._console, fields | {label: in_wandb[label] for label in in_wandb if label not in by_the_sweep})
 
     def _wandb_run(self) -> WandbRun | None:
         folder, metadata = self._folder, self._state.writer.metadata
@@ -166,7 +175,15 @@ class RunReporter:
             return None
         identity = Identity.of(folder.path, metadata, self._spec.settings)
         resumes, quality = self._state.resumes, self._config.loss.quality
-        return WandbRun(self._config.wandb, self._wandb_mode, folder.path, identity, resumes=resumes, quality=quality)
+        return WandbRun(
+            self._config.wandb,
+            self._wandb_mode,
+            folder.path,
+            identity,
+            resumes=resumes,
+            quality=quality,
+            every=self._config.log.every,
+        )
 
 
 def _warn(messages: Iterable[str]) -> None:

@@ -44,15 +44,27 @@ _CHANGE_THE_RESULT = (
 _ADDED_KEYS = (
     *("data.rewritten_turns", "data.ignore_fields", "data.limit"),
     *("loss.balance_weight", "loss.export_dtype", "loss.samples", "loss.regenerate", "loss.row_loss"),
-    *("diag.memory.enabled", "diag.live_page.enabled", "diag.straggler.action"),
+    *("diag.memory.enabled", "diag.live_page.enabled", "diag.straggler.action", "log.every"),
 )
 _ADAMW_DEFAULTS = {"betas": [0.9, 0.999], "eps": 1e-8}  # version 0.1 recorded these, where today's config has null
 _COUNTS = ("files", "examples", "tokens", "targets", "labelled", "skipped")
 
 
 def check_settings(record: RunRecord, config: Config, settings: Settings, *, strict: bool) -> list[ConfigChange]:
-    """Returns the changes, if they are allowed. `strict` also refuses those that change the result."""
-    paths = path_keys(record, config.loss.path_keys)
+    """Returns the changes, if they are allowed."""
+    changes = changed_settings(record, config, settings)
+    if refused := refused_changes(record, config, changes, strict=strict):
+        state = "has finished" if record.status == "finished" else "cannot continue"
+        longer = " resume=RUN train.steps=N makes a run longer." * changes_length(refused)
+        raise UserError(
+            f"The run in {record.path} {state}, and was trained with other settings: {list_changes(refused)}. "
+            f"Put them back, or start a new run in another folder.{longer}"
+        )
+    return changes
+
+
+def changed_settings(record: RunRecord, config: Config, settings: Settings) -> list[ConfigChange]:
+    paths = recorded_path_keys(record, config.loss.path_keys)
     before = with_absolute_paths(record.settings, paths, record.working_directory)
     after = with_absolute_paths(settings, paths, Path.cwd())
     before = {"init_from": None, **before, "optim": {TARGET: "adamw", **before["optim"]}}  # for a run that lacks them
@@ -61,11 +73,17 @@ def check_settings(record: RunRecord, config: Config, settings: Settings, *, str
         for optim in (before["optim"], after["optim"]):
             optim[key] = default if optim[TARGET] == "adamw" and optim.get(key) is None else optim.get(key)
     pinned = {"model.revision": record.revision, "data.template_date": record.template_date}
-    changes = [
+    return [
         change
         for change in diff_settings(before, after)
         if change.key not in ATTEMPT_KEYS and (change.key, change.after) not in pinned.items()
     ]
+
+
+def refused_changes(
+    record: RunRecord, config: Config, changes: Sequence[ConfigChange], *, strict: bool
+) -> list[ConfigChange]:
+    """`strict` also refuses those that change the result."""
     may_change = {
         *_MAY_CHANGE,
         *_source_keys(record.settings),
@@ -75,14 +93,7 @@ def check_settings(record: RunRecord, config: Config, settings: Settings, *, str
     def is_refused(key: str) -> bool:
         return (key.startswith(_FIXED) and key not in may_change) or (strict and key.startswith(_CHANGE_THE_RESULT))
 
-    if refused := [change for change in changes if is_refused(change.key)]:
-        state = "has finished" if record.status == "finished" else "cannot continue"
-        longer = " resume=RUN train.steps=N makes a run longer." * changes_length(refused)
-        raise UserError(
-            f"The run in {record.path} {state}, and was trained with other settings: {list_changes(refused)}. "
-            f"Put them back, or start a new run in another folder.{longer}"
-        )
-    return changes
+    return [change for change in changes if is_refused(change.key)]
 
 
 def changes_length(changes: Sequence[ConfigChange]) -> bool:
@@ -201,21 +212,24 @@ def check_length(config: Config, folder: RunFolder, checkpoint: Checkpoint, step
         raise UserError(f"train.stop_after={config.train.stop_after} has passed: the run is at step {done}. Raise it.")
 
 
-def path_keys(record: RunRecord, of_loss: Sequence[str] = ()) -> list[str]:
-    """The keys whose values are paths."""
-    model = ["model.name"] if record.has_local_model else []
-    for key in ("tokenizer", "chat_template"):  # each may be a name on the hub instead
-        name = record.settings["model"].get(key)
-        model += [f"model.{key}"] * bool(name and (record.working_directory / name).exists())
-    data = ["data.path", "data.eval_path", "data.cache_dir", *_source_keys(record.settings)]
-    values = flattened(record.settings)
+def recorded_path_keys(record: RunRecord, of_loss: Sequence[str] = ()) -> list[str]:
+    keys = path_keys(record.settings, record.working_directory, of_loss)
+    return [key for key in keys if key != "model.name"] + ["model.name"] * record.has_local_model
+
+
+def path_keys(settings: Settings, directory: Path, of_loss: Sequence[str] = ()) -> list[str]:
+    """The keys whose values are paths, for a run that was launched in `directory`."""
+    named = {f"model.{key}": settings["model"].get(key) for key in ("name", "tokenizer", "chat_template")}
+    model = [key for key, name in named.items() if name and (directory / str(name)).exists()]  # others are on the hub
+    data = ["data.path", "data.eval_path", "data.cache_dir", *_source_keys(settings)]
+    values = flattened(settings)
     others = ["adapter.warm_start", *(f"loss.{key}" for key in of_loss)]
-    return ["init_from", *model, *data, *(key for key in others if not _is_on_the_hub(values.get(key), record))]
+    return ["init_from", *model, *data, *(key for key in others if not _is_on_the_hub(values.get(key), directory))]
 
 
-def _is_on_the_hub(name: Any, record: RunRecord) -> bool:
+def _is_on_the_hub(name: Any, directory: Path) -> bool:
     is_id = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
-    return bool(is_id) and not (record.working_directory / name).exists()
+    return bool(is_id) and not (directory / name).exists()
 
 
 def _source_keys(settings: Settings) -> list[str]:

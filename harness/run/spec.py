@@ -1,9 +1,7 @@
-"""From a command line to checked jobs, in one pass and without torch: parse, compose, check."""
+"""One job's checked config, from overrides or from a run's record, and its result. Imports no torch."""
 
-import argparse
 import copy
 import math
-import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,11 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from omegaconf import DictConfig
-
 from harness.config.check import check
 from harness.config.compose import Composer, UnknownOverrideError, override_key, override_value, without_demo
 from harness.config.record import Settings, copy_value, rebase
+from harness.config.sweeps import SWEEP_SECTIONS
 from harness.config.targets import TARGET, find_target
 from harness.diag import autoload
 from harness.diag.autoload import AutoloadRequest
@@ -23,13 +20,16 @@ from harness.errors import UserError
 from harness.io.run_folder import RunRecord
 from harness.losses.config import LossConfig
 from harness.redaction import remember
+from harness.report.wandb_agent import Agent
 from harness.run import resume
 from harness.run.config import Config
+from harness.run.pruning import Cutoffs
 
 
 class SweepJob(NamedTuple):
     number: int
     name: str  # the overrides that differ between jobs
+    cutoffs: Cutoffs | None = None  # of a search's trial
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,8 @@ class JobSpec:
     composer: Composer
     autoload: AutoloadRequest
     sweep: SweepJob | None = None
+    agent: Agent | None = None  # if the environment names this job's W&B run
+    directory: Path = field(default_factory=Path.cwd)  # of the launch; `hydra.job.chdir` leaves it
     started: float = field(default_factory=time.monotonic, compare=False)
 
     @classmethod
@@ -55,61 +57,30 @@ class JobSpec:
         checks_data: bool = True,
     ) -> "JobSpec":
         remember(settings)
-        asked = asked or _request_autoload(settings)  # first, since a user's `_target_` may import torch
+        asked = asked or request_autoload(settings)  # first, since a user's `_target_` may import torch
         composer.extend_import_path()
         config = check(Config, settings)
         (config if checks_data else config.model).check_paths()
-        return cls(config, settings, list(overrides), composer, asked)
+        own = {key: value for key, value in settings.items() if key not in SWEEP_SECTIONS}
+        return cls(config, own, list(overrides), composer, asked)
 
 
 class JobResult(NamedTuple):
-    status: str  # finished, stopped or failed
+    status: str  # finished, stopped, pruned or failed; or refused, of a sweep in which rank 0 found a mistake
     quality: float | None = None  # the loss's quality metric, at the end
     signal: str | None = None  # a stop signal that reached any rank, or a like cause; it ends a sweep
+    error: str | None = None  # of a job whose process died, and so may have recorded none
 
     @property
     def objective(self) -> float:
-        """What the job returns to Hydra, for adaptive sweepers and callbacks."""
+        """What the job returns to Hydra's callbacks."""
         return math.nan if self.quality is None else self.quality
-
-
-@dataclass(frozen=True)
-class Launch:
-    """A training command, with every job checked."""
-
-    jobs: list[JobSpec]
-    hydra: DictConfig  # Hydra's own section
-    swept_keys: list[str] | None = None  # None for a single run
-    record: RunRecord | None = None  # the run that resume=RUN or repeat=RUN names
-
-
-def load_launch(arguments: argparse.Namespace) -> Launch:
-    """`arguments` come from Hydra's own parser."""
-    composer = Composer(arguments.config_name, arguments.config_path, arguments.config_dir)
-    overrides = arguments.overrides
-    if record := _named_run(overrides):
-        if arguments.multirun:
-            raise UserError("To continue a sweep, run its command again with its hydra.sweep.dir, and no resume.")
-        job = load_recorded_job(record, overrides, composer)
-        if job.config.repeat is None:
-            resume.check_settings(record, job.config, job.settings, strict=False)
-        else:
-            check_output_folder(overrides, sweep=False)
-        return Launch([job], job.composer.hydra_section(job.overrides), record=record)
-
-    with _suggesting_keys():
-        composed, hydra, swept_keys = composer.compose_launch(overrides, multirun=arguments.multirun)
-    check_output_folder(overrides, sweep=swept_keys is not None)
-    if len({repr(settings.get("autoload")) for _, settings in composed}) > 1:
-        raise UserError("autoload cannot be swept, since a launch imports torch once. Launch once per value.")
-    asked = _request_autoload(composed[0][1])
-    return Launch([JobSpec.checked(settings, own, composer, asked) for own, settings in composed], hydra, swept_keys)
 
 
 def load_job(overrides: Sequence[str], composer: Composer | None = None) -> JobSpec:
     """For a command that takes the overrides of training, but starts no run."""
     composer = composer or Composer()
-    with _suggesting_keys():
+    with suggesting_keys():
         settings = composer.compose(overrides)
     if settings.get("resume") not in (None, "auto") or settings.get("repeat"):
         raise UserError("resume=RUN and repeat=RUN apply only to training. Give the run's own overrides instead.")
@@ -138,7 +109,7 @@ def load_recorded_job(
     added = {override_key(each) for each in old if each.startswith("+")}  # no config file has these, so they need `+`
     new = [f"++{each}" if each.partition("=")[0] in added else each for each in overrides]
     merged = with_overrides(old, new)
-    with _suggesting_keys(), without_demo():  # or naming a moved model would change other keys too
+    with suggesting_keys(), without_demo():  # or naming a moved model would change other keys too
         base, wanted = composer.compose(old), composer.compose(merged)
 
     def rebased(recorded: Settings) -> Settings:
@@ -147,7 +118,7 @@ def load_recorded_job(
             copy_value(key, wanted, settings)  # also where it equals today's default
         return settings
 
-    asked = _request_autoload(rebased(record.settings))  # before `_portable` imports the loss's `_target_`
+    asked = request_autoload(rebased(record.settings))  # before `_portable` imports the loss's `_target_`
     settings = rebased(_portable(record, same_model=wanted["model"]["name"] == record.settings["model"]["name"]))
     settings = resume.with_old_defaults(record, settings, overrides)
     if "template_date" in settings["data"]:
@@ -167,54 +138,25 @@ def with_overrides(old: Sequence[str], new: Sequence[str]) -> list[str]:
     return list({override_key(override): override for override in [*old, *new]}.values())
 
 
-def check_output_folder(overrides: Sequence[str], *, sweep: bool) -> None:
-    """Hydra creates the folder itself, and would fail with a traceback."""
-    key = f"hydra.{'sweep' if sweep else 'run'}.dir"
-    folder = str(override_value(key, overrides) or "outputs")
-    fixed = Path(folder.partition("${")[0]).absolute()
-    existing = next(path for path in (fixed, *fixed.parents) if os.path.lexists(path))
-    if not (existing.is_dir() and os.access(existing, os.W_OK)):
-        raise UserError(f"The run cannot be written under {existing}, which is not a writable folder. Set {key}.")
-
-
-def _named_run(overrides: Sequence[str]) -> RunRecord | None:
-    resumed, repeated = override_value("resume", overrides), override_value("repeat", overrides)
-    resumes = resumed not in (None, "auto")
-    if not resumes and repeated is None:
-        return None
-    if resumes and repeated is not None:
-        raise UserError("resume=RUN continues a run, and repeat=RUN starts it anew. Drop one of them.")
-    record = RunRecord.open(Path(str(resumed if resumes else repeated)).absolute())
-    if record.checkpoint and not (resumes and record.checkpoint.is_stable):
-        raise UserError(
-            f"A run continues from its newest intact checkpoint. Name its folder, {record.path}; to go back "
-            "further, first move the newer checkpoints away. init_from=CHECKPOINT starts a new run from any of them."
-        )
-    folder = override_value("hydra.run.dir", overrides)
-    if resumes and folder is not None and Path(str(folder)).resolve() != record.path.resolve():
-        raise UserError(f"resume={resumed} continues in its own folder. Drop hydra.run.dir={folder}.")
-    return record
-
-
 def _portable(record: RunRecord, *, same_model: bool) -> Settings:
     """The recorded config, with the model pinned to its revision, and with paths that hold in this directory."""
     settings = copy.deepcopy(record.settings)
     if Path.cwd() != record.working_directory:
         loss = find_target(LossConfig, settings["loss"][TARGET], f"loss.{TARGET}")
-        paths = resume.path_keys(record, getattr(loss, "path_keys", LossConfig.path_keys))
+        paths = resume.recorded_path_keys(record, getattr(loss, "path_keys", LossConfig.path_keys))
         settings = resume.with_absolute_paths(settings, paths, record.working_directory)
     if record.hub_commit:
         settings["model"]["revision"] = record.hub_commit if same_model else None
     return settings
 
 
-def _request_autoload(settings: Settings) -> AutoloadRequest:
+def request_autoload(settings: Settings) -> AutoloadRequest:
     switch = settings.get("autoload")
     return autoload.request(switch if isinstance(switch, bool) else None)
 
 
 @contextmanager
-def _suggesting_keys() -> Iterator[None]:
+def suggesting_keys() -> Iterator[None]:
     try:
         yield
     except UnknownOverrideError as error:

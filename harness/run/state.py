@@ -76,17 +76,20 @@ class RunStateWriter:
         diff = writer.write_diff(code.diff, attempt) if code.diff else None
         if not self._earlier:
             sweep = spec.sweep and {"job": spec.sweep.number, "name": spec.sweep.name}
-            writer.update(sweep=sweep, wandb_id=secrets.token_hex(6), resumes=[])
+            writer.update(sweep=sweep, wandb_id=(spec.agent and spec.agent.run_id) or secrets.token_hex(6), resumes=[])
+            if spec.agent and spec.agent.sweep_id:
+                writer.update(wandb_agent=dataclasses.asdict(spec.agent))
         writer.update(
             world_size=self._world.size,
             backend=BACKENDS[self._world.device.type],
             precision=precision(self._config.train.precision, self._world.device),
             quality=self._config.loss.quality._asdict(),
+            interim_metric=self._config.loss.interim_metric,
             launch=launch_stamp(),
             command=sys.argv,
             overrides=spec.overrides,
             composer=dataclasses.asdict(spec.composer.absolute()),
-            working_directory=str(Path.cwd()),
+            working_directory=str(spec.directory),
             commit=code.commit,
             diff=diff,
             versions=provenance.main_versions(packages),
@@ -158,8 +161,8 @@ class RunStateWriter:
         self.earlier_seconds = wall_time.before_resume(self.folder, step)
         self.writer.commit_resume(recorded, keep_export=step == trainer.steps)
 
-    def record_end(self, trainer: Trainer, signal: str | None, otherwise: str) -> JobResult:
-        """A run that ends early was stopped by `signal`, or if there was none, by `otherwise`."""
+    def record_end(self, trainer: Trainer, signal: str | None, otherwise: str, pruned: str | None) -> JobResult:
+        """A run that ends early was `pruned` for that reason, or stopped by `signal`, or else by `otherwise`."""
         counters = trainer.counters
         ending: dict[str, Any] = {
             "steps": counters.step,
@@ -169,8 +172,8 @@ class RunStateWriter:
         if trainer.done == trainer.steps:
             self.result = JobResult("finished", self._quality(), signal)
         else:
-            self.result = JobResult("stopped", None, signal)
-            ending["stopped_by"] = signal or otherwise
+            self.result = JobResult("pruned" if pruned else "stopped", None, signal)
+            ending["stopped_by"] = pruned or signal or otherwise
         self.writer.close(self.result.status, **ending)  # now, since W&B's upload may last until torchrun kills the job
         return self.result
 
@@ -179,13 +182,13 @@ class RunStateWriter:
             self.writer.close(status, error=cause)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        just_finished = self.result is not None and self.result.status == "finished" and self.writer.has_written
+        is_over = self.result is not None and self.result.status in ("finished", "pruned") and self.writer.has_written
         try:
             if ended := JobEndedError.behind(error):
                 self.record_failure(str(ended), ended.status)
             elif error is not None:
                 self.record_failure(str(error))
-            elif just_finished:
+            elif is_over:
                 self.folder.checkpoints.discard_rescued()
                 if not self._config.checkpoint.keep_finished and self.folder.checkpoints.path.exists():
                     shutil.rmtree(self.folder.checkpoints.path)

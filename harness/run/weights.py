@@ -10,6 +10,7 @@ from harness.errors import UserError
 from harness.io.paths import absolute_path
 from harness.io.run_folder import RunRecord
 from harness.models.config import AdapterConfig
+from harness.report.ranking import run_or_best_job
 from harness.terminal import shown_path
 
 log = logging.getLogger(__name__)
@@ -60,7 +61,7 @@ class InitialWeights:
         if earlier and (pinned := earlier.metadata.get("init_from", {})).get("named") == named:
             return cls._pinned(earlier, **pinned)
         try:
-            record = RunRecord.open(Path(named))
+            record = RunRecord.open(run_or_best_job(Path(named)))
             weights, digest = trained_weights(record)
         except UserError as error:
             raise UserError(f"init_from={init_from}: {error}") from error

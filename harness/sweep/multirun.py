@@ -1,151 +1,223 @@
-"""Runs a multirun through Hydra's sweeper, with checks before its first job and a summary after its last."""
+"""A sweep from start to end: check it, plan its jobs, run them, and rank them."""
 
-import dataclasses
+import importlib.util
 import os
 import shutil
-import signal
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig
+from omegaconf import OmegaConf
 
-from harness.config.compose import as_override, override_key, resolve, run_hydra
+from harness.config.compose import interpolating
+from harness.config.hydra_keys import has_own_launcher, has_own_sweeper
 from harness.diag import autoload
-from harness.errors import UserError, exit_with_error
-from harness.io.run_folder import RunRecord, SweepFolder
-from harness.redaction import redact
-from harness.report.config import WandbConfig
+from harness.distributed import launcher
+from harness.distributed.launcher import LauncherLostError
+from harness.errors import UserError, listed, plural
+from harness.io import lock
+from harness.io.run_folder import RunFolder
+from harness.io.sweep_folder import SweepFolder
 from harness.report.console import make_console, show_fields
-from harness.run.resume import check_settings
-from harness.run.spec import JobResult, JobSpec, Launch, SweepJob
-from harness.terminal import shown_path
+from harness.report.ranking import SweepSummary, measure
+from harness.report.wandb_agent import Agent
+from harness.report.wandb_sweep import next_steps, upload_summary
+from harness.run.config import Config
+from harness.run.hydra_job import HydraRuntime
+from harness.run.launch import Launch
+from harness.run.spec import JobResult
+from harness.sweep import plugins
+from harness.sweep.grid import Grid
+from harness.sweep.jobs import JobList, JobSource
+from harness.terminal import say, shown_path
+
+if TYPE_CHECKING:
+    from harness.sweep.worker import Worker
 
 
-class _SweepStopped(BaseException):
-    """Not an `Exception`, after which Hydra would start the next job."""
+def check_sweep(launch: Launch) -> None:
+    """What can be refused before torch is imported."""
+    config = launch.jobs[0].config
+    if plugins.uses_plugins(launch):
+        plugins.check_plugins(launch)
+    if config.search.kind == "grid" and not has_own_sweeper(launch.hydra):
+        return
+    measures = dict.fromkeys(measure(job.config.loss.quality.metric, job.config.loss.name) for job in launch.jobs)
+    if len(measures) > 1:
+        raise UserError(f"A search needs one metric, but its jobs have {listed(measures)}. Search each loss by itself.")
+    if config.search.kind == "optuna" and not launch.command.swept:
+        raise UserError("search=optuna has nothing to search. Add a range, such as 'optim.lr=interval(1e-4,1e-3)'.")
+    if config.search.kind == "optuna" and importlib.util.find_spec("optuna") is None:
+        raise UserError("search=optuna needs an extra package: pip install optuna")
 
 
-class Sweep:
-    """submitit pickles it, so it holds no `Config`, which may refer to a user's class."""
-
-    def __init__(self, launch: Launch, overrides: list[str]) -> None:
-        self._composer, self._autoload = launch.jobs[0].composer, launch.jobs[0].autoload
-        self._overrides, self._swept_keys = overrides, launch.swept_keys or []
-        self._uses_submitit = "submitit" in launch.hydra.launcher._target_
-        self._requeues = self._uses_submitit and bool(launch.hydra.launcher.get("max_num_timeout"))
-        self._minutes = launch.hydra.launcher.get("timeout_min")  # submitit's limit on a job
-        self._is_adaptive = "BasicSweeper" not in launch.hydra.sweeper._target_  # its jobs are not known in advance
-        if self.starts_its_own_ranks and int(os.environ.get("WORLD_SIZE", "1")) > 1:
-            raise UserError(
-                "Under torchrun every rank would run this launcher or sweeper by itself. Start it with `python` or "
-                "`harness train`; for several ranks a job, use submitit with hydra.launcher.tasks_per_node."
-            )
-
-    @property
-    def starts_its_own_ranks(self) -> bool:
-        return self._uses_submitit or self._is_adaptive
-
-    def run(self, launch: Launch, run_job: Callable[[JobSpec, Path], JobResult]) -> list[JobResult]:
-        """Every rank calls it. Rank 0's results also cover the jobs that ran in other processes."""
-        folder, results = SweepFolder(Path(launch.hydra.sweep.dir).absolute()), list[JobResult]()
-        if not self._is_adaptive:
-            self._check_folder(folder, launch.jobs)
-        # Hydra would resolve a ${now:...} in the folder's name again, seconds later.
-        position = max(map(sys.argv.index, self._overrides), default=len(sys.argv) - 1) + 1
-        sys.argv.insert(position, as_override("hydra.sweep.dir", str(folder.path)))
-
-        def task(composed: DictConfig) -> float:
-            results.append(result := run_job(self._enter_job(composed), Path(HydraConfig.get().runtime.output_dir)))
-            if (result.status, result.signal) == ("stopped", "SIGUSR2") and self._requeues:
-                signal.raise_signal(signal.SIGUSR2)  # now that the job is saved, for submitit's own handler
-            if result.signal and not self._uses_submitit:  # whose jobs each have a process of their own
-                raise _SweepStopped
-            return result.objective
-
-        with suppress(_SweepStopped), self._guarding_pickles(folder, launch):
-            run_hydra(task)
-        return results + (_summarise(folder, launch.jobs[0].config.wandb) if _is_main() else [])
-
-    @contextmanager
-    def _guarding_pickles(self, folder: SweepFolder, launch: Launch) -> Iterator[None]:
-        """submitit hands a job its config in a pickle. One with a secret is private, and deleted after the sweep."""
-        given = [[job.settings, job.overrides] for job in launch.jobs]
-        if not self._uses_submitit or redact(given) == given:
-            yield
-            return
-        folder.submitit.mkdir(mode=0o700, parents=True, exist_ok=True)
-        yield  # after an error, jobs in the queue may still need them
-        for path in folder.submitit.rglob("*.pkl"):
-            path.unlink()
-
-    def _check_folder(self, folder: SweepFolder, jobs: list[JobSpec]) -> None:
-        """Refuse other settings for a job that has run there, and print what the sweep needs."""
-        started = (number for number in range(len(jobs)) if folder.job(number).has_results)
-        records = {number: RunRecord.open(folder.job(number).path) for number in started}
-        for number, record in records.items():
-            check_settings(record, jobs[number].config, jobs[number].settings, strict=True)
-        if not _is_main():
-            return
-        from harness.run.footprint import disk_need
-
-        finished = [number for number, record in records.items() if record.status == "finished"]
-        left = [job.config for number, job in enumerate(jobs) if number not in finished]
-        need, unknown = disk_need(left, at_once=self._uses_submitit)
-        free = shutil.disk_usage(next(filter(Path.exists, [folder.path, *folder.path.parents]))).free
-        disk = f"up to {_size(need)} for exports and checkpoints; {_size(free)} free"
-        console = make_console()
-        console.print(f"Sweep of {len(jobs)} jobs", style="bold")
-        fields = {"Folder": shown_path(folder.path), "Disk": disk + f"; {unknown} jobs of unknown size" * bool(unknown)}
-        if self._uses_submitit:
-            then = "queues again" if self._requeues else "stops; see hydra.launcher.max_num_timeout"
-            fields["Time limit"] = f"{self._minutes} minutes, at which a job saves and {then}"
-        if records:
-            fields["Earlier"] = f"{len(finished)} finished and are skipped, {len(records) - len(finished)} continue"
-        show_fields(console, fields)
-        if need > free:
-            console.print("Warning: that may not fit. Set checkpoint.keep_finished=false.", style="yellow")
-
-    def _enter_job(self, composed: DictConfig) -> JobSpec:
-        """The sweeper composes each job itself, possibly in another process and with values that it has just drawn."""
-        if self._uses_submitit and "RANK" not in os.environ:
-            from submitit.helpers import TorchDistributedEnvironment
-
-            TorchDistributedEnvironment().export(set_cuda_visible_devices=False)  # the variables that torchrun sets
-        autoload.keep_transformers_from_loading(self._autoload)
-        hydra = HydraConfig.get()
-        try:
-            spec = JobSpec.checked(resolve(composed), hydra.overrides.task, self._composer, self._autoload)
-        except UserError as error:
-            exit_with_error(UserError(f"Job {hydra.job.num}: {error}"))
-        differing = [
-            each.removeprefix("++")  # which the user need not have typed
-            for each in hydra.overrides.task
-            if override_key(each) in self._swept_keys or (self._is_adaptive and each not in self._overrides)
-        ]
-        job = SweepJob(int(hydra.job.num), " ".join(redact(differing)) or f"job {hydra.job.num}")
-        if _is_main():
-            make_console().print(f"\nJob {job.number}: {job.name}", style="bold")
-        return dataclasses.replace(spec, sweep=job)
+def run_sweep(launch: Launch, agent: Agent | None) -> list[JobResult]:
+    """Every rank calls it. Returns what decides the exit status."""
+    check_sweep(launch)
+    ranks, config = int(os.environ.get("WORLD_SIZE", "1")), launch.jobs[0].config
+    if ranks % (size := config.sweep.ranks_per_job or ranks):
+        fitting = " or ".join(str(each) for each in range(1, ranks + 1) if ranks % each == 0)
+        raise UserError(
+            f"sweep.ranks_per_job={size} does not divide the launch's {plural(ranks, 'rank')}. Use {fitting}."
+        )
+    autoload.import_torch()
+    with interpolating(launch.command.root):
+        folder = SweepFolder(Path(launch.hydra.sweep.dir).absolute())
+    hydra = HydraRuntime(launch.command)
+    with hydra.multirun():
+        if plugins.uses_plugins(launch):
+            return _run_with_plugins(launch, hydra, folder, agent)
+        groups = [range(first, first + size) for first in range(0, ranks, size)]
+        return _run_on_ranks(launch, hydra, folder, agent, groups[: launch.hydra.sweeper.max_batch_size])
 
 
-def _summarise(folder: SweepFolder, wandb: WandbConfig) -> list[JobResult]:
-    """Write and print the ranking. Returns the failures that the jobs' folders record."""
+def _run_on_ranks(
+    launch: Launch, hydra: HydraRuntime, folder: SweepFolder, agent: Agent | None, groups: list[range]
+) -> list[JobResult]:
+    from harness.sweep.worker import Worker
+
+    worker = Worker(launch, hydra)
+    try:
+        if worker.mailbox.rank == 0:
+            worker.mailbox.end(_lead(worker, launch, folder, agent, groups))
+        return worker.follow()
+    except LauncherLostError as error:
+        if worker.last_result and worker.last_result.signal == launcher.EXIT:  # the job has said so
+            return [worker.last_result]
+        if launcher.prints_for_its_node():
+            say(f"Error: {error}")
+        return [JobResult("failed", signal=launcher.EXIT)]
+
+
+def _lead(
+    worker: "Worker", launch: Launch, folder: SweepFolder, agent: Agent | None, groups: list[range]
+) -> list[JobResult]:
+    from harness.sweep.scheduler import Scheduler
+
+    config, metrics = launch.jobs[0].config, {job.config.loss.quality.metric for job in launch.jobs}
+    try:
+        with _locked(folder):
+            source = _plan(launch, JobList(launch, folder, agent), groups)
+            scheduler = Scheduler(source, worker.mailbox, groups, metrics.pop() if len(metrics) == 1 else "quality")
+            try:
+                worker.lead(scheduler)
+            finally:
+                summary = _summarise(folder, config)
+        if scheduler.error:
+            raise scheduler.error
+    except LauncherLostError:
+        raise
+    except UserError as error:  # the other ranks cannot see it, and would wait for a job
+        say(f"Error: {error}")
+        return [JobResult("refused")]
+    return _outcome(scheduler.results, summary, is_search=config.search.kind != "grid")
+
+
+def _run_with_plugins(launch: Launch, hydra: HydraRuntime, folder: SweepFolder, agent: Agent | None) -> list[JobResult]:
+    config, is_adaptive = launch.jobs[0].config, has_own_sweeper(launch.hydra)
+    with _locked(folder):
+        if is_adaptive and folder.jobs():
+            raise UserError(f"{folder.path} holds jobs, and this sweeper cannot go on. Choose another hydra.sweep.dir.")
+        if is_adaptive:
+            folder.job_list.unlink(missing_ok=True)
+        grid = None if is_adaptive else _plan_grid(launch, JobList(launch, folder, agent), [])
+        results = plugins.run_with_plugins(launch, hydra, folder, [job for job, _ in grid.left] if grid else None)
+        summary = _summarise(folder, config, agent)
+    ran = {job.number for job, _ in grid.left} if grid else {job["job"] for job in summary.jobs}
+    results += [
+        JobResult("failed") for job in summary.jobs if job["job"] in ran and job["status"] in ("failed", "killed")
+    ]
+    return _outcome(results, summary, is_search=is_adaptive)
+
+
+def _plan(launch: Launch, jobs: JobList, groups: list[range]) -> JobSource:
+    config = launch.jobs[0].config
+    if config.search.kind == "grid":
+        return _plan_grid(launch, jobs, groups)
+    from harness.sweep.search import Search
+
+    search, (metric, higher) = Search(launch, jobs, len(groups)), config.loss.quality
+    fields = {"Goal": f"the {'highest' if higher else 'lowest'} {metric}", "Pruning": _pruning(config)}
+    fields |= {"Earlier": f"{plural(search.done, 'trial')} done"} if jobs.entries else {}
+    left = [config] * max(0, config.search.trials - search.done)
+    _start(launch, jobs, f"Search of {plural(config.search.trials, 'trial')}", left, groups, fields)
+    return search
+
+
+def _plan_grid(launch: Launch, jobs: JobList, groups: list[range]) -> Grid:
+    grid, fields = Grid(launch, jobs), {}
+    if limit := plugins.time_limit(launch.hydra):
+        fields["Time limit"] = limit
+    if grid.finished or grid.continued or grid.others:
+        others = f"; {grid.others} that this command does not name stay in the ranking" * bool(grid.others)
+        fields["Earlier"] = f"{grid.finished} finished and are skipped, {grid.continued} continue{others}"
+    _start(launch, jobs, f"Sweep of {len(launch.jobs)} jobs", [spec.config for _, spec in grid.left], groups, fields)
+    return grid
+
+
+def _start(
+    launch: Launch, jobs: JobList, title: str, left: Sequence[Config], groups: list[range], more: dict[str, str]
+) -> None:
+    """Record the plan, and print what the sweep needs."""
+    from harness.run.footprint import disk_need
+
+    jobs.save()
+    OmegaConf.save(launch.command.root, jobs.folder.hydra_config)
+    need, unknown = disk_need(left, at_once=len(left) if has_own_launcher(launch.hydra) else len(groups))
+    free, console = shutil.disk_usage(jobs.folder.path).free, make_console()
+    disk = f"up to {_size(need)} for exports and checkpoints; {_size(free)} free"
+    fields = {
+        "Folder": shown_path(jobs.folder.path),
+        "Disk": disk + f"; {unknown} jobs of unknown size" * bool(unknown),
+    }
+    if len(groups) > 1:
+        log = RunFolder(Path("JOB")).console_log
+        fields["Side by side"] = f"{len(groups)} jobs, on {plural(len(groups[0]), 'rank')} each; they print to {log}"
+    console.print(title, style="bold")
+    show_fields(console, fields | more)
+    if need > free:
+        console.print("Warning: that may not fit. Set checkpoint.keep_finished=false.", style="yellow")
+
+
+def _pruning(config: Config) -> str:
+    every = config.eval.every
+    if not config.search.prune:
+        return "off"
+    if not every or (config.train.epochs is None and every >= config.train.steps):
+        return "none, since no evaluation comes before the last step; lower eval.every"
+    metric = config.loss.interim_metric or config.loss.quality.metric
+    return f"the worst {config.search.prune:.0%} by {metric}, every {plural(every, 'step')}"
+
+
+def _summarise(folder: SweepFolder, config: Config, agent: Agent | None = None) -> SweepSummary:
     from harness.report.page.sweep import write_sweep_report
-    from harness.report.ranking import SweepSummary
 
-    summary = SweepSummary.read(folder)
+    summary, console = SweepSummary.read(folder), make_console()
     summary.save()
     write_sweep_report(folder)
-    summary.show(make_console())
-    summary.upload(wandb)
-    return [JobResult("failed") for job in summary.jobs if job["status"] in ("failed", "killed")]
+    summary.show(console, next_steps(summary, upload_summary(summary, config.wandb, agent)))
+    return summary
 
 
-def _is_main() -> bool:
-    return os.environ.get("RANK", "0") == "0"
+def _outcome(results: list[JobResult], summary: SweepSummary, *, is_search: bool) -> list[JobResult]:
+    """A search expects some trials to fail, and fails only if none has a value."""
+    outcome = list(dict.fromkeys(JobResult(each.status, signal=each.signal) for each in results))
+    if not is_search:
+        return outcome
+    has_failed = not summary.rankings and not any(each.signal for each in outcome)
+    return [each for each in outcome if each.status != "failed"] + [JobResult("failed")] * has_failed
+
+
+@contextmanager
+def _locked(folder: SweepFolder) -> Iterator[None]:
+    if RunFolder(folder.path).is_run:
+        raise UserError(f"{folder.path} holds a run. Choose another hydra.sweep.dir.")
+    lock.lock(folder.path, "hydra.sweep.dir")
+    try:
+        yield
+    finally:
+        lock.unlock(folder.path)
 
 
 def _size(count: int) -> str:

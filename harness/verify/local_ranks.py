@@ -10,20 +10,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-_SLOW_IMPORTS = [
-    "harness.verify.preload",
-    "harness.run.job",
-    "harness.distributed.fsdp",
-    "harness.engine.checkpoint_state",
-    "transformers.models.qwen3.modeling_qwen3",
-    "transformers.models.auto.tokenization_auto",
-]
+from harness.run.preload import SLOW_IMPORTS
+
 _GRACE_SECONDS = 10.0  # after a rank fails, how long its peers get to exit before they are killed
 
 
 def warm_up() -> None:
     """Start the server now, so that its imports overlap other work."""
-    multiprocessing.set_forkserver_preload(_SLOW_IMPORTS)
+    multiprocessing.set_forkserver_preload(["harness.verify.preload", *SLOW_IMPORTS])
     multiprocessing.forkserver.ensure_running()
 
 

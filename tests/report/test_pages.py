@@ -13,7 +13,8 @@ from harness.cli import report
 from harness.diag.stragglers.report import Detector
 from harness.diag.timeline.merge import write_trace
 from harness.errors import UserError
-from harness.io.run_folder import DiagDir, RunFolder, SweepFolder
+from harness.io.run_folder import DiagDir, RunFolder
+from harness.io.sweep_folder import SweepFolder
 from harness.report.page import charts
 from harness.report.page.charts import Curve, line_chart
 from harness.report.page.ranks import Busy, heat_map

@@ -3,7 +3,7 @@ import io
 import pytest
 from rich.console import Console
 
-from harness.io.run_folder import SweepFolder
+from harness.io.sweep_folder import SweepFolder
 from harness.report.page.sweep import write_sweep_report
 from harness.report.ranking import SweepSummary
 

@@ -7,7 +7,7 @@ from harness.distributed.rendezvous import launch_stamp
 
 
 @pytest.fixture
-def train(tmp_path, monkeypatch, capsys):
+def train(tmp_path, monkeypatch, capfd):
     """Trains in this process. Returns the exit code and everything that was printed."""
     monkeypatch.chdir(tmp_path)
 
@@ -16,6 +16,6 @@ def train(tmp_path, monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", ["train.py", *arguments])
         with pytest.raises(SystemExit) as ended:
             launch.main()
-        return ended.value.code, "".join(capsys.readouterr())
+        return ended.value.code, "".join(capfd.readouterr())
 
     return train

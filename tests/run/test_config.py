@@ -8,7 +8,8 @@ from harness.config.check import check
 from harness.config.compose import CONF, Composer
 from harness.errors import UserError
 from harness.run.config import Config
-from harness.run.spec import check_output_folder, load_config
+from harness.run.launch import check_output_folder
+from harness.run.spec import load_config
 from harness.run.warnings import demo_size_warnings, idle_override_warnings
 from tests.support.launch import TRAIN, run
 

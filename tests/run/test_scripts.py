@@ -43,7 +43,10 @@ def setup(root, *arguments, **variables):
 
 
 def test_setup_installs_once_and_again_when_the_pins_change(checkout):
-    plain, dev = "install -c constraints.txt -e .[lora,nvml]", "install -c constraints.txt -e .[lora,nvml,dev]"
+    plain, dev = (
+        "install -c constraints.txt -e .[lora,nvml,optuna]",
+        "install -c constraints.txt -e .[lora,nvml,optuna,dev]",
+    )
     assert setup(checkout) == setup(checkout) == (0, [plain])
     assert setup(checkout, "dev") == setup(checkout) == (0, [plain, dev])
     (checkout / "constraints.txt").write_text("torch==9\n")
@@ -53,7 +56,7 @@ def test_setup_installs_once_and_again_when_the_pins_change(checkout):
 def test_setup_starts_afresh_after_an_interrupted_install(checkout):
     assert setup(checkout, INTERRUPT="1")[0] == 1
     (checkout / ".venv" / "half-a-package").touch()
-    assert setup(checkout) == (0, ["install -c constraints.txt -e .[lora,nvml]"])
+    assert setup(checkout) == (0, ["install -c constraints.txt -e .[lora,nvml,optuna]"])
     assert not (checkout / ".venv" / "half-a-package").exists()
 
 
@@ -61,7 +64,7 @@ def test_setup_installs_a_cpu_torch_and_its_torch_npu_where_it_finds_ascends_too
     (checkout / "constraints.txt").write_text("torch==9.1.0\ntorchvision==1\n")
     (tmp_path / "npu-smi").touch(0o755)
     ascend = {"PATH": f"{tmp_path}:{environment()['PATH']}", "TORCH_CPU_INDEX": "mirror"}
-    plain = "install -c constraints.txt -e .[lora,nvml]"
+    plain = "install -c constraints.txt -e .[lora,nvml,optuna]"
     for_npus = ["install --no-deps --index-url mirror torch==9.1.0+cpu", f"{plain} torch-npu==9.1.0.*"]
     assert setup(checkout, HARNESS_NPU="", **ascend) == (0, for_npus)
     assert setup(checkout, HARNESS_NPU="") == (0, for_npus)  # as on a login node

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from harness.cli.main import main
-from harness.io.run_folder import SweepFolder
+from harness.io.sweep_folder import SweepFolder
 from harness.losses.config import discover_losses
 from harness.report.dashboard import sections
 from harness.report.ranking import SweepSummary

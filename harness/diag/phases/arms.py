@@ -65,8 +65,11 @@ def differences(a: Arm, b: Arm) -> dict[str, dict[str, Any]]:
             return {**run.settings, "commit": run.metadata.get("commit")}
         return {"stamp": run.summary.facts["stamp"]}
 
-    arms = {"a": [*map(described, a)], "b": [*map(described, b)]}
-    result = {}
+    return differing_values([*map(described, a)], [*map(described, b)])
+
+
+def differing_values(a: Sequence[dict[str, Any]], b: Sequence[dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    arms, result = {"a": a, "b": b}, {}
     for key in dict.fromkeys(key for arm in arms.values() for each in arm for key in each):
         values = {
             name: list({repr(each.get(key)): each.get(key) for each in arm}.values()) for name, arm in arms.items()

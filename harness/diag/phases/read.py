@@ -7,7 +7,7 @@ from pathlib import Path
 
 from harness.errors import UserError
 from harness.io.files import read_lines
-from harness.io.run_folder import DiagDir, RankDir, RunFolder, SweepFolder
+from harness.io.run_folder import DiagDir, RankDir, RunFolder
 
 FORMAT_VERSION = 1
 
@@ -71,9 +71,7 @@ def _files(path: Path) -> list[Path]:
     ranks = [RankDir(path), *DiagDir(path).ranks().values(), *RunFolder(path).diag.ranks().values()]
     files = [rank.phases for rank in ranks if rank.phases.is_file()]
     if not files:
-        jobs = [job for job in SweepFolder(path).jobs() if job.diag.rank(0).phases.is_file()]
-        hint = f"Did you mean {jobs[0].path}?" if jobs else "Name a run that had diag.phases.enabled=true."
-        raise UserError(f"{path} has no diag/rank<N>/phases.log. {hint}")
+        raise UserError(f"{path} has no diag/rank<N>/phases.log. Name a run that had diag.phases.enabled=true.")
     return files
 
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -84,6 +84,7 @@ class Chart:
     y_ticks: list[tuple[float, str]]
     lines: list[Line]
     x_unit: str
+    others: Sequence[str] = ()  # SVG points of further curves, which are drawn in grey and not named
 
 
 def line_chart(

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from harness.diag.stragglers.timings import rebuild_reports
 from harness.errors import UserError
-from harness.io.run_folder import RunFolder, SweepFolder
+from harness.io.run_folder import RunFolder
+from harness.io.sweep_folder import SweepFolder
 from harness.report.page.deps import publish_graph
 from harness.report.page.run import write_from
 from harness.report.page.run_data import Problems, RunData
@@ -26,11 +27,10 @@ class Rebuild:
     def everything(self, path: Path) -> Iterator[Path]:
         """Yields each report once it is written."""
         run, sweep = RunFolder(path), SweepFolder(path)
-        jobs = [job for job in sweep.jobs() if job.path.name.isdecimal()]
         if run.is_run:
             yield from self._run(run)
-        elif jobs or sweep.summary.is_file():
-            for job in jobs:
+        elif sweep.is_sweep:
+            for job in self.problems.read(sweep.job_list, sweep.jobs, []):
                 yield from self._run(job)
             with self.problems.reading(sweep.summary):
                 if (summary := SweepSummary.read(sweep)).jobs:  # a launch that was killed wrote none

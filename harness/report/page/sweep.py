@@ -4,17 +4,20 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from harness.config.record import flattened
 from harness.errors import UserError, listed
 from harness.io.files import read_json_file
-from harness.io.run_folder import SweepFolder
-from harness.report.page.charts import Axis, Chart, line_chart
+from harness.io.sweep_folder import SweepFolder
+from harness.report.page.charts import Axis
 from harness.report.page.render import number, write_page
-from harness.report.page.run_data import Problems, as_setting, read_curves
+from harness.report.page.run_data import Problems, as_setting
+from harness.report.page.sweep_charts import against_each_key, curves
 from harness.report.page.verdicts import TONES, Verdict, job_alerts
+from harness.report.ranking import folder_of, measure
 
-_MAX_CURVES = _MAX_ALERTS = 8
+_MAX_ALERTS = 8
 
 
 def write_sweep_report(folder: SweepFolder) -> Path:
@@ -42,13 +45,18 @@ def write_sweep_report(folder: SweepFolder) -> Path:
 
 
 def _job(sweep: SweepFolder, job: dict[str, Any], problems: Problems) -> dict[str, Any]:
-    folder = sweep.job(int(job["job"]))
+    folder = sweep.job(folder_of(job))
     settings = flattened(problems.read(folder.config, folder.read_settings, {}))
     metadata: dict[str, Any] = problems.read(folder.run_json, folder.read_metadata, {}) if folder.is_run else {}
     return {
-        **{key: job[key] for key in ("name", "status", "metric", "value")},
+        **{key: job[key] for key in ("job", "name", "status", "metric", "value")},
+        "folder": folder_of(job),
+        "link": quote(folder_of(job)),
+        "values": job.get("values", {}),
+        "measure": job["metric"] and measure(job["metric"], job.get("loss", "")),
+        "interim": metadata.get("interim_metric"),
         "tone": TONES.get(job["status"], "warn"),
-        "error": job.get("error") or metadata.get("error") or "",
+        "error": job.get("error") or metadata.get("error") or metadata.get("stopped_by") or "",
         "alerts": problems.read(folder.run_json, lambda: job_alerts(folder), []) if metadata else [],
         "has_page": folder.report.is_file(),
         "settings": {key: as_setting(value) for key, value in settings.items()},
@@ -76,20 +84,17 @@ def _ranking(folder: SweepFolder, ranking: dict[str, Any], jobs: dict[int, Any],
         for row, own, own_ends in zip(ranking["rows"], values, ends, strict=True)
     ]
     title = f"{ranking['metric']} ({'higher' if ranking['higher_is_better'] else 'lower'} is better)"
-    return {**ranking, "title": title, "rows": rows, "charts": list(_charts(folder, ranking, problems))}
-
-
-def _charts(folder: SweepFolder, ranking: dict[str, Any], problems: Problems) -> Iterator[Chart]:
-    """Curves of the best settings, using the first job of each."""
-    names = dict.fromkeys([ranking["metric"], "eval/loss", "train/loss"])
-    metrics = {
-        f"{row['name']} (job {job})": read_curves(folder.job(int(job)), problems, set(names))
-        for row in ranking["rows"][:_MAX_CURVES]
-        for job in row["jobs"][:1]
+    own = [job for job in jobs.values() if job["measure"] in (ranking["metric"], None)]
+    leading = [jobs[row["jobs"][0]] for row in rows]  # one seed of each setting, the best first
+    metric = leading[0]["metric"]
+    names = list(dict.fromkeys(filter(None, [metric, leading[0]["interim"], "eval/loss", "train/loss"])))
+    return {
+        **ranking,
+        "title": title,
+        "rows": rows,
+        "scatters": list(against_each_key(metric, own, rows[0]["jobs"])),
+        "charts": list(curves(folder, names, leading + [job for job in own if job not in leading], problems)),
     }
-    for name in names:
-        if chart := line_chart(name, {label: own[name] for label, own in metrics.items() if name in own}):
-            yield chart
 
 
 def _alerts(jobs: dict[int, Any]) -> Iterator[Verdict]:
@@ -109,7 +114,8 @@ def _alerts(jobs: dict[int, Any]) -> Iterator[Verdict]:
 def _verdicts(jobs: dict[int, Any], rankings: list[dict[str, Any]]) -> Iterator[Verdict]:
     counts = Counter(job["status"] for job in jobs.values())
     others = ", ".join(f"{count} {status}" for status, count in counts.items() if status != "finished")
-    tone = "bad" if counts["failed"] or counts["killed"] else "warn" if others or not jobs else "good"
+    unfinished = counts.keys() - {"finished", "pruned"}
+    tone = "bad" if counts["failed"] or counts["killed"] else "warn" if unfinished or not jobs else "good"
     yield Verdict(tone, f"{counts['finished']} of {len(jobs)} jobs finished.", others and f"{others}.")
     yield from _alerts(jobs)
     for ranking in rankings:

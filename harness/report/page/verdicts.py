@@ -20,7 +20,10 @@ from harness.report.page.ranks import Stragglers, read_stragglers
 from harness.report.page.run_data import RunData
 from harness.report.page.scopes import peak_message
 
-TONES = {"finished": "good", "stopped": "warn", "running": "note", "failed": "bad", "killed": "bad"}  # by status
+TONES = {  # by status
+    **{"finished": "good", "stopped": "warn", "failed": "bad", "killed": "bad"},
+    **{"running": "note", "pruned": "note"},
+}
 
 _SEVERITY = ("bad", "warn", "good", "note")
 _MAX_PER_SOURCE = 4
@@ -157,7 +160,9 @@ def _run_warnings(run: RunData) -> Iterator[Verdict]:
     if resumes := run.metadata.get("resumes"):
         places = "; ".join(f"after step {each['step']:,} on {each['world_size']} rank(s)" for each in resumes)
         yield Verdict("note", "Resumed", f"{places}.")
-    if run.metadata.get("status") in ("finished", "stopped") and (note := too_short_note(run.settings, run.step)):
+    if run.metadata.get("status") in ("finished", "stopped", "pruned") and (
+        note := too_short_note(run.settings, run.step)
+    ):
         yield Verdict("note", note)
 
 

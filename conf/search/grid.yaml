@@ -1,0 +1,1 @@
+kind: grid # with -m, one job for each combination of the values
