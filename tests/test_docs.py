@@ -8,7 +8,8 @@ import shlex
 import pytest
 
 from harness.config.check import check
-from harness.config.compose import CONF, Composer
+from harness.config.command import Command
+from harness.config.compose import CONF, Composer, resolve
 from harness.errors import UserError
 from harness.run.config import Config
 from tests.support.launch import ROOT
@@ -48,8 +49,9 @@ def test_commands_compose(line):
     folder = str(ROOT / words[words.index("--config-dir") + 1]) if "--config-dir" in words else None
     overrides = [word for word in words if "=" in word and not word.startswith("-")]
     overrides += ["data.path=x"] * ("--ranks" in words)  # an estimate reads none
-    for _, settings in Composer(config_dir=folder).compose_launch(overrides, multirun="-m" in words).jobs:
-        check(Config, settings)
+    command = Command(Composer(config_dir=folder), overrides, multirun="-m" in words)
+    for point in command.probes():
+        check(Config, resolve(command.config(point)))
 
 
 def refusal(overrides):

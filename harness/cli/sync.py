@@ -15,7 +15,6 @@ from harness.io.sweep_folder import SweepFolder
 from harness.report.config import WandbConfig
 from harness.report.console import make_console, show_fields
 from harness.report.ranking import SweepSummary
-from harness.report.wandb_agent import hide_agent_from_wandb
 from harness.report.wandb_run import Identity, WandbRun, choose_mode
 from harness.report.wandb_sweep import upload_summary
 from harness.terminal import shown_path
@@ -28,7 +27,6 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--timeout", type=shared.positive_int, default=600, metavar="SECONDS", help=limit)
     options = parser.parse_args(arguments)
     folder = options.folder.expanduser()
-    hide_agent_from_wandb()
     jobs = SweepFolder(folder).jobs()
     records = [RunRecord.open(path) for path in [job.path for job in jobs] or [folder]]
     for record in records:

@@ -18,7 +18,7 @@ from harness.diag.config import A_STRAGGLER, EXIT_STRAGGLER
 from harness.distributed import launcher
 from harness.distributed.launcher import LAUNCHER, LauncherLostError
 from harness.errors import EXIT_BAD_INPUT, UserError, exit_with_error
-from harness.report.wandb_agent import Agent, hide_agent_from_wandb
+from harness.report.wandb_agent import Agent
 from harness.run.config import Config
 from harness.run.hydra_job import HydraRuntime, train_job
 from harness.run.launch import Launch, load_launch
@@ -45,7 +45,6 @@ def main() -> None:
         guard_output()
         show_warnings()
         redact_hydras_files()
-        hide_agent_from_wandb()
         with autoload.reporting_load_failure():  # a user's `_target_` may import torch
             launch = load_launch(arguments)
         LAUNCHER.timeout = launch.jobs[0].config.diag.watchdog.timeout

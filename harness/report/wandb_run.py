@@ -25,6 +25,7 @@ from harness.io.sweep_folder import SweepFolder
 from harness.redaction import redact
 from harness.report import wandb_service
 from harness.report.config import MAX_NAME_LENGTH, WandbConfig
+from harness.report.wandb_agent import hide_agent_from_wandb
 from harness.report.wandb_parts import ends_with_exit, last_step_in, parts_of, repair, unsynced, upload
 from harness.report.wandb_rows import Thinning, Timed, media_of
 from harness.terminal import command_line
@@ -308,6 +309,7 @@ def send_alerts(run: Any, record: StepRecord) -> None:
 
 def choose_mode(config: WandbConfig) -> str:
     """Decided without the network. `auto` also obeys WANDB_MODE and `wandb offline`."""
+    hide_agent_from_wandb()  # before the client first reads the environment
     if config.mode in ("offline", "disabled"):
         return config.mode
     from wandb.sdk.wandb_setup import singleton  # unlike `wandb.setup`, it starts no service

@@ -10,5 +10,4 @@ SLOW_IMPORTS = (
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
     "numpy.ma",
-    "wandb",
 )

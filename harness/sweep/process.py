@@ -34,7 +34,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def prepare_to_fork() -> None:
-    for module in SLOW_IMPORTS:
+    for module in (*SLOW_IMPORTS, "wandb"):
         importlib.import_module(module)
     gc.freeze()  # or a job's first collection would copy every page that it inherits
 
@@ -109,7 +109,7 @@ def _main(
     for number in stop_signals():
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals())
-    atexit._clear()  # those are the parent's
+    atexit._clear()  # those are the parent's, and one of them deletes W&B's temporary folder
     threading.Thread(target=_send_heartbeats, args=(parent,), name="heartbeat", daemon=True).start()
     status = 1
     try:

@@ -61,7 +61,7 @@ class Search:
         self._study.set_user_attr("concurrency", self._concurrency)  # so that a resume on other ranks draws alike
         self._unfinished = [each.number for each in self._trials() if not each.state.is_finished()]
         self.done = len(self._trials()) - len(self._unfinished)
-        self._is_exhausted = False
+        self._is_exhausted = self._has_warned = False
 
     def next_job(self) -> Job | None:
         while (trial := self._next_trial()) is not None:
@@ -82,6 +82,7 @@ class Search:
             if row["step"] and row.get(self._interim) is not None and row["step"] not in told:
                 trial.report(row[self._interim], row["step"])
         if result.status == "finished" and result.quality is not None:
+            self._warn_if_unprunable(RunFolder(job.folder))
             self._study.tell(trial, result.quality)
         else:
             self._study.tell(trial, state=TrialState.PRUNED if result.status == "pruned" else TrialState.FAIL)
@@ -124,6 +125,15 @@ class Search:
     def _cutoffs(self, number: int) -> Cutoffs:
         higher = self._quality.higher_is_better
         return Cutoffs(self._interim, higher, cutoffs(self._known_to(number), self._config.prune, higher=higher))
+
+    def _warn_if_unprunable(self, run: RunFolder) -> None:
+        if self._has_warned or not self._config.prune:
+            return
+        midway = [row for row in run.read_metrics() if row["step"] and "eval/loss" in row][:-1]
+        if midway and not any(self._interim in row for row in midway):
+            self._has_warned = True
+            message = "No trial is pruned, since %s is measured only at the end. Give the loss an `interim_metric`."
+            log.warning(message, self._interim)
 
     def _check_folders(self, probes: Sequence[Point]) -> None:
         entries: dict[int, JobEntry] = {}

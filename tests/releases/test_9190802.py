@@ -92,6 +92,12 @@ def test_a_half_done_sweep_skips_resumes_and_starts_its_jobs(expected):
         assert_same_numbers(f"sweep/{job}", rows)
 
 
+def test_a_sweep_grows_and_its_jobs_keep_their_numbers(expected):
+    grown = [each.replace("seed=0,1,2", "seed=3,1,0") for each in make.SWEEP]
+    assert "1 finished and are skipped, 1 continue" in run_ranks(1, TRAIN, *grown).stdout
+    assert [run_json(Path("sweep", job))["sweep"]["name"] for job in "012"] == ["seed=0", "seed=1", "seed=3"]
+
+
 def test_every_run_exports_the_same_tensors(expected):
     # In a new process: this one may have imported today's examples/own, whose module has the same name.
     commands = [["export", name, "--output", f"{name}-export"] for name in expected["exports"]]
@@ -137,7 +143,7 @@ def test_runs_compare_as_they_did(expected, capsys):
     ours = printed_json(capsys, "compare", "--json", "--margin", "1000", "draft", "finished")
     theirs = expected["compared"]
     theirs["config_difference"]["loss._target_"] = {"a": "dspark", "b": "domino"}
-    assert ours == theirs
+    assert {key: value for key, value in ours.items() if key != "quality"} == theirs
 
 
 def test_an_old_run_and_its_repeat_differ_in_no_target(expected, capsys):

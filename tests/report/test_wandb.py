@@ -14,6 +14,7 @@ from harness.cli.main import main
 from harness.engine.observer import StepRecord
 from harness.errors import UserError
 from harness.report.config import WandbConfig
+from harness.report.wandb_rows import Thinning
 from harness.report.wandb_run import Identity, WandbRun, choose_mode
 from tests.support.launch import environment, run, wandb_records
 from tests.support.live import wait_until
@@ -126,4 +127,30 @@ def test_the_dashboard_is_saved_to_the_account(server, tmp_path, capsys):
     assert "/me/lockstep?nw=" in run(command, cwd=tmp_path, env=environment(WANDB_API_KEY=KEY)).stdout
     (view,) = (json.loads(body)["variables"] for body in server.bodies if "upsertView" in body)
     names = [section["name"] for section in json.loads(view["spec"])["section"]["panelBankConfig"]["sections"]]
-    assert names[:5] == ["Training", "Evaluation: DPO", "Throughput", "Ranks", "Environment"]
+    assert names[:7] == ["Training", "Evaluation: DPO", "Throughput", "Ranks", "Memory", "Environment", "Sweep"]
+    assert re.search(r'"accessor": ?"c(onfig)?:+optim\.(value\.)?lr".*"accessor": ?"summary:quality"', view["spec"])
+
+
+def test_any_table_of_an_observer_arrives_and_a_long_one_is_cut_with_a_warning(server, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(wandb.Table, "MAX_ROWS", 3)
+    rows = [{"a": 1, "b": "x"}, {"b": 2.5, "a": "y", "c": None}, {"a": [1]}, {"a": 4}]
+    tables = {"own/mixed": rows, "own/" + "é, long: " * 15: rows[:1]}
+    with WandbRun(config(), "offline", tmp_path, IDENTITY) as logged:
+        logged.on_step(StepRecord({"train/loss": 1.0}, tables, step=2**40))
+    files, records = wandb_records(tmp_path)
+    table = json.loads(next(files.rglob("mixed*.json")).read_text())
+    assert table == {"columns": ["a", "b", "c"], "data": [[1, "x", None], ["y", 2.5, None], [[1], None, None]]}
+    assert [each["history"]["item"]["_step"] for each in records if "history" in each] == [2**40]
+    assert (logged.has_failed, "first 3 of the 4 rows of own/mixed" in caplog.text) == (False, True)
+
+
+def test_a_thinned_row_leaves_out_skipped_steps_and_keeps_counts_and_tables():
+    losses, thinning = [1.0, float("nan"), 3.0, 5.0], Thinning(3)
+    records = [
+        StepRecord({"train/loss": loss, "train/skipped_steps": int(step > 1)}, step=step)
+        for step, loss in enumerate(losses, 1)
+    ]
+    records[0].tables["own"] = [{"a": 1}]
+    ((row, _),) = thinning.rows((record, 0.0) for record in records)
+    assert (row.step, row.numbers, list(row.tables)) == (3, {"train/loss": 2.0, "train/skipped_steps": 1}, ["own"])
+    assert [row.step for row, _ in thinning.rest()] == [4]

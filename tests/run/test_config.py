@@ -5,7 +5,8 @@ import sys
 import pytest
 
 from harness.config.check import check
-from harness.config.compose import CONF, Composer
+from harness.config.command import Command
+from harness.config.compose import CONF, Composer, resolve
 from harness.errors import UserError
 from harness.run.config import Config
 from harness.run.launch import check_output_folder
@@ -115,8 +116,8 @@ def test_the_published_recipes_hold_the_published_settings():
 
 
 def test_each_job_of_a_sweep_is_composed():
-    launch = Composer().compose_launch(["loss=dspark,sft", "seed=range(2)", "wandb.project='a b'"], multirun=True)
-    jobs = [settings for _, settings in launch.jobs]
+    command = Command(Composer(), ["loss=dspark,sft", "seed=range(2)", "wandb.project='a b'"], multirun=True)
+    jobs = [resolve(command.config(point)) for point in command.grid()]
     assert [(job["loss"]["name"], job["seed"]) for job in jobs] == [
         ("dspark", 0),
         ("dspark", 1),

@@ -53,7 +53,7 @@ def test_after_a_pause_the_sweep_goes_on(tmp_path):
     with at_gate(torchrun_command(2, TRAIN, "-m", *job, "seed=0,1"), tmp_path) as launcher:
         launcher.send_signal(signal.SIGSTOP)
         (tmp_path / "go").touch()
-        wait_until(lambda: "Job 1" in (tmp_path / "output").read_text(), seconds=120)
+        wait_until(lambda: "Finished 12 steps" in (tmp_path / "output").read_text(), seconds=120)
         launcher.send_signal(signal.SIGCONT)
         assert launcher.wait(TIMEOUT) == 0
     assert [run_json(tmp_path / "sweep" / job)["status"] for job in "01"] == ["finished"] * 2

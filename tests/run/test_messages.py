@@ -58,7 +58,7 @@ def test_every_closing_command_runs(train, tmp_path, loss):
 
 
 @pytest.mark.slow
-def test_escapes_in_names_and_data_are_shown_as_text(train, tmp_path, capsys):
+def test_escapes_in_names_and_data_are_shown_as_text(train, tmp_path, capfd):
     folder, data = tmp_path / f"run{ESCAPE}", tmp_path / f"data{ESCAPE}.jsonl"
     write_lines(data, [{"text": f"{ESCAPE} {number}", f"field{ESCAPE}": "unread text"} for number in range(30)])
     job = [*SMALL, "data=text", as_override("data.path", str(data)), "wandb.mode=disabled"]
@@ -67,7 +67,7 @@ def test_escapes_in_names_and_data_are_shown_as_text(train, tmp_path, capsys):
     outputs = [train("-m", *job, *client, "+observers.x.fails=false,true", sweep)[1]]
     for command in (["report", folder], ["export", folder / "0"], ["data", *job[:2], *job[-3:-1], "model=tiny"]):
         main(list(map(str, command)))
-        outputs.append("".join(capsys.readouterr()))
+        outputs.append("".join(capfd.readouterr()))
     for output in [*outputs, (folder / "1/logs/rank0.log").read_text()]:
         assert ("\x1b" in output, "\x07" in output, "\\x1b" in output) == (False, False, True)
 

@@ -27,10 +27,21 @@ class Handler(BaseHTTPRequestHandler):
             if rows := (json.loads(text).get("files") or {}).get("wandb-history.jsonl"):
                 # A client that does not resume starts at offset 0, and so replaces what is there.
                 self.server.histories[self.path.split("/")[-2]][rows["offset"] :] = map(json.loads, rows["content"])
+            if rows := (json.loads(text).get("files") or {}).get("wandb-summary.json"):
+                self.server.summaries[self.path.split("/")[-2]] = json.loads(rows["content"][-1])
+        elif "SweepWithRuns" in text:
+            return {"project": {"sweep": {"id": "1", "config": self.server.sweep_file, "runs": {"edges": []}}}}
+        elif "CreateAgent" in text:
+            return {"createAgent": {"agent": {"id": "agent"}}}
+        elif "agentHeartbeat" in text:
+            is_idle = json.loads(json.loads(text)["variables"]["runState"]) == {}
+            commands = [self.server.commands.pop(0)] if is_idle and self.server.commands else []
+            return {"agentHeartbeat": {"agent": {"id": "agent"}, "commands": json.dumps(commands)}}
         elif "RunResumeStatus" in text:
             return {"model": project | {"bucket": self.resume_status(json.loads(text)["variables"]["name"])}}
         elif "UpsertBucket" in text:
-            name = json.loads(text)["variables"].get("name") or "run"
+            name = (sent := json.loads(text)["variables"]).get("name") or "run"
+            self.server.runs[name] |= {key: value for key, value in sent.items() if value is not None}
             return {"upsertBucket": {"bucket": {"id": "1", "name": name, "displayName": "run", "project": project}}}
         elif "CreateRunFiles" in text:
             return {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": []}}
@@ -61,6 +72,8 @@ def wandb_server():
     """`bodies` has every request, and `histories` each run's rows. Set `status` to 503 for an outage."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.bodies, server.histories, server.status = [], defaultdict(list), 200
+        server.runs, server.summaries = defaultdict(dict), {}  # by id
+        server.sweep_file, server.commands = "", []  # for an agent
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:

@@ -1,5 +1,6 @@
 """What a user might write: a small loss with planted faults, a collator, a data source and observers."""
 
+import json
 import os
 import signal
 import time
@@ -7,9 +8,10 @@ from pathlib import Path
 from typing import Literal
 
 import torch
+from hydra.core.hydra_config import HydraConfig
 from torch import nn
 
-from harness.api import Collator, Loss, Observer, Output, Prepared, progress
+from harness.api import Collator, Loss, Observer, Output, Panel, Prepared, Quality, Ratio, progress
 from harness.data.collators import SingleCollator
 
 
@@ -40,6 +42,17 @@ class Bigram(Loss):
         noise = torch.rand(len(tokens)) if self.fault == "own_stream" else 0
         errors = (self.head(self.table(tokens))[:, 0] - (tokens - centre) / 50 + noise).square()
         return Output({"error": errors.mean() if self.fault == "local_mean" else errors.sum()}, {})
+
+
+class Scored(Bigram):
+    """Its quality is the negative of its loss, so higher is better."""
+
+    quality = Quality("eval/score", higher_is_better=True)
+    panels = (Panel("Training score", "train/score"),)
+
+    def forward(self, inputs):
+        terms, count = super().forward(inputs).terms, len(inputs[0])
+        return Output(terms, {"score": Ratio(-terms["error"].detach(), count), "tokens": Ratio(torch.tensor(count), 1)})
 
 
 class Shortest(Collator):
@@ -120,6 +133,27 @@ class Leak(Observer):
 
     def on_step(self, record):
         self.kept.append(torch.ones(self.size, dtype=torch.uint8))
+
+
+class Trouble(Observer):
+    """After step 2, the job's last rank stops as `kind` says."""
+
+    def __init__(self, world, kind: Literal["none", "exit", "segfault", "suspend"]):
+        self.kind = kind if world.rank == world.size - 1 else "none"
+
+    def on_step(self, record):
+        if record.step == 2 and self.kind == "exit":
+            os._exit(7)
+        if record.step == 2 and self.kind != "none":
+            os.kill(os.getpid(), signal.SIGSEGV if self.kind == "segfault" else signal.SIGSTOP)
+
+
+class Witness(Observer):
+    """Writes what the job sees into the working directory."""
+
+    def __init__(self, world, text: str = ""):
+        seen = {"text": text, "variable": os.environ.get("MINE"), "job": HydraConfig.get().job.num}
+        Path(f"witness-{seen['job']}-{world.rank}.json").write_text(json.dumps(seen))
 
 
 class Greedy(Observer):

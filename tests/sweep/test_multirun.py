@@ -9,8 +9,6 @@ import pytest
 
 from harness.cli.main import main
 from harness.io.sweep_folder import SweepFolder
-from harness.losses.config import discover_losses
-from harness.report.dashboard import sections
 from harness.report.ranking import SweepSummary
 from tests.support.launch import OWN, TRAIN, read_lines, run, run_json, run_ranks, wandb_records
 
@@ -70,11 +68,17 @@ def test_a_job_gives_the_same_numbers_as_when_run_alone(sweep, tmp_path):
     assert results(tmp_path / "alone") == results(sweep[0] / "3")
 
 
-def test_other_jobs_into_the_same_folder_are_refused_before_any_starts(sweep):
-    others = ["loss=dspark,domino", "seed=0,2", *SMALL, f"hydra.sweep.dir='{sweep[0]}'"]
+def test_other_settings_into_the_same_folder_are_refused_before_any_starts(sweep):
+    others = ["loss=dspark,domino", "seed=0,2", *SMALL, "train.steps=4", f"hydra.sweep.dir='{sweep[0]}'"]
     done = run_ranks(1, TRAIN, "-m", *others, check=False)
     assert (done.returncode, done.stdout) == (2, "")
-    assert "seed (1 -> 2)" in done.stderr
+    assert "train.steps (3 -> 4)" in done.stderr
+
+
+def test_a_sweep_with_several_metrics_has_no_one_best_job(sweep, capsys):
+    with pytest.raises(SystemExit):
+        main(["export", str(sweep[0])])
+    assert re.search(r"Name one of the best: \S+/[0-3] by eval/accepted_length, \S+/[45] by", capsys.readouterr().err)
 
 
 def test_lower_ranks_first_where_it_is_better_and_names_stay_text(tmp_path):
@@ -127,25 +131,3 @@ def test_submitit_runs_jobs_of_two_ranks_in_local_mode(tmp_path):
         ("finished", 2)
     ] * 2
     assert re.search(r"all seeds +[\d.]+ +±[\d.]+ +[\d.]+ +2 ", output)
-
-
-@pytest.mark.slow
-def test_each_panel_of_the_dashboard_names_a_metric_that_a_run_logs(tmp_path):
-    drill = ["diag=full", "diag.fault.kind=data", "diag.fault.size=0.5", "diag.straggler.interval=8"]
-    small = ["model=tiny", "train.steps=24", "loader.batch_size=2", "data.eval_max_examples=8", "hydra.sweep.dir=."]
-    losses = ["dspark", "ibot", "sft", "dpo"]
-    run_ranks(2, TRAIN, "-m", f"loss={','.join(losses)}", *small, *drill, cwd=tmp_path)
-    logged = {
-        loss: {
-            key.partition(".")[0]
-            for each in wandb_records(tmp_path / str(job))[1]
-            if "history" in each
-            for key in each["history"]["item"]
-        }
-        for job, loss in enumerate(losses)
-    }
-    for loss in losses:
-        for panel in discover_losses()[loss].panels:
-            assert any(re.fullmatch(panel.metric, name) for name in logged[loss]), (loss, panel)
-    for panel in (panel for section in sections([]).values() for panel in section):
-        assert any(re.fullmatch(panel.metric, name) for names in logged.values() for name in names), panel

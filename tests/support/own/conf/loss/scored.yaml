@@ -1,0 +1,3 @@
+_target_: parts.Scored
+name: scored
+fault: none
