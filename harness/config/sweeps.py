@@ -13,7 +13,7 @@ class SearchConfig:
     kind: Literal["grid", "optuna"] = "grid"
     trials: PositiveInt = 20
     seed: Count = 0
-    random_trials: Count = 4
+    random_trials: Count = 6
     prune: Fraction = 0.5
     concurrency: PositiveInt | None = None
 

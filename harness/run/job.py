@@ -189,9 +189,9 @@ class _Job:
         all_autoload = world.gather_all(own_autoload)
         stamp = f"{shlex.join(redact([sys.argv[0], *self.spec.overrides]))} commit={self.commit or 'unknown'}"
         stop = partial(self.signals.request, A_STRAGGLER)
-        if self.spec.sweep and self.spec.sweep.cutoffs and config.eval.every:
+        if self.spec.sweep and self.spec.sweep.cutoffs:
             recorded = self.folder.last_metrics() if world.is_main and trainer.done else {}
-            self.pruner = Pruner(self.spec.sweep.cutoffs, world, config.eval.every, recorded)
+            self.pruner = Pruner(self.spec.sweep.cutoffs, world, recorded)
         return [
             *([WallTimeRecorder(self.folder, self.spec.started, self.state.earlier_seconds)] if self.state else ()),
             *build_diagnostics(config, trainer, self.folder.diag, self.machines, stamp, line, stop),

@@ -30,13 +30,13 @@ class Cutoffs(NamedTuple):
 class Pruner(Observer):
     """Rank 0 decides, and all ranks stop. `recorded` is the last row of a trial that resumes."""
 
-    def __init__(self, cutoffs: Cutoffs, world: "World", eval_every: int, recorded: Mapping[str, Any]) -> None:
-        self._cutoffs, self._world, self._eval_every = cutoffs, world, eval_every
+    def __init__(self, cutoffs: Cutoffs, world: "World", recorded: Mapping[str, Any]) -> None:
+        self._cutoffs, self._world = cutoffs, world
         # It may have been killed between its last save and recording that it was pruned.
         self.reason = world.announce(cutoffs.verdict(recorded.get("step", 0), recorded))
 
     def on_step(self, record: StepRecord) -> None:
-        if not self.reason and record.step in self._cutoffs.by_step and record.step % self._eval_every == 0:
+        if not self.reason and record.step in self._cutoffs.by_step:
             self.reason = self._world.announce(self._cutoffs.verdict(record.step, record.numbers))
         if self.reason:
             record.requests = record.requests._replace(stop=True)

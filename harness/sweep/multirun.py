@@ -187,7 +187,8 @@ def _pruning(config: Config) -> str:
     if not every or (config.train.epochs is None and every >= config.train.steps):
         return "none, since no evaluation comes before the last step; lower eval.every"
     metric = config.loss.interim_metric or config.loss.quality.metric
-    return f"the worst {config.search.prune:.0%} by {metric}, every {plural(every, 'step')}"
+    steps = f"{every}, {2 * every}, {4 * every} and so on"
+    return f"the worst {config.search.prune:.0%} by {metric}, at steps {steps}"
 
 
 def _summarise(folder: SweepFolder, config: Config, agent: Agent | None = None) -> SweepSummary:

@@ -5,7 +5,6 @@ command gives the same trials, whichever group of ranks is faster, and however o
 """
 
 import logging
-import math
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
@@ -47,6 +46,7 @@ class Search:
         config = launch.jobs[0].config
         self._jobs, self._config, self._keys = jobs, config.search, launch.command.swept
         self._quality, self._interim = config.loss.quality, config.loss.interim_metric or config.loss.quality.metric
+        self._eval_every = config.eval.every
         self._space = {key.name: distribution(key) for key in self._keys}
         self._check_folders(launch.points)
         optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -124,7 +124,7 @@ class Search:
 
     def _cutoffs(self, number: int) -> Cutoffs:
         higher = self._quality.higher_is_better
-        return Cutoffs(self._interim, higher, cutoffs(self._known_to(number), self._config.prune, higher=higher))
+        return Cutoffs(self._interim, higher, cutoffs(self._known_to(number), self._config.prune, self._eval_every, higher=higher))
 
     def _warn_if_unprunable(self, run: RunFolder) -> None:
         if self._has_warned or not self._config.prune:
@@ -201,12 +201,13 @@ def propose(
     return None
 
 
-def cutoffs(known: Sequence[FrozenTrial], worst_share: float, *, higher: bool) -> dict[int, float]:
-    """For each step, the quantile of the trials that were evaluated there, as in successive halving."""
+def cutoffs(known: Sequence[FrozenTrial], worst_share: float, every: int, *, higher: bool) -> dict[int, float]:
+    """As in successive halving: at evaluations 1, 2, 4, 8 and so on, a quantile of the trials that got so far."""
     values = defaultdict[int, list[float]](list)
-    for trial in known if worst_share else ():
+    for trial in known if worst_share and every else ():
         for step, value in trial.intermediate_values.items():
-            values[step] += [value] * math.isfinite(value)
+            if step % every == 0 and (step // every).bit_count() == 1:
+                values[step].append(value)
     quantile = worst_share if higher else 1 - worst_share
     return {step: float(np.quantile(own, quantile)) for step, own in values.items() if len(own) >= _TRIALS_FOR_A_CUTOFF}
 

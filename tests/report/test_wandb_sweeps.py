@@ -104,8 +104,14 @@ def flat_keys(config, prefix=""):
 
 @pytest.mark.slow
 def test_each_panel_of_the_dashboard_names_what_a_run_logs(tmp_path):
-    drill = ["diag=full", "diag.fault.kind=data", "diag.fault.size=0.5", "diag.straggler.interval=6"]
-    small = ["model=tiny", "train.steps=24", "loader.batch_size=2", "data.eval_max_examples=8", "hydra.sweep.dir=."]
+    drill = [
+        "diag=full",
+        "diag.fault.kind=data",
+        "diag.fault.size=0.5",
+        "diag.straggler.interval=6",
+        "diag.straggler.warmup=0",
+    ]
+    small = ["model=tiny", "train.steps=21", "loader.batch_size=2", "data.eval_max_examples=8", "hydra.sweep.dir=."]
     losses = ["dspark", "ibot", "sft", "dpo"]
     run_ranks(2, TRAIN, "-m", f"loss={','.join(losses)}", *small, *drill, "diag.straggler.action=trace", cwd=tmp_path)
 

@@ -132,10 +132,10 @@ def test_drawn_values_are_short_but_a_narrow_interval_keeps_its_digits():
 
 @pytest.mark.parametrize(("higher", "expected"), [(False, 4.0), (True, 2.0)])
 def test_the_cutoff_leaves_out_the_worst_share(higher, expected):
-    curves = [{1: float(value)} for value in range(1, 6)]
-    curves[0][2] = 1.0  # one trial alone sets no cutoff
+    curves = [{1: float(value), 3: 0.0} for value in range(1, 6)]
+    curves[0][2] = 1.0  # one trial alone sets no cutoff, and the third evaluation has none
     trials = [optuna.trial.create_trial(state=TrialState.PRUNED, intermediate_values=each) for each in curves]
-    found = Cutoffs("m", higher, cutoffs(trials, 0.25, higher=higher))
+    found = Cutoffs("m", higher, cutoffs(trials, 0.25, 1, higher=higher))
     assert found.by_step == {1: expected}
     verdicts = [bool(found.verdict(1, {"m": value})) for value in (1.0, expected, 5.0, float("nan"))]
     assert verdicts == [higher, False, not higher, True]
