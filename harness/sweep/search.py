@@ -124,7 +124,9 @@ class Search:
 
     def _cutoffs(self, number: int) -> Cutoffs:
         higher = self._quality.higher_is_better
-        return Cutoffs(self._interim, higher, cutoffs(self._known_to(number), self._config.prune, self._eval_every, higher=higher))
+        return Cutoffs(
+            self._interim, higher, cutoffs(self._known_to(number), self._config.prune, self._eval_every, higher=higher)
+        )
 
     def _warn_if_unprunable(self, run: RunFolder) -> None:
         if self._has_warned or not self._config.prune:

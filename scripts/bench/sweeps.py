@@ -126,7 +126,7 @@ def search(options: argparse.Namespace, work: Path) -> None:
         shares.append((steps / grid_steps, seconds / grid_seconds))
         print(
             f"Seed {seed}: the best of {len(grid)} grid jobs is {best:.4f}. The search "
-            f"{'reached' if match else 'got no further than'} {reached:.4f} in {len(counted)} trials ({pruned} pruned), "
+            f"{'reached' if match else 'ended at'} {reached:.4f} in {len(counted)} trials ({pruned} pruned), "
             f"with {shares[-1][0]:.0%} of the grid's steps and {shares[-1][1]:.0%} of its jobs' seconds.",
             flush=True,
         )
