@@ -17,10 +17,11 @@ from tests.support.launch import ROOT
 PAGES = {page: page.read_text() for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 TAKE_OVERRIDES = "train|verify|estimate|data|regenerate"
 COMMAND = rf"^\s*(?:scripts/run|(?:torchrun|python) .*harness/train\.py|harness (?:{TAKE_OVERRIDES})) (.+)"
-SECTIONS = "train|eval|optim|loss|data|loader|collator|model|diag|wandb|checkpoint"
+SECTIONS = "train|eval|optim|loss|data|loader|collator|model|diag|wandb|checkpoint|search|sweep|log"
 GROUPS = [path.name for path in CONF.iterdir() if path.is_dir()]
-FILES = (".py", ".json", ".jsonl", ".safetensors", ".yaml")
+FILES = (".py", ".json", ".jsonl", ".safetensors", ".yaml", ".csv")
 NEEDS = {  # overrides without which those that start so make no sense
+    "search.": ["search=optuna"],
     "experiment=": ["data.path=x", "model.name=x/y"],
     ("data.fields.", "data.encoding", "data.window", "data.format"): ["data.path=x"],
 }
@@ -34,7 +35,7 @@ def found(pattern):
 def configs():
     return [
         Composer().compose([choice])
-        for choice in [*(f"loss={name}" for name in Composer().choices("loss")), "loader=tokens"]
+        for choice in [*(f"loss={name}" for name in Composer().choices("loss")), "loader=tokens", "search=optuna"]
     ]
 
 

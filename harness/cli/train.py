@@ -92,7 +92,7 @@ def _only_prints(arguments: argparse.Namespace) -> bool:
 
 
 def _launch_stamp(part: str) -> str:
-    """`${launch:date}` and `${launch:name}`, which unlike `${now:...}` are the same on all ranks."""
+    """`${launch:date}` and `${launch:name}`, which are the same on all ranks."""
     autoload.import_torch()
     from harness.distributed.rendezvous import launch_stamp
 

@@ -103,7 +103,6 @@ class Command:
             config.hydra.runtime.output_dir = escaped(str(folder))
         elif self.is_sweep:
             config.hydra.runtime.output_dir = "${absolute:${hydra.sweep.dir},${hydra.sweep.subdir}}"
-        OmegaConf.copy_cache(self.root, config)  # so that ${now:...} is one moment for all jobs
         hydra, naming = config.hydra, config.hydra.job.config.override_dirname
         hydra.mode, hydra.overrides.task = self.root.hydra.mode, self.task_overrides(point)
         hydra.job.num = hydra.job.id = number

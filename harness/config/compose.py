@@ -34,6 +34,7 @@ from harness.terminal import command_line, shown_path
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # a wheel, or a checkout
 _HYDRA_VERSION = "1.3"
+_STARTED = datetime.now()
 _PLAIN_TO_YAML = OmegaConf.to_yaml
 _SWEEPER_PARAMS = "hydra.sweeper.params"
 _NAMED_BY_THE_USER = ("data.mix.", "data.mix=", "data.eval_sets.", "data.eval_sets=")
@@ -92,6 +93,7 @@ class Composer:
                 loader: Any = GlobalHydra.instance().config_loader()
         finally:
             GlobalHydra.instance().hydra = running
+        OmegaConf.register_new_resolver("now", _now, replace=True)  # Hydra has just registered its own
         if self.config_dir:
             folder = f"file://{Path(self.config_dir).resolve()}"
             loader.get_search_path().prepend("command-line", folder, SearchPathQuery(provider="schema"))
@@ -280,11 +282,17 @@ def _demo(for_demo: Any, otherwise: Any, *, _root_: DictConfig) -> Any:
     return for_demo if is_demo and not OmegaConf.is_interpolation(_root_.data, "path") else otherwise
 
 
+def _now(pattern: str) -> str:
+    """The launch's time, so that all ranks, jobs and restarts have the same. Its suffix stands in for microseconds."""
+    stamp, _, suffix = OmegaConf.create({"_": "${launch:date} ${launch:name}"})._.rpartition("-")
+    return datetime.strptime(stamp, "%Y-%m-%d %H%M%S").replace(microsecond=int(suffix, 16)).strftime(pattern)
+
+
 _RESOLVERS: dict[str, Callable[..., Any]] = {
     "required": _required,
     "demo": _demo,
     "absolute": lambda *parts: os.path.abspath(Path(*map(str, parts))),  # noqa: PTH100 (it also removes `..`)
-    "launch": lambda part: f"{datetime.now():{'%F' if part == 'date' else '%H%M%S'}}",  # until ranks agree on theirs
+    "launch": lambda part: f"{_STARTED:{'%F' if part == 'date' else '%H%M%S-0'}}",  # training has its ranks agree
 }
 for _name, _resolver in _RESOLVERS.items():
     OmegaConf.register_new_resolver(_name, _resolver)

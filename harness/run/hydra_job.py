@@ -23,6 +23,7 @@ class HydraRuntime:
     def __init__(self, command: Command) -> None:
         self._root, self._name = command.root, command.root.hydra.job.config_name
         with composition_errors():
+            configure_log(command.root.hydra.hydra_logging, command.root.hydra.verbose)
             self.context = HydraContext(command.loader, Callbacks(command.root))
 
     def run(self, config: DictConfig, task: Callable[[], JobResult]) -> JobResult:

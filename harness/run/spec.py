@@ -104,6 +104,8 @@ def load_recorded_job(
         raise UserError(f"The run in {record.path} ended before it recorded its command. Start it again.")
     if composer is None or composer == Composer():
         composer = Composer(**record.metadata["composer"])
+    typed = override_value("autoload", overrides)
+    request_autoload(record.settings if typed is None else {"autoload": typed})  # composing may import torch
     per_attempt = (*resume.ATTEMPT_KEYS, "hydra")
     old = [each for each in record.metadata["overrides"] if not override_key(each).startswith(per_attempt)]
     added = {override_key(each) for each in old if each.startswith("+")}  # no config file has these, so they need `+`

@@ -1,6 +1,8 @@
 """Gives each group of ranks the next job when it is free. It runs on rank 0."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from harness.errors import UserError
@@ -29,6 +31,7 @@ class Scheduler:
         self._source, self._mailbox, self._groups, self._metric = source, mailbox, groups, metric
         self._running: dict[range, _Running] = {}
         self._console = make_console()
+        self._signal: str | None = None
         self._warned: set[str] = set()
         self.results: list[JobResult] = []
         self.error: UserError | None = None  # that ended the sweep early
@@ -39,12 +42,11 @@ class Scheduler:
 
     def dispatch(self) -> None:
         for group in self._groups:
-            if group in self._running or self.error or any(result.signal for result in self.results):
+            if group in self._running or self.error or self._signal:
                 continue
-            try:
+            job = None
+            with self._ending_on_error():
                 job = self._source.next_job()
-            except UserError as error:  # the jobs under way still finish
-                self.error, job = error, None
             if job is None:
                 return
             self._running[group] = _Running(job)
@@ -60,7 +62,8 @@ class Scheduler:
         """A rank's job has ended, or the rank has received a stop signal."""
         result, rank = JobResult(*message["result"]), message["from"]
         group = next((each for each in self._running if rank in each), range(0))
-        if result.signal and not any(each.signal for each in self.results):
+        if result.signal and not self._signal:
+            self._signal = result.signal
             self.results.append(JobResult("stopped", signal=result.signal))
             for other in (each for ranks in self._running if ranks != group for each in ranks):
                 self._mailbox.send(other, "stop")
@@ -72,8 +75,19 @@ class Scheduler:
             for peer in set(group) - running.results.keys():
                 self._mailbox.send(peer, "peer failed", number=running.job.number)
         if len(running.results) == len(group):
-            self._conclude(self._running.pop(group))
+            with self._ending_on_error():
+                self._conclude(self._running.pop(group))
             self.dispatch()
+
+    @contextmanager
+    def _ending_on_error(self) -> Iterator[None]:
+        """No further job starts, but those under way finish."""
+        try:
+            yield
+        except UserError as error:
+            self.error = error
+        except OSError as error:
+            self.error = UserError(f"The sweep cannot keep its records: {error}. Mend that, and run it again.")
 
     def _conclude(self, running: _Running) -> None:
         job, results = running.job, list(running.results.values())
@@ -84,7 +98,7 @@ class Scheduler:
         if died:
             time.sleep(_KILL_SECONDS)
         unrecorded = None if metadata.get("error") else died
-        self.results.append(result := result._replace(error=unrecorded))
+        self.results.append(result := result._replace(error=unrecorded, signal=self._signal))
         self._source.record(job, result)
         if len(self._groups) == 1:
             if unrecorded:

@@ -74,7 +74,7 @@ class Search:
 
     def record(self, job: Job, result: JobResult) -> None:
         self._jobs.record_error(job.number, result.error)
-        if result.status == "stopped" or (result.signal and result.status == "failed"):
+        if result.signal and result.status in ("stopped", "failed"):
             return  # the next launch continues it
         trial = self._trial(job.number)
         told = self._trials()[job.number].intermediate_values  # by a launch that was killed just then
@@ -85,7 +85,8 @@ class Search:
             self._warn_if_unprunable(RunFolder(job.folder))
             self._study.tell(trial, result.quality)
         else:
-            self._study.tell(trial, state=TrialState.PRUNED if result.status == "pruned" else TrialState.FAIL)
+            is_cut_short = result.status in ("pruned", "stopped")  # as by `harness control`
+            self._study.tell(trial, state=TrialState.PRUNED if is_cut_short else TrialState.FAIL)
 
     def _next_trial(self) -> optuna.Trial | None:
         if self._unfinished:

@@ -86,6 +86,13 @@ def test_a_variable_may_differ_between_jobs(sweep, tmp_path):
     assert [witnessed(tmp_path / f"witness-{job}-0.json")["variable"] for job in (0, 1)] == ["seed5", "seed6"]
 
 
+def test_now_is_one_moment_on_all_ranks(tmp_path):
+    job = ["hydra.run.dir='out/${now:%H-%M-%S.%f}'", WITNESS, "+observers.w.text='${hydra:runtime.output_dir}'"]
+    run_ranks(2, TRAIN, *QUICK, *job, cwd=tmp_path)
+    (folder,) = (tmp_path / "out").iterdir()
+    assert [witnessed(tmp_path / f"witness-0-{rank}.json")["text"] for rank in (0, 1)] == [str(folder)] * 2
+
+
 def test_the_keys_of_a_sweep_are_refused_in_a_single_run(tmp_path):
     for override in ("search=optuna", "sweep.ranks_per_job=1", "seed=0,1"):
         done = run_ranks(1, TRAIN, *QUICK, override, cwd=tmp_path, check=False)
