@@ -14,7 +14,7 @@ _DIGITS = 3  # of a value drawn from an interval, over its width; more would onl
 
 
 def distribution(key: SweptKey) -> BaseDistribution:
-    sweep: Any = key.override._value
+    sweep: Any = key.override.value()
     line, tags = key.override.input_line, set[str](getattr(sweep, "tags", ()))
     is_number = isinstance(sweep, IntervalSweep | RangeSweep)
     if unknown := tags - ({"log"} if is_number else set()):
