@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from hydra._internal.utils import get_args_parser
-from omegaconf import OmegaConf
 
 from harness.config.compose import interpolating, print_with_hydra, redact_hydras_files
+from harness.config.launch_time import Stamp, stamped_by
 from harness.diag import autoload
 from harness.diag.config import A_STRAGGLER, EXIT_STRAGGLER
 from harness.distributed import launcher
@@ -32,9 +32,21 @@ _CPU_RANKS = 2
 _SHUTDOWN_SECONDS = 600  # from a stop signal until torchrun kills its ranks; its own 30 are too few for a large save
 
 
+def _agreed_stamp() -> Stamp:
+    autoload.import_torch()
+    from harness.distributed.rendezvous import launch_stamp
+
+    try:
+        return launch_stamp()
+    except LauncherLostError as error:  # OmegaConf would wrap it in a traceback
+        if launcher.prints_for_its_node():
+            say(f"Error: {error}")
+        sys.exit(1)
+
+
+@stamped_by(_agreed_stamp)
 def main() -> None:
     """One rank: check every job's config, set the autoload variable, and only then import torch."""
-    OmegaConf.register_new_resolver("launch", _launch_stamp, replace=True, use_cache=True)
     # At its warning level, torch prints a C++ stack for each call to a store that is gone. We report that in a line.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     try:
@@ -89,19 +101,6 @@ def _exit_code(results: list[JobResult], *, is_sweep: bool) -> int:
 
 def _only_prints(arguments: argparse.Namespace) -> bool:
     return bool(arguments.help or arguments.hydra_help or arguments.cfg or arguments.info or arguments.shell_completion)
-
-
-def _launch_stamp(part: str) -> str:
-    """`${launch:date}` and `${launch:name}`, which are the same on all ranks."""
-    autoload.import_torch()
-    from harness.distributed.rendezvous import launch_stamp
-
-    try:
-        return launch_stamp()[part]
-    except LauncherLostError as error:  # OmegaConf would wrap it in a traceback
-        if launcher.prints_for_its_node():
-            say(f"Error: {error}")
-        sys.exit(1)
 
 
 def train(arguments: list[str]) -> None:

@@ -8,7 +8,6 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
-from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -25,6 +24,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationResolutionError, MissingMandatoryValue, OmegaConfBaseException
 from yaml import YAMLError
 
+from harness.config import launch_time
 from harness.config.record import Settings
 from harness.config.targets import with_short_names
 from harness.errors import UserError, nearest
@@ -34,7 +34,6 @@ from harness.terminal import command_line, shown_path
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # a wheel, or a checkout
 _HYDRA_VERSION = "1.3"
-_STARTED = datetime.now()
 _PLAIN_TO_YAML = OmegaConf.to_yaml
 _SWEEPER_PARAMS = "hydra.sweeper.params"
 _NAMED_BY_THE_USER = ("data.mix.", "data.mix=", "data.eval_sets.", "data.eval_sets=")
@@ -93,7 +92,7 @@ class Composer:
                 loader: Any = GlobalHydra.instance().config_loader()
         finally:
             GlobalHydra.instance().hydra = running
-        OmegaConf.register_new_resolver("now", _now, replace=True)  # Hydra has just registered its own
+        launch_time.register_resolvers()
         if self.config_dir:
             folder = f"file://{Path(self.config_dir).resolve()}"
             loader.get_search_path().prepend("command-line", folder, SearchPathQuery(provider="schema"))
@@ -126,7 +125,9 @@ class Composer:
 
     def _load(self, loader: ConfigLoader, lines: list[str]) -> DictConfig:
         try:
-            config = loader.load_configuration(self.config_name or "config", lines, RunMode.RUN, from_shell=False)
+            # A merge resolves what it replaces, and the ranks' stamp would import torch before `autoload` is set.
+            with launch_time.stamped_by(launch_time.own_stamp):
+                config = loader.load_configuration(self.config_name or "config", lines, RunMode.RUN, from_shell=False)
         except KeyError as error:  # the only lookup that Hydra does not guard
             raise UserError(f"hydra.job.env_copy names {error}, which is not set. Set it, or drop it.") from error
         config.hydra.job.num = config.hydra.job.id = 0
@@ -282,20 +283,14 @@ def _demo(for_demo: Any, otherwise: Any, *, _root_: DictConfig) -> Any:
     return for_demo if is_demo and not OmegaConf.is_interpolation(_root_.data, "path") else otherwise
 
 
-def _now(pattern: str) -> str:
-    """The launch's time, so that all ranks, jobs and restarts have the same. Its suffix stands in for microseconds."""
-    stamp, _, suffix = OmegaConf.create({"_": "${launch:date} ${launch:name}"})._.rpartition("-")
-    return datetime.strptime(stamp, "%Y-%m-%d %H%M%S").replace(microsecond=int(suffix, 16)).strftime(pattern)
-
-
 _RESOLVERS: dict[str, Callable[..., Any]] = {
     "required": _required,
     "demo": _demo,
     "absolute": lambda *parts: os.path.abspath(Path(*map(str, parts))),  # noqa: PTH100 (it also removes `..`)
-    "launch": lambda part: f"{_STARTED:{'%F' if part == 'date' else '%H%M%S-0'}}",  # training has its ranks agree
 }
 for _name, _resolver in _RESOLVERS.items():
     OmegaConf.register_new_resolver(_name, _resolver)
+launch_time.register_resolvers()
 
 
 def without_required_keys() -> AbstractContextManager[None]:
