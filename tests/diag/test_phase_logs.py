@@ -28,7 +28,7 @@ def write_run(folder, *ranks, lr=0.1, torch="2.13", started="2026-01-01", **opti
         (own := folder / "diag" / f"rank{rank}").mkdir(parents=True)
         (own / "phases.log").write_text(log_text(times, rank, **options))
     facts = {"version": 1, "world_size": len(ranks), "versions": {"torch": torch}, "started": started}
-    (folder / "run.json").write_text(json.dumps(facts))
+    (folder / "run.json").write_text(json.dumps(facts | {"status": "finished"}))
     (folder / "config.yaml").write_text(f"seed: 0\noptim:\n  lr: {lr}\n")
     return folder
 

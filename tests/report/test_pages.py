@@ -14,7 +14,7 @@ from harness.diag.stragglers.report import Detector
 from harness.diag.timeline.merge import write_trace
 from harness.errors import UserError
 from harness.io.run_folder import DiagDir, RunFolder
-from harness.io.sweep_folder import SweepFolder
+from harness.io.sweep_folder import JobEntry, SweepFolder
 from harness.report.page import charts
 from harness.report.page.charts import Curve, line_chart
 from harness.report.page.ranks import Busy, heat_map
@@ -27,19 +27,20 @@ from tests.support.browser import HOSTILE, chromium, needs_chromium
 from tests.support.launch import run, write_lines
 
 
-def write_run(folder, steps=40, ranks=2, interval=10, seed=0, **facts):
+def write_run(folder, steps=40, ranks=2, interval=10, seed=0, score=1, **facts):
     """A run whose last rank gets its data late from halfway on, with hostile text wherever a user's text goes."""
     (diag := folder / "diag").mkdir(parents=True)
     machines = [{"host": HOSTILE, "device_name": "cpu"}] * ranks
     record = {"version": 1, "status": "finished", "world_size": ranks, "backend": "gloo", "precision": "fp32"}
-    record |= {"hardware": machines, "command": [HOSTILE], "quality": {"metric": "eval/score"}, "data": {"skipped": 7}}
+    record |= {"hardware": machines, "command": [HOSTILE], "data": {"skipped": 7}}
+    record |= {"quality": {"metric": "eval/score", "higher_is_better": True}}
     (folder / "run.json").write_text(json.dumps(record | facts))
     (folder / "config.yaml").write_text(json.dumps({"seed": seed, "loss": {"name": HOSTILE}, "path": "${oc.env:HOME}"}))
     rng = np.random.default_rng(seed)
     rows = [
         {"step": step, "train/loss": 1 + 9 / step**0.3 + rng.normal(0, 0.1), f"train/{HOSTILE}": 1, "data/examples": 8}
         | {"time/step": 0.1, "train/skipped_steps": int(step > 2), "train/grad_norm": None if step == 3 else 1.0}
-        | ({"eval/score": step / steps} if step % interval == 0 else {})
+        | ({"eval/score": score * step / steps} if step % interval == 0 else {})
         for step in range(1, steps + 1)
     ]
     write_lines(folder / "metrics.jsonl", rows)
@@ -66,19 +67,12 @@ def write_run(folder, steps=40, ranks=2, interval=10, seed=0, **facts):
 
 
 def write_sweep(folder):
-    jobs = [
-        {"job": job, "name": f"{HOSTILE} {job}", "status": "finished", "metric": "eval/score", "value": value}
-        for job, value in enumerate([1.9, 2.1, 1.5])
-    ]
-    jobs.append({**jobs[0], "job": 3, "status": "failed", "value": None})
-    for job in range(3):
-        write_run(folder / str(job), seed=job)
-    rows = [
-        {"name": HOSTILE, "mean": 2.0, "spread": 0.14, "seeds": 2, "jobs": [0, 1]},
-        {"name": "loss=other", "mean": 1.5, "spread": None, "seeds": 1, "jobs": [2]},
-    ]
-    rankings = [{"metric": "eval/score", "higher_is_better": True, "rows": rows}]
-    (folder / "sweep.json").write_text(json.dumps({"version": 1, "jobs": jobs, "rankings": rankings}))
+    """Two seeds of one setting, one of another, and a job that died before it had a folder."""
+    jobs = [(f"{HOSTILE} seed=0", 1.99), (f"{HOSTILE} seed=1", 2.01), ("loss=other", 1.5)]
+    entries = [JobEntry(job, name, str(job), {}) for job, (name, _) in enumerate(jobs)]
+    for job, (_, score) in enumerate(jobs):
+        write_run(folder / str(job), seed=job, score=score)
+    SweepFolder(folder).write_job_list([*entries, JobEntry(3, "loss=last", "3", {}, "was killed")])
     return folder
 
 

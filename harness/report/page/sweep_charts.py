@@ -3,14 +3,13 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from harness.io.sweep_folder import SweepFolder
 from harness.report.page.charts import Axis, Chart, line_chart
 from harness.report.page.render import number, short
 from harness.report.page.run_data import Problems, read_curves
-
-Job = dict[str, Any]
+from harness.report.ranking import Row
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 360, 200, 60, 14, 8, 22
 _STRIP = 16  # pixels under the plot, for the jobs without a value
@@ -41,7 +40,7 @@ class Scatter:
     right: int = _WIDTH - _RIGHT
 
 
-def against_each_key(metric: str, jobs: Sequence[Job], best: Sequence[int]) -> Iterator[Scatter]:
+def against_each_key(metric: str, jobs: Sequence[Row], best: Sequence[int]) -> Iterator[Scatter]:
     """`best` are the numbers of the best setting's jobs."""
     for key in dict.fromkeys(key for job in jobs for key in job["values"]):
         own = [job for job in jobs if key in job["values"]]
@@ -57,7 +56,7 @@ def against_each_key(metric: str, jobs: Sequence[Job], best: Sequence[int]) -> I
         yield Scatter(f"{metric} against {key}", y, ticks, y.ticks(short), on_top, strip)
 
 
-def curves(folder: SweepFolder, names: Sequence[str], jobs: Sequence[Job], problems: Problems) -> Iterator[Chart]:
+def curves(folder: SweepFolder, names: Sequence[str], jobs: Sequence[Row], problems: Problems) -> Iterator[Chart]:
     """The first of `jobs` get a colour and a place in the legend, and the others are grey."""
     shown = jobs[:_MOST_CURVES]
     read = [(job, read_curves(folder.job(job["folder"]), problems, set(names))) for job in shown]
@@ -74,11 +73,11 @@ def is_logarithmic(values: Iterable[str]) -> bool:
     return all(each > 0 for each in numbers) and max(numbers) > _LOG_RATIO * min(numbers)
 
 
-def _label(job: Job) -> str:
+def _label(job: Row) -> str:
     return f"{job['name']} (job {job['job']})"
 
 
-def _dot(job: Job, x: float, y: Axis, strip: float | None, best: Sequence[int]) -> Dot:
+def _dot(job: Row, x: float, y: Axis, strip: float | None, best: Sequence[int]) -> Dot:
     if job["value"] is None:
         colour = "bad" if job["status"] in ("failed", "killed") else "c7"
         return Dot(x, strip or 0, colour, f"{_label(job)}: {job['status']}", has_value=False)
