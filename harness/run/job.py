@@ -49,7 +49,7 @@ def run_job(spec: JobSpec, path: Path) -> JobResult:
     try:
         with StopSignals() as signals, join_world(train.device, train.timeout, number) as world:
             try:
-                result = _Job(spec, world, signals).run(path)
+                result = _JobRunner(spec, world, signals).run(path)
                 # After a straggler, the first rank to exit has torchrun end the others.
                 return (
                     _with_late_signal(result, world, signals) if spec.sweep or result.signal == A_STRAGGLER else result
@@ -85,7 +85,7 @@ def _with_late_signal(result: JobResult, world: World, signals: StopSignals) -> 
     return result._replace(signal=received or result.signal)
 
 
-class _Job:
+class _JobRunner:
     def __init__(self, spec: JobSpec, world: World, signals: StopSignals) -> None:
         self.spec, self.config, self.world, self.signals = spec, spec.config, world, signals
         self.cleanup = ExitStack()
