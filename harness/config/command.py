@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, flag_override
 
 from harness.config import hydra_keys
-from harness.config.compose import Composer, composition_errors, escaped, parse
+from harness.config.compose import Composer, composition_errors, escaped, interpolating, parse
 from harness.errors import UserError
 
 MAX_JOBS = 10_000
@@ -120,6 +120,14 @@ class Command:
     def per_job_variables(self) -> list[str]:
         variables = self.root.hydra.job.env_set
         return [name for name in variables if OmegaConf.is_interpolation(variables, name)]
+
+    @property
+    def variables_from_keys(self) -> list[str]:
+        """Those that refer to a key outside `hydra`, as ${seed} does. Hydra resolves them without it, and fails."""
+        with interpolating(self.root):
+            alone = OmegaConf.masked_copy(self.root, "hydra").hydra.job.env_set
+            found = partial(OmegaConf.select, alone, throw_on_resolution_failure=False)
+            return [name for name in self.per_job_variables if found(name) is None]
 
     def _each_key_once(self, lines: Sequence[str]) -> list[Override]:
         """The last override of a swept key counts, as it does for any other."""

@@ -12,7 +12,7 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
 from harness.config.command import Command
-from harness.config.compose import composition_errors
+from harness.config.compose import composition_errors, escaped, interpolating
 from harness.diag import autoload
 from harness.errors import UserError, exit_with_error
 from harness.run.spec import JobResult, JobSpec
@@ -22,6 +22,7 @@ from harness.terminal import paths_shown_from
 class HydraRuntime:
     def __init__(self, command: Command) -> None:
         self._root, self._name = command.root, command.root.hydra.job.config_name
+        self._variables_from_keys = command.variables_from_keys
         with composition_errors():
             configure_log(command.root.hydra.hydra_logging, command.root.hydra.verbose)
             self.context = HydraContext(command.loader, Callbacks(command.root))
@@ -44,7 +45,9 @@ class HydraRuntime:
         return self._job(config, task)[0]
 
     def _job(self, config: DictConfig, task: Callable[[], JobResult]) -> tuple[JobResult, JobReturn]:
-        results = []
+        results, variables = [], config.hydra.job.env_set
+        with interpolating(config):
+            variables.update({name: escaped(str(variables[name])) for name in self._variables_from_keys})
 
         def objective(_: DictConfig) -> float:
             results.append(task())

@@ -54,6 +54,11 @@ def check_plugins(launch: Launch) -> None:
             "search=optuna and the keys of `sweep` are for jobs on the launch's own ranks. Drop them, or drop "
             "hydra/launcher and hydra/sweeper."
         )
+    for name in launch.command.variables_from_keys:
+        raise UserError(
+            f"hydra.job.env_set.{name} refers to a key of the job, which Hydra's launchers cannot resolve. "
+            "Use ${hydra:job.num}, or drop hydra/launcher and hydra/sweeper."
+        )
     metric, higher = config.loss.quality
     for key, values in _DIRECTIONS.items():
         found = OmegaConf.select(launch.hydra.sweeper, key)

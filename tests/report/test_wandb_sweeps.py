@@ -111,7 +111,7 @@ def test_each_panel_of_the_dashboard_names_what_a_run_logs(tmp_path):
         "diag.straggler.interval=6",
         "diag.straggler.warmup=0",
     ]
-    small = ["model=tiny", "train.steps=21", "loader.batch_size=2", "data.eval_max_examples=8", "hydra.sweep.dir=."]
+    small = ["model=tiny", "train.steps=27", "loader.batch_size=2", "data.eval_max_examples=8", "hydra.sweep.dir=."]
     losses = ["dspark", "ibot", "sft", "dpo"]
     run_ranks(2, TRAIN, "-m", f"loss={','.join(losses)}", *small, *drill, "diag.straggler.action=trace", cwd=tmp_path)
 

@@ -84,6 +84,10 @@ def test_hydras_resolver_and_variables_reach_the_jobs(sweep, tmp_path):
 def test_a_variable_may_differ_between_jobs(sweep, tmp_path):
     sweep(1, "seed=5,6", WITNESS, "+hydra.job.env_set.MINE='seed${seed}'")
     assert [witnessed(tmp_path / f"witness-{job}-0.json")["variable"] for job in (0, 1)] == ["seed5", "seed6"]
+    run_ranks(1, TRAIN, *QUICK, "seed=7", WITNESS, "+hydra.job.env_set.MINE='seed${seed}'", cwd=tmp_path)
+    assert witnessed(tmp_path / "witness-0-0.json")["variable"] == "seed7"
+    done = sweep(1, "seed=5,6", "+hydra.job.env_set.MINE='${seed}'", "hydra/launcher=submitit_local", check=False)
+    assert (done.returncode, "hydra.job.env_set.MINE refers to a key" in done.stderr) == (2, True)
 
 
 def test_now_is_one_moment_on_all_ranks(tmp_path):
