@@ -129,5 +129,5 @@ def test_each_panel_of_the_dashboard_names_what_a_run_logs(tmp_path):
     files, _ = wandb_records(tmp_path / "2")
     table = json.loads(next(files.rglob("autoload/ranks*.json")).read_text())
     assert [row[table["columns"].index("rank")] for row in table["data"]] == [0, 1]
-    config = json.loads(paste(f"{sys.executable} -m wandb leet summary --json {files}", tmp_path).stdout)["config"]
+    config = json.loads(paste(f"{sys.executable} -m wandb leet summary {files}", tmp_path).stdout)["config"]
     assert {*PINNED, *(each.key for each in USUAL_COORDINATES)} <= set(flat_keys(config))
