@@ -56,7 +56,6 @@ class LossConfig:
     name: str
 
     quality: ClassVar[Quality] = Quality("eval/loss", higher_is_better=False)
-    interim_metric: ClassVar[str | None] = None  # what a search prunes by, if `quality` is measured only at the end
     reads_pairs: ClassVar[bool] = False
     takes_adapter: ClassVar[bool] = False
     has_target: ClassVar[bool] = False  # whether `model.name` is a frozen model that it learns to imitate

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_FROM_TARGET = ("quality", "interim_metric", "reads_pairs", "may_change_on_resume", "path_keys", "panels")
+_FROM_TARGET = ("quality", "reads_pairs", "may_change_on_resume", "path_keys", "panels")
 _ONLY_FOR_RECORDS = (
     *("eval_path", "eval_sets", "eval_fraction", "eval_max_examples", "limit", "overlong", "skip_broken"),
     *("use_template", "format"),

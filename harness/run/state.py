@@ -84,7 +84,6 @@ class RunStateWriter:
             backend=BACKENDS[self._world.device.type],
             precision=precision(self._config.train.precision, self._world.device),
             quality=self._config.loss.quality._asdict(),
-            interim_metric=self._config.loss.interim_metric,
             launch=launch_stamp(),
             command=sys.argv,
             overrides=spec.overrides,

@@ -186,9 +186,8 @@ def _pruning(config: Config) -> str:
         return "off"
     if not every or (config.train.epochs is None and every >= config.train.steps):
         return "none, since no evaluation comes before the last step; lower eval.every"
-    metric = config.loss.interim_metric or config.loss.quality.metric
     steps = f"{every}, {2 * every}, {4 * every} and so on"
-    return f"the worst {config.search.prune:.0%} by {metric}, at steps {steps}"
+    return f"the worst {config.search.prune:.0%}, at steps {steps}"
 
 
 def _summarise(folder: SweepFolder, config: Config, agent: Agent | None = None) -> SweepSummary:

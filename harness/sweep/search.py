@@ -45,8 +45,7 @@ class Search:
     def __init__(self, launch: Launch, jobs: JobList, concurrency: int) -> None:
         config = launch.jobs[0].config
         self._jobs, self._config, self._keys = jobs, config.search, launch.command.swept
-        self._quality, self._interim = config.loss.quality, config.loss.interim_metric or config.loss.quality.metric
-        self._eval_every = config.eval.every
+        self._quality, self._eval_every = config.loss.quality, config.eval.every
         self._space = {key.name: distribution(key) for key in self._keys}
         self._check_folders(launch.points)
         optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -76,17 +75,19 @@ class Search:
         self._jobs.record_error(job.number, result.error)
         if result.signal and result.status in ("stopped", "failed"):
             return  # the next launch continues it
-        trial = self._trial(job.number)
+        trial, metric = self._trial(job.number), self._quality.metric
         told = self._trials()[job.number].intermediate_values  # by a launch that was killed just then
-        for row in RunFolder(job.folder).read_metrics():
-            if row["step"] and row.get(self._interim) is not None and row["step"] not in told:
-                trial.report(row[self._interim], row["step"])
+        rows = [row for row in RunFolder(job.folder).read_metrics() if row["step"]]
+        for row in rows:
+            if row.get(metric) is not None and row["step"] not in told:
+                trial.report(row[metric], row["step"])
         if result.status == "finished" and result.quality is not None:
-            self._warn_if_unprunable(RunFolder(job.folder))
             self._study.tell(trial, result.quality)
         else:
             is_cut_short = result.status in ("pruned", "stopped")  # as by `harness control`
             self._study.tell(trial, state=TrialState.PRUNED if is_cut_short else TrialState.FAIL)
+        if result.status == "finished":
+            self._check_measured(job, rows)
 
     def _next_trial(self) -> optuna.Trial | None:
         if self._unfinished:
@@ -124,19 +125,25 @@ class Search:
         return {key.name: key.at(params[key.name]) for key in self._keys}
 
     def _cutoffs(self, number: int) -> Cutoffs:
-        higher = self._quality.higher_is_better
+        metric, higher = self._quality
         return Cutoffs(
-            self._interim, higher, cutoffs(self._known_to(number), self._config.prune, self._eval_every, higher=higher)
+            metric, higher, cutoffs(self._known_to(number), self._config.prune, self._eval_every, higher=higher)
         )
 
-    def _warn_if_unprunable(self, run: RunFolder) -> None:
-        if self._has_warned or not self._config.prune:
+    def _check_measured(self, job: Job, rows: Sequence[dict[str, Any]]) -> None:
+        """Only a finished trial shows when a loss measures its metric."""
+        metric = self._quality.metric
+        if not any(metric in row for row in rows):
+            if all(each.value is None for each in self._trials()):
+                raise UserError(
+                    f"Job {job.number} finished without {metric}, so there is nothing to search for. "
+                    "Turn on the evaluation that measures it, and start another search."
+                )
             return
-        midway = [row for row in run.read_metrics() if row["step"] and "eval/loss" in row][:-1]
-        if midway and not any(self._interim in row for row in midway):
+        midway = [row for row in rows if "eval/loss" in row][:-1]
+        if self._config.prune and midway and not self._has_warned and not any(metric in row for row in midway):
             self._has_warned = True
-            message = "No trial is pruned, since %s is measured only at the end. Give the loss an `interim_metric`."
-            log.warning(message, self._interim)
+            log.warning("No trial is pruned, since %s is measured only at the end. Measure it in `evaluate`.", metric)
 
     def _check_folders(self, probes: Sequence[Point]) -> None:
         entries: dict[int, JobEntry] = {}

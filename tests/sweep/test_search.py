@@ -11,7 +11,7 @@ from harness.errors import UserError
 from harness.run.pruning import Cutoffs
 from harness.sweep.search import cutoffs
 from harness.sweep.space import distribution, rounded
-from tests.support.launch import TRAIN, read_lines, run_json, torchrun_command
+from tests.support.launch import TRAIN, read_lines, run_json, run_ranks, torchrun_command
 from tests.support.live import at_gate, gate, processes_in, wait_until
 from tests.sweep.conftest import QUICK
 
@@ -62,6 +62,19 @@ def test_trials_that_diverge_or_are_refused_do_not_end_it_and_no_point_is_tried_
 
 def test_it_fails_if_no_trial_has_a_value(sweep):
     assert sweep(1, "search=optuna", "optim.lr=1e30,1e31", "train.skip_limit=0", check=False).returncode == 1
+
+
+@pytest.mark.slow
+def test_a_draft_is_searched_by_its_accepted_length_and_not_at_all_without_it(tmp_path):
+    small = ["model=tiny", "train.steps=2", "eval.every=1", "loader.batch_size=2", "data.eval_max_examples=4"]
+    search = ["-m", "loss=dspark", *small, "search=optuna", "search.trials=2", RATE, "wandb.mode=disabled"]
+    run_ranks(1, TRAIN, *search, "hydra.sweep.dir=sweep", cwd=tmp_path)
+    rows = read_lines(tmp_path / "sweep/0/metrics.jsonl")[1:]
+    expected = {row["step"]: row["eval/accepted_length"] for row in rows}
+    assert study_in(tmp_path / "sweep").trials[0].intermediate_values == expected
+    done = run_ranks(1, TRAIN, *search, "loss.decode_prompts=0", "hydra.sweep.dir=none", cwd=tmp_path, check=False)
+    assert (done.returncode, "Job 0 finished without eval/accepted_length" in done.stderr) == (2, True)
+    assert not (tmp_path / "none/1").exists()
 
 
 @pytest.mark.slow

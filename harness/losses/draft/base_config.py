@@ -39,7 +39,6 @@ class DraftConfig(DraftHyperparameters, LossConfig):
     regenerate: bool = False
 
     quality = Quality("eval/accepted_length", higher_is_better=True)
-    interim_metric = "eval/tau_greedy"
     demo_keys = tuple[str, ...](["train.steps", "loader.batch_size", "loss.num_anchors"])
     may_change_on_resume = ("chunk_size", "attention", "feature_cache", "decode_prompts", "decode_tokens")
     has_target = True

@@ -54,7 +54,6 @@ def _job(sweep: SweepFolder, job: dict[str, Any], problems: Problems) -> dict[st
         "link": quote(folder_of(job)),
         "values": job.get("values", {}),
         "measure": job["metric"] and measure(job["metric"], job.get("loss", "")),
-        "interim": metadata.get("interim_metric"),
         "tone": TONES.get(job["status"], "warn"),
         "error": job.get("error") or metadata.get("error") or metadata.get("stopped_by") or "",
         "alerts": problems.read(folder.run_json, lambda: job_alerts(folder), []) if metadata else [],
@@ -87,7 +86,7 @@ def _ranking(folder: SweepFolder, ranking: dict[str, Any], jobs: dict[int, Any],
     own = [job for job in jobs.values() if job["measure"] in (ranking["metric"], None)]
     leading = [jobs[row["jobs"][0]] for row in rows]  # one seed of each setting, the best first
     metric = leading[0]["metric"]
-    names = list(dict.fromkeys(filter(None, [metric, leading[0]["interim"], "eval/loss", "train/loss"])))
+    names = list(dict.fromkeys([metric, "eval/loss", "train/loss"]))
     return {
         **ranking,
         "title": title,
@@ -106,7 +105,8 @@ def _alerts(jobs: dict[int, Any]) -> Iterator[Verdict]:
             grouped.setdefault(key, (alert, []))[1].append(str(place))
     by_severity = sorted(grouped.values(), key=lambda each: each[0].tone != "bad")
     for alert, places in by_severity[:_MAX_ALERTS]:
-        yield alert._replace(title=f"Job{'s' * (len(places) > 1)} {listed(places)}. {alert.title}")
+        whose = "All jobs" if len(places) == len(jobs) > 1 else f"Job{'s' * (len(places) > 1)} {listed(places)}"
+        yield alert._replace(title=f"{whose}. {alert.title}")
     if len(grouped) > _MAX_ALERTS:
         yield Verdict("warn", f"{len(grouped) - _MAX_ALERTS} more alerts are on the jobs' pages.")
 

@@ -52,7 +52,7 @@ def against_each_key(metric: str, jobs: Sequence[Row], best: Sequence[int]) -> I
         y = Axis(min(values) - margin, max(values) + margin, _HEIGHT - _BOTTOM - _STRIP * bool(strip), _TOP)
         places, ticks = _horizontal([job["values"][key] for job in own])
         dots = [_dot(job, x, y, strip, best) for job, x in zip(own, places, strict=True)]
-        on_top = sorted(dots, key=lambda dot: dot.colour == "c1")
+        on_top = sorted(dots, key=lambda dot: dot.colour == "c0")
         yield Scatter(f"{metric} against {key}", y, ticks, y.ticks(short), on_top, strip)
 
 
@@ -81,7 +81,7 @@ def _dot(job: Row, x: float, y: Axis, strip: float | None, best: Sequence[int]) 
     if job["value"] is None:
         colour = "bad" if job["status"] in ("failed", "killed") else "c7"
         return Dot(x, strip or 0, colour, f"{_label(job)}: {job['status']}", has_value=False)
-    colour = "c1" if job["job"] in best else "c0"
+    colour = "c0" if job["job"] in best else "c7"  # the best has its colour in the table
     return Dot(x, float(y(job["value"])), colour, f"{_label(job)}: {number(job['value'])}", has_value=True)
 
 
