@@ -55,7 +55,7 @@ def main(arguments: list[str]) -> None:
     if options.json:
         show_json(result)
     else:
-        show(*_as_text(result))
+        show(*_as_text(result, options.by))
     if code := _EXIT_CODES.get((result["quality"] if options.by == "quality" else result)["verdict"]):
         sys.exit(code)
 
@@ -90,12 +90,12 @@ def _without_timings(records: "list[list[RunRecord]]") -> dict[str, Any]:
     }
 
 
-def _as_text(result: dict[str, Any]) -> list[str]:
+def _as_text(result: dict[str, Any], by: str) -> list[str]:
     lines = [f"{name.upper()}: {' '.join(result[name])}" for name in "ab"]
     difference = result["config_difference"]
     lines += ["", "Config difference:" if difference else "Config difference: none."]
     lines += [f"  {key}: {values['a']} -> {values['b']}" for key, values in difference.items()]
-    lines += ["", _quality(result["quality"])] if result["quality"] else []
+    lines += ["", _quality(result["quality"])] if result["quality"] and by == "speed" else []
     refused = result["verdict"] == "not comparable"
     for rank, own in {} if refused else result["per_rank"].items():
         lines += _rank(rank, own, result["pooled"])
@@ -103,6 +103,8 @@ def _as_text(result: dict[str, Any]) -> list[str]:
     lines += [f"{'Refused' if refused else 'Forced despite'}: {objection}" for objection in result["objections"]]
     cure = "Fix that, or pass --force." if "per_rank" in result else "Their speed is unknown."
     advice = cure if refused else f"The margin is {result['margin']:.1%} of A."
+    if by == "quality":  # the last line is what sets the exit status
+        return [*lines, f"Speed: {result['verdict']}. {advice}", _quality(result["quality"])]
     return [*lines, f"Verdict: {result['verdict']}. {advice}"]
 
 

@@ -177,13 +177,13 @@ def _job(entry: JobEntry, sweep: SweepFolder) -> Row | None:
 
 def _over_seeds(setting: tuple[str, list[Row]]) -> Row:
     name, jobs = setting
-    values = [job["value"] for job in jobs]
+    values = list({job["name"]: job["value"] for job in jobs}.values())  # Hydra's sweepers may repeat a point
     spread = statistics.stdev(values) if len(values) > 1 else None
     # Of the mean's 95% interval. Seeds share their held-out data, so more of them do not narrow its part.
-    parts = [] if spread is None else [student_95(len(jobs) - 1) * spread / math.sqrt(len(jobs))]
+    parts = [] if spread is None else [student_95(len(values) - 1) * spread / math.sqrt(len(values))]
     if of_data := [job["margin"] for job in jobs if job["margin"] is not None]:
         parts.append(statistics.fmean(of_data))
-    row = {"name": name, "mean": statistics.fmean(values), "spread": spread, "seeds": len(jobs)}
+    row = {"name": name, "mean": statistics.fmean(values), "spread": spread, "seeds": len(values)}
     return row | {"jobs": [job["job"] for job in jobs], "margin": math.hypot(*parts) if parts else None}
 
 

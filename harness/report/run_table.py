@@ -3,7 +3,7 @@
 import json
 import operator
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -66,14 +66,23 @@ def in_order(rows: list[Row], key: str, *, reverse: bool) -> list[Row]:
     return sorted(known, key=place, reverse=reverse) + [row for row in rows if value_of(row, key) is None]
 
 
-def differing_keys(rows: Iterable[Row]) -> list[str]:
-    """A key that only some runs have, as each loss has its own, counts if it differs among those."""
+def differing_keys(rows: list[Row]) -> list[str]:
+    """A key that only some runs have, as each loss has its own, counts if it differs among those.
+
+    Keys that only repeat what earlier ones tell, as the defaults that come with a loss do, are last.
+    """
     values: dict[str, set[str]] = {}
     for row in rows:
         for key, value in row["config"].items():
             values.setdefault(key, set()).add(as_text(value))
     keys = [key for key, own in values.items() if len(own) > 1 and key not in _OF_AN_ATTEMPT]
-    return [key for key in keys if not (key == "loss._target_" and "loss.name" in keys)]
+    keys = [key for key in keys if not (key == "loss._target_" and "loss.name" in keys)]
+    telling, labels = list[str](), [tuple[str, ...]()] * len(rows)
+    for key in keys:
+        finer = [(*label, as_text(row["config"].get(key))) for label, row in zip(labels, rows, strict=True)]
+        if len(set(finer)) > len(set(labels)):
+            telling, labels = [*telling, key], finer
+    return list(dict.fromkeys([*telling, *keys]))
 
 
 def value_of(row: Row, key: str) -> Any:

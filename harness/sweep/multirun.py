@@ -2,8 +2,7 @@
 
 import importlib.util
 import os
-import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING
 from omegaconf import OmegaConf
 
 from harness.config.compose import interpolating
-from harness.config.hydra_keys import has_own_launcher, has_own_sweeper
+from harness.config.hydra_keys import has_own_sweeper
 from harness.diag import autoload
 from harness.distributed import launcher
 from harness.distributed.launcher import LauncherLostError
@@ -19,7 +18,7 @@ from harness.errors import UserError, listed, plural
 from harness.io import lock
 from harness.io.run_folder import RunFolder
 from harness.io.sweep_folder import SweepFolder
-from harness.report.console import make_console, show_fields
+from harness.report.console import make_console
 from harness.report.ranking import SweepSummary, measure
 from harness.report.wandb_agent import Agent
 from harness.report.wandb_sweep import next_steps, upload_summary
@@ -29,8 +28,9 @@ from harness.run.launch import Launch
 from harness.run.spec import JobResult
 from harness.sweep import plugins
 from harness.sweep.grid import Grid
+from harness.sweep.header import describe_pruning, print_header
 from harness.sweep.jobs import JobList, JobSource
-from harness.terminal import say, shown_path
+from harness.terminal import say
 
 if TYPE_CHECKING:
     from harness.sweep.worker import Worker
@@ -138,10 +138,11 @@ def _plan(launch: Launch, jobs: JobList, groups: list[range]) -> JobSource:
     from harness.sweep.search import Search
 
     search, (metric, higher) = Search(launch, jobs, len(groups)), config.loss.quality
-    fields = {"Goal": f"the {'highest' if higher else 'lowest'} {metric}", "Pruning": _pruning(config)}
+    fields = {"Goal": f"the {'highest' if higher else 'lowest'} {metric}", "Pruning": describe_pruning(config)}
     fields |= {"Earlier": f"{plural(search.done, 'trial')} done"} if jobs.entries else {}
     left = [config] * max(0, config.search.trials - search.done)
-    _start(launch, jobs, f"Search of {plural(config.search.trials, 'trial')}", left, groups, fields)
+    _save_plan(launch, jobs)
+    print_header(launch, jobs.folder, f"Search of {plural(config.search.trials, 'trial')}", left, groups, fields)
     return search
 
 
@@ -152,42 +153,15 @@ def _plan_grid(launch: Launch, jobs: JobList, groups: list[range]) -> Grid:
     if grid.finished or grid.continued or grid.others:
         others = f"; {grid.others} that this command does not name stay in the ranking" * bool(grid.others)
         fields["Earlier"] = f"{grid.finished} finished and are skipped, {grid.continued} continue{others}"
-    _start(launch, jobs, f"Sweep of {len(launch.jobs)} jobs", [spec.config for _, spec in grid.left], groups, fields)
+    _save_plan(launch, jobs)
+    left = [spec.config for _, spec in grid.left]
+    print_header(launch, jobs.folder, f"Sweep of {len(launch.jobs)} jobs", left, groups, fields)
     return grid
 
 
-def _start(
-    launch: Launch, jobs: JobList, title: str, left: Sequence[Config], groups: list[range], more: dict[str, str]
-) -> None:
-    """Record the plan, and print what the sweep needs."""
-    from harness.run.footprint import disk_need
-
+def _save_plan(launch: Launch, jobs: JobList) -> None:
     jobs.save()
     OmegaConf.save(launch.command.root, jobs.folder.hydra_config)
-    need, unknown = disk_need(left, at_once=len(left) if has_own_launcher(launch.hydra) else len(groups))
-    free, console = shutil.disk_usage(jobs.folder.path).free, make_console()
-    disk = f"up to {_size(need)} for exports and checkpoints; {_size(free)} free"
-    fields = {
-        "Folder": shown_path(jobs.folder.path),
-        "Disk": disk + f"; {unknown} jobs of unknown size" * bool(unknown),
-    }
-    if len(groups) > 1:
-        log = RunFolder(Path("JOB")).console_log
-        fields["Side by side"] = f"{len(groups)} jobs, on {plural(len(groups[0]), 'rank')} each; they print to {log}"
-    console.print(title, style="bold")
-    show_fields(console, fields | more)
-    if need > free:
-        console.print("Warning: that may not fit. Set checkpoint.keep_finished=false.", style="yellow")
-
-
-def _pruning(config: Config) -> str:
-    every = config.eval.every
-    if not config.search.prune:
-        return "off"
-    if not every or (config.train.epochs is None and every >= config.train.steps):
-        return "none, since no evaluation comes before the last step; lower eval.every"
-    steps = f"{every}, {2 * every}, {4 * every} and so on"
-    return f"the worst {config.search.prune:.0%}, at steps {steps}"
 
 
 def _summarise(folder: SweepFolder, config: Config, agent: Agent | None = None) -> SweepSummary:
@@ -218,7 +192,3 @@ def _locked(folder: SweepFolder) -> Iterator[None]:
         yield
     finally:
         lock.unlock(folder.path)
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e8 else f"{count / 1e6:,.0f} MB"

@@ -9,6 +9,7 @@ import statistics
 import pytest
 
 from harness.cli.main import main
+from harness.report.run_table import differing_keys
 from tests.support.launch import TRAIN, read_lines, run_json, run_ranks
 from tests.sweep.conftest import QUICK
 
@@ -60,6 +61,12 @@ def test_runs_are_listed_filtered_and_sorted(outputs, capsys):
     with pytest.raises(SystemExit):
         main(["runs", "--sort", "optim.rl"])
     assert "Did you mean optim.lr?" in capsys.readouterr().err
+
+
+def test_keys_that_tell_runs_apart_come_first():
+    configs = [("sft", 10, 1), ("sft", 10, 2), ("dpo", 20, 1)]
+    rows = [{"config": dict(zip(("loss.name", "train.steps", "optim.lr"), each, strict=True))} for each in configs]
+    assert differing_keys(rows) == ["loss.name", "optim.lr", "train.steps"]
 
 
 def test_the_csv_keeps_text_as_text_and_a_damaged_run_is_named(outputs, tmp_path, capsys):

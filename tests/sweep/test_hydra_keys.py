@@ -128,7 +128,7 @@ class Fixed(Sweeper):
 
     def sweep(self, arguments):
         fixed = [each for each in arguments if not each.startswith("optim.lr")]
-        returned = self.launcher.launch([[*fixed, f"optim.lr={lr}"] for lr in (1e30, 0.05)], 0)
+        returned = self.launcher.launch([[*fixed, f"optim.lr={lr}"] for lr in (1e30, 0.05, 0.05)], 0)
         print("RETURNED", *(each.return_value for each in returned))
 """
 
@@ -141,5 +141,5 @@ def test_a_sweeper_of_hydras_gets_the_right_direction_and_no_nan(tmp_path):
     command, env = [sys.executable, TRAIN, "-m", *QUICK, *job, "hydra/sweeper=fixed"], environment(tmp_path)
     assert "Set hydra.sweeper.direction=maximize" in run(command, cwd=tmp_path, env=env, check=False).stderr
     printed = run([*command, "hydra.sweeper.direction=maximize"], cwd=tmp_path, env=env).stdout
-    assert re.search(r"RETURNED -inf -[\d.]+\n", printed)
-    assert re.search(r"1 +optim.lr=0.05 ", printed)
+    assert re.search(r"RETURNED -inf -[\d.]+ -[\d.]+\n", printed)
+    assert re.search(r"1 +optim.lr=0.05 +\S+ +- +- +1 +1 2", printed)  # a repeated point is still one seed
