@@ -39,6 +39,7 @@ _RANGES = [
     "optim.weight_decay=interval(0,0.3)",
 ]
 _MORE_TRIALS = 8  # by which a search grows until it has matched the grid
+_NEAR = 0.003  # relative; about the spread of the grid's best loss between seeds
 
 _CHECK = """
 import sys, time
@@ -118,20 +119,27 @@ def search(options: argparse.Namespace, work: Path) -> None:
         while match is None and steps < grid_steps:
             trials += _MORE_TRIALS
             _, jobs = sweep([*problem, "search=optuna", f"search.trials={trials}", *_RANGES], folder)
-            match = next((job for job in jobs if job["value"] is not None and job["value"] <= best), None)
-            counted = jobs[: match["job"] + 1] if match else jobs
+            match = trials_to_reach(best, jobs)
+            counted = match or jobs
             steps, seconds = cost(folder, counted)
+        near = trials_to_reach(best * (1 + _NEAR), jobs)
         reached = min(job["value"] for job in counted if job["value"] is not None)
         pruned = sum(job["status"] == "pruned" for job in counted)
         shares.append((steps / grid_steps, seconds / grid_seconds))
         print(
             f"Seed {seed}: the best of {len(grid)} grid jobs is {best:.4f}. The search "
             f"{'reached' if match else 'ended at'} {reached:.4f} in {len(counted)} trials ({pruned} pruned), "
-            f"with {shares[-1][0]:.0%} of the grid's steps and {shares[-1][1]:.0%} of its jobs' seconds.",
+            f"with {shares[-1][0]:.0%} of the grid's steps and {shares[-1][1]:.0%} of its jobs' seconds. "
+            f"Steps to come within {_NEAR:.1%}: {f'{cost(folder, near)[0] / grid_steps:.0%}' if near else 'never'}.",
             flush=True,
         )
     for name, own in zip(("steps", "seconds"), zip(*shares, strict=True), strict=True):
-        print(f"Share of the grid's {name}: median {statistics.median(own):.0%}, mean {statistics.fmean(own):.0%}.")
+        print(f"Share of the grid's {name}: median {statistics.median(own):.0%}.")
+
+
+def trials_to_reach(loss: float, jobs: list[dict[str, Any]]) -> list[dict[str, Any]] | None:
+    first = next((job["job"] for job in jobs if job["value"] is not None and job["value"] <= loss), None)
+    return None if first is None else jobs[: first + 1]
 
 
 def cost(folder: Path, jobs: Sequence[dict[str, Any]]) -> tuple[int, float]:
