@@ -6,6 +6,7 @@ global_area: [0.32, 1.0] # shares of the image
 local_crops: 8
 local_size: null # null is 3/7 of global_size, in whole patches
 local_area: [0.05, 0.32]
+frozen_size: null # a Gram or distilled teacher reads the global crops at this size, in their own colours; null is as they are
 aspect: [0.75, 1.3333333333333333]
 interpolation: bicubic # or bilinear
 

@@ -1,5 +1,5 @@
 _target_: images
-path: null # a folder, glob, CSV manifest, IDX or NPZ file, or a list of them; null takes generated patterns
+path: null # a folder, glob, CSV manifest, tar shards, Parquet, Arrow, IDX or NPZ file, or a list of them; null takes generated patterns
 limit: null # train on no more than this many images
 
 eval_path: null # evaluate on this instead of a held-out share of path
@@ -10,7 +10,7 @@ bank_max_examples: 10000 # labelled training images that k-NN searches and the p
 max_examples: null # another name for limit
 sample: random # how the caps choose images: a fixed random sample, or the first ones
 
-fields: # your names for a manifest's columns or an NPZ file's arrays, where they are not recognised
+fields: # your names for a table's columns, a tar file's fields or an NPZ file's arrays, where they are not recognised
   image: null
   label: null
   group: null

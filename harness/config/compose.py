@@ -1,5 +1,6 @@
 """Parses overrides and composes configs with Hydra, and turns Hydra's errors into messages that name the fix."""
 
+import itertools
 import math
 import os
 import re
@@ -236,6 +237,7 @@ def with_new_names_added(override: str) -> str:
 def parse(overrides: Sequence[str], loader: ConfigLoader | None = None) -> list[Override]:
     """`loader` expands `glob(...)`."""
     parser, parsed = OverridesParser.create(loader), []
+    _refuse_expanded_braces(overrides)
     for override in map(with_new_names_added, overrides):
         key, equals, value = override.partition("=")
         if not equals and not key.startswith("~"):
@@ -244,10 +246,21 @@ def parse(overrides: Sequence[str], loader: ConfigLoader | None = None) -> list[
             parsed += parser.parse_overrides([override])
         except HydraException as error:
             raise UserError(
-                f"Hydra cannot read {override}. Quote a value that holds brackets, =, ~ or accents twice: "
+                f"Hydra cannot read {override}. Quote a value that holds brackets, braces, =, ~ or accents twice: "
                 f"{command_line(as_override(key, value))}"
             ) from error
     return parsed
+
+
+def _refuse_expanded_braces(overrides: Sequence[str]) -> None:
+    """Tables also hold text, for which a second value has always replaced the first. So it takes three of those."""
+    for key, run in itertools.groupby(overrides, lambda each: each.partition("=")[0]):
+        suffixes = [each.rpartition(".")[2] for each in set(run)]
+        if suffixes.count("tar") > 1 or suffixes.count("parquet") + suffixes.count("arrow") > 2:
+            raise UserError(
+                f"{key} is given for several shards, of which only the last would be read. If the shell has expanded "
+                f"a brace pattern, quote it twice: \"{key}='train-{{000..146}}.{suffixes[0]}'\""
+            )
 
 
 def _with_nan_as_text(node: Any) -> Any:

@@ -86,7 +86,7 @@ class Loader:
         lengths, shares = self.dataset.lengths, self.shares.at(step.number)
         hands = deal(step.positions, lengths, self.dp_size, shares)
         own, indices = hands[self.dp_rank], self.dataset.indices[step.positions].tolist()
-        draws = StepDraws(self.seed, step.epoch, training=step.number > 0, indices=tuple(indices))
+        draws = StepDraws(self.seed, step.epoch, training=step.number > 0, indices=tuple(indices), number=step.number)
         started, groups, most = time.perf_counter(), [own], self.config.micro_batch_size
         if self.on_load:
             self.on_load(step)

@@ -20,6 +20,7 @@ class StepDraws:
     epoch: int
     training: bool
     indices: tuple[int, ...]  # of the whole step, over all ranks
+    number: int = 0  # of the step, from 1; 0 outside training
 
     def of_example(self, index: int, purpose: str) -> np.random.Generator:
         return keyed_rng(self.seed, purpose, int(self.training), self.epoch, index)

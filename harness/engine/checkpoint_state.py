@@ -122,8 +122,11 @@ class CheckpointReader(dcp.FileSystemReader):
         stored: dict[str, Any] = self._metadata.state_dict_metadata
         return {key.removeprefix(_WEIGHTS): each.size for key, each in stored.items() if key.startswith(_WEIGHTS)}
 
-    def load_weights(self, loss: nn.Module) -> None:
-        dcp.load(_weights_of(loss), storage_reader=self, no_dist=True)
+    def load_weights(self, loss: nn.Module, without: tuple[str, ...] = ()) -> None:
+        weights = {
+            key: each for key, each in _weights_of(loss).items() if not key.removeprefix(_WEIGHTS).startswith(without)
+        }
+        dcp.load(weights, storage_reader=self, no_dist=True)
 
     def _restore_optimizer(self, loss: nn.Module, optimizer: Optimizer) -> None:
         """A parameter that has had no gradient yet has no state."""

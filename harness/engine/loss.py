@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from torch import Tensor, nn
@@ -77,6 +77,8 @@ class Loss(nn.Module, Generic[B, Inputs]):
     hand-written gradient needs as an input of its autograd function. Keep frozen models out of the module
     tree, so that they are neither broadcast nor saved. A checkpoint holds the `state_dict` and nothing else.
     """
+
+    not_inherited: ClassVar[tuple[str, ...]] = ()  # beginnings of the names that `init_from` neither needs nor loads
 
     @forward_method
     def check_models(self) -> None:

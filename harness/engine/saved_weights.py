@@ -49,13 +49,16 @@ class SavedWeights:
                     shutil.copyfile(file, partial / file.name)
 
     @torch.no_grad()
-    def load(self, loss: AnyLoss) -> None:
-        """In place, and without collectives: each rank reads the rows that it holds."""
+    def load(self, loss: AnyLoss, without: tuple[str, ...] = ()) -> None:
+        """In place, and without collectives: each rank reads the rows that it holds.
+
+        Of a checkpoint, the names that begin with one of `without` are passed over.
+        """
         state = loss.state_dict()
         # A loss may have built more from such a table. Unless it builds that anew, the table must stay as it is.
         tables = {name: each.clone() for name, each in state.items() if each.ndim and each.dtype == torch.int64}
         if self.is_checkpoint:
-            self._load_checkpoint(loss)
+            self._load_checkpoint(loss, without)
         else:
             self._load_export(loss)
         if type(loss).after_restore is not Loss.after_restore:
@@ -69,16 +72,20 @@ class SavedWeights:
     def _files(self) -> list[Path]:
         return sorted(self.path.glob("*" if self.is_checkpoint else "*.safetensors"))
 
-    def _load_checkpoint(self, loss: nn.Module) -> None:
+    def _load_checkpoint(self, loss: nn.Module, without: tuple[str, ...]) -> None:
         from harness.engine.checkpoint_state import CheckpointReader, weight_shapes  # takes a second to import
 
         reader = CheckpointReader(self.path)
-        if problem := _difference(weight_shapes(loss), reader.weight_shapes()):
+        wanted, found = (
+            {name: shape for name, shape in shapes.items() if not name.startswith(without)}
+            for shapes in (weight_shapes(loss), reader.weight_shapes())
+        )
+        if problem := _difference(wanted, found):
             raise UserError(
                 f"The weights in {shown_path(self.path)} do not fit this loss: {problem}. Use the model and the sizes "
                 "of that run. To train a part of it with another loss, name its export in model.name."
             )
-        reader.load_weights(loss)
+        reader.load_weights(loss, without)
 
     def _load_export(self, loss: nn.Module) -> None:
         """It must have every tensor under its name in the `state_dict`, less the first parts of that name."""

@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 from harness.errors import UserError, nearest
 
 HUB_PREFIX = "hf:"
+SHARD_SEPARATOR = "::"
 _FILE_TYPES = {
     ".json": "json",
     ".jsonl": "json",
@@ -126,4 +127,6 @@ def suggestion(path: Path) -> str:
 
 def absolute_path(path: str, working_directory: Path) -> str:
     """A path from a config, made to hold in any working directory."""
+    if SHARD_SEPARATOR in path and not os.path.exists(working_directory / path):  # noqa: PTH110
+        return SHARD_SEPARATOR.join(absolute_path(part, working_directory) for part in path.split(SHARD_SEPARATOR))
     return path if path.startswith((HUB_PREFIX, "~")) else os.path.normpath(working_directory / path)

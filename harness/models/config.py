@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, Field, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from harness.config.fields import Positive, PositiveInt
+from harness.config.fields import Count, Positive, PositiveInt
 from harness.config.targets import register
 from harness.errors import UserError
 from harness.io.paths import suggestion
@@ -57,6 +57,11 @@ class ModelConfig:
             raise UserError(f"model.revision applies to the hub, but {self.name} is a folder. Drop it.")
 
 
+def export_or_itself(name: str) -> str:
+    """Where a model is wanted, a run stands for its `export/`."""
+    return str(export) if (export := Path(name).expanduser() / "export").is_dir() else name
+
+
 def check_model_name(key: str, name: str) -> None:
     folder = Path(name).expanduser()
     if not folder.is_dir() and (_looks_like_a_path(name) or folder.is_file()):
@@ -96,9 +101,7 @@ class AdapterConfig:
     @property
     def start(self) -> str | None:
         """`warm_start`, or its `export/` if it is a run."""
-        if self.warm_start and (export := Path(self.warm_start).expanduser() / "export").is_dir():
-            return str(export)
-        return self.warm_start
+        return self.warm_start and export_or_itself(self.warm_start)
 
     def check_paths(self) -> None:
         if self.enabled and importlib.util.find_spec("peft") is None:
@@ -134,6 +137,8 @@ class VitSizes:
     image_size: PositiveInt
     channels: PositiveInt
     layer_scale: Positive
+    registers: Count = 0
+    rope: bool = False
 
     def __post_init__(self) -> None:
         for total, divisor in (("width", "heads"), ("image_size", "patch_size")):
@@ -142,6 +147,8 @@ class VitSizes:
                     f"model.vit.{total}={getattr(self, total)} must be a multiple of "
                     f"model.vit.{divisor}={getattr(self, divisor)}. Change one of them."
                 )
+        if self.rope and (head := self.width // self.heads) % 4:
+            raise UserError(f"RoPE needs heads whose size is a multiple of 4, not {head}. Change model.vit.heads.")
         if self.channels not in (1, 3):
             raise UserError(f"model.vit.channels={self.channels} is not valid: it must be 1 (grey) or 3 (colour).")
 

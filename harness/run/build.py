@@ -158,7 +158,7 @@ def parallelize(
 
         parallel = FsdpParallel(loss, world, loss.shard_units(), loss.initial_rows, in_bf16, shards)
     if initial:
-        initial.weights.load(loss)
+        initial.weights.load(loss, without=loss.not_inherited)
         world.barrier("loading init_from")
     with torch.no_grad(), parallel.computing():
         loss.check_models()

@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from harness.data.images.decode import ImageDecoder
+from harness.data.images.decode import FilePart, ImageDecoder
 
 NONE = -1  # for a label or a group
+_BYTES_AT_ONCE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,11 @@ class Categorical:
     @classmethod
     def absent(cls, count: int) -> Self:
         return cls(np.full(count, NONE), np.array([], np.str_))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Categorical"]) -> Self:
+        names = np.unique(np.concatenate([part.names for part in parts]))
+        return cls(np.concatenate([part.codes_in(names) for part in parts]), names)
 
     def codes_in(self, names: NDArray[np.str_]) -> NDArray[np.int64]:
         """The codes relative to `names`, a sorted superset of this object's names."""
@@ -77,23 +83,68 @@ class ArrayCatalog(ImageCatalog):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FileCatalog(ImageCatalog):
-    root: Path
-    paths: NDArray[np.uint8]  # relative to `root`, NUL-terminated: millions of strings would be slow to load
+class EncodedCatalog(ImageCatalog):
+    """Its images have to be decoded, and so may turn out to be broken."""
 
-    def read(self, index: int, decoder: ImageDecoder, min_side: int) -> Image.Image:
-        return decoder.from_file(self.name(index), min_side)
+    keys: NDArray[np.uint8]  # NUL-terminated: millions of strings would be slow to load
 
-    def name(self, index: int) -> str:
-        start = self._ends[index - 1] + 1 if index else 0
-        return str(self.root / os.fsdecode(self.paths[start : self._ends[index]].tobytes()))
+    def read(self, index: int, decoder: ImageDecoder, min_side: int, notes: set[str] | None = None) -> Image.Image:
+        raise NotImplementedError
+
+    def file(self, index: int) -> str:
+        """The one that it is read from."""
+        raise NotImplementedError
 
     def content(self) -> NDArray[np.uint8]:
-        return self.paths
+        return self.keys
+
+    def _key(self, index: int) -> str:
+        start = self._ends[index - 1] + 1 if index else 0
+        return os.fsdecode(self.keys[start : self._ends[index]].tobytes())
 
     @cached_property
     def _ends(self) -> NDArray[np.int64]:
-        return np.flatnonzero(self.paths == 0)
+        starts = range(0, len(self.keys), _BYTES_AT_ONCE)
+        return np.concatenate([np.flatnonzero(self.keys[at : at + _BYTES_AT_ONCE] == 0) + at for at in starts])
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileCatalog(EncodedCatalog):
+    root: Path  # the keys are paths from here
+
+    def read(self, index: int, decoder: ImageDecoder, min_side: int, notes: set[str] | None = None) -> Image.Image:
+        return decoder.from_file(self.name(index), min_side, notes)
+
+    def name(self, index: int) -> str:
+        return str(self.root / self._key(index))
+
+    def file(self, index: int) -> str:
+        return self.name(index)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardCatalog(EncodedCatalog):
+    shards: list[Path]
+    holders: list[Path]  # for each shard: itself, or the copy of its images' bytes
+    starts: NDArray[np.int64]  # the index of each shard's first image
+    offsets: NDArray[np.int64]
+    sizes: NDArray[np.int64]
+
+    def read(self, index: int, decoder: ImageDecoder, min_side: int, notes: set[str] | None = None) -> Image.Image:
+        part = FilePart(self.file(index), int(self.offsets[index]), int(self.sizes[index]))
+        return decoder.from_file(self.name(index), min_side, notes, part)
+
+    def name(self, index: int) -> str:
+        return f"{self.shards[self._shard(index)]}:{self._key(index)}"
+
+    def file(self, index: int) -> str:
+        return str(self.holders[self._shard(index)])
+
+    def content(self) -> NDArray[np.uint8]:
+        return pack_strings(hashlib.sha256(part.data).hexdigest() for part in (self.keys, self.sizes))
+
+    def _shard(self, index: int) -> int:
+        return int(self.starts.searchsorted(index, side="right")) - 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,8 +156,7 @@ class JoinedCatalog(ImageCatalog):
 
     @classmethod
     def of(cls, parts: list[ImageCatalog]) -> Self:
-        names = np.unique(np.concatenate([part.labels.names for part in parts]))
-        labels = Categorical(np.concatenate([part.labels.codes_in(names) for part in parts]), names)
+        labels = Categorical.joined([part.labels for part in parts])
         codes = [
             np.where(part.groups.codes == NONE, NONE, part.groups.codes * len(parts) + at)
             for at, part in enumerate(parts)

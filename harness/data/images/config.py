@@ -2,6 +2,8 @@
 
 import glob
 import os
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
@@ -12,14 +14,15 @@ from harness.config.fields import Count, PositiveInt
 from harness.config.targets import register
 from harness.data.config import DataConfig
 from harness.errors import UserError
-from harness.io.paths import HUB_PREFIX, suggestion
+from harness.io.paths import HUB_PREFIX, SHARD_SEPARATOR, suggestion
 
 _PILLOW_PIXEL_LIMIT = 178_956_970
+_SHARD = re.compile(r"\.(tar(\.(gz|zst|xz|bz2))?|tgz|parquet|arrow|feather)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class ImageFields:
-    """The user's names for a manifest's columns, or for the arrays of an NPZ file."""
+    """The user's names for the columns of a manifest or a table, the fields of a tar file, or the arrays of NPZ."""
 
     image: str | None
     label: str | None
@@ -52,15 +55,40 @@ class ImageConfig(DataConfig):
 
     def check_path(self, key: str, path: str) -> None:
         if not path.strip():
-            raise UserError(f"{key} is empty. Name a folder, glob, manifest or array file, or set {key}=null.")
+            raise UserError(f"{key} is empty. Name a folder, glob, manifest, shards or array file, or set {key}=null.")
         if path.startswith(HUB_PREFIX):
-            raise UserError(f"{key}={path}: images are not read from the hub. Save them in a folder, and name that.")
-        location = expanded(path)
+            raise UserError(
+                f"{key}={path}: images are not read from the hub. Fetch them with `hf download --repo-type dataset`, "
+                "and name the files."
+            )
         try:
-            if not location.exists() and not any(glob.iglob(str(location), recursive=True)):  # noqa: PTH207
-                raise UserError(f"{key}={path} matches no file. {suggestion(location)}")
+            for location in map(expanded, shard_patterns(path)):
+                if not location.exists() and not any(glob.iglob(str(location), recursive=True)):  # noqa: PTH207
+                    missing = "matches no file" if location == expanded(path) else f"lacks {location}"
+                    raise UserError(f"{key}={path} {missing}. {suggestion(location)}")
         except OSError as error:
             raise UserError(f"{key}={path} cannot be read: {error.strerror}. Check the path.") from error
+
+
+def is_shard(name: str) -> bool:
+    return bool(_SHARD.search(name))
+
+
+def shard_patterns(path: str) -> Iterator[str]:
+    """What WebDataset's `a-{000..146}.tar::b-{x,y}.tar` stands for. Any other path stands for itself."""
+    if not is_shard(path) or os.path.exists(expanded(path)):  # noqa: PTH110 (it may be too long for a name)
+        yield path
+    elif SHARD_SEPARATOR in path:
+        yield from (each for part in path.split(SHARD_SEPARATOR) for each in shard_patterns(part))
+    elif braces := re.search(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}", path):
+        first, last, words = braces.groups()
+        if not words and int(first) > int(last):
+            raise UserError(f"The range {braces[0]} of {path} is empty. Put the lower number first.")
+        choices = words.split(",") if words else (str(n).zfill(len(first)) for n in range(int(first), int(last) + 1))
+        for choice in choices:
+            yield from shard_patterns(path[: braces.start()] + choice + path[braces.end() :])
+    else:
+        yield path
 
 
 def expanded(path: str) -> Path:

@@ -86,6 +86,7 @@ class MultiCropConfig(CollatorConfig):
     std: list[Positive] | None
     eval_crop: PositiveFraction | None
     workers: PositiveInt | None
+    frozen_size: PositiveInt | None = None
 
     def __post_init__(self) -> None:
         ranges = {key: getattr(self, key) for key in ("global_area", "local_area", "aspect", "blur_sigma")}
@@ -106,22 +107,31 @@ class MultiCropConfig(CollatorConfig):
         patch = model.patch
         global_side = self.global_size or max(min(model.side, _DEFAULT_SIDE) // patch, 1) * patch
         local_side = self.local_size or max(round(global_side * _DEFAULT_LOCAL_SHARE / patch), 1) * patch
-        for key, side in (("global_size", global_side), ("local_size", local_side)):
+        for key, side in (
+            ("global_size", global_side),
+            ("local_size", local_side),
+            ("frozen_size", self.frozen_size or 0),
+        ):
             if side % patch:
                 raise UserError(
                     f"collator.{key}={side} is not a multiple of the model's patch size, {patch}, so the crops' edges "
                     f"would be cut off. Did you mean collator.{key}={max(round(side / patch), 1) * patch}?"
                 )
         share = self.eval_crop or (1.0 if global_side <= _SMALL_SIDE else _DEFAULT_EVAL_SHARE)
-        mean, std = (self._per_channel(key, model) for key in ("mean", "std"))
+        mean, std = normalisation(model._replace(mean=self.mean or model.mean, std=self.std or model.std))
         return CropGeometry(patch, model.channels, global_side, local_side, round(global_side / share), mean, std)
 
-    def _per_channel(self, key: str, model: ModelInput) -> list[float]:
-        usual = _IMAGENET[key] if model.channels == 3 else [sum(_IMAGENET[key]) / 3]
-        values = getattr(self, key) or getattr(model, key) or usual
+
+def normalisation(model: ModelInput) -> tuple[list[float], list[float]]:
+    """The mean and the standard deviation of each channel: the model's own, else ImageNet's."""
+
+    def per_channel(key: str) -> list[float]:
+        values = getattr(model, key) or (_IMAGENET[key] if model.channels == 3 else [sum(_IMAGENET[key]) / 3])
         if len(values) not in (1, model.channels):
             raise UserError(
                 f"collator.{key}={values} does not fit a model of {model.channels} channel(s). "
                 "Give one number, or one for each channel."
             )
         return values * (model.channels // len(values))
+
+    return per_channel("mean"), per_channel("std")

@@ -1,12 +1,13 @@
 """Decodes a file or an array to an 8-bit grey or RGB image, with EXIF orientation applied."""
 
 import io
+import os
 import stat
 import unicodedata
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,23 +34,32 @@ class BrokenImage(Exception):
     """The message names the file and the problem."""
 
 
+class FilePart(NamedTuple):
+    path: str
+    offset: int
+    size: int
+
+    def open(self) -> IO[bytes]:
+        with Path(self.path).open("rb", buffering=0) as file:
+            return io.BytesIO(os.pread(file.fileno(), self.size, self.offset))
+
+
 @dataclass(frozen=True)
 class ImageDecoder:
     config: ImageConfig
     channels: int
 
-    def from_file(self, path: str, min_side: int, notes: set[str] | None = None) -> Image.Image:
+    def from_file(
+        self, path: str, min_side: int, notes: set[str] | None = None, part: FilePart | None = None
+    ) -> Image.Image:
         """A large JPEG is decoded at a fraction of its size, as long as both sides keep `min_side` pixels.
 
-        `notes` gets the keys of `NOTES` that apply to the image.
+        `notes` gets the keys of `NOTES` that apply to the image. With `part`, `path` is only its name.
         """
         notes = set() if notes is None else notes
         try:
-            file = _as_spelled_on_disk(path)
-            if not stat.S_ISREG(file.stat().st_mode):  # opening a pipe would block
-                raise BrokenImage(f"{path} is not a regular file")
             # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles it if it is also rotated.
-            with file.open("rb") as content:
+            with part.open() if part else _open(path) as content:
                 try:
                     return self._decode(content, path, min_side, notes)
                 except (BrokenImage, Image.DecompressionBombError):
@@ -129,6 +139,13 @@ class ImageDecoder:
 
     def _too_large(self, subject: str) -> str:
         return f"{subject} has more pixels than data.max_pixels={self.config.max_pixels}"
+
+
+def _open(path: str) -> IO[bytes]:
+    file = _as_spelled_on_disk(path)
+    if not stat.S_ISREG(file.stat().st_mode):  # opening a pipe would block
+        raise BrokenImage(f"{path} is not a regular file")
+    return file.open("rb")
 
 
 def _as_spelled_on_disk(path: str) -> Path:

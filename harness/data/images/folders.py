@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from harness.data.images.catalog import Categorical, FileCatalog, pack_strings, unpack_strings
+from harness.data.images.config import is_shard
 from harness.data.images.decode import SUFFIXES
 from harness.data.images.index import Index, cached
 from harness.errors import UserError, listed, plural
@@ -91,6 +92,11 @@ def _build_index(paths: list[str]) -> Index:
     warnings = [f"Ignored {n:,} {suffix} file(s). Convert them to JPEG or PNG." for suffix, n in sorted(unread.items())]
     if others := sorted(path for path in set(paths).difference(images) if not path.lower().endswith(_UNSUPPORTED)):
         warnings.append(f"Passed over {plural(len(others), 'file')}, hidden or not named as images: {listed(others)}.")
+    if images and (shards := sorted(filter(is_shard, others))):
+        warnings.append(
+            f"Only the {plural(len(images), 'loose image')} are read, and not the shards beside them. "
+            f"To read those, name them with a glob that matches {shards[0]}."
+        )
     if _are_splits(labels.names.tolist()):
         warnings.append(
             f"The subfolders {', '.join(labels.names)} look like splits, not classes, so they give no labels and "
@@ -105,6 +111,13 @@ def _build_index(paths: list[str]) -> Index:
     }
 
 
+def splits_in(files: list[Path]) -> list[str]:
+    """The splits that their names, or their folders below the one that they share, speak of."""
+    shared = os.path.commonpath(files) if files else ""
+    words = (set(re.findall("[a-z]+", str(file.relative_to(shared)).lower())) for file in files)
+    return sorted({"-".join(sorted(each & _SPLIT_NAMES)) for each in words} - {""})
+
+
 def _are_splits(folders: list[str]) -> bool:
     """Such as train2017, or seg_train beside seg_test. But freight_train and steam_train are classes."""
     words = [set(re.findall("[a-z]+", folder.lower())) for folder in folders]
@@ -115,4 +128,4 @@ def _are_splits(folders: list[str]) -> bool:
 def _files(root: Path, index: Index) -> FileCatalog:
     labels, groups = Categorical(index["labels"], index["classes"]), Categorical.absent(len(index["labels"]))
     paths, warnings = index["paths"], index["warnings"].tolist()
-    return FileCatalog(format="folder", root=root, paths=paths, labels=labels, groups=groups, warnings=warnings)
+    return FileCatalog(format="folder", root=root, keys=paths, labels=labels, groups=groups, warnings=warnings)

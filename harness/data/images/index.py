@@ -12,7 +12,7 @@ import filelock
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.data.images.catalog import FileCatalog, pack_strings, unpack_strings
+from harness.data.images.catalog import EncodedCatalog, pack_strings, unpack_strings
 from harness.data.images.decode import NOTES, BrokenImage, ImageDecoder
 from harness.io.cache import using_cache
 from harness.io.digests import source_digest, value_digest
@@ -63,13 +63,13 @@ class FileChecks(NamedTuple):
     notes: dict[str, list[int]]  # the indices that each note applies to
 
 
-def check_files(files: FileCatalog, indices: list[int], decoder: ImageDecoder) -> FileChecks:
+def check_files(files: EncodedCatalog, indices: list[int], decoder: ImageDecoder) -> FileChecks:
     """Cached until one of the files changes."""
     config, names = decoder.config, list(map(files.name, indices))
 
-    def check(name: str) -> tuple[str, set[str]]:
+    def check(index: int) -> tuple[str, set[str]]:
         try:
-            decoder.from_file(name, 1, notes := set[str]())
+            files.read(index, decoder, 1, notes := set[str]())
         except BrokenImage as error:
             return str(error), set()
         return "", notes
@@ -78,7 +78,7 @@ def check_files(files: FileCatalog, indices: list[int], decoder: ImageDecoder) -
         broken, noted = {}, {note: list[int]() for note in NOTES}
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
             for done, (index, (problem, notes)) in enumerate(
-                zip(indices, pool.map(check, names), strict=True), start=1
+                zip(indices, pool.map(check, indices), strict=True), start=1
             ):
                 progress(_TASK, done, len(names))
                 if problem:
@@ -88,7 +88,7 @@ def check_files(files: FileCatalog, indices: list[int], decoder: ImageDecoder) -
         found = {name: np.array(each, np.int64) for name, each in (noted | {"broken": list(broken)}).items()}
         return found | {"problems": pack_strings(broken.values())}
 
-    key = ["check", indices, names, list(map(_stamp, names)), config.max_pixels, config.window]
+    key = ["check", indices, names, [_stamp(files.file(index)) for index in indices], config.max_pixels, config.window]
     index = cached(config.cache_root(), key, build)
     broken = dict(zip(index["broken"].tolist(), unpack_strings(index["problems"]), strict=True))
     return FileChecks(broken, {note: index[note].tolist() for note in NOTES if len(index[note])})

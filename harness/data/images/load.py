@@ -10,16 +10,18 @@ from numpy.typing import NDArray
 
 from harness.config.fields import Paths, as_list
 from harness.data.images.arrays import patterns, read_idx, read_npz
-from harness.data.images.catalog import NONE, FileCatalog, ImageCatalog, JoinedCatalog
-from harness.data.images.config import ImageConfig, expanded
+from harness.data.images.catalog import NONE, EncodedCatalog, ImageCatalog, JoinedCatalog
+from harness.data.images.config import ImageConfig, expanded, is_shard
 from harness.data.images.dataset import SKIP_HINT, ImageDataset, ImageSplits
 from harness.data.images.decode import NOTES, SUFFIXES, ImageDecoder
 from harness.data.images.folders import read_folder, read_glob
 from harness.data.images.index import check_files
 from harness.data.images.manifest import read_manifest
+from harness.data.images.shards import holds_shards, read_shards
 from harness.data.randomness import held_out, sample
 from harness.errors import UserError
 from harness.io.digests import value_digest
+from harness.io.paths import SHARD_SEPARATOR
 
 _MAX_PROBLEMS_SHOWN = 5
 _SAMPLE_CHECKED = 32  # of a set that is too large to check in full
@@ -65,12 +67,13 @@ def load_image_data(config: ImageConfig, channels: int) -> ImageSplits:
     elif unseen := np.isin(queries.labels, bank.labels, invert=True).sum():
         warnings.append(f"{unseen:,} held-out image(s) are of a class that the k-NN bank lacks, and count as wrong.")
 
+    groups = full.catalog.groups.codes
     summary = {
         "format": full.catalog.format,
         "examples": len(full),
         "labelled": len(full.labelled()),
         "classes": len(classes),
-        "groups": len(np.setdiff1d(full.catalog.groups.codes, [NONE])),
+        "groups": len(np.unique(groups[groups != NONE])),
         "skipped": sum(len(source.catalog) - len(source.usable) for source in sources),
         "checked": all(source.checked for source in sources),
         "train_examples": len(train),
@@ -95,8 +98,18 @@ def load_image_data(config: ImageConfig, channels: int) -> ImageSplits:
     )
 
 
+def load_all_images(config: ImageConfig, channels: int) -> tuple[ImageDataset, list[str], list[str]]:
+    """Those of `data.path`, with no split and no cap. Also the names of their classes, and any warnings."""
+    source = _open_all("data.path", config.path, decoder := ImageDecoder(config, channels))
+    classes = source.catalog.labels.names
+    return source.dataset(decoder, classes), classes.tolist(), list(source.warnings)
+
+
 def _open_all(key: str, paths: Paths | None, decoder: ImageDecoder) -> _CheckedCatalog:
-    parts = [_open(key, path, decoder) for path in as_list(paths)] or [_open(key, None, decoder)]
+    named = as_list(paths)
+    if named and all(map(is_shard, named)):  # one set, with one check of its images
+        named = [SHARD_SEPARATOR.join(named)]
+    parts = [_open(key, path, decoder) for path in named] or [_open(key, None, decoder)]
     if len(parts) == 1:
         return parts[0]
     catalog = JoinedCatalog.of([part.catalog for part in parts])
@@ -114,7 +127,7 @@ def _open(key: str, path: str | None, decoder: ImageDecoder) -> _CheckedCatalog:
             + " ".join(catalog.warnings)
         )
     everything = np.arange(len(catalog))
-    if not isinstance(catalog, FileCatalog):
+    if not isinstance(catalog, EncodedCatalog):
         return _CheckedCatalog(catalog, everything, True, catalog.warnings)
 
     checks_all = config.check_up_to is None or len(catalog) <= config.check_up_to
@@ -152,8 +165,18 @@ def _catalogue(key: str, path: str, decoder: ImageDecoder) -> ImageCatalog:
         raise UserError(f"data.encoding applies to a manifest, which {path} is not. Drop it.")
     if location.is_file() and name.endswith(".npz"):
         return read_npz(location, decoder, for_eval=key == "data.eval_path")
+    loose = None if is_shard(path) and not location.is_dir() else _without_fields(key, path, decoder)
+    if loose is None or (not len(loose) and holds_shards(location)):
+        return read_shards(key, path, config)
     if key == "data.path" and (roles := [role for role, column in vars(config.fields).items() if column]):
-        raise UserError(f"data.fields.{roles[0]} applies to a manifest or an NPZ file, which {path} is not. Drop it.")
+        raise UserError(
+            f"data.fields.{roles[0]} applies to a manifest, shards or an NPZ file, which {path} is not. Drop it."
+        )
+    return loose
+
+
+def _without_fields(key: str, path: str, decoder: ImageDecoder) -> ImageCatalog:
+    config, location = decoder.config, expanded(path)
     if location.is_file():
         return read_idx(location, decoder)
     if location.is_dir():

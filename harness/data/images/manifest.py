@@ -11,6 +11,7 @@ import numpy as np
 from harness.data.images.catalog import Categorical, FileCatalog, pack_strings
 from harness.data.images.config import ImageConfig, expanded
 from harness.data.images.index import Index, cached
+from harness.data.images.shard_index import MAX_LABEL_CHARS
 from harness.data.text.read_tables import read_csv
 from harness.data.text.records import BrokenRecord, Record, as_user_errors
 from harness.errors import UserError, listed
@@ -19,7 +20,7 @@ from harness.io.files import open_file, open_raw
 from harness.trace import progress
 
 _TASK = "Reading the manifest"
-_COLUMNS = {  # in order of preference, without case, spaces or punctuation
+COLUMNS = {  # in order of preference, without case, spaces or punctuation
     "image": ("path", "filepath", "imagepath", "imgpath", "file", "filename", "imagefile", "image", "img"),
     "label": ("label", "class", "classname", "category", "target"),
     "group": ("group", "groupid"),
@@ -30,7 +31,6 @@ _NO_HEADER = (
 )
 _MISSING = re.compile(r"NA|(?i:#?n/a|nan|null)|#[A-Z/0]+[!?]")  # missing values in R, pandas, SQL and Excel
 _INTEGER_FLOAT = re.compile(r"(-?\d+)\.0+")  # pandas writes integers as floats in a column with missing values
-_MAX_CHARS = 256
 
 
 def read_manifest(path: Path, config: ImageConfig) -> FileCatalog:
@@ -43,7 +43,7 @@ def read_manifest(path: Path, config: ImageConfig) -> FileCatalog:
     return FileCatalog(
         format="manifest",
         root=path.absolute().parent,
-        paths=index["paths"],
+        keys=index["paths"],
         labels=Categorical(index["labels"], index["classes"]),
         groups=Categorical(index["groups"], np.array([], np.str_)),
         warnings=index["warnings"].tolist(),
@@ -57,9 +57,9 @@ class _ManifestReader:
         self._header: list[str] = []
 
     def index(self) -> Index:
-        cells: dict[str, list[str]] = {role: [] for role in _COLUMNS}
+        cells: dict[str, list[str]] = {role: [] for role in COLUMNS}
         for line, row, *_ in self._records():
-            for role, cell in zip(_COLUMNS, self._cells(line, row), strict=True):
+            for role, cell in zip(COLUMNS, self._cells(line, row), strict=True):
                 cells[role].append(cell)
         paths, labels = cells["image"], self._categorical(cells["label"])
         return {
@@ -84,10 +84,10 @@ class _ManifestReader:
         progress(_TASK, size, size)
 
     def _is_header(self, cells: list[str]) -> bool:
-        by_name, chosen = {_column_key(cell): cell for cell in cells}, vars(self._config.fields)
+        by_name, chosen = {column_key(cell): cell for cell in cells}, vars(self._config.fields)
         self._columns, self._header = {}, cells
-        for role, usual in _COLUMNS.items():
-            names = [_column_key(chosen[role])] if chosen[role] else usual
+        for role, usual in COLUMNS.items():
+            names = [column_key(chosen[role])] if chosen[role] else usual
             if found := [by_name[name] for name in names if name in by_name]:
                 self._columns[role] = found[0]
             elif role == "image":
@@ -103,8 +103,10 @@ class _ManifestReader:
         label, group = (row.get(self._columns[key], "") if key in self._columns else "" for key in ("label", "group"))
         if not path or "\0" in path:
             raise UserError(f"{self._path}, line {line}: the row names no image. Give it a path, or remove it.")
-        if max(len(label), len(group)) > _MAX_CHARS:
-            raise UserError(f"{self._path}, line {line}: a label or group is over {_MAX_CHARS} characters. Shorten it.")
+        if max(len(label), len(group)) > MAX_LABEL_CHARS:
+            raise UserError(
+                f"{self._path}, line {line}: a label or group is over {MAX_LABEL_CHARS} characters. Shorten it."
+            )
         path = os.fsdecode(path.encode())  # file names are UTF-8, whatever the locale says
         return str(expanded(path)) if path.startswith("~") else path, label, group
 
@@ -118,12 +120,12 @@ class _ManifestReader:
         if len({name.casefold() for name in labels.names}) < len(labels.names):
             yield "Some labels differ only in letter case, and count as different classes."
         unused = [cell.strip() for cell in self._header if cell.strip() and cell not in self._columns.values()]
-        roles = [f"data.fields.{role}" for role in _COLUMNS if role not in self._columns] or ["it in data.fields"]
+        roles = [f"data.fields.{role}" for role in COLUMNS if role not in self._columns] or ["it in data.fields"]
         if unused:
             yield f"The columns {listed(unused)} are not used. To use one, set {' or '.join(roles)}."
 
 
-def _column_key(name: str) -> str:
+def column_key(name: str) -> str:
     return re.sub(r"[\s_.#\ufeff-]", "", name).casefold()
 
 

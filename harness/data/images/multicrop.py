@@ -38,6 +38,12 @@ class CropBatch(Batch):
     global_crops: Tensor  # [2, images, channels, side, side]
     local_crops: Tensor  # [local crops, images, channels, side, side]
     masks: Tensor  # [2, images, patches]
+    plain_crops: Tensor | None = None  # the global crops at `collator.frozen_size`, without changes of colour
+
+    @property
+    def for_frozen(self) -> Tensor:
+        """What a frozen teacher reads."""
+        return self.global_crops if self.plain_crops is None else self.plain_crops
 
     def counts(self) -> dict[str, int]:
         return {"masked_patches": int(self.masks.sum()), "skipped": len(self.index) - len(self.loaded)}
@@ -48,6 +54,7 @@ class MultiCropCollator(Collator[ImageExample]):
     config: MultiCropConfig
     geometry: CropGeometry
     draws: StepDraws | None = None
+    frozen_after: int | None = None  # the step after which a frozen teacher reads crops, if one does
 
     def for_step(self, draws: StepDraws) -> Self:
         return replace(self, draws=draws)
@@ -59,13 +66,14 @@ class MultiCropCollator(Collator[ImageExample]):
         geometry = self.geometry
         values = geometry.channels * (2 * geometry.global_side**2 + self.config.local_crops * geometry.local_side**2)
         loaded, *parts = zip(*self._in_workers(self._augmented, offered, values), strict=True)
-        global_crops, local_crops, masks = (torch.from_numpy(np.concatenate(part, axis=1)) for part in parts)
+        global_crops, local_crops, masks, *plain = (torch.from_numpy(np.concatenate(part, axis=1)) for part in parts)
         return CropBatch(
             index=torch.tensor(index),
             loaded=torch.from_numpy(np.concatenate(loaded)),
             global_crops=global_crops,
             local_crops=local_crops,
             masks=masks,
+            plain_crops=plain[0] if plain else None,
         )
 
     def eval_crops(self, examples: Sequence[ImageExample]) -> tuple[Tensor, Tensor]:
@@ -107,16 +115,31 @@ class MultiCropCollator(Collator[ImageExample]):
         global_crops = self._crops(sources, uniforms[:2], [0, 1], geometry.global_side, config.global_area)
         local_kinds = [2] * config.local_crops
         local_crops = self._crops(sources, uniforms[2:], local_kinds, geometry.local_side, config.local_area)
-        return np.array(list(images), np.int64), global_crops, local_crops, masks
+        plain = []
+        if config.frozen_size and self._feeds_frozen:
+            plain = [self._crops(sources, uniforms[:2], None, config.frozen_size, config.global_area)]
+        return np.array(list(images), np.int64), global_crops, local_crops, masks, *plain
+
+    @property
+    def _feeds_frozen(self) -> bool:
+        number = self.draws.number if self.draws else 0
+        return self.frozen_after is not None and not 0 < number <= self.frozen_after
 
     def _crops(
-        self, images: list[Image.Image], uniforms: NDArray[np.void], kinds: list[int], side: int, area: list[float]
+        self,
+        images: list[Image.Image],
+        uniforms: NDArray[np.void],
+        kinds: list[int] | None,
+        side: int,
+        area: list[float],
     ) -> augment.Floats:
+        """Without `kinds`, the colours stay as they are."""
         shape = (*uniforms.shape, self.geometry.channels, side, side)
         if not uniforms.size:
             return np.zeros(shape, np.float32)
-        crops = augment.random_crops(images * len(kinds), uniforms.ravel(), side, area, self.config)
-        augment.recolour(crops, uniforms.ravel(), np.repeat(kinds, len(images)), self.config)
+        crops = augment.random_crops(images * len(uniforms), uniforms.ravel(), side, area, self.config)
+        if kinds:
+            augment.recolour(crops, uniforms.ravel(), np.repeat(kinds, len(images)), self.config)
         return self._normalised(crops).reshape(shape)
 
     def _normalised(self, crops: augment.Floats) -> augment.Floats:
@@ -127,7 +150,7 @@ class MultiCropCollator(Collator[ImageExample]):
     def _read(self, examples: Sequence[ImageExample]) -> dict[int, Image.Image]:
         config, geometry = self.config, self.geometry
         min_side = max(  # the size at which even the smallest crop needs no upsampling
-            math.ceil(geometry.global_side / math.sqrt(config.global_area[0])),
+            math.ceil(max(geometry.global_side, config.frozen_size or 0) / math.sqrt(config.global_area[0])),
             math.ceil(geometry.local_side / math.sqrt(config.local_area[0])),
             geometry.eval_short_side,
         )

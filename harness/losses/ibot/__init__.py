@@ -1,1 +1,1 @@
-"""Self-distillation on images: DINO, iBOT and KoLeo, as in DINOv2."""
+"""Self-distillation on images: DINO, iBOT, KoLeo and Gram anchoring, as in DINOv2 and DINOv3."""

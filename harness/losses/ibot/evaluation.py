@@ -3,14 +3,12 @@
 The teacher may be sharded, so all ranks call it equally often: with a blank crop, if they have nothing else.
 """
 
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from harness.data.images.dataset import ImageDataset, ImageSplits
 from harness.data.images.multicrop import MultiCropCollator
@@ -20,14 +18,16 @@ from harness.distributed.world import World
 from harness.engine.config import in_steps
 from harness.engine.loss import Step
 from harness.engine.observer import Findings
+from harness.intervals import share_95
 from harness.losses.chunks import chunks
 from harness.losses.ibot.classifiers import PROBE_BLOCKS, Labelled, knn_hits, linear_probe
 from harness.losses.ibot.hyperparameters import IbotHyperparameters
+from harness.losses.ibot.monitors import collapse_warnings, effective_rank, patch_locality, target_monitors
 from harness.losses.ibot.network import Network
 from harness.losses.ibot.pictures import crop_sheet, pca_sheet
 from harness.losses.ibot.schedules import teacher_temperature
-from harness.losses.ibot.targets import TargetNormalizer, TeacherTargets
-from harness.losses.ibot.terms import FactoredLogits, entropy
+from harness.losses.ibot.targets import TargetNormalizer
+from harness.models.vision.backbone import Backbone
 from harness.trace import progress
 
 _PICTURE_IMAGES = 8
@@ -42,39 +42,42 @@ class Evaluation:
     collator: MultiCropCollator
     loader: LoaderConfig
 
-    def run(
-        self, teacher: Network, cls_normalizer: TargetNormalizer, patch_normalizer: TargetNormalizer, step: Step
-    ) -> Findings:
-        findings = self._monitor(teacher, {"cls": cls_normalizer, "patch": patch_normalizer}, step)
+    def run(self, teacher: Network[Backbone], normalizers: dict[str, TargetNormalizer], step: Step) -> Findings:
+        """`normalizers` has those of `cls` and `patch`, unless the network has no prototypes."""
+        findings = self._monitor(teacher, normalizers, step)
         findings.include(self._picture(teacher, step), "")
         if self.splits.queries:  # last, since no collective may wait for rank 0's probe
             findings.include(self._classify(teacher, step), "")
         return findings
 
-    def _monitor(self, teacher: Network, normalizers: dict[str, TargetNormalizer], step: Step) -> Findings:
+    def _monitor(self, teacher: Network[Backbone], normalizers: dict[str, TargetNormalizer], step: Step) -> Findings:
         """Collapse metrics on a fixed sample of training images, whose features every rank gets."""
-        patches = self.collator.geometry.grid**2
-        picked = np.sort(keyed_rng(0, "monitored patches").permutation(patches)[:_MONITORED_PATCHES]).tolist()
+        grid = self.collator.geometry.grid
+        picked = np.sort(keyed_rng(0, "monitored patches").permutation(grid**2)[:_MONITORED_PATCHES]).tolist()
 
         def embed(crops: Tensor) -> Tensor:
             cls, patches = teacher.last_blocks(crops, 1)
-            return torch.cat([cls, patches[:, picked]], dim=1)
+            return torch.cat([patch_locality(patches)[:, None], cls[:, 0], patches[:, picked].flatten(1)], dim=1)
 
         images = self.splits.train.part(sample(len(self.splits.train), self.config.monitor_images))
-        tokens = self._features(images, embed, step.world, self.collator)[0].features
-        if not len(tokens):
+        features = self._features(images, embed, step.world, self.collator)[0].features
+        if not len(features):
             return Findings()
+        locality, tokens = features[:, 0], features[:, 1:].unflatten(1, (1 + len(picked), -1))
         output = teacher.score(torch.cat([tokens[:, 0], tokens[:, 1:].flatten(0, 1)]), len(tokens))
         numbers = {"effective_rank": effective_rank(output.cls_tokens)}
+        if grid > 1:
+            numbers["patch_locality"] = locality.mean().item()
         temperature, single_rank = teacher_temperature(self.config.teacher, step), World(device=step.world.device)
-        for kind, scores in (("cls", output.cls), ("patch", output.patches)):
+        for kind, scores in (("cls", output.cls), ("patch", output.patches)) if normalizers else ():
             targets = normalizers[kind]([scores.features], scores.prototypes, temperature, single_rank)[0]
             numbers |= {f"{kind}_{name}": value for name, value in target_monitors(scores, targets).items()}
         warns = step.number > in_steps(_WARNING_DELAY, step.total)
-        warnings = collapse_warnings(numbers, self.config.head.prototypes, len(tokens)) if warns else []
+        prototypes = self.config.head.counts if normalizers else {}
+        warnings = collapse_warnings(numbers, prototypes, len(tokens)) if warns else []
         return Findings(numbers, alerts=list(warnings))
 
-    def _classify(self, teacher: Network, step: Step) -> Findings:
+    def _classify(self, teacher: Network[Backbone], step: Step) -> Findings:
         config, world, classes = self.config, step.world, len(self.splits.classes)
         probing = step.number == step.total and config.probe.steps > 0
 
@@ -92,7 +95,8 @@ class Evaluation:
         hits = world.sum(knn_hits(bank_set, query_set, classes, config.knn_neighbours, config.knn_temperature)).tolist()
         names = ["knn_accuracy", *(f"knn_accuracy_{k}" for k in config.knn_neighbours[1:])]
         findings = Findings({name: count / len(queries.labels) for name, count in zip(names, hits, strict=True)})
-        findings.numbers["knn_queries"] = len(queries.labels)
+        low, high = share_95(hits[0], len(queries.labels))
+        findings.numbers |= {"knn_accuracy_low": low, "knn_accuracy_high": high, "knn_queries": len(queries.labels)}
         if probing:
             collators = [
                 self.collator.for_step(StepDraws(step.seed, view, training=False, indices=()))
@@ -134,7 +138,7 @@ class Evaluation:
         geometry = self.collator.geometry
         return torch.zeros(1, geometry.channels, geometry.global_side, geometry.global_side, device=world.device)
 
-    def _picture(self, teacher: Network, step: Step) -> Findings:
+    def _picture(self, teacher: Network[Backbone], step: Step) -> Findings:
         if not step.world.is_main:
             teacher.last_blocks(self._blank(step.world), 1)
             return Findings()
@@ -147,64 +151,3 @@ class Evaluation:
             if step.number == 0:
                 findings.pictures["crops"] = crop_sheet(self.collator(examples), geometry)
         return findings
-
-
-_ROWS = 128
-_COLLAPSE_MARGIN = 0.02  # of the largest entropy, ln(prototypes)
-_MIN_RANK = 2.0
-_MIN_IMAGES = 16  # with fewer, a low rank or a single prototype may be due to the data
-
-
-def target_monitors(scores: FactoredLogits, targets: TeacherTargets) -> dict[str, float]:
-    """In nats. `information` is the mutual information of image and prototype: 0 if all targets are equal."""
-    count, mean_entropy = len(scores.features), scores.features.new_zeros(())
-    mean, largest = scores.features.new_zeros(len(scores.prototypes)), torch.zeros_like(mean_entropy)
-    for rows in chunks(count, _ROWS):
-        part = targets[rows]
-        mean_entropy += entropy(part) / count
-        mean += part.sum(0) / count
-        largest = torch.maximum(largest, (scores.features[rows] @ scores.prototypes.T).abs().max())
-    usage = entropy(mean)
-    values = {
-        "entropy": mean_entropy,
-        "usage_entropy": usage,
-        "information": usage - mean_entropy,
-        "max_logit": largest,
-    }
-    return {name: value.item() for name, value in values.items()}
-
-
-def effective_rank(tokens: Tensor) -> float:
-    """exp of the entropy of the normalised singular values of the unit-length tokens."""
-    if not tokens.isfinite().all():
-        return math.nan
-    values = torch.linalg.svdvals(functional.normalize(tokens, dim=1).cpu().double())
-    return entropy(values / values.sum()).exp().item()
-
-
-def collapse_warnings(numbers: Mapping[str, float], prototypes: int, images: int) -> Iterator[str]:
-    if images < _MIN_IMAGES:
-        return
-    limit = math.log(prototypes)
-    for kind, name in (("cls", "CLS"), ("patch", "patch")):
-        entropy, usage = numbers[f"{kind}_entropy"], numbers[f"{kind}_usage_entropy"]
-        if entropy > (1 - _COLLAPSE_MARGIN) * limit:
-            yield (
-                f"Collapse: the {name} targets are uniform\nTheir entropy is {entropy:.2f} of at most {limit:.2f}, so "
-                "they teach nothing. If that lasts, lower loss.teacher.final_temperature or optim.lr."
-            )
-        elif usage < _COLLAPSE_MARGIN * limit:
-            yield (
-                f"Collapse: one prototype takes all {name} targets\nThe mean target's entropy is {usage:.2f} of at "
-                f"most {limit:.2f}. Use loss.targets=sinkhorn, or raise loss.teacher.temperature."
-            )
-        elif usage - entropy < _COLLAPSE_MARGIN * limit:
-            yield (
-                f"Collapse: the {name} targets ignore the image\nAll images get nearly the same target "
-                f"({usage - entropy:.3f} nats of information). Lower optim.lr, or raise loss.teacher.momentum."
-            )
-    if (rank := numbers["effective_rank"]) < _MIN_RANK:
-        yield (
-            f"Collapse: all images have nearly the same features\nThe effective rank of the CLS tokens is {rank:.1f}. "
-            "Look at the crops in the run folder, lower optim.lr, or raise loss.koleo_weight."
-        )

@@ -1,11 +1,9 @@
-"""DINOv2's objective. Targets and KoLeo's neighbours are computed over the global batch, on any layout."""
+"""The objective of DINOv2 and DINOv3. Targets and KoLeo's neighbours are those of the global batch, on any layout."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,12 +13,20 @@ from harness.engine.loss import Loss, Output, ParameterGroup, Prepared, Ratio, S
 from harness.engine.observer import Findings
 from harness.losses.ibot import schedules, terms
 from harness.losses.ibot.evaluation import Evaluation
+from harness.losses.ibot.gram import GramAnchor, gram
+from harness.losses.ibot.heads import save_heads
 from harness.losses.ibot.hyperparameters import IbotHyperparameters
-from harness.losses.ibot.network import DropPath, Network, Views
+from harness.losses.ibot.network import Network, NetworkOutput, frozen_copy
 from harness.losses.ibot.targets import GlobalBatchInfo, TeacherTargets, make_normalizer
+from harness.losses.ibot.views import Draws, Patches, Views
 from harness.models.source import ModelSource
-from harness.models.vision import save_vit
+from harness.models.vision.backbone import Backbone
+from harness.models.vision.blocks import Block
+from harness.models.vision.files import save_vit
+from harness.models.vision.frozen import FrozenVit
 from harness.trace import scope
+
+Targets = TeacherTargets | Tensor  # a slice of either is a tensor of rows
 
 
 @dataclass(frozen=True)
@@ -28,36 +34,39 @@ class IbotInputs:
     """The student's inputs and targets for one micro-batch."""
 
     views: Views
-    cls_targets: TeacherTargets
-    patch_targets: TeacherTargets
+    cls_targets: Targets
+    patch_targets: Targets
     patch_weights: Tensor
     denominators: dict[str, float]
     global_batch: GlobalBatchInfo
     positions: Tensor  # of its images in `global_batch.images`
     koleo: terms.Koleo | None  # precomputed, only under gradient accumulation
+    gram_views: Views | None  # once Gram anchoring has begun
+    gram_weight: float
+    local_weight: float
 
 
 class IbotLoss(Loss[CropBatch, IbotInputs]):
+    """`teacher` is the student's moving average. It gives the targets, unless there is a `frozen_teacher`."""
+
+    not_inherited = ("gram.",)
+
     def __init__(
         self,
         config: IbotHyperparameters,
-        student: Network,
+        student: Network[Backbone],
         evaluation: Evaluation,
         source: ModelSource,
-        own_rows: Mapping[str, Tensor] | None = None,  # of a student on the meta device
+        own_rows: Mapping[str, Tensor] | None = None,  # of the weights that are on the meta device
+        frozen_teacher: Network[FrozenVit] | None = None,
+        gram: GramAnchor | None = None,
     ) -> None:
         super().__init__()
         self.config, self._evaluation, self._source = config, evaluation, source
-        # Cloned here, since `deepcopy` would give a fake tensor a FakeTensorMode of its own.
-        frozen = {
-            id(weight): nn.Parameter(weight.detach().clone(), requires_grad=False) for weight in student.parameters()
-        }
-        self.student, self.teacher = student, copy.deepcopy(student, frozen)
-        self.cls_balancer, self.patch_balancer = make_normalizer(config), make_normalizer(config)
-        self._own_rows = {
-            f"{network}.{name}": rows for network in ("student", "teacher") for name, rows in (own_rows or {}).items()
-        }
-        self._patch = student.backbone.config.patch_size
+        self.student, self.teacher = student, frozen_copy(student)
+        self.frozen_teacher, self.gram = frozen_teacher, gram
+        self.cls_balancer, self.patch_balancer = (make_normalizer(config, each) for each in config.head.counts.values())
+        self._own_rows = {name: own_rows[name] for name, _ in self.named_parameters()} if own_rows else {}
         for block in student.backbone.blocks:
             block.checkpointed = config.activation_checkpointing
 
@@ -67,63 +76,107 @@ class IbotLoss(Loss[CropBatch, IbotInputs]):
     def prepare(self, batches: Sequence[CropBatch], step: Step) -> list[Prepared[IbotInputs]]:
         self.cls_balancer.before_step()
         self.patch_balancer.before_step()
-        global_batch = GlobalBatchInfo.gather(batches, step.world)
+        if self.gram and step.training:
+            self.gram.before_step(step.number, self.teacher.backbone)
+        global_batch = GlobalBatchInfo.gather(batches, step, self.config.koleo_group_size)
         device = step.world.device  # up to three passes read the global crops, so they are copied here, once
         batches = [replace(batch, global_crops=move(batch.global_crops, device)) for batch in batches]
-        teacher_views = [Views.of(batch, self._patch, masked=False, local=False, patches=True) for batch in batches]
-        drops = [self._drop_path(batch, step) for batch in batches]
+        teacher_views = list(map(self._teacher_views, batches))
+        draws = [Draws.of(batch, self.student.backbone, self.config, step) for batch in batches]
         with scope("teacher"):
             cls_targets, patch_targets = self._targets(teacher_views, global_batch, step)
         koleo = None
         if global_batch.accumulates and self._has_koleo(global_batch):
-            koleo = self._precompute_koleo(batches, drops, global_batch)
+            koleo = self._precompute_koleo(batches, draws, global_batch)
+        anchor = self.gram if self.config.gram.has_begun(step.number) else None
+        weights = schedules.gram_weights(self.config.gram, step)
 
         prepared = []
         for number, batch in enumerate(batches):
             images, positions = len(batch.loaded), global_batch.positions(batch)
-            views = Views.of(batch, self._patch, masked=True, local=True, patches=True, drop=drops[number])
+            views = self._student_views(batch, draws[number], local=True, patches="all" if anchor else "masked")
+            gram_views = Views.of([batch.for_frozen], batch.masks, anchor.teacher, patches="all") if anchor else None
             denominators: dict[str, float] = {
                 "dino": images * (2 + 2 * len(batch.local_crops)),
                 "ibot": 2 * images,
                 "koleo": images * self._has_koleo(global_batch),
+                **({"gram": 2 * images * bool(anchor)} if self.gram else {}),
             }
-            weights = terms.patch_weights(batch.masks.flatten(0, 1))
-            own_koleo = koleo.of(positions) if koleo else None
-            targets = cls_targets[number], patch_targets[number]
-            inputs = IbotInputs(views, *targets, weights, denominators, global_batch, positions, own_koleo)
-            flops = 3 * self.student.forward_flops(views) + self.teacher.forward_flops(teacher_views[number])
-            prepared.append(Prepared(inputs, denominators, flops=flops if images else 0.0))
+            inputs = IbotInputs(
+                views,
+                cls_targets[number],
+                patch_targets[number],
+                terms.patch_weights(batch.masks.flatten(0, 1)),
+                denominators,
+                global_batch,
+                positions,
+                koleo.of(positions) if koleo else None,
+                gram_views,
+                *weights,
+            )
+            flops = self._flops(views, teacher_views[number], gram_views) if images else 0.0
+            prepared.append(Prepared(inputs, denominators, flops=flops))
         return prepared
 
     def forward(self, inputs: IbotInputs) -> Output:
-        config, denominators, images = self.config, inputs.denominators, len(inputs.positions)
-        temperature, chunk_size = config.student_temperature, config.chunk_size
-        output, cls_targets = self.student(inputs.views), inputs.cls_targets[:]
-        dino = terms.dino(output.cls, cls_targets, temperature, chunk_size)
-        ibot = terms.ibot(output.patches, inputs.patch_targets, inputs.patch_weights, temperature, chunk_size)
-        koleo = self._koleo(output.cls_tokens[: 2 * images].unflatten(0, (2, images)), inputs)
+        images, anchors = len(inputs.positions), None
+        if self.gram and inputs.gram_views:
+            with scope("teacher"):
+                anchors = self.gram.targets(inputs.gram_views)
+        output = self.student(inputs.views)
+        others = {"koleo": self._koleo(output.cls_tokens[: 2 * images].unflatten(0, (2, images)), inputs)}
+        if anchors is not None:
+            others["gram"] = gram(output.patch_tokens.unflatten(0, anchors.shape[:2]), anchors)
+        elif self.gram:
+            others["gram"] = torch.zeros_like(others["koleo"])
+        imitation, weights = (
+            self._imitation(output, inputs),
+            {"koleo": self.config.koleo_weight, "gram": inputs.gram_weight},
+        )
         return Output(
-            terms={
-                "dino": config.dino_weight * dino.total,
-                "ibot": config.ibot_weight * ibot,
-                "koleo": config.koleo_weight * koleo,
-            },
+            {**imitation.terms, **{name: weights[name] * term for name, term in others.items()}},
+            {**imitation.metrics, **{name: Ratio(term, inputs.denominators[name]) for name, term in others.items()}},
+        )
+
+    def _imitation(self, output: NetworkOutput, inputs: IbotInputs) -> Output:
+        """The two terms in which the student predicts the teacher."""
+        config, denominators, cls_targets = self.config, inputs.denominators, inputs.cls_targets[:]
+        temperature, chunk_size = config.student_temperature, config.chunk_size
+        dino = terms.dino(output.cls, cls_targets, temperature, chunk_size, inputs.local_weight)
+        ibot = terms.ibot(output.patches, inputs.patch_targets, inputs.patch_weights, temperature, chunk_size)
+        return Output(
+            terms={"dino": config.dino_weight * dino.total, "ibot": config.ibot_weight * ibot},
             metrics={
                 "dino_global": Ratio(dino.of_global, denominators["dino"]),
                 "dino_local": Ratio(dino.of_local, denominators["dino"]),
                 "ibot": Ratio(ibot, denominators["ibot"]),
-                "koleo": Ratio(koleo, denominators["koleo"]),
-                "target_entropy": Ratio(terms.entropy(cls_targets), 2 * images),
+                "target_entropy": Ratio(terms.entropy(cls_targets), len(cls_targets)),
             },
         )
 
+    def _student_views(self, batch: CropBatch, draws: Draws, *, local: bool, patches: Patches) -> Views:
+        """In a distillation the masks hide nothing, and only choose the patches that are scored."""
+        stacks = [batch.global_crops, batch.local_crops][: 1 + local]
+        hidden = torch.zeros_like(batch.masks) if self.frozen_teacher else batch.masks
+        return Views.of(stacks, batch.masks, self.student.backbone, hidden=hidden, patches=patches, draws=draws)
+
+    def _teacher_views(self, batch: CropBatch) -> Views:
+        if self.frozen_teacher is None:
+            return Views.of([batch.global_crops], batch.masks, self.teacher.backbone)
+        return Views.of([batch.for_frozen], batch.masks, self.frozen_teacher.backbone)
+
+    def _flops(self, views: Views, teacher_views: Views, gram_views: Views | None) -> float:
+        teacher = (self.frozen_teacher or self.teacher).forward_flops(teacher_views)
+        anchor = gram_views.forward_flops(self.gram.teacher) if self.gram and gram_views else 0
+        return 3 * self.student.forward_flops(views) + teacher + anchor
+
     def _targets(
         self, teacher_views: list[Views], global_batch: GlobalBatchInfo, step: Step
-    ) -> tuple[Sequence[TeacherTargets], Sequence[TeacherTargets]]:
+    ) -> tuple[Sequence[Targets], Sequence[Targets]]:
         """Runs the teacher, and keeps only its bottleneck features."""
         cls, patches = [], []
         for views in teacher_views:
-            output = self.teacher(move(views, step.world.device))
+            output = (self.frozen_teacher or self.teacher)(move(views, step.world.device))
             cls.append(output.cls.features)
             patches.append(output.patches.features)
         temperature, world = schedules.teacher_temperature(self.config.teacher, step), step.world
@@ -140,33 +193,24 @@ class IbotLoss(Loss[CropBatch, IbotInputs]):
         return self.config.koleo_weight > 0 and len(global_batch.images) > 1
 
     def _precompute_koleo(
-        self, batches: Sequence[CropBatch], drops: list[DropPath | None], global_batch: GlobalBatchInfo
+        self, batches: Sequence[CropBatch], draws: list[Draws], global_batch: GlobalBatchInfo
     ) -> terms.Koleo:
         """An image's neighbour may be in a later micro-batch, so the student first runs on all global crops."""
         tokens = []
-        for batch, drop in zip(batches, drops, strict=True):
-            views = Views.of(batch, self._patch, masked=True, local=False, patches=False, drop=drop)
+        for batch, own in zip(batches, draws, strict=True):
+            views = self._student_views(batch, own, local=False, patches="none")
             output = self.student(move(views, global_batch.world.device))
             tokens.append(output.cls_tokens.unflatten(0, (2, len(batch.loaded))))
         positions = torch.cat([global_batch.positions(batch) for batch in batches])
-        return terms.Koleo.at(global_batch.all_gather(torch.cat(tokens, dim=1), positions))
+        return terms.Koleo.at(global_batch.all_gather(torch.cat(tokens, dim=1), positions), global_batch.groups)
 
     def _koleo(self, tokens: Tensor, inputs: IbotInputs) -> Tensor:
-        if not self._has_koleo(inputs.global_batch):
+        if not self._has_koleo(global_batch := inputs.global_batch):
             return tokens.new_zeros((), dtype=torch.float32)
         # Without accumulation every rank runs this forward pass exactly once, so it may contain a collective.
         own = inputs.positions
-        koleo = inputs.koleo or terms.Koleo.at(inputs.global_batch.all_gather(tokens, own)).of(own)
+        koleo = inputs.koleo or terms.Koleo.at(global_batch.all_gather(tokens, own), global_batch.groups).of(own)
         return koleo.attach_to(tokens.float())
-
-    def _drop_path(self, batch: CropBatch, step: Step) -> DropPath | None:
-        """Drawn per image, so that it is the same on any layout."""
-        rate = self.config.stochastic_depth
-        if not (rate and step.training and len(batch.loaded)):
-            return None
-        shape = (len(self.student.backbone.blocks), 2, 2 + len(batch.local_crops))
-        draws = np.stack([step.rng(index, "depth").random(shape) for index in batch.loaded.tolist()], axis=-1)
-        return DropPath((draws >= rate).reshape(*shape[:2], -1), 1 / (1 - rate))
 
     def after_update(self, step: Step) -> None:
         networks = self.teacher, self.student  # FSDP shards both alike
@@ -176,25 +220,31 @@ class IbotLoss(Loss[CropBatch, IbotInputs]):
         self.patch_balancer.after_update()
 
     def evaluate(self, step: Step) -> Findings:
+        normalizers = {} if self.config.matches_features else {"cls": self.cls_balancer, "patch": self.patch_balancer}
         with torch.compiler.set_stance("force_eager"):  # its batches have many sizes
-            return self._evaluation.run(self.teacher, self.cls_balancer, self.patch_balancer, step)
+            return self._evaluation.run(self.teacher, normalizers, step)
 
     def export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
-        prefix, collator = "teacher.backbone.", self._evaluation.collator
-        names = [name.removeprefix(prefix) for name in weights if name.startswith(prefix)]
-        own = LazyWeights(names, lambda name: weights[prefix + name])
+        def under(prefix: str, *starts: str) -> LazyWeights:
+            names = [name.removeprefix(prefix) for name in weights if name.startswith(starts or prefix)]
+            return LazyWeights(names, lambda name: weights[prefix + name])
+
+        collator, config = self._evaluation.collator, self.teacher.backbone.config
         save_vit(
-            self._source, self.teacher.backbone.config, own, collator.geometry, collator.config.interpolation, folder
+            self._source, config, under("teacher.backbone."), collator.geometry, collator.config.interpolation, folder
         )
+        if not self.config.matches_features:
+            save_heads(under("teacher.", "teacher.cls_head.", "teacher.patch_head."), folder)
 
     def shard_units(self) -> list[nn.Module]:
-        return [unit for network in (self.student, self.teacher) for unit in (*network.backbone.blocks, network)]
+        networks = self.student, self.teacher, self.frozen_teacher, self.gram and self.gram.teacher
+        return [unit for network in networks if network for unit in (*_blocks(network), network)]
 
     def bf16_modules(self) -> list[nn.Module]:
-        return [*self.student.backbone.blocks, *self.teacher.backbone.blocks]
+        return [*_blocks(self)]
 
     def compile_parts(self) -> None:
-        for block in (*self.student.backbone.blocks, *self.teacher.backbone.blocks):
+        for block in _blocks(self):
             block.run = torch.compile(block.run)
 
     def parameter_groups(self) -> list[ParameterGroup]:
@@ -202,3 +252,7 @@ class IbotLoss(Loss[CropBatch, IbotInputs]):
 
     def clipping_groups(self) -> list[list[nn.Parameter]]:
         return [list(part.parameters()) for part in (self.student.backbone, *self.student.heads)]
+
+
+def _blocks(module: nn.Module) -> list[Block]:
+    return [each for each in module.modules() if isinstance(each, Block)]

@@ -9,8 +9,9 @@ from torch import nn
 from harness.engine.config import in_steps
 from harness.engine.loss import ParameterGroup, Step
 from harness.engine.optim import cosine
-from harness.losses.ibot.hyperparameters import IbotHyperparameters, TeacherConfig
+from harness.losses.ibot.hyperparameters import GramConfig, IbotHyperparameters, TeacherConfig
 from harness.losses.ibot.network import Network
+from harness.models.vision.backbone import Backbone
 
 
 def teacher_momentum(config: TeacherConfig, step: Step) -> float:
@@ -23,7 +24,13 @@ def teacher_temperature(config: TeacherConfig, step: Step) -> float:
     return config.temperature + done * (config.final_temperature - config.temperature)
 
 
-def parameter_groups(student: Network, config: IbotHyperparameters) -> list[ParameterGroup]:
+def gram_weights(config: GramConfig, step: Step) -> tuple[float, float]:
+    """That of the Gram term, and the factor on the local crops' DINO term."""
+    done = min((step.number - config.start) / max(config.ramp, 1), 1) if config.has_begun(step.number) else 0
+    return cosine(0, config.weight, done), cosine(1, config.local_weight, done) if done else 1.0
+
+
+def parameter_groups(student: Network[Backbone], config: IbotHyperparameters) -> list[ParameterGroup]:
     """Biases, norms and LayerScale get no weight decay. Freezing sets the rate to 0, so Adam's moments still update."""
     members: dict[tuple[float, float, bool], list[nn.Parameter]] = defaultdict(list)
     for name, parameter in student.named_parameters():
@@ -43,7 +50,9 @@ def _layer_factor(name: str, depth: int, config: IbotHyperparameters) -> float:
     if block := re.search(r"\.layer\.(\d+)\.", name):
         return config.layer_decay ** (depth - int(block[1]))
     if ".embeddings." in name:
-        return config.layer_decay ** (depth + 1) * (config.patch_embedding_lr_scale if ".projection." in name else 1)
+        return config.layer_decay ** (depth + 1) * (
+            config.patch_embedding_lr_scale if ".patch_embeddings." in name else 1
+        )
     return 1.0
 
 

@@ -14,6 +14,7 @@ from harness.data.images.multicrop import CropBatch
 from harness.distributed.device import kind_of
 from harness.distributed.tensors import move
 from harness.distributed.world import World
+from harness.engine.loss import Step
 from harness.losses.chunks import Buffers, chunk_rows, chunks, manual_autograd
 from harness.losses.ibot.hyperparameters import IbotHyperparameters
 from harness.losses.ibot.sinkhorn import column_scales
@@ -25,14 +26,20 @@ class GlobalBatchInfo:
     has_masks: bool
     accumulates: bool  # some rank has several micro-batches
     world: World
+    groups: Tensor | None  # on the device: each image's group, within which KoLeo finds its neighbour
 
     @classmethod
-    def gather(cls, batches: Sequence[CropBatch], world: World) -> Self:
+    def gather(cls, batches: Sequence[CropBatch], step: Step, group_size: int | None) -> Self:
+        """The groups are drawn, since neighbouring indices often share a class. None is smaller than `group_size`."""
+        world, groups = step.world, None
         loaded = [index for batch in batches for index in batch.loaded.tolist()]
         own = (loaded, any(batch.masks.any() for batch in batches), len(batches) > 1)
         images, has_masks, accumulates = zip(*world.gather(own), strict=True)
         ordered = np.array(sorted(index for indices in images for index in indices), np.int64)
-        return cls(ordered, any(has_masks), any(accumulates), world)
+        if group_size and (count := len(ordered) // group_size) > 1:
+            places = step.rng(int(ordered[0]), "koleo").permutation(len(ordered))
+            groups = move(torch.from_numpy(places % count), world.device)
+        return cls(ordered, any(has_masks), any(accumulates), world, groups)
 
     def positions(self, batch: CropBatch) -> Tensor:
         """Of its images in `images`, on the device."""
@@ -127,6 +134,13 @@ class Sinkhorn(TargetNormalizer):
         return [TeacherTargets(part, prototypes, shift, temperature) for part in features]
 
 
+def mean_row(parts: Sequence[Tensor], world: World) -> Tensor:
+    """Over the micro-batches of all ranks."""
+    rows = torch.cat(list(parts))
+    pooled = world.sum(torch.cat([rows.sum(0), rows.new_full((1,), len(rows))]))
+    return pooled[:-1] / pooled[-1]
+
+
 class Centering(TargetNormalizer):
     centre: Tensor
 
@@ -141,9 +155,7 @@ class Centering(TargetNormalizer):
     ) -> list[TeacherTargets]:
         if self.training:
             with manual_autograd(prototypes):
-                rows = torch.cat(list(features))
-                pooled = world.sum(torch.cat([rows.sum(0), rows.new_full((1,), len(rows))]))
-                self._step_mean = prototypes @ (pooled[:-1] / pooled[-1])  # logits are linear in the features
+                self._step_mean = prototypes @ mean_row(features, world)  # logits are linear in the features
         return [TeacherTargets(part, prototypes, self.centre, temperature) for part in features]
 
     def before_step(self) -> None:
@@ -154,7 +166,7 @@ class Centering(TargetNormalizer):
             self.centre.lerp_(self._step_mean, 1 - self._momentum)
 
 
-def make_normalizer(config: IbotHyperparameters) -> TargetNormalizer:
+def make_normalizer(config: IbotHyperparameters, prototypes: int) -> TargetNormalizer:
     if config.targets == "sinkhorn":
         return Sinkhorn(config.sinkhorn_iterations, config.chunk_size)
-    return Centering(config.head.prototypes, config.centre_momentum)
+    return Centering(prototypes, config.centre_momentum)

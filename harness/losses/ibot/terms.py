@@ -1,4 +1,4 @@
-"""The three terms, as sums over a micro-batch. The student's logits exist only a chunk at a time."""
+"""DINO, iBOT and KoLeo, as sums over a micro-batch. The student's logits exist only a chunk at a time."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -23,11 +23,17 @@ class FactoredLogits(NamedTuple):
 
 class Dino(NamedTuple):
     total: Tensor  # to be divided by images x (2 + 2 x local crops)
-    of_global: Tensor  # its two parts, without gradient
+    of_global: Tensor  # its two parts, unweighted and without gradient
     of_local: Tensor
 
 
-def dino(student: FactoredLogits, targets: Tensor, temperature: float, chunk_size: int | None = None) -> Dino:
+def dino(
+    student: FactoredLogits,
+    targets: Tensor,
+    temperature: float,
+    chunk_size: int | None = None,
+    local_weight: float = 1.0,
+) -> Dino:
     """Each crop predicts the targets of the other global crops of its image. Rows run crop by crop, global first."""
     images, device = len(targets) // 2, targets.device
     first, second = targets[:images], targets[images:]
@@ -35,12 +41,17 @@ def dino(student: FactoredLogits, targets: Tensor, temperature: float, chunk_siz
     rows = torch.arange(len(student.features), device=device)
     is_local = rows >= 2 * images
     entries = torch.where(is_local, 2 * images + rows % max(images, 1), rows)
-    total, each = _cross_entropy(student, lambda some: table[entries[some]], 1.0 + is_local, temperature, chunk_size)
-    return Dino(total, each[: 2 * images].sum(), each[2 * images :].sum())
+    weights = 1.0 + (2 * local_weight - 1) * is_local
+    total, each = _cross_entropy(student, lambda some: table[entries[some]], weights, temperature, chunk_size)
+    return Dino(total, each[: 2 * images].sum(), each[2 * images :].sum() / local_weight)
 
 
 def ibot(
-    student: FactoredLogits, targets: TeacherTargets, weights: Tensor, temperature: float, chunk_size: int | None = None
+    student: FactoredLogits,
+    targets: TeacherTargets | Tensor,
+    weights: Tensor,
+    temperature: float,
+    chunk_size: int | None = None,
 ) -> Tensor:
     """Over masked patches. To be divided by 2 x images."""
     return _cross_entropy(student, targets.__getitem__, weights, temperature, chunk_size)[0]
@@ -92,12 +103,12 @@ class Koleo(NamedTuple):
     gradient: Tensor  # [crops, images, width]: of the whole step's sum, so through both ends of a distance
 
     @classmethod
-    def at(cls, tokens: Tensor) -> "Koleo":
+    def at(cls, tokens: Tensor, groups: Tensor | None = None) -> "Koleo":
         """`tokens`, [crops, images, width], must hold all of the step's images, and at least two."""
         with manual_autograd(tokens), torch.enable_grad():
             tokens = tokens.detach().float().requires_grad_()
             unit = functional.normalize(tokens, dim=2, eps=_KOLEO_EPSILON)
-            nearest = torch.stack([crop.index_select(0, neighbours(crop.detach())) for crop in unit])
+            nearest = torch.stack([crop.index_select(0, neighbours(crop.detach(), groups)) for crop in unit])
             losses = -(torch.linalg.vector_norm(unit - nearest + _KOLEO_EPSILON, dim=2) + _KOLEO_EPSILON).log()
             return cls(losses.detach(), *torch.autograd.grad(losses.sum(), tokens))
 
@@ -109,11 +120,13 @@ class Koleo(NamedTuple):
         return with_gradients(self.losses.sum(), [self.gradient.view(tokens.shape).clone()], [tokens])
 
 
-def neighbours(unit: Tensor) -> Tensor:
-    """For each row, the other row with the largest dot product."""
+def neighbours(unit: Tensor, groups: Tensor | None = None) -> Tensor:
+    """For each row, the other row of its group with the largest dot product."""
     found = []
     for rows in chunks(len(unit), _NEIGHBOUR_ROWS):
         similarity = unit[rows] @ unit.T
         similarity.diagonal(rows.start).fill_(-torch.inf)
+        if groups is not None:
+            similarity.masked_fill_(groups[rows, None] != groups, -torch.inf)
         found.append(similarity.argmax(1))
     return torch.cat(found)

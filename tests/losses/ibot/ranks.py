@@ -17,6 +17,7 @@ from harness.distributed.world import World
 from harness.engine.loss import Step
 from harness.engine.metrics import MetricAccumulator, StepCounts, step_loss
 from harness.losses.ibot.config import IbotConfig
+from harness.losses.ibot.heads import Heads
 from harness.losses.ibot.loss import IbotLoss
 from harness.losses.ibot.network import Network
 from harness.losses.ibot.sinkhorn import sinkhorn
@@ -55,18 +56,21 @@ def centre_after(world, parts, momentum):
 class TokenTable(nn.Module):
     """A fake backbone: a crop's pixels hold the number of the row that has its tokens."""
 
-    blocks = ()
+    blocks, prefix = (), 1
 
     def __init__(self, table):
         super().__init__()
         self.table = nn.Parameter(table)
-        self.config = SimpleNamespace(hidden_size=table.shape[2], patch_size=1)
+        self.config = SimpleNamespace(model_type="table")
 
-    def forward(self, crops, wanted, masks, kept):
+    def length(self, side):
+        return 1 + side**2
+
+    def forward(self, crops, wanted, masks, kept, warps):
         stacks = [self.table[stack[:, 0, 0, 0].long(), : 1 + stack.shape[-1] ** 2] for stack in crops]
         return torch.cat([stack.flatten(0, 1) for stack in stacks])[wanted]
 
-    def forward_flops(self, crops, tokens_each):
+    def forward_flops(self, crops, side):
         return 0
 
 
@@ -91,7 +95,9 @@ def objective(world, oracle, settings, micro_batches):
 
     config = check(IbotConfig, settings)
     table = torch.cat([tokens("student"), local_cls[:, None].expand(-1, 1 + side**2, -1)])
-    loss = IbotLoss(config, Network(TokenTable(table), config.head), evaluation=None, source=None)
+    loss = IbotLoss(
+        config, Network(TokenTable(table), Heads.of(table.shape[2], config.head)), evaluation=None, source=None
+    )
     loss.teacher.backbone.table.data = tokens("teacher")
     for name, weight in loss.named_parameters():
         if "_head." in name:

@@ -26,6 +26,20 @@ VARIANTS = {
         "loss.stochastic_depth=0.3",
         "loss.activation_checkpointing=true",
     ],
+    "dinov3": [
+        "model=vit_mini",
+        "model.vit={width:32,depth:2,heads:2,rope:true,registers:2}",
+        "loss.head={weight_norm:false,separate:true,patch_prototypes:20}",
+        "loss.rope={shift:0.2,jitter:1.5}",
+        "loss.gram={weight:2,start:1,ramp:2,refresh_every:3}",
+        *("collator.frozen_size=48", "loss.koleo_group_size=2", "loss.stochastic_depth=0.3"),
+    ],
+    "features": [
+        "model=vit_mini",
+        "model.vit={width:16,depth:2,heads:2,rope:true}",
+        "loss.distill.teacher='builtin:tiny'",
+        "loss.gram={weight:1,model:'builtin:tiny'}",
+    ],
 }
 # name: overrides. Steps hold 5, 5 and 1 images, so the last leaves all ranks but one empty.
 LAYOUTS = {
@@ -40,8 +54,10 @@ LAYOUTS = {
 FROZEN = [("sinkhorn", layout) for layout in list(LAYOUTS)[1:]] + [
     ("centering", "2-by-2"),
     ("centering", "3-fsdp-by-1"),
+    *((variant, layout) for variant in ("dinov3", "features") for layout in ("2", "3-fsdp-by-1")),
 ]
 FREE = [("sinkhorn", "1-by-2"), ("sinkhorn", "3"), ("sinkhorn", "2-fsdp"), ("centering", "2-by-2")]
+FREE += [("dinov3", "2-fsdp"), ("features", "2-by-2")]
 BROKEN = ["2-by-2", "3-fsdp-by-1"]
 
 

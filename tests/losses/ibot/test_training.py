@@ -12,7 +12,6 @@ import torch
 from PIL import Image
 from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoImageProcessor, AutoModel, Dinov2Config, Dinov2Model
@@ -23,26 +22,16 @@ from harness.distributed.world import World
 from harness.engine.loss import Step
 from harness.engine.metrics import MetricAccumulator
 from harness.errors import UserError
+from harness.intervals import share_95
 from harness.losses.ibot import classifiers
-from harness.losses.ibot.evaluation import collapse_warnings
 from harness.losses.ibot.hyperparameters import ProbeConfig
-from harness.models.vision import Backbone, kept_rows
-from harness.run.build import build_trainer, prepare_data
+from harness.losses.ibot.monitors import collapse_warnings
+from harness.models.vision.backbone import Backbone
+from harness.models.vision.blocks import kept_rows
+from harness.run.build import prepare_data
 from harness.run.config import Config
 from tests.support.scenarios import settings_of
-
-SMALL = ["loss=ibot", "train.steps=10", "loader.batch_size=6", "collator.local_crops=1", "loss.monitor_images=32"]
-SMALL += ["data.eval_max_examples=12", "data.bank_max_examples=40", "loss.probe.steps=5"]
-
-
-def trainer_of(*overrides):
-    config = check(Config, settings_of(*SMALL, *overrides))
-    return build_trainer(config, prepare_data(config, World()))
-
-
-def steps(trainer, first, last):
-    shares = trainer.training.loader.iterate(trainer.training.plan.steps(last, after=first - 1))
-    return [trainer.train_step(number, shares).numbers for number in range(first, last + 1)]
+from tests.support.vision import SMALL, Operators, steps, trainer_of
 
 
 def a_step(number):
@@ -90,18 +79,6 @@ def test_stochastic_depth_skips_rows_with_the_results_of_multiplying_by_zero(sha
     weights = [weight for name, weight in model.named_parameters() if "mask_token" not in name]
     assert_close(*(torch.autograd.grad(each, weights, upstream) for each in (ours, theirs)), rtol=1e-4, atol=1e-3)
     assert flops(rows) < 0.9 * flops(None)
-
-
-class Operators(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        name = "non_blocking_copy" if (kwargs or {}).get("non_blocking") else func.overloadpacket.__name__
-        self.calls.append((name, args, result, torch.backends.cuda.matmul.fp32_precision))
-        return result
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp32"])
@@ -301,8 +278,13 @@ def test_a_collapsed_teacher_is_reported_in_words():
 @pytest.mark.parametrize(("entropy", "usage", "words"), [(0.0, 0.01, "one prototype"), (2.0, 2.01, "ignore the image")])
 def test_the_collapses_that_centering_allows_are_named(entropy, usage, words):
     numbers = {"cls_entropy": entropy, "cls_usage_entropy": usage, "patch_entropy": 2, "patch_usage_entropy": 5}
-    (warning,) = collapse_warnings(numbers | {"effective_rank": 9}, prototypes=256, images=100)
+    (warning,) = collapse_warnings(numbers | {"effective_rank": 9}, prototypes={"cls": 256, "patch": 256}, images=100)
     assert words in warning
+
+
+def test_the_interval_of_an_accuracy_is_wilsons():
+    assert share_95(81, 263) == pytest.approx((0.2553, 0.3662), abs=1e-4)
+    assert share_95(0, 20) == pytest.approx((0, 0.1611), abs=1e-4)
 
 
 def test_near_neighbours_outvote_more_numerous_far_ones():

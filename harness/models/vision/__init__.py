@@ -1,0 +1,1 @@
+"""Vision transformers: DINOv2, DINOv2 with registers, and DINOv3."""
