@@ -23,6 +23,7 @@ _COMMANDS = {
     "regenerate": ("regenerate:main", "have the target answer your prompts, as data for its draft"),
     "decode": ("decode:main", "decode with a run's draft: accepted length and measured speed"),
     "export": ("export:main", "write a servable model from a run or a checkpoint"),
+    "embed": ("embed:main", "write an image model's features for a set of images"),
     "report": ("report:main", "rebuild every report of a run or a sweep from its files"),
     "runs": ("runs:main", "list the runs under a folder, with their quality and the settings that differ"),
     "phases": ("phases:main", "statistics of a phase log"),
