@@ -16,7 +16,7 @@ loss:
   teacher:
     momentum: 0.99
   freeze_backbone: 0.25
-  backbone_lr_scale: 0.02
+  backbone_lr_scale: 0.1
   layer_decay: 0.9
 loader:
   batch_size: 64

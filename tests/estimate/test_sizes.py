@@ -23,6 +23,7 @@ RECIPES = {
     "sft_70b": ("llama3_70b", 64, 80),
     "dinov2_vits16": (None, 8, 16),
     "dinov2_vitl14": (None, 32, 40),
+    "dinov3_vitl16": (None, 256, 24),
 }
 
 
