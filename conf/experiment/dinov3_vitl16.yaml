@@ -5,15 +5,9 @@
 # It keeps the rate and the momentum when Gram anchoring begins, where DINOv3 moves to 3e-5 and 0.999.
 defaults:
   - override /loss: ibot
-  - override /model: vit_large
+  - override /model: vit_large_rope
   - override /parallel: fsdp
 
-model:
-  vit:
-    patch_size: 16
-    image_size: 256
-    registers: 4
-    rope: true
 data:
   path: ${required:'shards, a folder or a manifest of images'}
   eval_max_examples: 10000

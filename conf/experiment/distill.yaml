@@ -5,9 +5,6 @@ defaults:
   - override /loss: ibot
   - override /model: vit_small
 
-model:
-  vit:
-    layer_scale: 0.1
 data:
   path: ${required:'shards, a folder or a manifest of images'}
   eval_loss_examples: 256

@@ -3,12 +3,8 @@
 # Tuned on a split of the training set: data.eval_path=null data.eval_max_examples=4000
 defaults:
   - override /loss: ibot
-  - override /model: vit_grey28
+  - override /model: vit_grey28_wide
 
-model:
-  vit:
-    patch_size: 14 # four large patches give a better CLS token than sixteen, and no useful dense features
-    width: 192
 data:
   path: /usr/share/datasets/fashion-mnist/train-images-idx3-ubyte.gz
   eval_path: /usr/share/datasets/fashion-mnist/t10k-images-idx3-ubyte.gz

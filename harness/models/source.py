@@ -46,9 +46,8 @@ class ModelSource:
         if not self._folder.is_dir():
             return self._commit
         digest = hashlib.sha256()
-        for path in sorted(
-            [self._folder / _KNOWN_FILE.get(self._key, "config.json"), *self._folder.glob("*.safetensors")]
-        ):
+        weights = [*self._folder.glob("*.safetensors"), *self._folder.glob("heads/model.safetensors")]
+        for path in sorted([self._folder / _KNOWN_FILE.get(self._key, "config.json"), *weights]):
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         return f"sha256:{digest.hexdigest()}"

@@ -38,10 +38,8 @@ def assert_same_numbers(folder, rows):
     for ours, theirs in zip(found, rows, strict=True):
         # Before DPO's first update all rewards are 0, so rounding decides which is higher.
         tied = {key: ours[key] for key in ours if "reward_accuracy" in key and ours["step"] <= 1}
-        # Drafts are now decoded at every evaluation, and with an interval.
-        added = {
-            key: ours[key] for key in ours.keys() - theirs.keys() if re.match("eval/(accepted_length|decode_)", key)
-        }
+        since = "eval/(accepted_length|decode_|knn_accuracy_(low|high)|patch_locality)"  # not measured by the release
+        added = {key: ours[key] for key in ours.keys() - theirs.keys() if re.match(since, key)}
         assert ours == pytest.approx(theirs | tied | added, rel=1e-3, abs=1e-4)
 
 

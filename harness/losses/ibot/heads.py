@@ -17,7 +17,8 @@ from harness.losses.ibot.hyperparameters import HeadConfig
 from harness.losses.ibot.terms import FactoredLogits
 from harness.models.source import ModelSource
 
-HEADS_FILE, _VERSION = "heads.safetensors", 1
+HEADS_FILE = "heads/model.safetensors"  # apart, for programs that load every such file of a folder
+_VERSION = 1
 
 
 class Head(nn.Module):
@@ -77,6 +78,7 @@ class Heads(NamedTuple):
 
 
 def save_heads(weights: Mapping[str, Tensor], folder: Path) -> None:
+    (folder / HEADS_FILE).parent.mkdir()
     save_file(
         {name: weight.contiguous() for name, weight in weights.items()}, folder / HEADS_FILE, {"version": str(_VERSION)}
     )

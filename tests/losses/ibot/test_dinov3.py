@@ -289,7 +289,7 @@ def test_a_teacher_with_heads_gives_the_targets_and_the_student_is_not_masked(tm
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("loss.distill.teacher='{}' loss.distill.match=heads", "has no heads.safetensors.*match=features"),
+        ("loss.distill.teacher='{}' loss.distill.match=heads", "has no heads/model.safetensors.*match=features"),
         ("loss.distill.teacher=/no/such/model", "loss.distill.teacher=/no/such/model is not a folder"),
         ("loss.gram.weight=1 loss.gram.model='{}' loss.gram.refresh_every=5", "cannot replace it"),
         ("loss.gram.weight=1 loss.gram.start=3 loss.gram.snapshot=4", "later than loss.gram.start"),
