@@ -18,6 +18,7 @@ from harness.errors import UserError, listed, plural
 from harness.io import lock
 from harness.io.run_folder import RunFolder
 from harness.io.sweep_folder import SweepFolder
+from harness.redaction import redact
 from harness.report.console import make_console
 from harness.report.ranking import SweepSummary, measure
 from harness.report.wandb_agent import Agent
@@ -161,7 +162,7 @@ def _plan_grid(launch: Launch, jobs: JobList, groups: list[range]) -> Grid:
 
 def _save_plan(launch: Launch, jobs: JobList) -> None:
     jobs.save()
-    OmegaConf.save(launch.command.root, jobs.folder.hydra_config)
+    OmegaConf.save(redact(OmegaConf.to_container(launch.command.root, enum_to_str=True)), jobs.folder.hydra_config)
 
 
 def _summarise(folder: SweepFolder, config: Config, agent: Agent | None = None) -> SweepSummary:
