@@ -20,6 +20,7 @@ from harness.config.sweeps import is_sweep_key
 from harness.diag.autoload import AutoloadRequest
 from harness.distributed.launcher import prints_for_its_node
 from harness.errors import UserError
+from harness.io.paths import absolute_path
 from harness.io.run_folder import RunRecord
 from harness.io.sweep_folder import SweepFolder
 from harness.report.ranking import run_or_best_job
@@ -107,7 +108,7 @@ def _recorded_launch(record: RunRecord, overrides: Sequence[str], composer: Comp
         resume.check_settings(record, job.config, job.settings, strict=False)
     else:
         check_output_folder(overrides, sweep=False)
-        if SweepFolder(Path(job.config.repeat).expanduser()).is_sweep:  # its best job may change
+        if SweepFolder(_typed_path(job.config.repeat)).is_sweep:  # its best job may change
             job = JobSpec.checked(
                 job.settings | {"repeat": str(record.path)}, job.overrides, job.composer, job.autoload
             )
@@ -149,7 +150,7 @@ def _named_run(overrides: Sequence[str]) -> RunRecord | None:
         return None
     if resumes and repeated is not None:
         raise UserError("resume=RUN continues a run, and repeat=RUN starts it anew. Drop one of them.")
-    path = Path(str(resumed if resumes else repeated)).expanduser().absolute()
+    path = _typed_path(str(resumed if resumes else repeated))
     if resumes and SweepFolder(path).is_sweep:
         raise UserError(
             f"{path} is a sweep. To continue it, run its command again with its hydra.sweep.dir. To make one job "
@@ -165,3 +166,8 @@ def _named_run(overrides: Sequence[str]) -> RunRecord | None:
     if resumes and folder is not None and Path(str(folder)).resolve() != record.path.resolve():
         raise UserError(f"resume={resumed} continues in its own folder. Drop hydra.run.dir={folder}.")
     return record
+
+
+def _typed_path(text: str) -> Path:
+    """`Path` alone would turn `./~name` into a home folder."""
+    return Path(absolute_path(text, Path.cwd())).expanduser()
