@@ -64,8 +64,9 @@ def plain_loop(folder, *, sharded):
     model = model if sharded else DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     tracers = {"dep_gen_step": 3, "scope_stats_steps": [4]}
-    with LoopDiagnostics(folder, model, interval=INTERVAL + 2, warmup=1, **tracers) as diagnostics:
-        for batch in diagnostics.steps([torch.ones(2, 4)] * (2 * INTERVAL + 4)):
+    # In its second step DDP rebuilds its buckets, and the wait for that cannot be told from computing.
+    with LoopDiagnostics(folder, model, interval=INTERVAL + 3, warmup=2, **tracers) as diagnostics:
+        for batch in diagnostics.steps([torch.ones(2, 4)] * (2 * INTERVAL + 6)):
             time.sleep(DELAY * dist.get_rank())
             with scope("forward"):
                 loss = model(batch).square().sum()

@@ -167,7 +167,7 @@ def test_too_many_non_finite_steps_end_the_run(train, tmp_path):
 
 
 @pytest.mark.slow
-def test_rerun_says_what_differs_and_whether_the_losses_matched(train, tmp_path, capsys):
+def test_rerun_says_what_differs_and_whether_the_losses_matched(train, tmp_path, capfd):
     write_lines(tmp_path / "a.jsonl", [{"text": f"Line {number} of them."} for number in range(30)])
     train("--config-dir", OWN_CONF, "loss=bigram", "model=tiny", "data.path=a.jsonl", *SMALL)
     rerun = [sys.executable, "-c", "from harness.cli.main import main; main()", "rerun", "run"]
@@ -183,10 +183,10 @@ def test_rerun_says_what_differs_and_whether_the_losses_matched(train, tmp_path,
     assert (changed.returncode, "did not match: step 1" in changed.stdout) == (1, True)
     with pytest.raises(SystemExit):
         command(["rerun", "nowhere"])
-    assert "is not a run" in capsys.readouterr().err
+    assert "is not a run" in capfd.readouterr().err
     with pytest.raises(SystemExit):
         command(["export", str(tmp_path / "run/checkpoints/step-999")])
-    assert "step-999 does not exist" in capsys.readouterr().err
+    assert "step-999 does not exist" in capfd.readouterr().err
 
 
 def test_a_live_jobs_folder_is_refused_and_a_dead_ones_taken_over(train, tmp_path):

@@ -89,14 +89,14 @@ def test_the_run_finishes_without_its_output_and_the_log_has_the_rest(tmp_path, 
 
 
 @pytest.mark.slow
-def test_every_command_says_whether_a_run_is_live_or_was_killed(train, tmp_path, capsys):
+def test_every_command_says_whether_a_run_is_live_or_was_killed(train, tmp_path, capfd):
     def told():
         for command in (["report"], ["phases", "--json"], ["compare", "run/diag/rank0/phases.log"], ["export"]):
             try:
                 main([*command, "run"])
             except SystemExit as ended:  # a verdict, or an export that exists
                 assert ended.code in (1, 2, 3)  # noqa: PT017
-            yield capsys.readouterr().err
+            yield capfd.readouterr().err
         yield (tmp_path / "run/report.html").read_text()
 
     with at_gate([sys.executable, TRAIN, *QUIET, "checkpoint.every=2", *gate(7)], tmp_path) as process:
