@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Sequence
+from dataclasses import MISSING, fields, is_dataclass
 from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,7 @@ from harness.terminal import command_line, shown_path
 
 if TYPE_CHECKING:
     from harness.data.examples import Splits
+    from harness.run.spec import JobSpec
 
 ATTEMPT_KEYS = ("resume", "repeat", "train.stop_after")  # they say how an attempt was started, not what it trains
 
@@ -50,10 +52,10 @@ _ADAMW_DEFAULTS = {"betas": [0.9, 0.999], "eps": 1e-8}  # version 0.1 recorded t
 _COUNTS = ("files", "examples", "tokens", "targets", "labelled", "skipped")
 
 
-def check_settings(record: RunRecord, config: Config, settings: Settings, *, strict: bool) -> list[ConfigChange]:
+def check_settings(record: RunRecord, spec: "JobSpec", *, strict: bool) -> list[ConfigChange]:
     """Returns the changes, if they are allowed."""
-    changes = changed_settings(record, config, settings)
-    if refused := refused_changes(record, config, changes, strict=strict):
+    changes = changed_settings(record, spec)
+    if refused := refused_changes(record, spec.config, changes, strict=strict):
         state = "has finished" if record.status == "finished" else "cannot continue"
         longer = " resume=RUN train.steps=N makes a run longer." * changes_length(refused)
         raise UserError(
@@ -63,11 +65,11 @@ def check_settings(record: RunRecord, config: Config, settings: Settings, *, str
     return changes
 
 
-def changed_settings(record: RunRecord, config: Config, settings: Settings) -> list[ConfigChange]:
-    paths = recorded_path_keys(record, config.loss.path_keys)
-    before = with_absolute_paths(record.settings, paths, record.working_directory)
-    after = with_absolute_paths(settings, paths, Path.cwd())
-    before = {"init_from": None, **before, "optim": {TARGET: "adamw", **before["optim"]}}  # for a run that lacks them
+def changed_settings(record: RunRecord, spec: "JobSpec") -> list[ConfigChange]:
+    paths = recorded_path_keys(record, spec.config.loss.path_keys)
+    after = with_absolute_paths(with_old_defaults(record, spec.settings, spec.overrides), paths, Path.cwd())
+    before = with_absolute_paths(_completed(record.settings, after, spec.config), paths, record.working_directory)
+    before = {**before, "optim": {TARGET: "adamw", **before["optim"]}}  # for a run that lacks it
     after = {"init_from": None, **after, "optim": {TARGET: "adamw", **after["optim"]}}
     for key, default in _ADAMW_DEFAULTS.items():
         for optim in (before["optim"], after["optim"]):
@@ -78,6 +80,23 @@ def changed_settings(record: RunRecord, config: Config, settings: Settings) -> l
         for change in diff_settings(before, after)
         if change.key not in ATTEMPT_KEYS and (change.key, change.after) not in pinned.items()
     ]
+
+
+def _completed(recorded: Settings, current: Settings, config: Any) -> Settings:
+    """A key of `current` that was added after the run began has its field's default, which is the old behaviour.
+
+    Only those that now have another value are filled in.
+    """
+    result = dict(recorded)
+    for field in (each for each in fields(config) if each.name in current) if is_dataclass(config) else ():
+        name, value = field.name, current[field.name]
+        default = field.default if field.default_factory is MISSING else field.default_factory()
+        if name in recorded:
+            if isinstance(recorded[name], dict) and isinstance(value, dict):
+                result[name] = _completed(recorded[name], value, getattr(config, name))
+        elif default is not MISSING and getattr(config, name) != default:
+            result[name] = {key: getattr(default, key) for key in value} if is_dataclass(default) else default
+    return result
 
 
 def refused_changes(

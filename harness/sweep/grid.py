@@ -67,7 +67,7 @@ def refuse_changes(record: RunRecord, changes: Sequence[ConfigChange]) -> None:
 
 
 def _refused(record: RunRecord, spec: JobSpec) -> list[ConfigChange]:
-    changes = resume.changed_settings(record, spec.config, spec.settings)
+    changes = resume.changed_settings(record, spec)
     return resume.refused_changes(record, spec.config, changes, strict=True)
 
 
@@ -86,7 +86,7 @@ def _match(specs: Sequence[JobSpec], records: dict[int, RunRecord], swept: set[s
             return True
         # One command left a key to its default, so the configs must tell.
         lacking = varying & (flattened(spec.settings).keys() - flattened(record.settings).keys())
-        changes = resume.changed_settings(record, spec.config, spec.settings)
+        changes = resume.changed_settings(record, spec)
         return not lacking and telling.isdisjoint(change.key for change in changes)
 
     numbers = {}

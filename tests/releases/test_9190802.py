@@ -13,7 +13,10 @@ import pytest
 from harness.cli.main import main
 from harness.config.compose import Composer
 from harness.config.targets import BUILTIN_TARGETS, OLD_PATHS
-from harness.run.spec import load_config
+from harness.errors import UserError
+from harness.io.run_folder import RunRecord
+from harness.run.resume import check_settings
+from harness.run.spec import load_config, load_recorded_job
 from tests.releases import make
 from tests.support.launch import TRAIN, run, run_json, run_ranks
 
@@ -54,6 +57,28 @@ def test_a_stopped_run_resumes(expected, name):
     record = run_json(Path(name))
     assert (record["status"], record["resumes"][0]["step"], record["resumes"][0]["changed"]) == ("finished", 3, [])
     assert_same_numbers(name, expected["resumed"][name])
+
+
+@pytest.mark.parametrize(
+    ("name", "override", "refused"),
+    [
+        ("ibot", "loss.koleo_group_size=4", "loss.koleo_group_size (null -> 4)"),
+        ("ibot", "loss.gram.weight=1", "loss.gram.weight (0.0 -> 1)"),
+        ("ibot", "loss.koleo_group_size=null", None),
+        ("fsdp", "adapter=lora", "adapter.kind (none -> lora)"),
+        ("fsdp", "data.rewritten_turns=skip", "data.rewritten_turns (split -> skip)"),
+        ("fsdp", "log.every=5", None),
+    ],
+)
+def test_a_key_that_a_run_lacks_is_compared_with_its_old_behaviour(expected, name, override, refused):
+    record = RunRecord.open(Path(name))
+    job = load_recorded_job(record, [f"resume={name}", override])
+    if refused:
+        with pytest.raises(UserError, match=re.escape(refused)):
+            check_settings(record, job, strict=False)
+    else:
+        changes = check_settings(record, job, strict=False)
+        assert [each.key for each in changes] == ["log.every"] * override.startswith("log.")
 
 
 @pytest.mark.parametrize("name", make.MISREAD)
