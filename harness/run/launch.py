@@ -105,7 +105,7 @@ def _recorded_launch(record: RunRecord, overrides: Sequence[str], composer: Comp
     _refuse_sweep_keys(overrides)
     job = load_recorded_job(record, overrides, composer)
     if job.config.repeat is None:
-        resume.check_settings(record, job, strict=False)
+        resume.check_settings(record, job.config, job.settings, strict=False)
     else:
         check_output_folder(overrides, sweep=False)
         if SweepFolder(_typed_path(job.config.repeat)).is_sweep:  # its best job may change

@@ -22,7 +22,6 @@ from harness.terminal import command_line, shown_path
 
 if TYPE_CHECKING:
     from harness.data.examples import Splits
-    from harness.run.spec import JobSpec
 
 ATTEMPT_KEYS = ("resume", "repeat", "train.stop_after")  # they say how an attempt was started, not what it trains
 
@@ -52,10 +51,10 @@ _ADAMW_DEFAULTS = {"betas": [0.9, 0.999], "eps": 1e-8}  # version 0.1 recorded t
 _COUNTS = ("files", "examples", "tokens", "targets", "labelled", "skipped")
 
 
-def check_settings(record: RunRecord, spec: "JobSpec", *, strict: bool) -> list[ConfigChange]:
+def check_settings(record: RunRecord, config: Config, settings: Settings, *, strict: bool) -> list[ConfigChange]:
     """Returns the changes, if they are allowed."""
-    changes = changed_settings(record, spec)
-    if refused := refused_changes(record, spec.config, changes, strict=strict):
+    changes = changed_settings(record, config, settings)
+    if refused := refused_changes(record, config, changes, strict=strict):
         state = "has finished" if record.status == "finished" else "cannot continue"
         longer = " resume=RUN train.steps=N makes a run longer." * changes_length(refused)
         raise UserError(
@@ -65,10 +64,11 @@ def check_settings(record: RunRecord, spec: "JobSpec", *, strict: bool) -> list[
     return changes
 
 
-def changed_settings(record: RunRecord, spec: "JobSpec") -> list[ConfigChange]:
-    paths = recorded_path_keys(record, spec.config.loss.path_keys)
-    after = with_absolute_paths(with_old_defaults(record, spec.settings, spec.overrides), paths, Path.cwd())
-    before = with_absolute_paths(_completed(record.settings, after, spec.config), paths, record.working_directory)
+def changed_settings(record: RunRecord, config: Config, settings: Settings) -> list[ConfigChange]:
+    """`settings` are from `with_old_defaults`."""
+    paths = recorded_path_keys(record, config.loss.path_keys)
+    after = with_absolute_paths(settings, paths, Path.cwd())
+    before = with_absolute_paths(_completed(record.settings, after, config), paths, record.working_directory)
     before = {**before, "optim": {TARGET: "adamw", **before["optim"]}}  # for a run that lacks it
     after = {"init_from": None, **after, "optim": {TARGET: "adamw", **after["optim"]}}
     for key, default in _ADAMW_DEFAULTS.items():
@@ -87,8 +87,10 @@ def _completed(recorded: Settings, current: Settings, config: Any) -> Settings:
 
     Only those that now have another value are filled in.
     """
+    if not is_dataclass(config) or recorded.get(TARGET) not in (None, current.get(TARGET)):  # another class's keys
+        return recorded
     result = dict(recorded)
-    for field in (each for each in fields(config) if each.name in current) if is_dataclass(config) else ():
+    for field in (each for each in fields(config) if each.name in current):
         name, value = field.name, current[field.name]
         default = field.default if field.default_factory is MISSING else field.default_factory()
         if name in recorded:

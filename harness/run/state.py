@@ -210,7 +210,7 @@ class RunStateWriter:
             diff_settings(earlier.settings, settings)
         )
         finished = earlier.status == "finished" and not goes_on
-        self.changes = resume.check_settings(earlier, spec, strict=finished or bool(spec.sweep))
+        self.changes = resume.check_settings(earlier, spec.config, settings, strict=finished or bool(spec.sweep))
         if finished:
             self.result = JobResult("finished", self._quality())
         else:

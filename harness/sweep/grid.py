@@ -67,8 +67,12 @@ def refuse_changes(record: RunRecord, changes: Sequence[ConfigChange]) -> None:
 
 
 def _refused(record: RunRecord, spec: JobSpec) -> list[ConfigChange]:
-    changes = resume.changed_settings(record, spec)
-    return resume.refused_changes(record, spec.config, changes, strict=True)
+    return resume.refused_changes(record, spec.config, _changes(record, spec), strict=True)
+
+
+def _changes(record: RunRecord, spec: JobSpec) -> list[ConfigChange]:
+    settings = resume.with_old_defaults(record, spec.settings, spec.overrides)
+    return resume.changed_settings(record, spec.config, settings)
 
 
 def _match(specs: Sequence[JobSpec], records: dict[int, RunRecord], swept: set[str]) -> dict[int, int]:
@@ -86,8 +90,7 @@ def _match(specs: Sequence[JobSpec], records: dict[int, RunRecord], swept: set[s
             return True
         # One command left a key to its default, so the configs must tell.
         lacking = varying & (flattened(spec.settings).keys() - flattened(record.settings).keys())
-        changes = resume.changed_settings(record, spec)
-        return not lacking and telling.isdisjoint(change.key for change in changes)
+        return not lacking and telling.isdisjoint(change.key for change in _changes(record, spec))
 
     numbers = {}
     for place, spec in enumerate(specs):

@@ -75,9 +75,9 @@ def test_a_key_that_a_run_lacks_is_compared_with_its_old_behaviour(expected, nam
     job = load_recorded_job(record, [f"resume={name}", override])
     if refused:
         with pytest.raises(UserError, match=re.escape(refused)):
-            check_settings(record, job, strict=False)
+            check_settings(record, job.config, job.settings, strict=False)
     else:
-        changes = check_settings(record, job, strict=False)
+        changes = check_settings(record, job.config, job.settings, strict=False)
         assert [each.key for each in changes] == ["log.every"] * override.startswith("log.")
 
 
