@@ -2,9 +2,8 @@
 
 import math
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -19,6 +18,7 @@ from harness.data.examples import Dataset, Example
 from harness.data.loader_config import LoaderConfig
 from harness.data.mixture import Mixture
 from harness.data.plan import PlannedStep
+from harness.data.prefetch import prefetched
 from harness.data.randomness import StepDraws
 from harness.distributed.tensors import pin
 from harness.errors import UserError
@@ -51,20 +51,7 @@ class Loader:
     equal_passes: bool = False  # whether ranks wait for each other in every micro-batch, as under FSDP
 
     def iterate(self, steps: Iterable[PlannedStep]) -> Generator[RankBatches, None, None]:
-        if self.config.prefetch == 0:
-            yield from map(self._load, steps)
-            return
-        pending: deque[Future[RankBatches]] = deque()
-        worker = ThreadPoolExecutor(max_workers=1, thread_name_prefix="loader")
-        try:
-            for step in steps:
-                pending.append(worker.submit(self._load, step))
-                if len(pending) > self.config.prefetch:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
-        finally:
-            worker.shutdown(wait=False, cancel_futures=True)
+        yield from prefetched(self._load, steps, self.config.prefetch)
 
     @cached_property
     def filler(self) -> Batch:

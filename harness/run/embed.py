@@ -4,7 +4,6 @@ import shutil
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from torch import Tensor
 from harness.data.images.dataset import ImageDataset
 from harness.data.images.load import load_all_images
 from harness.data.images.multicrop import MultiCropCollator
+from harness.data.prefetch import prefetched
 from harness.distributed.tensors import autocast
 from harness.errors import UserError
 from harness.io.files import replacing
@@ -73,12 +73,7 @@ def _batches(images: ImageDataset, collator: MultiCropCollator, size: int) -> It
         rows = range(start, min(start + size, len(images)))
         return slice(rows.start, rows.stop), *collator.eval_crops([images[position] for position in rows])
 
-    with ThreadPoolExecutor(1) as pool:
-        pending = pool.submit(load, 0)
-        for start in range(size, len(images), size):
-            batch, pending = pending.result(), pool.submit(load, start)
-            yield batch
-        yield pending.result()
+    return prefetched(load, range(0, len(images), size), ahead=1)
 
 
 def _new_array(archive: zipfile.ZipFile, name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> IO[bytes]:
