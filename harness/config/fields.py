@@ -1,6 +1,7 @@
 """Types for config keys."""
 
-from typing import Annotated
+from dataclasses import Field
+from typing import Annotated, Any
 
 from annotated_types import Interval
 
@@ -16,3 +17,8 @@ Paths = Annotated[str | list[str], "one or several"]
 
 def as_list(paths: Paths | None) -> list[str]:
     return [paths] if isinstance(paths, str) else paths or []
+
+
+def default_of(setting: Field[Any]) -> Any:
+    """`MISSING` if it has none."""
+    return setting.default_factory() if callable(setting.default_factory) else setting.default

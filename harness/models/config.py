@@ -1,10 +1,10 @@
 import importlib.util
 import os
-from dataclasses import KW_ONLY, Field, dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-from harness.config.fields import Count, Positive, PositiveInt
+from harness.config.fields import Count, Positive, PositiveInt, default_of
 from harness.config.targets import register
 from harness.errors import UserError
 from harness.io.paths import suggestion
@@ -86,7 +86,7 @@ class AdapterConfig:
     warm_start: str | None = None
 
     def __post_init__(self) -> None:
-        if self.kind == "none" and vars(self) != {each.name: _default(each) for each in fields(self)}:
+        if self.kind == "none" and vars(self) != {each.name: default_of(each) for each in fields(self)}:
             raise UserError("The keys under `adapter` have no effect with adapter=none. Use adapter=lora.")
         if self.dropout:
             raise UserError(
@@ -116,10 +116,6 @@ class AdapterConfig:
                         f"adapter.warm_start={self.warm_start} has no {file}. Name a folder that peft saved "
                         "in safetensors format, or a finished run with adapter=lora."
                     )
-
-
-def _default(setting: Field[Any]) -> Any:
-    return setting.default_factory() if callable(setting.default_factory) else setting.default
 
 
 def _looks_like_a_path(name: str) -> bool:

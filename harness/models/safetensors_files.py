@@ -10,6 +10,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+HEADS_FILE = "heads/model.safetensors"  # iBOT's: apart, for programs that load every such file of a folder
 _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _INTEGERS = {"I64": torch.int64, "I32": torch.int32, "U8": torch.uint8, "BOOL": torch.bool}
 _DTYPE_NAMES = {dtype: name for name, dtype in (_FLOATS | _INTEGERS).items()}

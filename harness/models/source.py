@@ -14,7 +14,7 @@ import torch
 
 from harness.errors import UserError
 from harness.models.config import ADAPTER_CONFIG, NEW_VIT, TINY, ModelConfig, check_model_name
-from harness.models.safetensors_files import INDEX, SINGLE_FILE, StoredTensor, list_tensors
+from harness.models.safetensors_files import HEADS_FILE, INDEX, SINGLE_FILE, StoredTensor, list_tensors
 from harness.models.structure import keep_only_text, text_config
 from harness.models.vocabulary import NewRows, add_tokens, read_template, tokens_of_template
 
@@ -46,7 +46,7 @@ class ModelSource:
         if not self._folder.is_dir():
             return self._commit
         digest = hashlib.sha256()
-        weights = [*self._folder.glob("*.safetensors"), *self._folder.glob("heads/model.safetensors")]
+        weights = [*self._folder.glob("*.safetensors"), *self._folder.glob(HEADS_FILE)]
         for path in sorted([self._folder / _KNOWN_FILE.get(self._key, "config.json"), *weights]):
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())

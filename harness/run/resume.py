@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.config.compose import as_override, override_key
+from harness.config.fields import default_of
 from harness.config.record import ConfigChange, Settings, copy_value, diff_settings, flattened, list_changes
 from harness.config.targets import BUILTIN_TARGETS, TARGET
 from harness.engine.config import in_steps
@@ -91,8 +92,7 @@ def _completed(recorded: Settings, current: Settings, config: Any) -> Settings:
         return recorded
     result = dict(recorded)
     for field in (each for each in fields(config) if each.name in current):
-        name, value = field.name, current[field.name]
-        default = field.default if field.default_factory is MISSING else field.default_factory()
+        name, value, default = field.name, current[field.name], default_of(field)
         if name in recorded:
             if isinstance(recorded[name], dict) and isinstance(value, dict):
                 result[name] = _completed(recorded[name], value, getattr(config, name))

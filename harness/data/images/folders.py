@@ -114,15 +114,19 @@ def _build_index(paths: list[str]) -> Index:
 def splits_in(files: list[Path]) -> list[str]:
     """The splits that their names, or their folders below the one that they share, speak of."""
     shared = os.path.commonpath(files) if files else ""
-    words = (set(re.findall("[a-z]+", str(file.relative_to(shared)).lower())) for file in files)
+    words = (_words(str(file.relative_to(shared))) for file in files)
     return sorted({"-".join(sorted(each & _SPLIT_NAMES)) for each in words} - {""})
 
 
 def _are_splits(folders: list[str]) -> bool:
     """Such as train2017, or seg_train beside seg_test. But freight_train and steam_train are classes."""
-    words = [set(re.findall("[a-z]+", folder.lower())) for folder in folders]
+    words = list(map(_words, folders))
     splits = [frozenset(each & _SPLIT_NAMES) for each in words]
     return bool(folders) and all(splits) and (words == splits or len(set(splits)) > 1)
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall("[a-z]+", name.lower()))
 
 
 def _files(root: Path, index: Index) -> FileCatalog:

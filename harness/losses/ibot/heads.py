@@ -15,9 +15,9 @@ from harness.errors import UserError
 from harness.io.files import check_version
 from harness.losses.ibot.hyperparameters import HeadConfig
 from harness.losses.ibot.terms import FactoredLogits
+from harness.models.safetensors_files import HEADS_FILE
 from harness.models.source import ModelSource
 
-HEADS_FILE = "heads/model.safetensors"  # apart, for programs that load every such file of a folder
 _VERSION = 1
 
 

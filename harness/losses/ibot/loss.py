@@ -129,10 +129,8 @@ class IbotLoss(Loss[CropBatch, IbotInputs]):
             others["gram"] = gram(output.patch_tokens.unflatten(0, anchors.shape[:2]), anchors)
         elif self.gram:
             others["gram"] = torch.zeros_like(others["koleo"])
-        imitation, weights = (
-            self._imitation(output, inputs),
-            {"koleo": self.config.koleo_weight, "gram": inputs.gram_weight},
-        )
+        imitation = self._imitation(output, inputs)
+        weights = {"koleo": self.config.koleo_weight, "gram": inputs.gram_weight}
         return Output(
             {**imitation.terms, **{name: weights[name] * term for name, term in others.items()}},
             {**imitation.metrics, **{name: Ratio(term, inputs.denominators[name]) for name, term in others.items()}},

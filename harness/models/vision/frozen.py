@@ -20,7 +20,7 @@ class FrozenVit(nn.Module):
     def __init__(self, backbone: Backbone, mean: list[float], std: list[float], student: CropGeometry) -> None:
         """`mean` and `std` normalise the backbone's own input."""
         super().__init__()
-        self.backbone, self.width, self.blocks, self._student = backbone, backbone.width, backbone.blocks, student
+        self.backbone, self.width, self._student = backbone, backbone.width, student
         self.patches = student.grid**2
         own_mean, own_std, their_mean, their_std = (
             torch.tensor(values)[:, None, None] for values in (mean, std, student.mean, student.std)
