@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from harness.distributed.device import is_cpu, is_simulated
@@ -86,7 +87,24 @@ def full_tensor(tensor: Tensor) -> Tensor:
     if not hasattr(tensor, "full_tensor"):
         return tensor
     with scope("wait"):
-        return tensor.full_tensor()
+        return _gather_rows(tensor) if _is_sharded_over_gloo(tensor) else tensor.full_tensor()
+
+
+def _is_sharded_over_gloo(tensor: Any) -> bool:
+    *outer, last = tensor.placements
+    is_fsdp_shard = last.is_shard(0) and all(each.is_replicate() for each in outer)
+    needs_graph = tensor.requires_grad and torch.is_grad_enabled()
+    return is_fsdp_shard and not needs_graph and dist.get_backend(tensor.device_mesh.get_group(len(outer))) == "gloo"
+
+
+def _gather_rows(sharded: Any) -> Tensor:
+    """DTensor would use gloo's coalesced all-gather, whose worker threads can abort with a double free."""
+    local, group = sharded.to_local(), sharded.device_mesh.get_group(sharded.device_mesh.ndim - 1)
+    gathered = local.new_empty(group.size(), -(-len(sharded) // group.size()), *local.shape[1:])
+    padded = torch.zeros_like(gathered[0])
+    padded[: len(local)] = local
+    dist.all_gather(list(gathered), padded, group=group)
+    return gathered.flatten(0, 1)[: len(sharded)]
 
 
 class WeightShard(NamedTuple):

@@ -6,9 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
 from torch.testing import assert_close
 
 from harness.distributed.rendezvous import join_world
+from harness.distributed.tensors import full_tensor
 from harness.distributed.world import DP, World
 from tests.support.launch import run_ranks
 from tests.support.scenarios import settings_of, train
@@ -21,6 +24,7 @@ SCENARIOS = {
     "dspark": ["loss=dspark", "loss.decode_prompts=0", *TEXT],
     "ibot": ["loss=ibot", "loss.targets=sinkhorn", "loss.probe.steps=0", "data.bank_max_examples=8"],
 }
+WHOLE = [torch.arange(3.0 * rows).view(rows, 3) for rows in (1, 4, 5)] + [torch.arange(7.0)]
 
 
 def results(name, world):
@@ -50,10 +54,28 @@ def test_a_two_by_two_mesh_trains_as_one_process_does(ranks, name):
         assert_close(rank[name]["gradient"], alone["gradient"], rtol=0, atol=1e-5 * alone["gradient"].norm())
 
 
+def test_uneven_and_empty_shards_are_gathered_whole(ranks):
+    for rank in ranks:
+        assert_close(rank["gathered"], WHOLE * 2, rtol=0, atol=0)
+
+
+def test_gathering_avoids_the_coalesced_collective_of_gloo(ranks):
+    """In torch 2.13 its worker threads record its name without a lock, and now and then both free one string."""
+    assert [rank["collectives"] for rank in ranks] == [{"c10d.allgather_"}] * 4
+
+
+def gathered(mesh):
+    layouts = [(mesh[DP], [Shard(0)]), (mesh, [Replicate(), Shard(0)])]
+    sharded = [distribute_tensor(each, *layout) for layout in layouts for each in WHOLE]
+    with CommDebugMode() as mode:
+        whole = [full_tensor(each) for each in sharded]
+    return {"gathered": whole, "collectives": set(map(str, mode.get_comm_counts()))}
+
+
 if __name__ == "__main__":
     with join_world("cpu", 120) as flat:
         mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=(DP, "other"))
         world = World.on_mesh(mesh, flat.device, flat.store, flat.timeout)
-        found = {name: results(name, world) for name in SCENARIOS}
+        found = {name: results(name, world) for name in SCENARIOS} | gathered(mesh)
         found |= {"dp": (world.dp_rank, world.dp_size), "gather": world.gather(world.rank)}
         torch.save(found | {"gather_all": world.gather_all(world.rank)}, Path(sys.argv[1]) / f"{world.rank}.pt")

@@ -13,6 +13,7 @@ import torch
 from harness.config.check import check
 from harness.config.compose import Composer
 from harness.distributed.rendezvous import join_world
+from harness.distributed.tensors import full_tensor
 from harness.distributed.world import World
 from harness.engine.observer import Observer
 from harness.run.build import build_trainer, prepare_data
@@ -43,7 +44,7 @@ def train(settings, world=None):
     history, clip, parameters = History(), trainer.optimizer.clip, trainer.loss.trainable()
 
     def flat(tensors):
-        return torch.cat([(part.full_tensor() if hasattr(part, "full_tensor") else part).flatten() for part in tensors])
+        return torch.cat([full_tensor(part).flatten() for part in tensors])
 
     def keep_gradient_and_clip():
         history.gradients.append(flat(parameter.grad for parameter in parameters if parameter.grad is not None))
