@@ -57,8 +57,8 @@ def _of_run(options: argparse.Namespace) -> "Iterator[SavedDraft]":
 
     from harness.losses.draft.base_config import DraftConfig
     from harness.losses.draft.config import PluginDraft
-    from harness.run.export import builtin_loss, choose_checkpoint, exported, model_source, run_inputs
     from harness.run.spec import load_recorded_job
+    from harness.trained.export import builtin_loss, choose_checkpoint, exported, model_source, run_inputs
 
     name = record.settings["loss"]["name"]
     loss = builtin_loss(record) or load_recorded_job(record, [], trains=False, checks_data=False).config.loss
@@ -92,7 +92,7 @@ def _without_run(options: argparse.Namespace) -> "Iterator[SavedDraft]":
     from harness.losses.draft.decoding.published import model_settings
     from harness.losses.draft.files import draft_folder
     from harness.models.source import ModelSource
-    from harness.run.export import default_inputs
+    from harness.trained.export import default_inputs
 
     folder = draft_folder(str(options.run), "RUN")
     model = model_settings(folder, target_is_given=override_value("model.name", options.overrides) is not None)

@@ -17,12 +17,12 @@ def main(arguments: list[str]) -> None:
     options = parser.parse_intermixed_args(arguments)
 
     from harness.report.console import make_console, showing_tasks
-    from harness.run.embed_spec import EmbeddingSpec
+    from harness.trained.embed_spec import EmbeddingSpec
 
     spec = EmbeddingSpec.checked(shared.open_run(options), options.overrides, options.output)
     autoload.import_torch()
 
-    from harness.run.embed import embed_run
+    from harness.trained.embed import embed_run
 
     device, dtype = shared.placement(spec.config.train.device, spec.config.train.precision)
     with showing_tasks(make_console(stderr=True)):

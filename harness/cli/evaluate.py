@@ -25,7 +25,7 @@ def main(arguments: list[str]) -> None:
         raise UserError(f"--ranks {options.ranks} differs from the number that torchrun started. Drop it.")
 
     from harness.report.console import make_console, show_fields, showing_tasks
-    from harness.run.evaluate_spec import EvaluationSpec
+    from harness.trained.evaluate_spec import EvaluationSpec
 
     with redirect_stdout(sys.stderr):  # a user's own code may print
         spec = EvaluationSpec.checked(shared.open_run(options, quiet=is_a_rank), options.overrides)
@@ -39,8 +39,8 @@ def main(arguments: list[str]) -> None:
     if ranks > 1 and "RANK" not in os.environ:
         sys.exit(torchrun(ranks, arguments, module=__name__))
 
-    from harness.run.evaluate import evaluate_run
     from harness.run.failure import JobEndedError
+    from harness.trained.evaluate import evaluate_run
 
     bars = make_console(stderr=True)
     bars.quiet = os.environ.get("RANK", "0") != "0"

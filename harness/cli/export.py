@@ -21,7 +21,7 @@ def main(arguments: list[str]) -> None:
     options = parser.parse_intermixed_args(arguments)
     record = shared.open_run(options)
 
-    from harness.run.export import export_run
+    from harness.trained.export import export_run
 
     show(
         export_run(record, options.layout, options.output, options.overrides, merge=options.merge, dtype=options.dtype)

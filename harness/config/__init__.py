@@ -1,0 +1,1 @@
+"""Composes configs with Hydra, checks them with pydantic, and compares recorded ones."""

@@ -1,0 +1,1 @@
+"""Diagnostics, each a recorder and a pure analysis; the watchdog; fault injection."""

@@ -1,0 +1,1 @@
+"""Ranks and devices: rendezvous, collectives, DDP, FSDP, precision and fast paths."""

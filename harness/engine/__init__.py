@@ -1,0 +1,1 @@
+"""The training loop, the interfaces of losses and observers, optimisers and checkpointing."""

@@ -1,0 +1,1 @@
+"""Measures what one rank's step needs, on fake tensors."""

@@ -1,0 +1,1 @@
+"""The diagnostics, for training loops other than Lockstep's."""

@@ -1,0 +1,1 @@
+"""The paths, readers and writers of run and sweep folders; opening users' files."""

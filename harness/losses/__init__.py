@@ -1,0 +1,1 @@
+"""The built-in losses, each family with its evaluation, export, panels and resume rules."""

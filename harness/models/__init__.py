@@ -1,0 +1,1 @@
+"""Loads, probes and saves Hugging Face models, with packed attention and adapters."""

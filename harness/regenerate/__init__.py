@@ -1,0 +1,1 @@
+"""Has a target model answer prompts, as data for its draft."""

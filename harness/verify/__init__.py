@@ -1,0 +1,1 @@
+"""Checks that a config gives the same gradient on any layout."""

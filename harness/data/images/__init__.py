@@ -1,0 +1,1 @@
+"""Images from folders, manifests, arrays and shards, and their augmentation."""

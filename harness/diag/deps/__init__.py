@@ -1,0 +1,1 @@
+"""dep-gen: the graph of one step's operators."""

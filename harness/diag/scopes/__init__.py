@@ -1,0 +1,1 @@
+"""scope-stats: time and memory by scope and module."""

@@ -1,0 +1,1 @@
+"""Which rank is slow and why, and what is done about it."""

@@ -1,0 +1,1 @@
+"""The last steps of all ranks on one time axis."""

@@ -1,0 +1,1 @@
+"""Ends a job that hangs, and names the rank that caused it."""

@@ -1,0 +1,1 @@
+"""The HTML pages of a run, a sweep, dep-gen and scope-stats."""

@@ -1,0 +1,1 @@
+"""Speculative decoding with a trained draft, and its measurement."""

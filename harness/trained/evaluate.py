@@ -25,14 +25,14 @@ from harness.models.source import ModelSource
 from harness.models.structure import max_positions
 from harness.run.build import build_context, build_trainer
 from harness.run.config import Config
-from harness.run.evaluate_spec import EvaluationSpec
-from harness.run.export import model_source
 from harness.run.failure import reporting_failure
 from harness.run.plugins import PluginData
 from harness.run.resume import changed_companion
 from harness.run.signals import StopSignals
 from harness.run.weights import InitialWeights, trained_weights
 from harness.terminal import shown_path
+from harness.trained.evaluate_spec import EvaluationSpec
+from harness.trained.export import model_source
 
 log = logging.getLogger(__name__)
 

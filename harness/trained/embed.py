@@ -22,9 +22,9 @@ from harness.models.config import ModelConfig
 from harness.models.source import ModelSource
 from harness.models.vision.backbone import Backbone
 from harness.models.vision.files import load_vit, model_input
-from harness.run.embed_spec import EmbeddingSpec
-from harness.run.export import choose_checkpoint, exported
 from harness.trace import progress
+from harness.trained.embed_spec import EmbeddingSpec
+from harness.trained.export import choose_checkpoint, exported
 
 _TEXTS_AT_ONCE = 4096
 

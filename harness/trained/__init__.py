@@ -1,0 +1,1 @@
+"""Uses the weights of a recorded run: export, evaluation and embedding."""
