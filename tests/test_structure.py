@@ -16,6 +16,14 @@ def test_no_two_classes_share_a_name():
     assert [name for name, count in names.items() if count > 1] == []
 
 
+def test_each_package_is_described_in_one_line_as_in_the_architecture():
+    table = (ROOT / "docs/architecture.md").read_text()
+    for path, tree in TREES.items():
+        if path.name == "__init__.py":
+            (line,) = (ast.get_docstring(tree) or "").splitlines()
+            assert len(path.parts) != 3 or f"| `{path.parent.name}/` | {line.removesuffix('.')} |" in table
+
+
 def test_only_io_joins_paths_into_a_run_folder():
     packages = {
         path.parts[1]
