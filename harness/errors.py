@@ -31,6 +31,11 @@ def listed(items: Iterable[str], most: int = 20) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
+def format_bytes(count: float) -> str:
+    unit, scale = next((pair for pair in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if abs(count) >= pair[1]), ("B", 1))
+    return f"{count / scale:,.{2 if unit == 'GB' else 0 if unit == 'B' else 1}f} {unit}"
+
+
 def exit_with_error(error: UserError) -> NoReturn:
     """For a mistake that every rank finds. One rank per node prints it, and torchrun then ends the others."""
     if "0" not in (os.environ.get("LOCAL_RANK", "0"), os.environ.get("RANK")) and "TORCHELASTIC_RUN_ID" in os.environ:

@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from harness.cli import options as shared
-from harness.errors import UserError
+from harness.errors import UserError, plural
 from harness.terminal import show, show_json
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ _FULL_SIZE = 2**16  # pixels a side, so that the sample is not decoded at a redu
 
 def main(arguments: list[str]) -> None:
     parser = shared.parser("data", __doc__)
-    parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
+    shared.add_json(parser)
     shared.add_overrides(parser, "data.path=FILE loss=dpo")
     options = parser.parse_intermixed_args(arguments)
     config = shared.load_job(options).config
@@ -110,7 +110,7 @@ def _rows(summary: dict[str, Any]) -> dict[str, str]:
     variables = summary["template_args"] | ({"date": summary["template_date"]} if summary["template_date"] else {})
     rows = {
         "Format": summary["format"],
-        "Records": "{records:,} in {files:,} file".format_map(summary) + "s" * (summary["files"] != 1),
+        "Records": f"{summary['records']:,} in {plural(summary['files'], 'file')}",
         "Examples": f"{summary['examples']:,}",
         "Split": "{train_examples:,} to train on, {eval_examples:,} to evaluate".format_map(summary),
         "Tokens": "{tokens:,}, of which {targets:,} are targets".format_map(summary),

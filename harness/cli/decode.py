@@ -118,7 +118,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--device", choices=["auto", "cpu", "cuda", "npu"], default="auto")
     add("--precision", choices=["fp32", "bf16"], help="default: fp32 on a CPU, bf16 on accelerators")
     add("--show", action="store_true", help="print the answers too")
-    add("--json", action="store_true", help="print one JSON object and nothing else")
+    shared.add_json(parser)
     add = parser.add_argument_group("on a running server too", "Any key is read from $OPENAI_API_KEY.").add_argument
     add("--server", metavar="URL", help="vLLM, SGLang or llama.cpp with this draft, as http://HOST:PORT")
     add("--baseline-server", metavar="URL", help="another with the target alone, for the server's speed-up")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from harness.cli import options as shared
 from harness.config.compose import without_required_keys
-from harness.errors import UserError
+from harness.errors import UserError, format_bytes
 from harness.report.console import make_console, show_fields
 from harness.terminal import command_line, show, show_json
 
@@ -28,7 +28,7 @@ def main(arguments: list[str]) -> None:
     add = parser.add_argument
     add("--ranks", type=shared.positive_int, default=1, metavar="N", help="in the whole job (default: 1)")
     add("--memory", type=shared.non_negative, default=80.0, metavar="GB", help="of one device (default: 80)")
-    add("--json", action="store_true", help="print one JSON object and nothing else")
+    shared.add_json(parser)
     shared.add_overrides(parser, "loss=sft model=qwen3_8b parallel=fsdp")
     options = parser.parse_intermixed_args(arguments)
     if options.ranks > _MOST_RANKS:
@@ -71,8 +71,10 @@ def _show(found: "Estimate", config: "Config", memory: float) -> None:
     layout = f"{found.ranks} x {found.device}, {config.parallel.kind}, {found.precision}"
     console.print(f"One rank's step of {config.loss.name} on {config.model.name}: {layout}", style="bold")
     show_fields(console, dict(_fields(found)))
-    console.print(f"\nPeak memory: {_size(found.peak_bytes)}", style="bold")
-    show_fields(console, {part.replace("_", " "): f"{_size(size):>9}" for part, size in found.parts.items() if size})
+    console.print(f"\nPeak memory: {format_bytes(found.peak_bytes)}", style="bold")
+    show_fields(
+        console, {part.replace("_", " "): f"{format_bytes(size):>10}" for part, size in found.parts.items() if size}
+    )
     console.print("\nNot followed exactly", style="bold")
     for note in found.notes:
         console.print(f"  - {note}")
@@ -88,7 +90,10 @@ def _fields(found: "Estimate") -> Iterator[tuple[str, str]]:
     yield "Micro-batches", f"{found.micro_batches:,} of the longest examples; each has at most {most}"
     yield "FLOPs", f"{found.flops:.2e}"
     yield "Operators", f"{found.operators:,}"
-    yield "Collectives", ", ".join(f"{kind} {_size(size)}" for kind, size in found.collective_bytes.items()) or "none"
+    yield (
+        "Collectives",
+        ", ".join(f"{kind} {format_bytes(size)}" for kind, size in found.collective_bytes.items()) or "none",
+    )
     yield "Host syncs", "; ".join("{count} at {line}".format_map(sync) for sync in found.host_syncs)
     yield "Fast paths", ", ".join(found.fast_paths) or "none"
 
@@ -101,9 +106,4 @@ def _advice(remedy: "Remedy | None", options: argparse.Namespace) -> str:
         )
     ranks = f" on {remedy.ranks} ranks" if remedy.ranks != options.ranks else ""
     added = f" with: {command_line(*remedy.overrides)}" if remedy.overrides else "."
-    return f"It takes {_size(remedy.estimate.peak_bytes)}, and gives the same result,{ranks}{added}"
-
-
-def _size(size: int) -> str:
-    unit, name = next(each for each in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")) if size >= each[0] or each[0] == 1e3)
-    return f"{size / unit:,.1f} {name}"
+    return f"It takes {format_bytes(remedy.estimate.peak_bytes)}, and gives the same result,{ranks}{added}"

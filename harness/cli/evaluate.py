@@ -19,7 +19,7 @@ def main(arguments: list[str]) -> None:
     shared.add_run(parser, "data.path=FILE, or parallel=fsdp")
     ranks_help = "default: one on a CPU, and on accelerators the run's"
     parser.add_argument("--ranks", type=shared.positive_int, metavar="N", help=ranks_help)
-    parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
+    shared.add_json(parser)
     options, is_a_rank = parser.parse_intermixed_args(arguments), "TORCHELASTIC_RUN_ID" in os.environ
     if is_a_rank and options.ranks not in (None, int(os.environ["WORLD_SIZE"])):
         raise UserError(f"--ranks {options.ranks} differs from the number that torchrun started. Drop it.")

@@ -37,6 +37,10 @@ def non_negative(text: str) -> float:
     return float(text)
 
 
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
+
+
 def add_overrides(parser: argparse.ArgumentParser, example: str) -> None:
     parser.add_argument("--config-dir", help="a further folder of config files")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help=f"as for training: {example}")

@@ -31,7 +31,7 @@ def add_log_options(parser: argparse.ArgumentParser) -> None:
     cold.add_argument("--ranks", type=shared.positive_int, help="in a log without rank keys, this many binds are cold")
     cold.add_argument("--rounds", type=shared.positive_int, help="binds per rank, from which --ranks follows")
     parser.add_argument("--keep-cold", action="store_true", help="keep each rank's first group")
-    parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
+    shared.add_json(parser)
 
 
 def log_options(options: argparse.Namespace) -> Options:

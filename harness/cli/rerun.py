@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from harness.cli import options as shared
 from harness.diag.action_log import read_actions
-from harness.errors import UserError
+from harness.errors import UserError, listed
 from harness.io.run_folder import RunFolder, RunRecord
 from harness.io.sweep_folder import SweepFolder
 from harness.redaction import redact_diff
@@ -98,8 +98,7 @@ def _differences(record: RunRecord, config: "Config", ranks: int) -> Iterator[tu
         if packages.get(name) != metadata["packages"].get(name)
     ]
     if changed:
-        more = f", and {len(changed) - _MOST_PACKAGES} more" if len(changed) > _MOST_PACKAGES else ""
-        yield "Packages", ", ".join(changed[:_MOST_PACKAGES]) + more
+        yield "Packages", listed(changed, _MOST_PACKAGES)
     if (source := ModelSource(config.model)).revision != record.revision:
         yield "Model", f"{source.name} has other weights"
     if config.load_data(source).fingerprint != metadata["data"]["fingerprint"]:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.cli import options as shared
+from harness.config.record import as_setting
 from harness.errors import UserError, listed, plural
 from harness.terminal import say, show, show_json
 
@@ -25,7 +26,7 @@ def main(arguments: list[str]) -> None:
     add("--reverse", action="store_true", help="the opposite order")
     add("--show", action="append", default=[], metavar="KEY", help="a further config key; may be repeated")
     add("--csv", type=Path, metavar="FILE", help="also write the table there, with every setting that differs")
-    add("--json", action="store_true", help="print one JSON object and nothing else")
+    shared.add_json(parser)
     options = parser.parse_intermixed_args(arguments)
     if not (folder := options.folder.expanduser()).is_dir():
         raise UserError(f"{folder} is not a folder. Name one that has runs under it.")
@@ -60,10 +61,10 @@ def _settings(row: "Row", keys: list[str]) -> dict[str, Any]:
 
 def _write(path: Path, rows: "list[Row]", keys: list[str]) -> None:
     from harness.io.spreadsheets import write_csv
-    from harness.report.run_table import COLUMNS, as_text, value_of
+    from harness.report.run_table import COLUMNS, value_of
 
     def cell(value: Any) -> Any:
-        return as_text(value) if isinstance(value, list | dict | bool) else value
+        return as_setting(value) if isinstance(value, list | dict | bool) else value
 
     try:
         write_csv(path, [*COLUMNS, *keys], ([cell(value_of(row, key)) for key in (*COLUMNS, *keys)] for row in rows))
@@ -72,14 +73,12 @@ def _write(path: Path, rows: "list[Row]", keys: list[str]) -> None:
 
 
 def _as_text(rows: "list[Row]", keys: list[str]) -> list[str]:
-    from harness.report.run_table import as_text
-
     shown, hidden = keys[:_MOST_SETTINGS], keys[_MOST_SETTINGS:]
     metrics = dict.fromkeys(row["metric"] for row in rows if row["metric"])
     table = [["Run", "Status", "Age", "Step", *(metrics if len(metrics) == 1 else ["Quality"]), *shown]]
     for row in rows:
         quality = "-" if row["quality"] is None else f"{row['quality']:.4f}" + f" {row['metric']}" * (len(metrics) > 1)
-        settings = (" ".join(as_text(row["config"].get(key, "-")).split()) for key in shown)
+        settings = (" ".join(as_setting(row["config"].get(key, "-")).split()) for key in shown)
         step = "-" if row["step"] is None else f"{row['step']:,}"
         table.append([row["folder"], row["status"], _age(row["age"]), step, quality, *settings])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]

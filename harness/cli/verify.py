@@ -20,7 +20,7 @@ def main(arguments: list[str]) -> None:
     add("--steps", type=shared.positive_int, default=3, metavar="N", help="to compare (default: 3)")
     add("--tolerance", type=shared.non_negative, default=1e-5, metavar="T", help="relative (default: 1e-5)")
     add("--timeout", type=shared.positive_int, default=20, metavar="S", help="to detect a hang (default: 20)")
-    add("--json", action="store_true", help="print one JSON object and nothing else")
+    shared.add_json(parser)
     shared.add_overrides(parser, "loss=dpo model=tiny")
     options = parser.parse_intermixed_args(arguments)
     settings = shared.load_job(options).settings

@@ -7,7 +7,6 @@ that is written with `+`.
 
 import dataclasses
 import inspect
-import json
 import operator
 from collections.abc import Iterator, Mapping
 from difflib import SequenceMatcher
@@ -30,6 +29,7 @@ from pydantic import AllowInfNan, BeforeValidator, PlainValidator, Strict, TypeA
 from typing_extensions import TypedDict
 
 from harness.config.fields import Paths
+from harness.config.record import as_setting
 from harness.config.targets import TARGET, Plugin, PluginCall, find_target
 from harness.errors import UserError, nearest
 
@@ -275,5 +275,4 @@ def _explain(error: Mapping[str, Any], section: _Section, prefix: str, given: Ma
 
 
 def _invalid(key: str, value: Any, expected: str, fix: str = "") -> UserError:
-    shown = value if isinstance(value, str) else json.dumps(value, default=str)
-    return UserError(f"{key}={shown} is not valid: it must be {expected}. {fix}".rstrip())
+    return UserError(f"{key}={as_setting(value)} is not valid: it must be {expected}. {fix}".rstrip())

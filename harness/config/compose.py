@@ -205,9 +205,8 @@ def override_value(key: str, overrides: Sequence[str]) -> Any:
     """The value in the last override of `key`, or None."""
     named = [each for each in overrides if each.lstrip("+").startswith(f"{key}=")]
     value = parse(named[-1:])[0].value() if named else None
-    return (
-        OmegaConf.create({"_": value})._ if isinstance(value, str) and "\\${" in value else value
-    )  # see `as_override`
+    is_escaped = isinstance(value, str) and "\\${" in value  # by `as_override`
+    return OmegaConf.create({"_": value})._ if is_escaped else value
 
 
 def as_override(key: str, text: str) -> str:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from harness.config.targets import TARGET
+from harness.errors import listed
 from harness.redaction import could_be, redact
 
 Settings = dict[str, Any]  # a resolved config, as config.yaml holds it
@@ -18,14 +19,18 @@ _ABSENT = "absent"
 _MOST_LISTED = 6
 
 
+def as_setting(value: Any) -> str:
+    """A config value as it would be written in an override."""
+    return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
+
+
 class ConfigChange(NamedTuple):
     key: str
     before: Any
     after: Any
 
     def __str__(self) -> str:
-        before, after = (value if isinstance(value, str) else json.dumps(value) for value in self[1:])
-        return f"{self.key} ({before} -> {after})"
+        return f"{self.key} ({as_setting(self.before)} -> {as_setting(self.after)})"
 
 
 def diff_settings(
@@ -44,9 +49,7 @@ def diff_settings(
 
 
 def list_changes(changes: Iterable[ConfigChange]) -> str:
-    words = list(map(str, changes))
-    more = f" and {len(words) - _MOST_LISTED} more" if len(words) > _MOST_LISTED else ""
-    return ", ".join(words[:_MOST_LISTED]) + more
+    return listed(map(str, changes), _MOST_LISTED)
 
 
 def rebase(recorded: Any, base: Any, wanted: Any) -> Any:

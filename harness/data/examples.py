@@ -96,3 +96,7 @@ class Document:
 class TextExample:
     index: int
     documents: tuple[Document, ...]  # one, or a preference pair as (chosen, rejected)
+
+    @classmethod
+    def filler(cls, documents: int) -> "TextExample":
+        return cls(FILLER_INDEX, (Document(np.zeros(2, np.int64), np.zeros(2, np.bool_)),) * documents)

@@ -26,12 +26,13 @@ _DRILLS = {
     "kill": "is killed",
     "nan": "gives a loss of NaN",
 }
-# By name, a diagnostic's switch and the key that gives the first step at which it has something to show.
-_FIRST_OUTPUT = {
-    "The straggler detector": ("diag.straggler.enabled", "diag.straggler.interval"),
-    "dep-gen": ("diag.dep_gen.enabled", "diag.dep_gen.step"),
-    "scope-stats": ("diag.scope_stats.enabled", "diag.scope_stats.steps"),
-    "The profiler": ("diag.profiler.enabled", "diag.profiler.steps"),
+# By name, a diagnostic's section under `diag`, and its key for the first step at which it has something to show.
+_SECTIONS = {
+    "The straggler detector": ("straggler", "interval"),
+    "dep-gen": ("dep_gen", "step"),
+    "scope-stats": ("scope_stats", "steps"),
+    "The profiler": ("profiler", "steps"),
+    "The phase log": ("phases", ""),  # from the first step
 }
 
 
@@ -168,17 +169,27 @@ class DiagConfig:
         return {*chosen, self.dep_gen.step} if self.dep_gen.enabled else set(chosen)
 
 
+def enabled_diagnostics(settings: Mapping[str, Any]) -> list[str]:
+    """Their names. The keys of `settings` are dotted."""
+    return [
+        name
+        for name, (section, _) in _SECTIONS.items()
+        if settings.get(f"diag.{section}.enabled") and settings.get(f"diag.{section}.level") != 0
+    ]
+
+
 def not_reached(settings: Mapping[str, Any], steps: int) -> dict[str, str]:
-    """The enabled diagnostics for which a run of `steps` is too short, each with its setting. Keys are dotted."""
+    """The enabled diagnostics for which a run of `steps` is too short, each with its setting."""
     found = {}
-    for name, (switch, key) in _FIRST_OUTPUT.items():
-        is_on = settings.get(switch) and settings.get(switch.replace("enabled", "level")) != 0
+    for name in enabled_diagnostics(settings):
+        key = "diag.{}.{}".format(*_SECTIONS[name])
         chosen = settings.get(key, 0)
-        if is_on and steps < (min(chosen, default=0) if isinstance(chosen, list) else chosen):
+        if steps < (min(chosen, default=0) if isinstance(chosen, list) else chosen):
             found[name] = f"{key}={chosen}".replace(" ", "")
     return found
 
 
-def too_short_note(settings: Mapping[str, Any], steps: int) -> str | None:
-    parts = [f"{name.replace('The', 'the')} ({setting})" for name, setting in not_reached(settings, steps).items()]
+def too_short_note(late: Mapping[str, str]) -> str | None:
+    """`late` has each diagnostic's name, and when it would first have shown something."""
+    parts = [f"{name.replace('The', 'the')} ({when})" for name, when in late.items()]
     return f"The run was too short for {', '.join(parts)}." if parts else None

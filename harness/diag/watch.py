@@ -12,7 +12,7 @@ from torch import nn
 
 from harness.config.check import check
 from harness.diag.clock import COMPUTE, StepClock
-from harness.diag.config import StragglerConfig
+from harness.diag.config import StragglerConfig, too_short_note
 from harness.diag.diagnostic import DiagnosticContext
 from harness.diag.stragglers.monitor import StragglerMonitor
 from harness.distributed.waits import tracing_collectives
@@ -65,9 +65,9 @@ class StragglerWatch:
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         self._resources.__exit__(kind, error, traceback)
-        late = [f"{name} (step {step})" for name, step in self._first_outputs().items() if self._steps < step]
-        if late and error is None and self._context.world.is_main:
-            say(f"The run was too short for {', '.join(late)}.")
+        late = {name: f"step {step}" for name, step in self._first_outputs().items() if self._steps < step}
+        if error is None and self._context.world.is_main and (note := too_short_note(late)):
+            say(note)
 
     @contextmanager
     def step(self, work: float = 1.0) -> Iterator[StepRecord]:

@@ -10,7 +10,7 @@ import torch
 
 from harness.data.batch import Batch
 from harness.data.config import TextConfig
-from harness.data.examples import FILLER_INDEX, Document, Example, Splits, TextExample
+from harness.data.examples import Document, Example, Splits, TextExample
 from harness.data.images.config import ImageConfig, ImageFields
 from harness.data.randomness import StepDraws
 from harness.distributed.world import World
@@ -84,7 +84,7 @@ class RandomText:
         return TextExample(position, tuple(Document(each, np.ones(self.length, np.bool_)) for each in ids))
 
     def filler(self) -> TextExample:
-        return TextExample(FILLER_INDEX, (Document(np.zeros(2, np.int64), np.zeros(2, np.bool_)),) * self.documents)
+        return TextExample.filler(self.documents)
 
 
 @dataclass(frozen=True)

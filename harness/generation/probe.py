@@ -36,17 +36,14 @@ class _Sample(NamedTuple):
 _Trial = Callable[[CachePlan, LanguageModel, _Sample], Iterator[tuple[Tensor, Tensor]]]
 
 
-def plan_rewinding(model: LanguageModel, hint: str, world: World | None = None) -> CachePlan:
-    """For speculative decoding. `hint` ends the error for a model that cannot be decoded.
-
-    With a `world`, all its ranks must call it. They make the same passes, and take rank 0's result.
-    """
+def plan_rewinding(model: LanguageModel, hint: str) -> CachePlan:
+    """For speculative decoding. `hint` ends the error for a model that cannot be decoded."""
     plans = [CachePlan(kind) for kind in (Preallocated, OwnCache, Replayed, TokenByToken, Uncached)]
-    return _first_right(plans, _rewind, model, hint, world or World())
+    return _first_right(plans, _rewind, model, hint, World())
 
 
 def plan_generation(model: LanguageModel, hint: str, world: World | None = None) -> CachePlan:
-    """Like `plan_rewinding`, for `generate`."""
+    """For `generate`. With a `world`, all its ranks must call it, and they take rank 0's result."""
     plans = [CachePlan(kind, batches) for batches in (True, False) for kind in (Preallocated, OwnCache)]
     return _first_right([*plans, CachePlan(Uncached)], _generate, model, hint, world or World())
 
@@ -54,9 +51,8 @@ def plan_generation(model: LanguageModel, hint: str, world: World | None = None)
 @torch.no_grad()
 def _first_right(plans: Sequence[CachePlan], trial: _Trial, model: LanguageModel, hint: str, world: World) -> CachePlan:
     vocabulary = model.config.vocab_size
-    rows = np.random.default_rng(0).integers(
-        vocabulary // 4, vocabulary // 2, (_ROWS, _LENGTH)
-    )  # no image or pad token
+    # From the middle of the vocabulary, which holds no image or pad token.
+    rows = np.random.default_rng(0).integers(vocabulary // 4, vocabulary // 2, (_ROWS, _LENGTH))
     rows[:, :_SHARED] = rows[0, :_SHARED]
     inputs = torch.tensor(rows, device=model.device)
     sample = _Sample(rows.tolist(), model.hidden_states(input_ids=inputs, use_cache=False))

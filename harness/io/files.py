@@ -206,8 +206,8 @@ def last_of_jsonl(path: Path, version: int = 1) -> dict[str, Any]:
     return next(iter(deque(read_jsonl(path, version), maxlen=1)), {})
 
 
-def truncate_after(path: Path, last_step: int) -> None:
-    """Of a file with a step in each line, if it exists."""
+def truncate_after(path: Path, last_step: float = math.inf) -> None:
+    """Cuts a file of lines, if it exists, at its first line that is incomplete or of a later step."""
     if not path.exists():
         return
     with path.open("r+b") as file:

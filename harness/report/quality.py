@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from harness.diag.phases.compare import NO_CHANGE, NOT_COMPARABLE
 from harness.intervals import student_95
 from harness.io.run_folder import RunRecord
 from harness.report.ranking import measure, quality_of
 from harness.terminal import shown_path
 
-BETTER, WORSE, NO_CHANGE, NOT_COMPARABLE = "better", "worse", "no detectable change", "not comparable"
-TOO_FEW = "too few seeds"
+BETTER, WORSE, TOO_FEW = "better", "worse", "too few seeds"
 _ROUNDING = 1e-3  # relative; what another layout alone may change
 
 

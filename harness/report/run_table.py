@@ -1,6 +1,5 @@
 """The runs under a folder, as rows to filter and sort."""
 
-import json
 import operator
 import re
 from collections.abc import Callable
@@ -8,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from harness.config.record import flattened, load_yaml
+from harness.config.record import as_setting, flattened, load_yaml
 from harness.errors import UserError, nearest
 from harness.io.run_folder import RunFolder, RunRecord
 from harness.io.sweep_folder import find_runs
@@ -60,7 +59,9 @@ def in_order(rows: list[Row], key: str, *, reverse: bool) -> list[Row]:
         value = value_of(row, key)
         if key == "quality":
             return row["metric"], -value if row["higher_is_better"] else value
-        return ("", value) if _is_number(value) else (re.sub(r"\d+", lambda run: run[0].zfill(12), as_text(value)), 0)
+        return (
+            ("", value) if _is_number(value) else (re.sub(r"\d+", lambda run: run[0].zfill(12), as_setting(value)), 0)
+        )
 
     known = [row for row in rows if value_of(row, key) is not None]
     return sorted(known, key=place, reverse=reverse) + [row for row in rows if value_of(row, key) is None]
@@ -74,12 +75,12 @@ def differing_keys(rows: list[Row]) -> list[str]:
     values: dict[str, set[str]] = {}
     for row in rows:
         for key, value in row["config"].items():
-            values.setdefault(key, set()).add(as_text(value))
+            values.setdefault(key, set()).add(as_setting(value))
     keys = [key for key, own in values.items() if len(own) > 1 and key not in _OF_AN_ATTEMPT]
     keys = [key for key in keys if not (key == "loss._target_" and "loss.name" in keys)]
     telling, labels = list[str](), [tuple[str, ...]()] * len(rows)
     for key in keys:
-        finer = [(*label, as_text(row["config"].get(key))) for label, row in zip(labels, rows, strict=True)]
+        finer = [(*label, as_setting(row["config"].get(key))) for label, row in zip(labels, rows, strict=True)]
         if len(set(finer)) > len(set(labels)):
             telling, labels = [*telling, key], finer
     return list(dict.fromkeys([*telling, *keys]))
@@ -87,10 +88,6 @@ def differing_keys(rows: list[Row]) -> list[str]:
 
 def value_of(row: Row, key: str) -> Any:
     return row[key] if key in COLUMNS else row["config"].get("loss.name" if key == "loss" else key)
-
-
-def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _row(run: RunFolder) -> Row:

@@ -10,7 +10,7 @@ from typing import Any, Self
 from harness.config.compose import resume_command
 from harness.config.record import flattened, list_changes
 from harness.diag import autoload
-from harness.diag.config import A_STRAGGLER, too_short_note
+from harness.diag.config import A_STRAGGLER, not_reached, too_short_note
 from harness.distributed.rendezvous import launch_stamp
 from harness.distributed.tensors import precision
 from harness.distributed.world import World
@@ -162,7 +162,7 @@ class RunReporter:
             if metadata["stopped_by"] == A_STRAGGLER:
                 fields |= {"Hosts to exclude": shown_path(self._folder.diag.exclude_hosts)}
             fields |= {"Continue": resume_command(self._folder.path)}
-        if note := too_short_note(flattened(self._spec.settings), metadata["steps"]):
+        if note := too_short_note(not_reached(flattened(self._spec.settings), metadata["steps"])):
             self._console.print(note, style="dim")
         self._console.print(f"\n{headline}", style="bold")
         in_wandb = self._wandb.next_steps if self._wandb else {}

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from harness.config.compose import Composer, resume_command, without_demo
+from harness.config.compose import Composer, override_key, resume_command, without_demo
 from harness.config.record import Settings, flattened
 from harness.diag import autoload
 from harness.engine.config import in_steps
-from harness.errors import UserError, nearest
+from harness.errors import UserError, listed, nearest
 from harness.io.run_folder import RunFolder
 from harness.models.config import NEW_VIT, TINY
 from harness.run.config import Config
@@ -33,7 +33,7 @@ def demo_size_warnings(config: Config, settings: Settings, composer: Composer) -
     ]
     if unchanged:
         recipes = [name for name in composer.choices("experiment") if _loss_of(composer, name) == config.loss.name]
-        pointer = " or ".join(f"experiment={name}" for name in recipes) or "the recipes in conf/experiment"
+        pointer = f"these choices of experiment: {listed(recipes)}" if recipes else "the recipes in conf/experiment"
         yield (
             f"{', '.join(unchanged)}: these defaults are sized for a demo on a CPU, and are too small to train "
             f"{config.model.name} well. For real settings see {pointer}."
@@ -60,7 +60,7 @@ def idle_override_warnings(config: Config, overrides: list[str]) -> Iterator[str
         "data.builtin": data.describe() and "data.path or data.mix is set. Drop one of them",
         "data.eval_fraction": data.eval_path and "data.eval_path is set. Drop one of them",
     }
-    for key in (override.lstrip("+").partition("=")[0] for override in overrides):
+    for key in map(override_key, overrides):
         for start, reason in switched_off.items():
             if reason and key.startswith(start) and not key.endswith((".enabled", ".level")):
                 yield f"{key} has no effect: {reason}."

@@ -1,13 +1,12 @@
 """One job for each combination of values. Those that the sweep's folder holds already keep their numbers."""
 
 import itertools
-import json
 from collections import deque
 from collections.abc import Iterable, Sequence
 from functools import cache
 
 from harness.config.compose import override_key, parse
-from harness.config.record import ConfigChange, Settings, choice_keys, flattened, list_changes
+from harness.config.record import ConfigChange, Settings, as_setting, choice_keys, flattened, list_changes
 from harness.errors import UserError
 from harness.io.run_folder import RunRecord
 from harness.io.sweep_folder import key_and_value
@@ -112,7 +111,7 @@ def _spelled_out(keys: Sequence[str], overrides: Sequence[str], settings: Settin
 
     def default(key: str) -> str:
         value = next((values[each] for each in choice_keys(key) if each in values), "default")
-        return f"{key}={value if isinstance(value, str) else json.dumps(value)}"
+        return f"{key}={as_setting(value)}"
 
     return [_normalised(typed[key]) if key in typed else default(key) for key in keys]
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from harness.config.hydra_keys import has_own_launcher
-from harness.errors import plural
+from harness.errors import format_bytes, plural
 from harness.io.run_folder import RunFolder
 from harness.io.sweep_folder import SweepFolder
 from harness.report.console import make_console, show_fields
@@ -22,7 +22,7 @@ def print_header(
 
     need, unknown = disk_need(left, at_once=len(left) if has_own_launcher(launch.hydra) else len(groups))
     free, console = shutil.disk_usage(folder.path).free, make_console()
-    disk = f"up to {_size(need)} for exports and checkpoints; {_size(free)} free"
+    disk = f"up to {format_bytes(need)} for exports and checkpoints; {format_bytes(free)} free"
     fields = {
         "Folder": shown_path(folder.path),
         "Disk": disk + f"; {unknown} jobs of unknown size" * bool(unknown),
@@ -44,7 +44,3 @@ def describe_pruning(config: Config) -> str:
         return "none, since no evaluation comes before the last step; lower eval.every"
     steps = f"{every}, {2 * every}, {4 * every} and so on"
     return f"the worst {config.search.prune:.0%}, at steps {steps}"
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e8 else f"{count / 1e6:,.0f} MB"

@@ -238,5 +238,5 @@ class _NoLock:
 
 
 def _storage(path: Path) -> JournalStorage:
-    truncate_after(path, 0)  # its lines have no step, so this only cuts half a line
+    truncate_after(path)
     return JournalStorage(JournalFileBackend(str(path), lock_obj=_NoLock()))  # type: ignore[arg-type]

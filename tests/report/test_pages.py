@@ -11,7 +11,7 @@ from torch import nn
 
 from harness.cli import report
 from harness.diag.stragglers.report import Detector
-from harness.diag.timeline.merge import write_trace
+from harness.diag.timeline.merge import read_timeline, write_trace
 from harness.errors import UserError
 from harness.io.run_folder import DiagDir, RunFolder
 from harness.io.sweep_folder import JobEntry, SweepFolder
@@ -230,13 +230,14 @@ def test_the_timeline_shows_who_waited_for_whom_whatever_the_hosts_clocks(tmp_pa
             {"step": step, "spans": [[phase, [], 1000 * ms] for phase, ms in own]} for step in (7 + rank, 8 + rank)
         ]
         folder.timeline.write_text(json.dumps({"version": 1, "world_size": 2, "steps": steps}))
-    events = json.loads(write_trace(DiagDir(tmp_path)).read_text())["traceEvents"]
+    spans = read_timeline(DiagDir(tmp_path))
+    events = json.loads(write_trace(tmp_path / "trace.json", spans).read_text())["traceEvents"]
     waits = [
         (each["pid"] - 1, each["name"], each["ts"], each["dur"]) for each in events if "for" in each["name"].split()
     ]
     assert waits == [(0, "waits for rank 1", 1000, 41_000), (1, "waits for rank 0", 52_000, 22_000)]
     assert [(each["pid"] - 1, each["ts"]) for each in events if each["ph"] == "s"] == [(1, 40_000), (0, 72_000)]
-    assert timeline_view(DiagDir(tmp_path)).awaited == (1, 39)
+    assert timeline_view(spans).awaited == (1, 39)
 
 
 def test_a_long_curve_keeps_its_spike_and_a_flat_or_empty_one_still_draws():

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.data.config import SourceConfig, TextConfig
-from harness.data.examples import FILLER_INDEX, ConcatDataset, Document, Splits, TextExample
+from harness.data.examples import ConcatDataset, Splits, TextExample
 from harness.data.mixture import Mixture
 from harness.data.randomness import held_out, sample
 from harness.data.text.cache import InputDigests, cached_store, input_digests
@@ -38,8 +38,7 @@ class TextDataset:
         return TextExample(int(self.indices[position]), self.store.documents(int(self.rows[position])))
 
     def filler(self) -> TextExample:
-        document = Document(np.zeros(2, np.int64), np.zeros(2, np.bool_))
-        return TextExample(FILLER_INDEX, (document,) * self.store.documents_per_example)
+        return TextExample.filler(self.store.documents_per_example)
 
 
 @dataclass(frozen=True)

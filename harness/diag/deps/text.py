@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from harness.diag.deps.analysis import FORMAT_VERSION, Graph
+from harness.errors import listed
 
 CAVEAT = (
     "Durations are host times under tracing: an asynchronous collective or kernel shows only its launch. "
@@ -20,20 +21,19 @@ def gradient_message(graph: Graph) -> str:
         return "The step ended before its gradients were complete."
     if not names:
         return "Every trainable parameter has a gradient path."
-    more = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
-    return f"No gradient reaches {', '.join(names[:_MAX_NAMES])}{more}."
+    return f"No gradient reaches {listed(names, _MAX_NAMES)}."
 
 
 def signature(task: dict[str, Any], tensors: list[dict[str, Any]]) -> str:
     """Such as `float32[8, 64], head.weight float32[64, 2] -> float32[8, 2]`."""
 
-    def listed(direction: str) -> str:
+    def arguments(direction: str) -> str:
         args = [arg for arg in task["args"] if direction in arg["direction"]]
         labels = [f"{tensors[arg['tensor_id']]['name'] or ''} {arg['dtype']}{arg['shape']}".strip() for arg in args]
         more = [f"{len(labels) - _MAX_SHAPES} more"] if len(labels) > _MAX_SHAPES else []
         return ", ".join(labels[:_MAX_SHAPES] + more) or "()"
 
-    return f"{listed('in')} -> {listed('out')}"
+    return f"{arguments('in')} -> {arguments('out')}"
 
 
 def as_text(graph: Graph) -> str:

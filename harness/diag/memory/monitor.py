@@ -17,10 +17,10 @@ from harness.diag.failure_locator import FailureLocator
 from harness.diag.memory.growth import Growth, MemoryHistory
 from harness.diag.memory.record import CATEGORIES, FORMAT_VERSION, describe_parts
 from harness.diag.operators import tensors_in
-from harness.diag.scopes.analysis import size
 from harness.diag.scopes.meters import meter_for
 from harness.engine.observer import StepRecord
 from harness.engine.trainer import Trainer
+from harness.errors import format_bytes
 from harness.io.files import JsonLines, write_atomic
 from harness.trace import Listener, listening
 
@@ -180,9 +180,9 @@ class MemoryMonitor(Diagnostic, Listener):
         capacity = meter_for(self._device if place == "device" else torch.device("cpu")).capacity
         return (
             f"Memory grows steadily on rank {self.context.world.rank}.\n"
-            f"Its {place} memory has risen by {size(growth.bytes_per_step)} a step since step {growth.first_step}, to "
-            f"{size(growth.level)}. At that rate it alone fills {size(capacity)} in "
-            f"{(capacity - growth.level) / growth.bytes_per_step:,.0f} steps.\n"
+            f"Its {place} memory has risen by {format_bytes(growth.bytes_per_step)} a step since step "
+            f"{growth.first_step}, to {format_bytes(growth.level)}. At that rate it alone fills "
+            f"{format_bytes(capacity)} in {(capacity - growth.level) / growth.bytes_per_step:,.0f} steps.\n"
             "Look for tensors or records that a loss or an observer keeps from step to step."
         )
 

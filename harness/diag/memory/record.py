@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from harness.diag.scopes.analysis import size
+from harness.errors import format_bytes
 from harness.io.files import read_json_file
 from harness.io.run_folder import DiagDir
 
@@ -17,5 +17,5 @@ def read_peaks(diag: DiagDir) -> dict[int, dict[str, Any]]:
 
 
 def describe_parts(peak: Mapping[str, Any]) -> str:
-    parts = ", ".join(f"{name} {size(count)}" for name, count in peak["parts"].items() if count)
-    return f"{size(peak['bytes'])} of {size(peak['capacity'])}: {parts}"
+    parts = ", ".join(f"{name} {format_bytes(count)}" for name, count in peak["parts"].items() if count)
+    return f"{format_bytes(peak['bytes'])} of {format_bytes(peak['capacity'])}: {parts}"

@@ -88,11 +88,6 @@ def load(folder: RankDir) -> ScopeStatsFile:
     return ScopeStatsFile(header, samples, _failure_message(header, samples, folder.last_scope))
 
 
-def size(count: float) -> str:
-    unit, scale = next((pair for pair in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if abs(count) >= pair[1]), ("B", 1))
-    return f"{count / scale:.{2 if unit == 'GB' else 0 if unit == 'B' else 1}f} {unit}"
-
-
 def _sample(records: list[dict[str, Any]]) -> StepSample:
     # Bytes that were live from the start of the step, but were only discovered during it.
     found = next((record["found"] for record in reversed(records) if "found" in record), 0)

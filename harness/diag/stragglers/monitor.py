@@ -18,6 +18,7 @@ from harness.diag.stragglers.messages import alert, verdict
 from harness.diag.stragglers.report import TIMES, as_window, section_rows
 from harness.distributed.link_probe import probe_links
 from harness.engine.observer import StepRecord, TableRows
+from harness.io.files import truncate_after
 from harness.trace import listening
 
 log = logging.getLogger(__name__)
@@ -140,10 +141,8 @@ class StragglerMonitor(Diagnostic):
 
     def _open(self, path: Path) -> TextIO:
         path.parent.mkdir(parents=True, exist_ok=True)
-        file = self.resources.enter_context(path.open("a+", encoding="utf-8", buffering=1))
-        if not (written := path.read_bytes()).endswith(b"\n"):
-            file.truncate(written.rfind(b"\n") + 1)  # drop a truncated last line
-        return file
+        truncate_after(path)
+        return self.resources.enter_context(path.open("a", encoding="utf-8", buffering=1))
 
     def _row(self, timing: StepTiming) -> list[int]:
         spent = {**timing.durations, "compute": 0}

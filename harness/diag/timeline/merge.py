@@ -47,10 +47,8 @@ def read_timeline(diag: DiagDir) -> list[TimeSpan]:
     return spans
 
 
-def write_trace(diag: DiagDir) -> Path | None:
+def write_trace(path: Path, spans: list[TimeSpan]) -> Path:
     """In Chrome's trace event format. An arrow leads from the last rank's arrival to the end of each wait for it."""
-    if not (spans := read_timeline(diag)):
-        return None
     events: list[dict[str, Any]] = [
         {"ph": "M", "name": "process_name", "pid": rank + 1, "args": {"name": f"rank {rank}"}}
         for rank in sorted({span.rank for span in spans})
@@ -63,7 +61,7 @@ def write_trace(diag: DiagDir) -> Path | None:
             events.append({"ph": "s", **arrow, **_track(span.waits_for), "ts": span.arrival})
             events.append({"ph": "f", "bp": "e", **arrow, **_track(span.rank), "ts": max(span.arrival, span.end - 1)})
     trace = {"traceEvents": events, "displayTimeUnit": "ms", "otherData": {"version": FORMAT_VERSION}}
-    return write_atomic(diag.timeline, json.dumps(trace))
+    return write_atomic(path, json.dumps(trace))
 
 
 def _track(rank: int) -> dict[str, int]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.diag.scopes.analysis import size
+from harness.errors import format_bytes
 from harness.report.page.render import duration, number, rank_colour, short
 
 Values = NDArray[np.float64]
@@ -29,7 +29,7 @@ _UNITS = {  # by a pattern in the metric's name
 _FORMATS: dict[str, Callable[[float], str]] = {
     "s": lambda value: duration(value) if value else "0",
     "ms": lambda value: duration(value / 1000) if value else "0",
-    "bytes": lambda value: size(value).replace(".0 ", " ") if value else "0",
+    "bytes": lambda value: format_bytes(value).replace(".0 ", " ") if value else "0",
     "%": lambda value: f"{100 * value:.3g}%",
     "/s": lambda value: f"{short(value)}/s",
     "TFLOP/s": lambda value: f"{short(1e3 * value)} GF/s" if value < 1 else f"{short(value)} TF/s",

@@ -8,7 +8,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from harness.diag.scopes.analysis import size
+from harness.errors import format_bytes
 from harness.io.files import write_atomic
 
 FORMAT_VERSION = 1
@@ -58,7 +58,7 @@ def _environment() -> Environment:
     environment = Environment(
         loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"number": number, "size": size, "duration": duration, "rank_colour": rank_colour}
+    environment.filters |= {"number": number, "size": format_bytes, "duration": duration, "rank_colour": rank_colour}
     environment.globals["number"] = number
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment

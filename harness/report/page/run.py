@@ -8,18 +8,18 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from harness.config.record import flattened
+from harness.config.record import as_setting, flattened
 from harness.diag import autoload
 from harness.diag.action_log import describe, read_actions
 from harness.diag.stragglers.report import section_rows
-from harness.diag.timeline.merge import write_trace
+from harness.diag.timeline.merge import read_timeline, write_trace
 from harness.diag.wall_time import PARTS, read_wall_time
 from harness.io.files import read_json_file
 from harness.io.run_folder import DiagDir, RankDir, RunFolder
 from harness.report.page import charts, ranks, samples
 from harness.report.page.memory import memory_section
 from harness.report.page.render import duration, number, write_page
-from harness.report.page.run_data import RunData, as_setting
+from harness.report.page.run_data import RunData
 from harness.report.page.timeline import timeline_view
 from harness.report.page.verdicts import TONES, verdicts
 
@@ -36,14 +36,14 @@ def write_from(run: RunData) -> Path:
     stragglers = read(diag.stragglers, lambda: ranks.read_stragglers(diag.stragglers), ranks.Stragglers())
     quality = read(record, lambda: run.metadata.get("quality", {}).get("metric"), None)
     timelines, memories = RankDir(diag.path / "rank*").timeline, RankDir(diag.path / "rank*").memory
-    if timeline := read(timelines, lambda: timeline_view(diag), None):
-        write_trace(diag)
+    if spans := read(timelines, lambda: read_timeline(diag), []):
+        write_trace(diag.timeline, spans)
     shares = read(diag.actions, lambda: ranks.shares_chart(diag, run.step), None)
     sections = {
         "wall_time": {
             PARTS[part]: each for part, each in read(folder.wall_time, lambda: read_wall_time(folder), {}).items()
         },
-        "timeline": timeline,
+        "timeline": timeline_view(spans) if spans else None,
         "rank_curves": [*filter(None, [shares]), *charts.section(run.metrics, "ranks/", "bottleneck/")],
         "actions": read(diag.actions, lambda: [*map(describe, read_actions(diag))][-_MAX_ROWS:], []),
         "memory": read(memories, lambda: memory_section(diag), {}),

@@ -1,6 +1,5 @@
 """Loads a run folder for the report. An unreadable file drops only its own section of the page."""
 
-import json
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -82,8 +81,3 @@ def read_curves(folder: RunFolder, problems: Problems, only: set[str] | None = N
                     values.append(np.nan if row[name] is None else row[name])
                     steps.append(step)
     return {name: Curve(np.array(steps), np.array(values)) for name, (steps, values) in columns.items() if steps}
-
-
-def as_setting(value: Any) -> str:
-    """Format a config value as it would be written in an override."""
-    return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)

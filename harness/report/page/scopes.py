@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from harness.diag.scopes.analysis import StepSample, load, size
+from harness.diag.scopes.analysis import StepSample, load
 from harness.engine.observer import Findings
+from harness.errors import format_bytes
 from harness.io.run_folder import RankDir
 from harness.report.page.charts import Curve, line_chart
 from harness.report.page.render import write_page
@@ -35,7 +36,7 @@ def publish_scopes(folder: RankDir) -> Findings:
 def peak_message(sample: StepSample) -> str:
     path = sample.peak_scope.path
     where = path[-1] if len(path) < 3 else f"{path[-1]} ({path[1]})"
-    return f"{where} set the peak of {size(sample.root.peak)} at step {sample.step}."
+    return f"{where} set the peak of {format_bytes(sample.root.peak)} at step {sample.step}."
 
 
 def _view(sample: StepSample) -> dict[str, Any]:

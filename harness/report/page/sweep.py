@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from harness.config.record import flattened
+from harness.config.record import as_setting, flattened
 from harness.errors import UserError, listed
 from harness.io.files import read_json_file
 from harness.io.sweep_folder import SweepFolder
 from harness.report.page.charts import Axis
 from harness.report.page.render import number, write_page
-from harness.report.page.run_data import Problems, as_setting
+from harness.report.page.run_data import Problems
 from harness.report.page.sweep_charts import against_each_key, curves
 from harness.report.page.verdicts import TONES, Verdict, job_alerts
 from harness.report.ranking import folder_of, measure

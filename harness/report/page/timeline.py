@@ -3,8 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from harness.diag.timeline.merge import TimeSpan, read_timeline
-from harness.io.run_folder import DiagDir
+from harness.diag.timeline.merge import TimeSpan
 from harness.report.page.charts import Axis
 
 _WIDTH, _LEFT = 1120, 66  # pixels
@@ -20,10 +19,8 @@ class TimelineView:
     awaited: tuple[int, float] | None  # the rank that the others waited for longest, and that in ms per step and peer
 
 
-def timeline_view(diag: DiagDir) -> TimelineView | None:
+def timeline_view(spans: list[TimeSpan]) -> TimelineView:
     """Of many ranks, those that were waited for come first."""
-    if not (spans := read_timeline(diag)):
-        return None
     x = Axis(0, max(1, *(span.end for span in spans)) / 1000, _LEFT, _WIDTH - 14)
     waited: Counter[int] = Counter()
     steps: dict[int, float] = {}

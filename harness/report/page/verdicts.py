@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from harness.config.compose import resume_command
 from harness.diag.action_log import describe, read_actions
-from harness.diag.config import FaultConfig, not_reached, too_short_note
+from harness.diag.config import FaultConfig, enabled_diagnostics, not_reached, too_short_note
 from harness.diag.deps import analysis as deps
 from harness.diag.deps.text import gradient_message
 from harness.diag.scopes import analysis as scopes
@@ -28,13 +28,13 @@ TONES = {  # by status
 _SEVERITY = ("bad", "warn", "good", "note")
 _MAX_PER_SOURCE = 4
 _HAS_DRILL = "This run has a drill:"
-# (diagnostic's name, its config key) -> the files that it writes for a rank.
-_OUTPUTS: dict[tuple[str, str], Callable[[DiagDir, RankDir], list[Path]]] = {
-    ("dep-gen", "diag.dep_gen.enabled"): lambda _, rank: [rank.deps],
-    ("scope-stats", "diag.scope_stats.enabled"): lambda _, rank: [rank.scope_stats_page],
-    ("The profiler", "diag.profiler.enabled"): lambda _, rank: rank.profiles(),
-    ("The phase log", "diag.phases.enabled"): lambda _, rank: [rank.phases],
-    ("The straggler detector", "diag.straggler.enabled"): lambda diag, _: [diag.stragglers],
+# By a diagnostic's name, the files that it writes for a rank.
+_OUTPUTS: dict[str, Callable[[DiagDir, RankDir], list[Path]]] = {
+    "dep-gen": lambda _, rank: [rank.deps],
+    "scope-stats": lambda _, rank: [rank.scope_stats_page],
+    "The profiler": lambda _, rank: rank.profiles(),
+    "The phase log": lambda _, rank: [rank.phases],
+    "The straggler detector": lambda diag, _: [diag.stragglers],
 }
 
 
@@ -78,14 +78,13 @@ def silent_diagnostics(run: RunData) -> list[str]:
     """The diagnostics that are enabled but wrote nothing. A killed run cannot warn about them itself."""
     if run.metadata.get("status") == "running":
         return []
-    off = "diag.straggler.enabled" if run.settings.get("diag.straggler.level") == 0 else None
-    diag = run.folder.diag
+    diag, too_short = run.folder.diag, not_reached(run.settings, run.step)
     ranks = list(diag.ranks().values()) or [diag.rank(0)]
     return [
         name
-        for (name, switch), outputs in _OUTPUTS.items()
-        if run.settings.get(switch) and switch != off and name not in not_reached(run.settings, run.step)
-        if not any(file.exists() and file.stat().st_size for rank in ranks for file in outputs(diag, rank))
+        for name in enabled_diagnostics(run.settings)
+        if name not in too_short
+        if not any(file.exists() and file.stat().st_size for rank in ranks for file in _OUTPUTS[name](diag, rank))
     ]
 
 
@@ -160,9 +159,8 @@ def _run_warnings(run: RunData) -> Iterator[Verdict]:
     if resumes := run.metadata.get("resumes"):
         places = "; ".join(f"after step {each['step']:,} on {each['world_size']} rank(s)" for each in resumes)
         yield Verdict("note", "Resumed", f"{places}.")
-    if run.metadata.get("status") in ("finished", "stopped", "pruned") and (
-        note := too_short_note(run.settings, run.step)
-    ):
+    note = too_short_note(not_reached(run.settings, run.step))
+    if note and run.metadata.get("status") in ("finished", "stopped", "pruned"):
         yield Verdict("note", note)
 
 
