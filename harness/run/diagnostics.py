@@ -54,12 +54,12 @@ def build_diagnostics(
     if straggler.active:
         hosts = [machine["host"] for machine in machines]
         yield (monitor := StragglerMonitor(context, straggler, clock, hosts, drill=config.fault))
-    if config.gc.every:
-        yield SyncedGc(context, config.gc.every)
     if config.phases.enabled or config.scope_stats.enabled or config.memory.enabled:
         yield locator
     if config.memory.enabled:
         yield MemoryMonitor(context, trainer, locator, straggler.interval, partial(_less_memory, run, trainer))
+    if config.gc.every:  # after the memory monitor, which cannot find the models that `gc.freeze` has hidden
+        yield SyncedGc(context, config.gc.every)
     if config.scope_stats.enabled:
         yield ScopeStats(context, config.scope_stats.steps, loss, locator, publish_scopes)
     if config.dep_gen.enabled:

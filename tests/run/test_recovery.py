@@ -10,12 +10,15 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from harness.cli.main import main as command
 from harness.config.record import diff_settings
 from harness.engine import checkpoint_state as state
 from harness.errors import UserError
 from harness.io.checkpoints import Checkpoint
+from harness.models.source import ModelSource
+from harness.run.spec import load_config
 from tests.support.launch import OWN, OWN_CONF, TIMEOUT, TRAIN, environment, read_lines, run, run_json, write_lines
 
 SMALL = ["train.steps=8", "checkpoint.every=2", "optim.lr=0.05", "wandb.mode=disabled", "hydra.run.dir=run"]
@@ -160,9 +163,16 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_intact(train, tmp_p
     assert train("resume=run")[0] == 0
 
 
+def test_synchronised_garbage_collection_does_not_hide_the_frozen_target_from_the_memory_monitor(train, tmp_path):
+    assert train("loss=dspark", "model=tiny", "train.steps=2", "diag.gc.every=2", "hydra.run.dir=run")[0] == 0
+    target = ModelSource(load_config(["model=tiny"]).model).causal_lm(torch.float32)
+    peak = json.loads((tmp_path / "run/diag/rank0/memory_peak.json").read_text())
+    assert peak["parts"]["frozen"] >= target.get_input_embeddings().weight.nbytes
+
+
 def test_too_many_non_finite_steps_end_the_run(train, tmp_path):
     code, printed = train(*OWN, *SMALL, "diag.fault.kind=nan", "diag.fault.size=3", "train.skip_limit=2")
-    assert (code, printed.count("was skipped on all ranks")) == (1, 2)
+    assert (code, printed.count("was skipped on all ranks. This is a drill.\n")) == (1, 2)
     assert "at step 3. Training stopped" in run_json(tmp_path / "run")["error"]
 
 
