@@ -52,8 +52,10 @@ class FaultInjector(Observer):
         self._cleanup.close()
 
     def on_step(self, record: StepRecord) -> None:
-        if self._config.kind == "nan" and self._config.applies_at(record.step):
-            record.alerts = [each.replace("all ranks.\n", f"all ranks. {IS_A_DRILL}\n", 1) for each in record.alerts]
+        is_skipped = self._trainer.counters.skipped_in_a_row > 0
+        if self._config.kind == "nan" and self._config.applies_at(record.step) and is_skipped and record.alerts:
+            title, _, detail = record.alerts[0].partition("\n")  # the trainer's own alert comes first
+            record.alerts[0] = f"{title} {IS_A_DRILL}\n{detail}"
 
 
 class _Drill(Listener):
