@@ -95,7 +95,9 @@ class ChatRenderer:
                 if message[key] and not self._is_rendered(key, message, chat):
                     report.unread.add(key + OF_A_MESSAGE)
             for key in message.keys() & REASONING_KEYS:
-                if message[key] not in reasoning_field(message):  # servers often give one text under two names
+                is_second = message[key] not in reasoning_field(message)  # servers often give one text under two names
+                is_misplaced = message[key] and message["role"] != "assistant"
+                if is_second or (is_misplaced and not self._is_rendered(key, message, chat)):
                     report.unread.add(key + OF_A_MESSAGE)
         for position, turn in trained.items():
             reply = chat.messages[position]
@@ -109,7 +111,7 @@ class ChatRenderer:
 
     def _is_rendered(self, key: str, message: Message, chat: Chat) -> bool:
         """Whether the template reads this further key of a message. The first such message stands for its role."""
-        if key not in self._template.source:
+        if key not in self._template.source and key not in REASONING_KEYS:  # those are renamed to the template's own
             return False
         if (message["role"], key) not in self._rendered_keys:
             bare = {name: value for name, value in message.items() if name != key}

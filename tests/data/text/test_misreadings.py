@@ -65,6 +65,7 @@ def test_a_record_is_read_as_it_was_meant(load, marked, write, record, expected)
         ("sentence\nfirst\n\nContent\nlast\n", "a.csv", "2 lines above a table's header"),
         ([{"messages": [USER, reply([{"text": "a", "score": 3}])]}], "a.jsonl", "'score (of a message)'"),
         ([{"messages": [USER | {"message": "x"}, reply()]}], "a.jsonl", "'message (of a message)'"),
+        ([{"messages": [USER | {"thinking": "x"}, reply()]}], "a.jsonl", "'thinking (of a message)'"),
         ([openai_pair(notes="n")], "a.jsonl", "'input.notes' in 1 record"),
         ([{"messages": [USER, reply(reasoning_content="x", thinking="y")]}], "a.jsonl", "'thinking (of a message)'"),
         ([{"prompt": "q", "completion": "a", "label": label} for label in (0.0, 1.0)], "a.jsonl", "answer as bad"),
