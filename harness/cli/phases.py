@@ -2,11 +2,11 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 from harness.cli import options as shared
 from harness.diag.phases.read import read_log
-from harness.diag.phases.summary import Options, summarise
+from harness.diag.phases.summary import Options, Summary, summarise
+from harness.errors import plural
 from harness.terminal import show, show_json
 
 
@@ -18,12 +18,12 @@ def main(arguments: list[str]) -> None:
     add_log_options(parser)
     options = parser.parse_args(arguments)
     options.log = shared.best_job_of(options.log)
-    facts = summarise(read_log(options.log), log_options(options)).facts
+    summary = summarise(read_log(options.log), log_options(options))
     shared.say_if_unfinished(options.log)
     if options.json:
-        show_json(facts)
+        show_json(summary.facts)
     else:
-        show(*_as_text(facts))
+        show(*_as_text(summary))
 
 
 def add_log_options(parser: argparse.ArgumentParser) -> None:
@@ -38,12 +38,12 @@ def log_options(options: argparse.Namespace) -> Options:
     return Options(options.ranks, options.rounds, options.keep_cold)
 
 
-def _as_text(facts: dict[str, Any]) -> list[str]:
+def _as_text(summary: Summary) -> list[str]:
+    facts = summary.facts
     lines = [f"[stamp] {facts['stamp']}"] if facts["stamp"] else []
     lines += facts["autoload"]
     if "per_rank" in facts:
-        traced = f" ({facts['traced']} traced)" if facts["traced"] else ""
-        lines.append(f"{facts['groups']} steps{traced} on {facts['ranks']} rank(s), {facts['warm']} of them warm.")
+        lines.append(_step_counts(summary))
         for rank, own in facts["per_rank"].items():
             lines += _table(f"rank {rank}", {**own["phases_ms"], "step total": own["total_ms"]})
     else:
@@ -55,6 +55,14 @@ def _as_text(facts: dict[str, Any]) -> list[str]:
         for key, words in (("unknown", "Unknown segments"), ("control_plane_absent", "Absent from the control plane")):
             lines += [f"{words}: {', '.join(facts[key])}."] if facts.get(key) else []
     return lines + [f"Warning: {warning}" for warning in facts["warnings"]]
+
+
+def _step_counts(summary: Summary) -> str:
+    """`facts` counts a step once for each rank."""
+    groups = summary.log.keyed.values()
+    steps, traced = len({each.step for each in groups}), len({each.step for each in groups if each.traced})
+    warm, ranks = max(len(each.totals) for each in summary.series.values()), plural(summary.facts["ranks"], "rank")
+    return f"{plural(steps, 'step')}{f' ({traced} traced)' if traced else ''} on {ranks}, {warm:,} of them warm."
 
 
 def _table(title: str, rows: dict[str, dict[str, float] | None]) -> list[str]:

@@ -76,6 +76,11 @@ def test_after_a_resume_each_launch_has_a_cold_step_and_no_step_counts_twice(tmp
     assert ask(phases, log, "--keep-cold")["warm"] == 5
 
 
+def test_a_step_counts_once_however_many_ranks_logged_it(tmp_path, capsys):
+    phases.main([str(write_run(tmp_path, [90, 10, 12], [90, 11, 13]))])
+    assert "3 steps on 2 ranks, 2 of them warm." in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("cut", [2, 20])
 def test_a_line_cut_by_a_kill_is_left_out_and_named(tmp_path, ask, cut):
     (log := tmp_path / "phases.log").write_text(log_text([10] * 25)[:-cut])
