@@ -33,7 +33,10 @@ def launch_stamp() -> dict[str, str]:
 
 
 def device_type(choice: str, *, warns: bool = True) -> str:
-    """With `warns`, one rank per node says why `auto` falls back to the CPU on a machine that has accelerators."""
+    """Every command that computes calls it first, so it also switches off cuDNN's attention.
+
+    With `warns`, one rank per node says why `auto` falls back to the CPU on a machine that has accelerators.
+    """
     found = torch.accelerator.current_accelerator(check_available=True)
     available = found.type if found is not None and found.type in BACKENDS else "cpu"
     problem = _driver_problem() if available == "cpu" and choice != "cpu" else None
