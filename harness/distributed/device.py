@@ -107,7 +107,8 @@ def probe_tensors(shapes: Sequence[Sequence[int]], device: torch.device, dtype: 
 def choose_fast_paths(paths: Sequence[FastPath], wanted: bool | None, world: World, dtype: torch.dtype) -> None:
     """Every rank must call it. A path is enabled only if its probe passes on all. `wanted` is `train.fast_paths`."""
     for path in paths:
-        if not (path.suits(kind_of(world.device), dtype) if wanted is None else wanted):
+        suits = path.suits(kind_of(world.device), dtype) if wanted is None else wanted
+        if not all(world.gather_all(suits)):  # nodes may differ in their processors
             continue
         own = None if is_simulated() else path.problem(world.device, dtype)
         world.barrier(f"probing {path.name}")

@@ -13,7 +13,8 @@ from harness.data.examples import Dataset, Splits
 from harness.data.loader import Loader
 from harness.data.mixture import Mixture
 from harness.data.plan import Plan
-from harness.distributed.device import choose_fast_paths, is_simulated
+from harness.distributed.device import FastPath, choose_fast_paths, is_simulated
+from harness.distributed.matmul import ONEDNN_MATMUL, reset_onednn
 from harness.distributed.parallel import DdpParallel, Parallel
 from harness.distributed.tensors import DTYPES, WeightShard, precision
 from harness.distributed.world import World
@@ -119,10 +120,11 @@ def build_trainer(config: Config, context: BuildContext, initial: InitialWeights
 
 def _build_trainer(config: Config, context: BuildContext, initial: InitialWeights | None) -> Trainer:
     world = context.world
+    reset_onednn()
     torch.manual_seed(config.seed)  # every rank starts from the same weights
     loss = config.loss.build(context).train()  # `from_pretrained` leaves a model in evaluation mode
     world.barrier("loading the model")
-    choose_fast_paths(loss.fast_paths(), config.train.fast_paths, world, context.dtype)
+    choose_fast_paths(fast_paths(loss, world.device), config.train.fast_paths, world, context.dtype)
     if config.train.compile:
         loss.compile_parts()
     parallel = parallelize(loss, world, config.parallel.shards(world.dp_size), context.dtype, initial)
@@ -140,6 +142,10 @@ def _build_trainer(config: Config, context: BuildContext, initial: InitialWeight
         skip_limit=config.train.skip_limit,
         eval_sets=context.eval_sets,
     )
+
+
+def fast_paths(loss: AnyLoss, device: torch.device) -> list[FastPath]:
+    return [*loss.fast_paths(), *[ONEDNN_MATMUL] * (device.type == "cpu" and not is_simulated())]
 
 
 def parallelize(

@@ -30,7 +30,7 @@ from harness.redaction import redact
 from harness.report.files import logging_to
 from harness.report.live_page import refreshing_page
 from harness.run import control, provenance, resume
-from harness.run.build import build_trainer, prepare_data
+from harness.run.build import build_trainer, fast_paths, prepare_data
 from harness.run.diagnostics import build_diagnostics
 from harness.run.failure import JobEndedError, expected_message, lost_peer_message, reporting_failure
 from harness.run.pruning import Pruner
@@ -176,7 +176,8 @@ class _JobRunner:
                     "The export will be in float32, which SGLang and vLLM may serve as float16. To serve it, use %s."
                 )
                 log.warning(message, "`harness export RUN --dtype bfloat16`")
-            self.state.writer.update(fast_paths={path.name: path.enabled for path in trainer.loss.fast_paths()})
+            paths = fast_paths(trainer.loss, world.device)
+            self.state.writer.update(fast_paths={path.name: path.enabled for path in paths})
         if self.watchdog:
             self.watchdog.step = trainer.done
         world.barrier("preparing the run folder")
