@@ -44,3 +44,7 @@ class AllocatorLog(Observer):
     def on_step(self, record: StepRecord) -> None:
         own = torch.tensor([torch.accelerator.memory_allocated(), torch.accelerator.max_memory_allocated()])
         record.numbers["memory/allocated_bytes"], record.numbers["memory/peak_bytes"] = self._world.max(own).tolist()
+
+
+def has_bf16(device: str) -> bool:
+    return device != "cpu" or any(has for name, has in torch.cpu.get_capabilities().items() if name.endswith("bf16"))

@@ -1,4 +1,4 @@
-"""Times Lockstep against its peers, in fp32. Linux only.
+"""Times Lockstep against its peers. Linux only.
 
 A ratio is that of the total times, with its standard error over the rounds.
 """
@@ -20,7 +20,7 @@ os.environ |= {
     "WANDB_ERROR_REPORTING": "false",
 }
 
-from devices import parse_with_device
+from devices import has_bf16, parse_with_device
 
 from versus import drafts, eagle3, engine, ibot, policy, scoreboard, sinkhorn
 from versus.contest import Contest, ContestError, hold
@@ -32,12 +32,17 @@ def contests(questions: Path | None, pairs: Path | None) -> dict[str, Callable[[
         "dspark-long": partial(drafts.contest, "dspark", tokens=2048, anchors=512),
         "domino": partial(drafts.contest, "domino", tokens=256, anchors=128),
         "dflash": partial(drafts.contest, "dflash", tokens=256, anchors=128),
+        "dspark-bf16": partial(drafts.in_bf16, "dspark", tokens=256, anchors=128),
+        "domino-bf16": partial(drafts.in_bf16, "domino", tokens=256, anchors=128),
+        "dflash-bf16": partial(drafts.in_bf16, "dflash", tokens=256, anchors=128),
+        "chunk-size": partial(drafts.chunk_sizes, "dspark", tokens=256, anchors=128),
         "eagle3": partial(eagle3.contest, tokens=512, prompt=256),
         "eagle3-text": partial(eagle3.contest, tokens=512, prompt=8),
         "sinkhorn": partial(sinkhorn.contest, 2048, 16384),
         "sinkhorn-wide": partial(sinkhorn.contest, 1024, 65536),
         "ibot": ibot.contest,
         "sft": partial(policy.contest, "sft", questions),
+        "sft-bf16": partial(policy.in_bf16, questions),
         "dpo": partial(policy.contest, "dpo", pairs),
         "sft-lora": partial(policy.contest, "sft", questions, lora=True),
         "dpo-lora": partial(policy.contest, "dpo", pairs, lora=True),
@@ -72,6 +77,9 @@ def main() -> None:
     for name in options.names:
         contest = contests(options.questions, options.pairs)[name]()
         contest = dataclasses.replace(contest, rounds=options.rounds or contest.rounds, device=options.device)
+        if contest.needs_bf16 and not has_bf16(options.device):
+            print(f"{name} is skipped, since this processor has no bfloat16 instructions.", end="\n\n", flush=True)
+            continue
         try:
             scored = scoreboard.score(contest, hold(contest))
         except ContestError as error:

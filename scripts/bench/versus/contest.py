@@ -18,6 +18,8 @@ from versus.stopwatch import Lap, Stopwatch, Turn
 
 _PROCESSES = multiprocessing.get_context("forkserver")
 _SECONDS_TO_END = 60
+BF16_TOLERANCE = 5e-2
+NO_FAST_PATHS = "train.fast_paths=false"
 
 
 class ContestError(Exception):
@@ -40,6 +42,7 @@ class Contest:
     rounds: int = 5
     tolerance: float = 1e-4  # of each result, relative to its norm
     weighs: bool = False
+    needs_bf16: bool = False
     threads: int = 1
     device: str = "cpu"
     cores: int = 1  # to which every side on a CPU is held, with whatever threads and processes it starts
@@ -94,6 +97,7 @@ def _difference(ours: Lap, theirs: Lap, turn: Turn) -> float:
 def _entered(side: Side, contest: Contest, folder: Path, laps: int) -> Iterator[Callable[[Turn], Lap]]:
     judge, theirs = _PROCESSES.Pipe()
     log = folder / f"side{contest.sides.index(side)}.log"
+    log.touch()  # a side may fail in its imports
     watch = Stopwatch(theirs, laps, torch.device(contest.device, None if contest.device == "cpu" else 0))
     process = _PROCESSES.Process(target=_compete, args=(side, contest, watch, folder, log))
     process.start()

@@ -4,8 +4,8 @@ The peers load the draft from our exports. Memory is what a pass needs beyond we
 """
 
 import json
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -18,7 +18,9 @@ from torch import Tensor, nn
 
 from harness.data.collators import SingleCollator
 from harness.data.examples import Document, TextExample
-from harness.distributed.tensors import move
+from harness.distributed.device import choose_fast_paths
+from harness.distributed.matmul import reset_onednn
+from harness.distributed.tensors import autocast, move
 from harness.distributed.world import World
 from harness.engine.loss import Step
 from harness.losses.draft.export import export_draft
@@ -27,9 +29,10 @@ from harness.losses.draft.loss import DraftLoss
 from harness.losses.draft.target import Features, Target
 from harness.models.language_model import LanguageModel
 from harness.models.source import ModelSource
+from harness.run.build import fast_paths
 from harness.run.config import Config
 from harness.run.spec import load_config
-from versus.contest import Contest, Side
+from versus.contest import BF16_TOLERANCE, NO_FAST_PATHS, Contest, Side
 from versus.products import products_of
 from versus.stopwatch import Stopwatch
 
@@ -48,39 +51,65 @@ class Work:
     method: str
     tokens: int
     anchors: int
+    dtype: torch.dtype = torch.float32  # bfloat16 is autocast, with a target in bfloat16
 
-    @property
-    def config(self) -> Config:
+    def config(self, *overrides: str) -> Config:
         sizes = ["loss.num_layers=2", f"loss.block_size={BLOCK}", f"loss.num_anchors={self.anchors}"]
-        return load_config([f"loss={self.method}", NO_DEMO, *sizes, *HEADS[self.method]])
+        return load_config([f"loss={self.method}", NO_DEMO, *sizes, *HEADS[self.method], *overrides])
 
     def target(self, device: torch.device) -> LanguageModel:
-        return LanguageModel.load(ModelSource(self.config.model), torch.float32, device, packs=False)
+        return LanguageModel.load(ModelSource(self.config().model), self.dtype, device, packs=False)
 
 
 def contest(method: str, *, tokens: int, anchors: int) -> Contest:
     work, is_dspark = Work(method, tokens, anchors), method == "dspark"
-
-    def side(build: Callable[..., tuple[nn.Module, Pass]], **options: Any) -> Callable[[Stopwatch, Path], None]:
-        return partial(time_pass, partial(build, work, **options))
-
     sides = [
-        Side("ours", side(_ours)),
-        Side("SpecForge", side(_specforge), 3 if is_dspark else 1.5, 0.5 if is_dspark else None),
-        Side("SpecForge, no recomputation", side(_specforge, objective_chunk_blocks=0), 2 if is_dspark else None),
+        Side("ours", _side(_ours, work)),
+        Side("ours, without fast paths", _side(_ours, work, overrides=[NO_FAST_PATHS])),
+        Side("SpecForge", _side(_specforge, work), 4.5 if is_dspark else 2.5, 0.5 if is_dspark else None),
+        Side("SpecForge, no recomputation", _side(_specforge, work, objective_chunk_blocks=0), 3 * is_dspark or None),
     ]
     if method == "dflash":
-        sides.append(Side("speculators, with its own loss", side(_speculators), 1.5))
+        sides.append(Side("speculators, with its own loss", _side(_speculators, work), 1.5))
     if is_dspark:
-        sides.append(Side("our matrix products alone", side(_products), 0.8, has_results=False))
-    title = f"{method}: forward and backward, {tokens:,} tokens, {anchors} anchors"
-    return Contest(title, sides, rounds=5 if tokens < 1000 else 2, weighs=True, prepare=partial(_prepare, work))
+        sides.append(Side("our matrix products alone", _side(_products, work), has_results=False))
+    return _contest(work, sides)
+
+
+def in_bf16(method: str, *, tokens: int, anchors: int) -> Contest:
+    work = Work(method, tokens, anchors, torch.bfloat16)
+    sides = [
+        Side("ours", _side(_ours, work)),
+        Side("SpecForge", _side(_specforge, work)),
+        Side("SpecForge, no recomputation", _side(_specforge, work, objective_chunk_blocks=0)),
+    ]
+    return replace(_contest(work, sides), tolerance=BF16_TOLERANCE, needs_bf16=True)
+
+
+def chunk_sizes(method: str, *, tokens: int, anchors: int) -> Contest:
+    work = Work(method, tokens, anchors)
+    sides = [
+        Side(f"loss.chunk_size={size}", _side(_ours, work, overrides=[f"loss.chunk_size={size}"]))
+        for size in ("null", 32, 64, 128, 1024)
+    ]
+    return _contest(work, sides)
+
+
+def _contest(work: Work, sides: list[Side]) -> Contest:
+    title = f"{work.method}: forward and backward in {work.dtype}, {work.tokens:,} tokens, {work.anchors} anchors"
+    return Contest(title, sides, rounds=5 if work.tokens < 1000 else 2, weighs=True, prepare=partial(_prepare, work))
+
+
+def _side(
+    build: Callable[..., tuple[nn.Module, Pass]], work: Work, **options: Any
+) -> Callable[[Stopwatch, Path], None]:
+    return partial(time_pass, partial(build, work, **options))
 
 
 def _prepare(work: Work, folder: Path) -> None:
     """A new draft, and the real target's features of real text."""
     torch.manual_seed(0)
-    source, settings = ModelSource(work.config.model), work.config.loss
+    source, settings = ModelSource(work.config().model), work.config().loss
     shape = settings.architecture(source)
     (folder / "draft").mkdir()
     (draft := settings.new_draft(shape)).initialise()
@@ -104,20 +133,28 @@ def time_pass(
         draft.zero_grad()
 
 
-def _ours(work: Work, folder: Path, inputs: dict[str, Tensor]) -> tuple[nn.Module, Pass]:
-    device = inputs["ids"].device
-    saved, settings = load_draft(folder / "draft"), work.config.loss
+def choose_paths(loss: DraftLoss, config: Config, world: World, dtype: torch.dtype) -> None:
+    """As a run would."""
+    reset_onednn()
+    choose_fast_paths(fast_paths(loss, world.device), config.train.fast_paths, world, dtype)
+
+
+def _ours(work: Work, folder: Path, inputs: dict[str, Tensor], overrides: Sequence[str] = ()) -> tuple[nn.Module, Pass]:
+    device, config = inputs["ids"].device, work.config(*overrides)
+    saved, settings = load_draft(folder / "draft"), config.loss
     draft = settings.new_draft(saved.architecture).to(device)
     draft.load_state_dict(saved.state_dict())
     target = Target(work.target(device), draft.architecture.target_layer_ids, needs_last_state=True)
     loss = DraftLoss(draft, target, settings)
     batch, step = _batch(inputs["ids"].cpu()), Step(1, 100, 0, 0, training=True, world=World(device=device))
+    choose_paths(loss, config, step.world, work.dtype)
     anchors, seen = inputs["anchors"].cpu().numpy(), {}
     draft.register_forward_hook(lambda _module, _inputs, hidden: seen.update(hidden=hidden.detach().flatten(0, 1)))
 
     def run() -> dict[str, Tensor]:
         prepared = move(loss.prepare_anchored(batch, [anchors], step), device)
-        terms = loss.objective(prepared.inputs, Features(inputs["taps"], inputs["last"])).terms
+        with autocast(device, work.dtype):
+            terms = loss.objective(prepared.inputs, Features(inputs["taps"], inputs["last"])).terms
         value = sum(numerator / prepared.denominators[term] for term, numerator in terms.items())
         value.backward()
         return {"loss": value, **seen, **gradients_of(draft)}
@@ -145,7 +182,7 @@ def _specforge(work: Work, folder: Path, inputs: dict[str, Tensor], **options: i
         json.loads((folder / "draft/config.json").read_text())["dflash_config"]["mask_token_id"],
         block_size=BLOCK,
         num_anchors=work.anchors,
-        loss_decay_gamma=work.config.loss.gamma,
+        loss_decay_gamma=work.config().loss.gamma,
         attention_backend="sdpa",
         **({"shift_label": True} if work.method == "domino" else {}),
         **options,
@@ -155,7 +192,8 @@ def _specforge(work: Work, folder: Path, inputs: dict[str, Tensor], **options: i
     extra = {"dspark": [last], "domino": [BASE_SHARE], "dflash": []}[work.method]
 
     def run() -> dict[str, Tensor]:
-        value = objective(ids, taps, torch.ones(ids.shape, device=device), *extra)[0]
+        with autocast(device, work.dtype):
+            value = objective(ids, taps, torch.ones(ids.shape, device=device), *extra)[0]
         value.backward()
         return {"loss": value, **gradients_of(draft)}
 

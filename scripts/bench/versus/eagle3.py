@@ -25,8 +25,8 @@ from harness.losses.draft.target import Features, Target
 from harness.models.language_model import LanguageModel
 from harness.models.source import ModelSource
 from harness.run.spec import load_config
-from versus.contest import Contest, Side
-from versus.drafts import NO_DEMO, Pass, gradients_of, time_pass
+from versus.contest import NO_FAST_PATHS, Contest, Side
+from versus.drafts import NO_DEMO, Pass, choose_paths, gradients_of, time_pass
 from versus.specforge_eagle3 import load_objective, shifted
 
 DRAFT_TOKENS = 32_000
@@ -34,7 +34,11 @@ JOB = ["loss=eagle3", NO_DEMO, "loss.train_lm_head=true", f"loss.draft_vocab_siz
 
 
 def contest(*, tokens: int, prompt: int) -> Contest:
-    sides = [Side("ours", partial(time_pass, _ours)), Side("SpecForge", partial(time_pass, _specforge), 2, 0.5)]
+    sides = [
+        Side("ours", partial(time_pass, partial(_ours, JOB))),
+        Side("ours, without fast paths", partial(time_pass, partial(_ours, [*JOB, NO_FAST_PATHS]))),
+        Side("SpecForge", partial(time_pass, _specforge), 2, 0.5),
+    ]
     title = f"eagle3: forward and backward, {tokens:,} tokens of which {prompt} are the prompt"
     return Contest(title, sides, rounds=3, weighs=True, prepare=partial(_prepare, tokens, prompt))
 
@@ -64,12 +68,13 @@ def _prepare(tokens: int, prompt: int, folder: Path) -> None:
     save_file(inputs, folder / "inputs.safetensors")
 
 
-def _ours(folder: Path, inputs: dict[str, Tensor]) -> tuple[nn.Module, Pass]:
+def _ours(job: list[str], folder: Path, inputs: dict[str, Tensor]) -> tuple[nn.Module, Pass]:
     device, saved, settings = inputs["ids"].device, load_draft(folder / "draft"), load_config(JOB).loss
     draft = settings.new_draft(shape := saved.architecture).to(device)
     draft.load_state_dict(saved.state_dict())
     loss = DraftLoss(draft, _target(device, shape.target_layer_ids), settings)
     batch, step = _batch(inputs["ids"], inputs["mask"]), Step(1, 100, 0, 0, training=True, world=World(device=device))
+    choose_paths(loss, load_config(job), step.world, torch.float32)
     anchors = np.arange(int(inputs["mask"].int().argmax()) - shape.block_size, len(inputs["ids"]) - 1)
 
     def run() -> dict[str, Tensor]:

@@ -36,7 +36,7 @@ STEPS_A_LAP = 2
 def overhead() -> Contest:
     sides = [
         Side("the whole harness", partial(_launch, 1, SHORT_STEPS, STEPS_A_LAP)),
-        Side("a bare torch loop", _bare_loop, speed_target=1 / 1.02),
+        Side("a bare torch loop", _bare_loop, speed_target=0.985),
     ]
     title = f"{STEPS_A_LAP} steps of SFT on the tiny model, with the default diagnostics and offline W&B"
     return Contest(title, sides, rounds=500, tolerance=1e-2)  # 1,000 free steps amplify rounding
@@ -56,7 +56,7 @@ def two_ranks(data: Path | None) -> Contest:
 def trainer_for(overrides: Sequence[str], device: torch.device) -> Trainer:
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)
-    config = load_config([*overrides, *_in_fp32_on(device)])
+    config = load_config([*_in_fp32_on(device), *overrides])
     return build_trainer(config, prepare_data(config, World(device=device)))
 
 

@@ -5,6 +5,7 @@ The plain side uses transformers' own forward pass. Memory is what a step needs 
 """
 
 import copy
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -17,7 +18,7 @@ from harness.data.loader import RankBatches
 from harness.distributed.tensors import move
 from harness.engine.trainer import Trainer
 from harness.losses.ibot.loss import IbotLoss
-from versus.contest import Contest, Side
+from versus.contest import NO_FAST_PATHS, Contest, Side
 from versus.engine import trainer_for
 from versus.stopwatch import Stopwatch
 
@@ -25,19 +26,23 @@ SETTINGS = ["loss=ibot", "loss.head.prototypes=16384", "model.vit.image_size=64"
 
 
 def contest() -> Contest:
-    sides = [Side("ours", _ours), Side("plain autograd", _plain, speed_target=1.3, memory_target=0.5)]
+    sides = [
+        Side("ours", partial(_ours, SETTINGS)),
+        Side("ours, without fast paths", partial(_ours, [*SETTINGS, NO_FAST_PATHS])),
+        Side("plain autograd", _plain, speed_target=1.8, memory_target=0.45),
+    ]
     return Contest("An iBOT step: 32 images, 16,384 prototypes", sides, rounds=10, tolerance=1e-3, weighs=True)
 
 
-def _ours(watch: Stopwatch, _: Path) -> None:
-    trainer, shares = _trainer_and_shares(watch)
+def _ours(job: list[str], watch: Stopwatch, _: Path) -> None:
+    trainer, shares = _trainer_and_shares(job, watch)
     while watch.start():
         numbers = trainer.train_step(trainer.done + 1, iter([shares[trainer.done]])).numbers
         watch.stop(loss=numbers["train/loss"], gradient_norm=numbers["train/grad_norm"])
 
 
 def _plain(watch: Stopwatch, _: Path) -> None:
-    trainer, shares = _trainer_and_shares(watch)
+    trainer, shares = _trainer_and_shares([*SETTINGS, NO_FAST_PATHS], watch)
     plain, done = Settings(trainer.loss, watch.device), 0
     while watch.start():
         loss, norm = plain.step(*move(shares[done].batches, watch.device))
@@ -45,8 +50,8 @@ def _plain(watch: Stopwatch, _: Path) -> None:
         done += 1
 
 
-def _trainer_and_shares(watch: Stopwatch) -> tuple[Trainer, list[RankBatches]]:
-    trainer = trainer_for(SETTINGS, watch.device)
+def _trainer_and_shares(job: list[str], watch: Stopwatch) -> tuple[Trainer, list[RankBatches]]:
+    trainer = trainer_for(job, watch.device)
     return trainer, list(trainer.training.loader.iterate(trainer.training.plan.steps(watch.laps)))
 
 

@@ -16,7 +16,7 @@ from harness.distributed.world import World
 from harness.models.config import AdapterConfig
 from harness.run.build import prepare_data
 from harness.run.spec import load_config
-from versus.contest import Contest, Side
+from versus.contest import BF16_TOLERANCE, NO_FAST_PATHS, Contest, Side
 from versus.engine import CONSTANT_RATE, ONLY_TRAINING, data_name, data_override, trainer_for
 from versus.stopwatch import Stopwatch
 
@@ -24,13 +24,13 @@ EXAMPLES = 8  # a step, as TRL has it by default
 
 
 def contest(loss: str, data: Path | None, *, lora: bool = False) -> Contest:
-    job = [f"loss={loss}", f"loader.batch_size={EXAMPLES}", "optim.lr=1e-6", *CONSTANT_RATE, *ONLY_TRAINING]
-    job += data_override(data) + ["adapter=lora"] * lora
+    job = _job(loss, data) + ["adapter=lora"] * lora
     in_one_pass = partial(Side, memory_target=1 if lora else None)  # smaller passes trade speed for memory
     sides = [
         Side("ours", partial(_ours, job)),
+        Side("ours, without fast paths", partial(_ours, [*job, NO_FAST_PATHS])),
         in_one_pass("TRL, defaults", partial(_trl, job, {}), speed_target=1.3 if lora else 1.5),
-        Side("TRL, one example a pass", partial(_trl, job, _in_passes_of(1)), speed_target=1),
+        Side("TRL, one example a pass", partial(_trl, job, _in_passes_of(1)), speed_target=1.5),
     ]
     if loss == "sft":
         sides.append(in_one_pass("TRL, padding_free", partial(_trl, job, {"padding_free": True}), speed_target=1))
@@ -42,6 +42,22 @@ def contest(loss: str, data: Path | None, *, lora: bool = False) -> Contest:
         f"A step of {loss.upper()}{' with LoRA' * lora} on SmolLM2-135M with {EXAMPLES} examples of {data_name(data)}"
     )
     return Contest(title, sides, rounds=4, tolerance=2e-3, weighs=lora)
+
+
+def in_bf16(data: Path | None) -> Contest:
+    job = [*_job("sft", data), "train.precision=bf16"]
+    sides = [
+        Side("ours", partial(_ours, job)),
+        Side("TRL, defaults", partial(_trl, job, {"bf16": True})),
+        Side("TRL, one example a pass", partial(_trl, job, {"bf16": True, **_in_passes_of(1)})),
+    ]
+    title = f"A step of SFT in bfloat16 on SmolLM2-135M with {EXAMPLES} examples of {data_name(data)}"
+    return Contest(title, sides, rounds=4, tolerance=BF16_TOLERANCE, needs_bf16=True)
+
+
+def _job(loss: str, data: Path | None) -> list[str]:
+    steps = [f"loader.batch_size={EXAMPLES}", "optim.lr=1e-6", *CONSTANT_RATE, *ONLY_TRAINING]
+    return [f"loss={loss}", *steps, *data_override(data)]
 
 
 def _in_passes_of(examples: int) -> dict[str, int]:

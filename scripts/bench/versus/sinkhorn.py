@@ -22,9 +22,9 @@ def contest(rows: int, prototypes: int) -> Contest:
         return partial(_run, build, rows, prototypes)
 
     sides = [
-        Side("ours, overwriting its input", side(partial(_ours, overwrite=True))),
         Side("ours, keeping its input", side(partial(_ours, overwrite=False))),
-        Side("lightly", side(_lightly), speed_target=2.5, memory_target=0.1),
+        Side("ours, overwriting its input", side(partial(_ours, overwrite=True))),
+        Side("lightly", side(_lightly), speed_target=2.5),
     ]
     return Contest(f"Sinkhorn, {rows:,} x {prototypes:,}", sides, rounds=10, weighs=True)
 

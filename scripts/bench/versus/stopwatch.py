@@ -53,7 +53,7 @@ class Stopwatch:
         synchronize(self.device)
         seconds, peak = time.perf_counter() - self._began + extra_seconds, self._memory_mib(peak=True) - self._before
         shown = {
-            name: np.array(value.detach().cpu().numpy() if isinstance(value, Tensor) else value, np.float32)
+            name: np.array(value.detach().float().cpu().numpy() if isinstance(value, Tensor) else value, np.float32)
             for name, value in results.items()
             if self._turn is Turn.CHECK or not getattr(value, "ndim", 0)
         }
