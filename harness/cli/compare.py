@@ -101,8 +101,8 @@ def _as_text(result: dict[str, Any], by: str) -> list[str]:
         lines += _rank(rank, own, result["pooled"])
     lines += ["", *(f"Note: {note}" for note in result["notes"])]
     lines += [f"{'Refused' if refused else 'Forced despite'}: {objection}" for objection in result["objections"]]
-    cure = "Fix that, or pass --force." if "per_rank" in result else "Their speed is unknown."
-    advice = cure if refused else f"The margin is {result['margin']:.1%} of A."
+    fix = "Fix that, or pass --force." if "per_rank" in result else "Their speed is unknown."
+    advice = fix if refused else f"The margin is {result['margin']:.1%} of A."
     if by == "quality":  # the last line is what sets the exit status
         return [*lines, f"Speed: {result['verdict']}. {advice}", _quality(result["quality"])]
     return [*lines, f"Verdict: {result['verdict']}. {advice}"]
@@ -118,10 +118,10 @@ def _quality(found: dict[str, Any]) -> str:
         else "{} and {} seeds".format(*counts)
     )
     interval = ", 95% interval {:+.4f} to {:+.4f}".format(*found["interval"]) if found["interval"] else ""
-    cure = " Give each arm two seeds or more." * (found["verdict"] == "too few seeds")
+    fix = " Give each arm two seeds or more." * (found["verdict"] == "too few seeds")
     return (
         f"Quality: {found['verdict']}. {found['metric']} ({'higher' if found['higher_is_better'] else 'lower'} is "
-        f"better) went from {found['a']:.4f} to {found['b']:.4f}: {found['delta']:+.4f}{interval}, over {seeds}.{cure}"
+        f"better) went from {found['a']:.4f} to {found['b']:.4f}: {found['delta']:+.4f}{interval}, over {seeds}.{fix}"
     )
 
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from harness.run.config import Config
 
 FORMAT_VERSION = 1
-_MOST_RANKS = 2**16
+_MAX_RANKS = 2**16
 _TIGHT = 0.9  # of the memory; above this, what is not counted may not fit
 
 
@@ -31,8 +31,8 @@ def main(arguments: list[str]) -> None:
     shared.add_json(parser)
     shared.add_overrides(parser, "loss=sft model=qwen3_8b parallel=fsdp")
     options = parser.parse_intermixed_args(arguments)
-    if options.ranks > _MOST_RANKS:
-        raise UserError(f"--ranks {options.ranks} is above the limit of {_MOST_RANKS:,}. Use fewer.")
+    if options.ranks > _MAX_RANKS:
+        raise UserError(f"--ranks {options.ranks} is above the limit of {_MAX_RANKS:,}. Use fewer.")
 
     def load(overrides: Sequence[str]) -> "Config":
         with without_required_keys():

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from harness.run.config import Config
 
 _TOLERANCE = 1e-3  # relative; what another layout's rounding may grow to
-_MOST_PACKAGES = 12
+_MAX_PACKAGES = 12
 
 
 def main(arguments: list[str]) -> None:
@@ -98,7 +98,7 @@ def _differences(record: RunRecord, config: "Config", ranks: int) -> Iterator[tu
         if packages.get(name) != metadata["packages"].get(name)
     ]
     if changed:
-        yield "Packages", listed(changed, _MOST_PACKAGES)
+        yield "Packages", listed(changed, _MAX_PACKAGES)
     if (source := ModelSource(config.model)).revision != record.revision:
         yield "Model", f"{source.name} has other weights"
     if config.load_data(source).fingerprint != metadata["data"]["fingerprint"]:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from harness.report.run_table import Row
 
 FORMAT_VERSION = 1
-_MOST_SETTINGS = 8  # in the printed table
+_MAX_SETTINGS = 8  # in the printed table
 _AGES = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 
 
@@ -73,7 +73,7 @@ def _write(path: Path, rows: "list[Row]", keys: list[str]) -> None:
 
 
 def _as_text(rows: "list[Row]", keys: list[str]) -> list[str]:
-    shown, hidden = keys[:_MOST_SETTINGS], keys[_MOST_SETTINGS:]
+    shown, hidden = keys[:_MAX_SETTINGS], keys[_MAX_SETTINGS:]
     metrics = dict.fromkeys(row["metric"] for row in rows if row["metric"])
     table = [["Run", "Status", "Age", "Step", *(metrics if len(metrics) == 1 else ["Quality"]), *shown]]
     for row in rows:

@@ -16,7 +16,7 @@ from harness.redaction import could_be, redact
 Settings = dict[str, Any]  # a resolved config, as config.yaml holds it
 
 _ABSENT = "absent"
-_MOST_LISTED = 6
+_MAX_LISTED = 6
 
 
 def as_setting(value: Any) -> str:
@@ -49,7 +49,7 @@ def diff_settings(
 
 
 def list_changes(changes: Iterable[ConfigChange]) -> str:
-    return listed(map(str, changes), _MOST_LISTED)
+    return listed(map(str, changes), _MAX_LISTED)
 
 
 def rebase(recorded: Any, base: Any, wanted: Any) -> Any:

@@ -36,42 +36,42 @@ def deal(
     positions, costs = positions[order], costs[order]
     weights = np.ones(ranks) if shares is None else np.array(shares, np.float64)
     targets = np.zeros(ranks) if shares is None else weights * costs.sum() / weights.sum()
-    hands: list[list[int]] = [[] for _ in range(ranks)]  # of indices into the sorted arrays
+    assigned: list[list[int]] = [[] for _ in range(ranks)]  # of indices into the sorted arrays
     takers = np.flatnonzero(weights).tolist()
     surplus = sorted(zip((-targets[takers]).tolist(), takers, strict=True))
     for item, cost in enumerate(costs.tolist()):
         load, rank = surplus[0]
-        hands[rank].append(item)
+        assigned[rank].append(item)
         heapq.heapreplace(surplus, (load + cost, rank))
     if shares is None:
-        _balance(hands, costs, weights, _MAX_SWAPS)
-    else:  # each hand gets an item of no cost, so that a swap can also be a move
+        _balance(assigned, costs, weights, _MAX_SWAPS)
+    else:  # each rank gets an item of no cost, so that a swap can also be a move
         free, costs = len(costs), np.append(costs, 0)
         for rank in takers:
-            hands[rank].append(free)
+            assigned[rank].append(free)
         reduced = int((weights < weights.max()).sum())
-        _balance([hands[rank] for rank in takers], costs, weights[takers], _MAX_SWAPS + 2 * reduced)
-        hands = [[item for item in hand if item != free] for hand in hands]
-    return [positions[sorted(hand)].tolist() for hand in hands]
+        _balance([assigned[rank] for rank in takers], costs, weights[takers], _MAX_SWAPS + 2 * reduced)
+        assigned = [[item for item in items if item != free] for items in assigned]
+    return [positions[sorted(items)].tolist() for items in assigned]
 
 
-def _balance(hands: list[list[int]], costs: NDArray[np.int64], weights: NDArray[np.float64], swaps: int) -> None:
+def _balance(assigned: list[list[int]], costs: NDArray[np.int64], weights: NDArray[np.float64], swaps: int) -> None:
     """Swap examples between the ranks that would finish last and first, while that ends the step sooner."""
-    loads = np.array([costs[hand].sum() for hand in hands])
+    loads = np.array([costs[items].sum() for items in assigned])
     enough = _BALANCE_TOLERANCE * (loads.sum() / weights.sum())
     for _ in range(swaps):
         finish = loads / weights
         heavy = int(finish.argmax())
         room = finish[heavy] * weights - loads  # what each could take and still finish no later
         light = int(room.argmax())
-        if finish[heavy] <= enough or not hands[light]:
+        if finish[heavy] <= enough or not assigned[light]:
             return
         ideal = room[light] * weights[heavy] / (weights[heavy] + weights[light])  # both would then finish together
-        moved = costs[hands[heavy], None] - costs[hands[light]]
+        moved = costs[assigned[heavy], None] - costs[assigned[light]]
         later = np.maximum((ideal - moved) / weights[heavy], (moved - ideal) / weights[light])
-        give, take = divmod(int(later.argmin()), len(hands[light]))
+        give, take = divmod(int(later.argmin()), len(assigned[light]))
         if not 0 < moved[give, take] < room[light]:
             return
-        hands[heavy][give], hands[light][take] = hands[light][take], hands[heavy][give]
+        assigned[heavy][give], assigned[light][take] = assigned[light][take], assigned[heavy][give]
         loads[heavy] -= moved[give, take]
         loads[light] += moved[give, take]

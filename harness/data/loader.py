@@ -71,8 +71,8 @@ class Loader:
 
     def _load(self, step: PlannedStep) -> RankBatches:
         lengths, shares = self.dataset.lengths, self.shares.at(step.number)
-        hands = deal(step.positions, lengths, self.dp_size, shares)
-        own, indices = hands[self.dp_rank], self.dataset.indices[step.positions].tolist()
+        assigned = deal(step.positions, lengths, self.dp_size, shares)
+        own, indices = assigned[self.dp_rank], self.dataset.indices[step.positions].tolist()
         draws = StepDraws(self.seed, step.epoch, training=step.number > 0, indices=tuple(indices), number=step.number)
         started, groups, most = time.perf_counter(), [own], self.config.micro_batch_size
         if self.on_load:
@@ -80,7 +80,7 @@ class Loader:
         if shares and not (most or self._max_tokens):  # with no limit, a micro-batch is as large as an equal share
             most = math.ceil(len(indices) / self.dp_size)
         if shares and self.equal_passes and shares[self.dp_rank] < max(shares):
-            groups = self._spread(own, hands[int(np.argmax(shares))], most)
+            groups = self._spread(own, assigned[int(np.argmax(shares))], most)
         by_part = defaultdict[tuple[int, int], list[Example]](list)
         for number, group in enumerate(groups):
             for example in map(self.dataset.__getitem__, group):

@@ -105,7 +105,7 @@ class FaultConfig:
         when = f"at step {self.step}" if self.happens_once else f"from step {self.step} on"
         return f"{who} {_DRILLS[str(self.kind)].format(size=self.amount)}, {when}"
 
-    def strikes(self, rank: int) -> bool:
+    def affects(self, rank: int) -> bool:
         return self.kind is not None and self.rank in ("all", rank)
 
     def applies_at(self, step: int) -> bool:
@@ -115,7 +115,7 @@ class FaultConfig:
 
     def explains(self, rank: int, cause: str, step: int) -> bool:
         """Whether a straggler is of the drill's making."""
-        return self.strikes(rank) and step >= self.step and cause == ("device" if self.kind == "slow" else self.kind)
+        return self.affects(rank) and step >= self.step and cause == ("device" if self.kind == "slow" else self.kind)
 
     def check_run(self, ranks: int, steps: int) -> None:
         if self.kind is None:

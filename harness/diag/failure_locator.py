@@ -19,7 +19,7 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|can(no|')t allocate memory|not enoug
 
 
 class FailureLocator(Diagnostic, Listener):
-    name = "The postmortem"
+    name = "The failure locator"
 
     def __init__(self, context: DiagnosticContext, root: nn.Module) -> None:
         super().__init__(context)

@@ -42,8 +42,8 @@ class FaultInjector(Observer):
             shares = [size if rank == config.rank else (ranks - size) / (ranks - 1) for rank in range(ranks)]
             schedule.set(config.step, shares)
             self._cleanup.callback(schedule.set, config.step, None)
-        elif config.strikes(trainer.world.rank) and not self._folder.drill_marker(config.kind).exists():
-            kind = {"slow": _SlowCompute, "link": _SlowLink, "data": _LateData}.get(str(config.kind), _InForward)
+        elif config.affects(trainer.world.rank) and not self._folder.drill_marker(config.kind).exists():
+            kind = {"slow": _SlowCompute, "link": _SlowLink, "data": _LateData}.get(str(config.kind), _ForwardFault)
             drill = kind(config, trainer, self._folder, self._cleanup)
             self._cleanup.enter_context(listening(drill, first=config.kind == "slow"))
         return self
@@ -77,18 +77,18 @@ class _Drill(Listener):
         self.open.pop()
 
 
-class _InForward(_Drill):
-    """Strikes once, in the step's first forward pass."""
+class _ForwardFault(_Drill):
+    """Injects the fault once, in the step's first forward pass."""
 
     def install(self, cleanup: ExitStack) -> None:
-        self._struck = 0  # the last step
+        self._injected_at = 0  # the last such step
         if self.config.kind == "nan":
             cleanup.enter_context(self.trainer.loss.register_forward_hook(self._make_loss_nan))
 
     def enter(self, name: str) -> None:
         super().enter(name)
-        if self.is_due and self.open == ["step", "forward"] and self._struck <= self.trainer.done:
-            self._struck = self.trainer.done + 1
+        if self.is_due and self.open == ["step", "forward"] and self._injected_at <= self.trainer.done:
+            self._injected_at = self.trainer.done + 1
             self._inject()
 
     def _inject(self) -> None:
@@ -159,7 +159,7 @@ class _SlowLink(_Drill):
 
 
 class _SlowCompute(_Drill):
-    """Sleeps after each stretch of computing. It hears of a scope first, so it sleeps before a collective starts."""
+    """Sleeps after each stretch of computing. It is the first listener, so it sleeps before a collective starts."""
 
     def install(self, cleanup: ExitStack) -> None:
         self._since = time.perf_counter()
@@ -168,15 +168,15 @@ class _SlowCompute(_Drill):
 
     def enter(self, name: str) -> None:
         if name in PHASES:
-            self._settle()
+            self._sleep_for_compute()
         super().enter(name)
 
     def exit(self, name: str) -> None:
         if name in PHASES:
-            self._settle()
+            self._sleep_for_compute()
         super().exit(name)
 
-    def _settle(self) -> None:
+    def _sleep_for_compute(self) -> None:
         if self._is_sleeping or not (self.is_due and "step" in self.open):
             return
         if (device := self.trainer.world.device).type != "cpu":

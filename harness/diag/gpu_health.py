@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1.0
-_MOST_SAMPLES = 3600
+_MAX_SAMPLES = 3600
 _THROTTLE_REASONS = {  # NVML's bits, without the one for an idle GPU
     0x2: "a clock setting",
     0x4: "its power cap",
@@ -37,7 +37,7 @@ class GpuHealth:
 
     def __init__(self, device: "torch.device") -> None:
         self._device = device
-        self._samples: deque[_GpuSample] = deque(maxlen=_MOST_SAMPLES)
+        self._samples: deque[_GpuSample] = deque(maxlen=_MAX_SAMPLES)
         self._limits: dict[str, float] = {}
         self._stop = threading.Event()
 

@@ -31,7 +31,7 @@ class Channel:
                 path.touch()
             return path.stat().st_mtime_ns if path.exists() else 0
 
-        return self._use("pulse", lambda store: store.add("pulse", int(alive)), by_file) or 0
+        return self._use("heartbeat", lambda store: store.add("heartbeat", int(alive)), by_file) or 0
 
     def post(self, key: str, value: Any) -> None:
         text = json.dumps(value)

@@ -104,7 +104,7 @@ class Launcher:
         elif completes_within(closing := in_background("teardown", destroy), ANSWER_SECONDS):
             closing.result()
         else:
-            _tell("The process group could not be closed without the launcher.")
+            _warn_on_node("The process group could not be closed without the launcher.")
 
     @contextmanager
     def on_exit(self, stop: Callable[[str], None]) -> Iterator[None]:
@@ -141,12 +141,12 @@ class Launcher:
             is_orphan = "TORCHELASTIC_RUN_ID" in os.environ and _parent_of(self._rank_process) != self._parent
             self._has_exited = is_orphan or (probe is not None and probe.is_closed)
             if self._has_exited and (stop := self._on_exit):
-                _tell("The launcher has exited, so the ranks save and stop.")
+                _warn_on_node("The launcher has exited, so the ranks save and stop.")
                 stop(EXIT)
                 return
             if self._silent_seconds and not (has_warned or self._has_exited):
                 has_warned = True
-                _tell(
+                _warn_on_node(
                     f"The launcher has not answered for {ANSWER_SECONDS:g} s; is it suspended? A job under way goes on."
                 )
 
@@ -155,9 +155,9 @@ class Launcher:
             raise self.lost("has exited" if self._has_exited else f"has not answered for {self.timeout:g} s")
 
     @staticmethod
-    def lost(fate: str) -> LauncherLostError:
+    def lost(problem: str) -> LauncherLostError:
         return LauncherLostError(
-            f"The launcher {fate}, and the ranks cannot start a job without it. What they have saved is intact. "
+            f"The launcher {problem}, and the ranks cannot start a job without it. What they have saved is intact. "
             "Launch again, into the same folder."
         )
 
@@ -171,7 +171,7 @@ def _parent_of(process: int) -> int:
     return int(Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()[1])
 
 
-def _tell(message: str) -> None:
+def _warn_on_node(message: str) -> None:
     log.log(logging.WARNING if prints_for_its_node() else logging.INFO, message)
 
 

@@ -19,7 +19,7 @@ from harness.estimate.memory import MemoryTracker
 from harness.trace import Listener
 
 aten = torch.ops.aten
-_MOST_SYNCS = 5000
+_MAX_SYNCS = 5000
 _COLLECTIVES = {
     "allgather": "all_gather",
     "reducescatter": "reduce_scatter",
@@ -66,7 +66,7 @@ class StepRecorder(TorchDispatchMode, Listener):
     def host_sync(self) -> None:
         line, syncs = _calling_line(), self.sections[-1].host_syncs
         syncs[line] += 1
-        if syncs[line] > _MOST_SYNCS:
+        if syncs[line] > _MAX_SYNCS:
             raise UserError(
                 f"The step cannot be estimated: {line} reads the device in a loop that may never end without values. "
                 "Give the loop a fixed length."

@@ -1,6 +1,6 @@
 """The cheapest change that makes a step fit, without changing its result. What is offered has been estimated.
 
-From cheap to dear: smaller micro-batches, FSDP, activation checkpointing, a sharded target, more ranks.
+In order of cost: smaller micro-batches, FSDP, activation checkpointing, a sharded target, more ranks.
 """
 
 from bisect import bisect_left
@@ -12,7 +12,7 @@ from harness.estimate.step import Estimate, estimate
 from harness.run.config import Config
 from harness.run.spec import with_overrides
 
-_MOST_RANKS = 4096
+_MAX_RANKS = 4096
 _FSDP, _CHECKPOINTING = "parallel=fsdp", "loss.activation_checkpointing=true"
 _SHARDED_TARGET = "target=sharded"
 
@@ -61,7 +61,7 @@ def cheapest_fit(
     divided = ["weights", "gradients", "optimiser", *["frozen_target"] * (is_sharded or bool(target))]
     fixed = least.peak_bytes - sum(least.parts[part] for part in divided)
     layouts = dict.fromkeys([sharding, sharding + checkpointing, sharding + checkpointing + target])
-    while fixed < limit and ranks <= _MOST_RANKS:
+    while fixed < limit and ranks <= _MAX_RANKS:
         may_fit = fixed + (least.peak_bytes - fixed) * least.ranks / ranks <= limit
         for layout in layouts if may_fit else ():
             if remedy := largest_that_fits(ranks, layout):

@@ -24,7 +24,7 @@ from harness.run.build import build_context
 from harness.run.config import Config
 from harness.run.plugins import PluginData
 
-_MOST_EXAMPLES, _MOST_TOKENS = 2**14, 2**22  # that are made up, and so in a micro-batch
+_MAX_EXAMPLES, _MAX_TOKENS = 2**14, 2**22  # that are made up, and so in a micro-batch
 _SHORT_LENGTH = 32  # tokens; shorter examples would hold fewer targets in all
 
 
@@ -147,7 +147,7 @@ def _splits(config: Config, source: ModelSource) -> Splits[Any]:
     documents = 1 + config.loss.reads_pairs
     count = config.loader.batch_size or -(-(config.loader.tokens or 1) // (length * documents))
     train = RandomText(
-        min(count, _MOST_EXAMPLES, _MOST_TOKENS // (length * documents) + 1),
+        min(count, _MAX_EXAMPLES, _MAX_TOKENS // (length * documents) + 1),
         length,
         documents,
         source.config.vocab_size,

@@ -154,7 +154,7 @@ class ServerGenerator:
         if not response.is_success:
             problem = f"status {status}: {self._client.quoted(response.text)}"
             if status in _BAD_REQUEST_STATUSES:
-                raise _PromptError(problem + _cure(response.text))
+                raise _PromptError(problem + _advice(response.text))
             hint = f"${KEY_VARIABLE}" if status in (401, 403) else "--server and --server-model"
             raise UserError(f"{url} refused {location} with {problem}. Check {hint}.")
         try:
@@ -172,7 +172,7 @@ def _asked_wait(retry_after: str) -> float:
     return min(float(retry_after), _MAX_ASKED_SECONDS) if retry_after.replace(".", "", 1).isdecimal() else 0.0
 
 
-def _cure(refusal: str) -> str:
+def _advice(refusal: str) -> str:
     if "enable-auto-tool-choice" in refusal:
         return ". For prompts with tools, start vLLM with --enable-auto-tool-choice and a --tool-call-parser"
     return ". Keep data.max_length within the server's limit" if "context" in refusal else ""

@@ -27,7 +27,7 @@ READ_ERRORS = (OSError, EOFError, zlib.error, (xopen.isal_zlib or zlib).error, l
 _WITH_BYTE_ORDER_MARK = ("utf-8-sig", "utf-16", "utf-32")
 _STEP_OF_LINE = re.compile(rb'^\{"step": (\d+)|^step phase=.* step=(\d+)$')  # in JSON Lines, or in a phase log
 _TAIL_BYTES = 1 << 16
-_room_makers: list[Callable[[], None]] = []
+_full_disk_handlers: list[Callable[[], None]] = []
 
 
 def open_raw(path: Path) -> IO[bytes]:
@@ -130,11 +130,11 @@ def out_of_space(error: BaseException | None) -> str | None:
 @contextmanager
 def on_full_disk(make_room: Callable[[], None]) -> Iterator[None]:
     """Inside it, `write_with_room` calls `make_room` and tries again."""
-    _room_makers.append(make_room)
+    _full_disk_handlers.append(make_room)
     try:
         yield
     finally:
-        _room_makers.remove(make_room)
+        _full_disk_handlers.remove(make_room)
 
 
 def write_with_room(write: Callable[[], object]) -> None:
@@ -142,9 +142,9 @@ def write_with_room(write: Callable[[], object]) -> None:
     try:
         write()
     except OSError as error:
-        if not (_room_makers and out_of_space(error)):
+        if not (_full_disk_handlers and out_of_space(error)):
             raise
-        _room_makers[-1]()
+        _full_disk_handlers[-1]()
         write()
 
 

@@ -41,6 +41,10 @@ class HubName(NamedTuple):
         return cls(match[1], match[2], match[3] or "train")
 
 
+def expanded(path: str) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+
+
 def file_type_of(path: Path) -> str | None:
     name = Path(path.name.lower())
     return _FILE_TYPES.get((name.with_suffix("") if name.suffix in _COMPRESSED else name).suffix)
@@ -50,13 +54,13 @@ def find_files(key: str, pattern: str, *, any_suffix: bool) -> tuple[list[Path],
     """The files of a path, folder or glob, in the same order on every machine. Also those passed over, and why."""
     if not pattern.strip():
         raise UserError(f"{key} is empty. Name a file, folder or glob, or set {key}=null.")
-    path = Path(os.path.expanduser(pattern))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    path = expanded(pattern)
     found, seen = dict[Path, str | None](), set[Path]()
     try:
         matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
         if not matches:
             raise UserError(f"{key}={pattern} matches no file. {suggestion(path)}")
-        for match in matches:  # a folder comes before its files, and has the last word on them
+        for match in matches:  # a folder comes before its files, and decides which of them are read
             if match.is_dir() and match.resolve() not in seen:
                 found |= _walk(match, seen, any_suffix=any_suffix)
             elif not match.is_dir():
@@ -73,7 +77,7 @@ def find_files(key: str, pattern: str, *, any_suffix: bool) -> tuple[list[Path],
         )
     for file in files:
         if file.is_symlink() and not file.exists():
-            raise UserError(f"{file} is a link to {file.readlink()}, which does not exist. Mend or remove it.")
+            raise UserError(f"{file} is a link to {file.readlink()}, which does not exist. Fix or remove it.")
         if not file.is_file():
             raise UserError(f"{file} is not a regular file. Data is read more than once, so save it to disk.")
     return files, {file: reason for file, reason in found.items() if reason}

@@ -21,6 +21,7 @@ from harness.io.run_folder import FORMAT_VERSION, RunFolder
 from harness.redaction import redact, redact_diff
 
 _RESERVE, _RESERVE_BYTES = ".reserve", 1 << 18
+_UNFINISHED = ("running", "killed", "failed", "stopped")
 log = logging.getLogger(__name__)
 
 
@@ -137,12 +138,7 @@ class RunFolderWriter:
 
     def _holds_a_failed_start(self) -> bool:
         try:
-            return self.folder.is_run and self.folder.read_metadata()["status"] in (
-                "running",
-                "killed",
-                "failed",
-                "stopped",
-            )
+            return self.folder.is_run and self.folder.read_metadata()["status"] in _UNFINISHED
         except (UserError, KeyError):  # someone else's run.json
             raise self._occupied() from None
 

@@ -66,7 +66,7 @@ class RegenerateJob:
             if missing:
                 self._write(make_answerer(), missing, file)
             if not file.replies:
-                raise UserError(f"None of the {self._failed:,} prompts could be answered. Mend what is said above.")
+                raise UserError(f"None of the {self._failed:,} prompts could be answered. Fix the errors above.")
             self._summarise(file)
 
     def _settings(self) -> dict[str, object]:

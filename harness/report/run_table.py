@@ -59,9 +59,9 @@ def in_order(rows: list[Row], key: str, *, reverse: bool) -> list[Row]:
         value = value_of(row, key)
         if key == "quality":
             return row["metric"], -value if row["higher_is_better"] else value
-        return (
-            ("", value) if _is_number(value) else (re.sub(r"\d+", lambda run: run[0].zfill(12), as_setting(value)), 0)
-        )
+        if _is_number(value):
+            return "", value
+        return re.sub(r"\d+", lambda digits: digits[0].zfill(12), as_setting(value)), 0
 
     known = [row for row in rows if value_of(row, key) is not None]
     return sorted(known, key=place, reverse=reverse) + [row for row in rows if value_of(row, key) is None]
@@ -78,12 +78,12 @@ def differing_keys(rows: list[Row]) -> list[str]:
             values.setdefault(key, set()).add(as_setting(value))
     keys = [key for key, own in values.items() if len(own) > 1 and key not in _OF_AN_ATTEMPT]
     keys = [key for key in keys if not (key == "loss._target_" and "loss.name" in keys)]
-    telling, labels = list[str](), [tuple[str, ...]()] * len(rows)
+    distinguishing, labels = list[str](), [tuple[str, ...]()] * len(rows)
     for key in keys:
         finer = [(*label, as_setting(row["config"].get(key))) for label, row in zip(labels, rows, strict=True)]
         if len(set(finer)) > len(set(labels)):
-            telling, labels = [*telling, key], finer
-    return list(dict.fromkeys([*telling, *keys]))
+            distinguishing, labels = [*distinguishing, key], finer
+    return list(dict.fromkeys([*distinguishing, *keys]))
 
 
 def value_of(row: Row, key: str) -> Any:

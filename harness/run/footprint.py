@@ -32,24 +32,24 @@ def check_memory(config: Config, source: ModelSource, world: World, dtype: torch
     frozen = _frozen_bytes(config.target, sizes, source, dtype, world.dp_size, shards)
     if trained / shards + frozen <= available:
         return
-    cures = []
+    fixes = []
     for kind in ("sharded", "vllm") if config.loss.has_target else ():
         less = _frozen_bytes(TargetConfig(kind), sizes, source, dtype, world.dp_size, shards)
         if trained / shards + less <= available:
-            cures.append(f"target={kind}" + " target.shard_size=null" * (kind == config.target.kind))
+            fixes.append(f"target={kind}" + " target.shard_size=null" * (kind == config.target.kind))
         elif kind == "sharded" and frozen >= available:
-            cures.append("target=sharded on more " + ("machines" if world.device.type == "cpu" else "ranks"))
+            fixes.append("target=sharded on more " + ("machines" if world.device.type == "cpu" else "ranks"))
     if frozen < available and world.device.type != "cpu":
-        cures.append(f"parallel=fsdp on {max(2, -(-trained // (available - frozen)))} ranks or more")
+        fixes.append(f"parallel=fsdp on {max(2, -(-trained // (available - frozen)))} ranks or more")
     elif frozen < available:  # the ranks of one machine share its memory
         local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         fits_sharded = shards == 1 and trained / world.dp_size + frozen <= available
-        cures.append("parallel=fsdp" if fits_sharded else "parallel=fsdp on more machines")
-        cures += ["fewer ranks on each machine"] * (local_ranks > 1 and shards == 1)
-    cures += ["train.precision=bf16, which halves the frozen model"] * (frozen > 0 and dtype == torch.float32)
+        fixes.append("parallel=fsdp" if fits_sharded else "parallel=fsdp on more machines")
+        fixes += ["fewer ranks on each machine"] * (local_ranks > 1 and shards == 1)
+    fixes += ["train.precision=bf16, which halves the frozen model"] * (frozen > 0 and dtype == torch.float32)
     raise UserError(
         f"Weights, gradients and optimiser state need {(trained / shards + frozen) / 1e9:,.1f} GB on each rank, "
-        f"but a rank has {available / 1e9:,.1f} GB. Use {', or '.join([*cures, 'a smaller model.name'])}. "
+        f"but a rank has {available / 1e9:,.1f} GB. Use {', or '.join([*fixes, 'a smaller model.name'])}. "
         "`harness estimate` counts activations too, and finds settings that fit."
     )
 

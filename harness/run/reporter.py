@@ -29,7 +29,7 @@ from harness.terminal import command_line, pasteable, shown_path
 
 log = logging.getLogger(__name__)
 
-_MOST_WANDB_ROWS = 100_000
+_MAX_WANDB_ROWS = 100_000
 
 
 class RunReporter:
@@ -96,9 +96,9 @@ class RunReporter:
             self._console, steps, self._config.loss.quality.metric, self._folder.read_metrics()
         )
         self._wandb = self._wandb_run()
-        if self._wandb and steps > _MOST_WANDB_ROWS * self._config.log.every:
-            every = -(-steps // _MOST_WANDB_ROWS)
-            _warn([f"W&B advises fewer than {_MOST_WANDB_ROWS:,} rows for a run. Set log.every={every} or more."])
+        if self._wandb and steps > _MAX_WANDB_ROWS * self._config.log.every:
+            every = -(-steps // _MAX_WANDB_ROWS)
+            _warn([f"W&B advises fewer than {_MAX_WANDB_ROWS:,} rows for a run. Set log.every={every} or more."])
         return [MetricsFile(self._folder), *filter(None, [self._wandb]), self._progress]
 
     def abort(self, cause: str) -> None:

@@ -79,18 +79,18 @@ def rate_warnings(config: Config, folder: RunFolder, before: float | None, done:
     if math.isclose(before, compared, rel_tol=_RATE_JUMP) or (not done and is_warming and after < before):
         return
     if not done:
-        cure = "To start more gently, raise optim.warmup or lower optim.lr." if after > before else ""
-        yield f"The learning rate jumps from {before:.3g} in init_from to {after:.3g} at step 1. {cure}".strip()
+        fix = "To start more gently, raise optim.warmup or lower optim.lr." if after > before else ""
+        yield f"The learning rate jumps from {before:.3g} in init_from to {after:.3g} at step 1. {fix}".strip()
         return
-    cure = ""
+    fix = ""
     if after > before and (stable := folder.checkpoints.last_stable()) and stable.step < done:
         command = resume_command(
             stable.path, f"train.epochs={config.train.epochs}" if config.train.epochs else f"train.steps={steps}"
         )
-        cure = f"To go on from before the decay instead, stop this and run:\n  {command}"
+        fix = f"To go on from before the decay instead, stop this and run:\n  {command}"
     elif after > before:
-        cure = "A lower optim.lr softens that. A run with optim.schedule=wsd can be made longer without a jump."
-    yield f"The learning rate jumps from {before:.3g} at step {done} to {after:.3g} at step {done + 1}. {cure}".strip()
+        fix = "A lower optim.lr softens that. A run with optim.schedule=wsd can be made longer without a jump."
+    yield f"The learning rate jumps from {before:.3g} at step {done} to {after:.3g} at step {done + 1}. {fix}".strip()
 
 
 def retraining_warnings(done: int, finished: int, named_step: int | None) -> Iterator[str]:

@@ -79,7 +79,7 @@ def _match(specs: Sequence[JobSpec], records: dict[int, RunRecord], swept: set[s
     if not records:
         return {}
     varying = _varying(spec.settings for spec in specs)
-    telling = swept | varying | _varying(record.settings for record in records.values())
+    distinguishing = swept | varying | _varying(record.settings for record in records.values())
     unmatched = {number: _typed(record.metadata["overrides"], swept) for number, record in records.items()}
 
     def is_same(spec: JobSpec, now: dict[str, str], record: RunRecord, before: dict[str, str]) -> bool:
@@ -89,7 +89,7 @@ def _match(specs: Sequence[JobSpec], records: dict[int, RunRecord], swept: set[s
             return True
         # One command left a key to its default, so the configs must tell.
         lacking = varying & (flattened(spec.settings).keys() - flattened(record.settings).keys())
-        return not lacking and telling.isdisjoint(change.key for change in _changes(record, spec))
+        return not lacking and distinguishing.isdisjoint(change.key for change in _changes(record, spec))
 
     numbers = {}
     for place, spec in enumerate(specs):
@@ -100,7 +100,7 @@ def _match(specs: Sequence[JobSpec], records: dict[int, RunRecord], swept: set[s
             break
     trained = [record for record in records.values() if record.folder.has_results]
     if trained and not numbers:  # the new jobs will be ranked against these
-        refuse_changes(trained[0], [each for each in _refused(trained[0], specs[0]) if each.key not in telling])
+        refuse_changes(trained[0], [each for each in _refused(trained[0], specs[0]) if each.key not in distinguishing])
     return numbers
 
 

@@ -71,16 +71,16 @@ class JobList:
                 f"hydra.sweep.dir differs between the jobs ({self.folder.path}, {root}), but a sweep has one folder. "
                 "Put the swept keys in hydra.sweep.subdir."
             )
-        cure = "Put ${hydra.job.num} in it."
+        fix = "Put ${hydra.job.num} in it."
         if inside.startswith("/") or inside.partition("/")[0] in (".", ".."):
-            raise UserError(f"hydra.sweep.subdir gives {inside}, which is no folder inside the sweep's. {cure}")
+            raise UserError(f"hydra.sweep.subdir gives {inside}, which is no folder inside the sweep's. {fix}")
         if redact(inside) != inside:
             raise UserError("hydra.sweep.subdir would put a secret in a folder's name. Use ${hydra.job.num} instead.")
         for other in others.values():
             if f"{inside}/".startswith(f"{other.folder}/") or other.folder.startswith(f"{inside}/"):
                 raise UserError(
                     f"hydra.sweep.subdir gives {other.folder} to job {other.job} and {inside} to job {number}, but "
-                    f"each job needs a folder of its own. {cure}"
+                    f"each job needs a folder of its own. {fix}"
                 )
         if self.folder.job(inside).has_results:
             raise UserError(f"{self.folder.path / inside} holds a run that is not of this sweep. Move it away.")

@@ -87,7 +87,7 @@ class Scheduler:
         except UserError as error:
             self.error = error
         except OSError as error:
-            self.error = UserError(f"The sweep cannot keep its records: {error}. Mend that, and run it again.")
+            self.error = UserError(f"The sweep cannot keep its records: {error}. Fix that, and run it again.")
 
     def _conclude(self, running: _Running) -> None:
         job, results = running.job, list(running.results.values())

@@ -61,11 +61,11 @@ class VerifySpec:
     timeout: float
 
     def save(self, folder: Path) -> None:
-        (folder / "brief.json").write_text(json.dumps(asdict(self)), encoding="utf-8")
+        (folder / "spec.json").write_text(json.dumps(asdict(self)), encoding="utf-8")
 
     @classmethod
     def load(cls, folder: Path) -> "VerifySpec":
-        return cls(**json.loads((folder / "brief.json").read_text(encoding="utf-8")))
+        return cls(**json.loads((folder / "spec.json").read_text(encoding="utf-8")))
 
 
 class StepResult(NamedTuple):

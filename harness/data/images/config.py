@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Literal
 
 from annotated_types import Interval
@@ -14,7 +13,7 @@ from harness.config.fields import Count, PositiveInt
 from harness.config.targets import register
 from harness.data.config import DataConfig
 from harness.errors import UserError
-from harness.io.paths import HUB_PREFIX, SHARD_SEPARATOR, suggestion
+from harness.io.paths import HUB_PREFIX, SHARD_SEPARATOR, expanded, suggestion
 
 _PILLOW_PIXEL_LIMIT = 178_956_970
 _SHARD = re.compile(r"\.(tar(\.(gz|zst|xz|bz2))?|tgz|parquet|arrow|feather)$", re.IGNORECASE)
@@ -89,7 +88,3 @@ def shard_patterns(path: str) -> Iterator[str]:
             yield from shard_patterns(path[: braces.start()] + choice + path[braces.end() :])
     else:
         yield path
-
-
-def expanded(path: str) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on an unknown user)

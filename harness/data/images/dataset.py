@@ -39,7 +39,7 @@ class ImageExample:
 
 @dataclass(frozen=True)
 class ImageDataset:
-    """A subset of a catalogue."""
+    """A subset of a catalog."""
 
     catalog: ImageCatalog
     decoder: ImageDecoder

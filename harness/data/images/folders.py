@@ -112,7 +112,7 @@ def _build_index(paths: list[str]) -> Index:
 
 
 def splits_in(files: list[Path]) -> list[str]:
-    """The splits that their names, or their folders below the one that they share, speak of."""
+    """The splits that are named in their paths, below the folder that they share."""
     shared = os.path.commonpath(files) if files else ""
     words = (_words(str(file.relative_to(shared))) for file in files)
     return sorted({"-".join(sorted(each & _SPLIT_NAMES)) for each in words} - {""})

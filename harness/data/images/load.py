@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from harness.config.fields import Paths, as_list
 from harness.data.images.arrays import patterns, read_idx, read_npz
 from harness.data.images.catalog import NONE, EncodedCatalog, ImageCatalog, JoinedCatalog
-from harness.data.images.config import ImageConfig, expanded, is_shard
+from harness.data.images.config import ImageConfig, is_shard
 from harness.data.images.dataset import SKIP_HINT, ImageDataset, ImageSplits
 from harness.data.images.decode import NOTES, SUFFIXES, ImageDecoder
 from harness.data.images.folders import read_folder, read_glob
@@ -21,7 +21,7 @@ from harness.data.images.shards import holds_shards, read_shards
 from harness.data.randomness import held_out, sample
 from harness.errors import UserError
 from harness.io.digests import value_digest
-from harness.io.paths import SHARD_SEPARATOR
+from harness.io.paths import SHARD_SEPARATOR, expanded
 
 _MAX_PROBLEMS_SHOWN = 5
 _SAMPLE_CHECKED = 32  # of a set that is too large to check in full
@@ -120,7 +120,7 @@ def _open_all(key: str, paths: Paths | None, decoder: ImageDecoder) -> _CheckedC
 
 def _open(key: str, path: str | None, decoder: ImageDecoder) -> _CheckedCatalog:
     config = decoder.config
-    catalog = patterns() if path is None else _catalogue(key, path, decoder)
+    catalog = patterns() if path is None else _catalog(key, path, decoder)
     if not len(catalog):
         raise UserError(
             f"{key}={path} holds no image ({', '.join(SUFFIXES)}). For a manifest or an array, name the file itself. "
@@ -156,7 +156,7 @@ def _may_have_been_misread(summary: dict[str, Any], recorded: dict[str, Any], st
     return same_files and (summary["skipped"] < recorded["skipped"] or summary["classes"] < recorded["classes"])
 
 
-def _catalogue(key: str, path: str, decoder: ImageDecoder) -> ImageCatalog:
+def _catalog(key: str, path: str, decoder: ImageDecoder) -> ImageCatalog:
     config, location = decoder.config, expanded(path)
     name = location.name.lower().removesuffix(".gz")
     if location.is_file() and name.endswith((".csv", ".tsv", ".txt")):

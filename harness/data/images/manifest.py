@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from harness.data.images.catalog import Categorical, FileCatalog, pack_strings
-from harness.data.images.config import ImageConfig, expanded
+from harness.data.images.config import ImageConfig
 from harness.data.images.index import Index, cached
 from harness.data.images.shard_index import MAX_LABEL_CHARS
 from harness.data.text.read_tables import read_csv
@@ -17,6 +17,7 @@ from harness.data.text.records import BrokenRecord, Record, as_user_errors
 from harness.errors import UserError, listed
 from harness.io.digests import file_digest
 from harness.io.files import open_file, open_raw
+from harness.io.paths import expanded
 from harness.trace import progress
 
 _TASK = "Reading the manifest"

@@ -1,4 +1,4 @@
-"""Keeps faulty metadata from costing an image its pixels."""
+"""Reads an image's orientation, and strips metadata that would stop it from being decoded."""
 
 import struct
 import zlib

@@ -119,7 +119,7 @@ class _SampleReader:
             value = os.pread(self._descriptor, min(size, _MAX_FIELD_BYTES), offset).decode("utf-8-sig")
             return as_label(json.loads(value).get(inner) if inner else value, where)
         except (ValueError, AttributeError, RecursionError) as error:
-            raise UserError(f"{where} is not {'a JSON object' if inner else 'text'} in UTF-8. Mend it.") from error
+            raise UserError(f"{where} is not {'a JSON object' if inner else 'text'} in UTF-8. Fix it.") from error
 
 
 def _field_of(name: str) -> tuple[str, str]:

@@ -144,9 +144,8 @@ def _control_change(a: list[Series], b: list[Series], control: str, margin: floa
     if control not in shared:
         hint = f"Did you mean {nearest(control, shared)}?" if shared else "They have none in common."
         raise UserError(f"--control {control} is not a phase of every log. {hint}")
-    verdict = _compare_medians([run.phases[control] for run in a], [run.phases[control] for run in b], margin)[
-        "verdict"
-    ]
+    before, after = ([run.phases[control] for run in arm] for arm in (a, b))
+    verdict = _compare_medians(before, after, margin)["verdict"]
     return None if verdict == NO_CHANGE else verdict
 
 

@@ -140,9 +140,6 @@ def _failure_message(header: dict[str, Any], samples: list[StepSample], last_sco
     scope = next((each.left_open for each in samples if each.step == last["step"]), None) or last["scope"]
     run = RunFolder.containing(last_scope)
     is_live = run is not None and run.read_metadata().get("status") == "running"
-    fate = (
-        "The run is still running."
-        if is_live
-        else "It was killed there, possibly by the kernel's out-of-memory killer."
-    )
-    return f"Rank {rank} was last seen at step {last['step']}, in {' > '.join(scope) or 'no scope'}. {fate}"
+    killed = "It was killed there, possibly by the kernel's out-of-memory killer."
+    state = "The run is still running." if is_live else killed
+    return f"Rank {rank} was last seen at step {last['step']}, in {' > '.join(scope) or 'no scope'}. {state}"

@@ -1,4 +1,4 @@
-"""What holds up the whole job, whether or not its ranks differ."""
+"""The whole job's bottleneck, whether or not its ranks differ."""
 
 from collections.abc import Mapping
 from typing import Any

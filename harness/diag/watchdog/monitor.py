@@ -102,13 +102,13 @@ class Watchdog(Listener):
             scopes, overdue = list(self._scopes), self._is_overdue()
             if (heartbeat := self._channel.heartbeat(alive=not overdue)) != last_heartbeat:
                 last_heartbeat, heartbeat_seen = heartbeat, time.monotonic()
-            self._channel.post(f"place{self._world.rank}", [self.step, scopes])
+            self._channel.post(f"position{self._world.rank}", [self.step, scopes])
             # Outside a step, a peer may hold the GIL for a long time just to load a large file.
             in_step = _STEP_SCOPES.intersection(scopes)
             grace = _RESPONSE_SECONDS if in_step else max(_RESPONSE_SECONDS, self._config.timeout)
             if self._collective_failed or (overdue and time.monotonic() - heartbeat_seen > grace):
-                self._channel.post("inquiry", True)
-            if self._channel.read("inquiry"):
+                self._channel.post("hang_suspected", True)
+            if self._channel.read("hang_suspected"):
                 self._report_hang()
                 return
             # A device collective never returns once a peer has failed, so exit from here.
@@ -146,11 +146,11 @@ class Watchdog(Listener):
         drill = self.drill
         if not (drill and drill.kind in ("hang", "kill") and self._diag.drill_marker(drill.kind).exists()):
             return False
-        return self.step == drill.step and bool(culprits) and all(map(drill.strikes, culprits))
+        return self.step == drill.step and bool(culprits) and all(map(drill.affects, culprits))
 
     def _last_known_status(self, rank: int) -> RankStatus:
         """The rank may have run many steps after its last post, so that is not given as where it is now."""
-        step, scopes = self._channel.read(f"place{rank}") or (0, list[str]())
+        step, scopes = self._channel.read(f"position{rank}") or (0, list[str]())
         stack = frozen_stack(self._dump_file(rank))
         position = {"step": None, "phase": None, "scopes": None, "line": source_line(stack), "stack": stack}
         last_seen = {"step": step, "phase": phase_of(scopes), "scopes": scopes}

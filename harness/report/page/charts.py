@@ -138,7 +138,7 @@ def _points(xs: Values, ys: Values) -> str:
 
 
 _BY_POSITION = re.compile(r"(.+)_(\d+)")  # a vector metric, such as ce_position_3
-_MOST_ENTRIES = 32  # of a vector that is shown in full; a model may have hundreds of experts
+_MAX_ENTRIES = 32  # of a vector that is shown in full; a model may have hundreds of experts
 _SHOWN_ELSEWHERE = ("train/empty_steps", "train/skipped_steps", "eval/examples")
 _FIRST = ("train/grad_norm", "train/lr")
 RATES = ("throughput/tokens_per_second", "throughput/examples_per_second")
@@ -184,11 +184,11 @@ def evaluation_rows(metrics: Metrics) -> list[dict[str, str | float | None]]:
 
 
 def _with_long_vectors_summarised(metrics: Metrics) -> Metrics:
-    suffix, result = f"_{_MOST_ENTRIES + 1}", dict(metrics)
+    suffix, result = f"_{_MAX_ENTRIES + 1}", dict(metrics)
     for vector in (name.removesuffix(suffix) for name in metrics if name.endswith(suffix)):
         names = [name for name in metrics if (match := _BY_POSITION.fullmatch(name)) and match[1] == vector]
         steps = metrics[names[0]].x
-        if len(names) > _MOST_ENTRIES and all(np.array_equal(metrics[name].x, steps) for name in names):
+        if len(names) > _MAX_ENTRIES and all(np.array_equal(metrics[name].x, steps) for name in names):
             values = np.stack([result.pop(name).y for name in names])
             for label, summary in {"highest": np.max, "median": np.median, "lowest": np.min}.items():
                 result[f"{vector}: {label}"] = Curve(steps, summary(values, axis=0))  # type: ignore[operator]

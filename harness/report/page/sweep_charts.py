@@ -14,8 +14,8 @@ from harness.report.ranking import Row
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 360, 200, 60, 14, 8, 22
 _STRIP = 16  # pixels under the plot, for the jobs without a value
 _LOG_RATIO = 20  # values further apart than this get a logarithmic axis
-_MOST_TICKS = 6
-_NAMED_CURVES, _MOST_CURVES = 7, 60
+_MAX_TICKS = 6
+_NAMED_CURVES, _MAX_CURVES = 7, 60
 
 
 class Dot(NamedTuple):
@@ -58,7 +58,7 @@ def against_each_key(metric: str, jobs: Sequence[Row], best: Sequence[int]) -> I
 
 def curves(folder: SweepFolder, names: Sequence[str], jobs: Sequence[Row], problems: Problems) -> Iterator[Chart]:
     """The first of `jobs` get a colour and a place in the legend, and the others are grey."""
-    shown = jobs[:_MOST_CURVES]
+    shown = jobs[:_MAX_CURVES]
     read = [(job, read_curves(folder.job(job["folder"]), problems, set(names))) for job in shown]
     colours = {_label(job): f"c{place}" for place, job in enumerate(shown[:_NAMED_CURVES]) if job["value"] is not None}
     for name in names:
@@ -98,7 +98,7 @@ def _horizontal(texts: Sequence[str]) -> tuple[list[float], list[tuple[float, st
     scaled = list(map(math.log10, numbers)) if is_log else numbers
     margin = 0.06 * (max(scaled) - min(scaled))
     axis = Axis(min(scaled) - margin, max(scaled) + margin, _LEFT, _WIDTH - _RIGHT)
-    if len(set(numbers)) <= _MOST_TICKS:
+    if len(set(numbers)) <= _MAX_TICKS:
         ticks = [(float(axis(at)), f"{value:.3g}") for value, at in dict(zip(numbers, scaled, strict=True)).items()]
     else:
         ticks = axis.ticks((lambda power: f"{10.0**power:g}") if is_log else "{:.3g}".format, integers=is_log)
