@@ -79,11 +79,11 @@ def _is_supported(*operands: Tensor, out: Tensor | None = None, **scales: float)
 
 
 def _mm(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
-    return _product(left, right) if out is None else _by_blocks(Tensor.copy_, out, left, right)
+    return _product(left, right).contiguous() if out is None else _by_blocks(Tensor.copy_, out, left, right)
 
 
 def _addmm(added: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    return _product(left, right).add_(added)
+    return _mm(left, right).add_(added)
 
 
 def _addmm_(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
@@ -92,7 +92,9 @@ def _addmm_(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
 
 def _by_blocks(store: Callable[[Tensor, Tensor], Tensor], result: Tensor, left: Tensor, right: Tensor) -> Tensor:
     rows, columns = result.shape
-    if columns > rows and right.T.is_contiguous():
+    if _is_cheaper_transposed(left, right):
+        store(result, _product(left, right))
+    elif columns > rows and right.T.is_contiguous():
         size = max(_BLOCK_ELEMENTS // rows, 256)
         for block, factor in zip(result.split(size, dim=1), right.split(size, dim=1), strict=True):
             store(block, _product(left, factor))
@@ -104,4 +106,12 @@ def _by_blocks(store: Callable[[Tensor, Tensor], Tensor], result: Tensor, left: 
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(left, right.T, None, "none", [], "")
+    linear = torch.ops.mkldnn._linear_pointwise.default
+    if _is_cheaper_transposed(left, right):
+        return linear(right.T, left, None, "none", [], "").T
+    return linear(left, right.T, None, "none", [], "")
+
+
+def _is_cheaper_transposed(left: Tensor, right: Tensor) -> bool:
+    """oneDNN copies a transposed left factor, as a weight's gradient has. The result may be the smaller to copy."""
+    return left.T.is_contiguous() and right.shape[1] < len(right)

@@ -32,7 +32,7 @@ def layouts(rows, columns):
     return [torch.randn(rows, columns), torch.randn(columns, rows).T, torch.randn(rows + 1, 2 * columns)[1:, ::2]]
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(20, 700), (700, 20), (300, 300), (1, 40), (0, 40)])
+@pytest.mark.parametrize(("rows", "columns"), [(20, 700), (700, 20), (700, 40), (300, 300), (1, 40), (0, 40)])
 def test_every_form_and_layout_gives_the_float64_product(calls, rows, columns):
     for left, right, total in product(layouts(rows, 33), layouts(33, columns), layouts(rows, columns)):
         exact, before, bias = (left.double() @ right.double()).float(), total.clone(), torch.randn(columns)
@@ -47,6 +47,7 @@ def test_every_form_and_layout_gives_the_float64_product(calls, rows, columns):
         ]
         for ours, expected in found:
             assert_close(ours, expected, rtol=0, atol=2e-5)
+        assert (left @ right).is_contiguous()
     assert bool(calls) == (rows > 1)
 
 

@@ -112,7 +112,7 @@ def column_scales(
 def _exponentiate(tile: Tensor, peak: Tensor, temperature: float) -> Tensor:
     """Turns logits into E, and returns the first u."""
     row_peak = tile.sub_(peak).clamp_(min=torch.finfo(tile.dtype).min).amax(1, keepdim=True)
-    tile.sub_(row_peak).mul_(1 / temperature).exp_()
+    tile.sub_(row_peak).mul_(math.log2(math.e) / temperature).exp2_()  # on AMD, MKL's exp takes four times as long
     return row_peak[:, 0].div(temperature).exp_()
 
 

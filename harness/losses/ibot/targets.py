@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from harness.data.images.multicrop import CropBatch
-from harness.distributed.device import kind_of
+from harness.distributed.device import is_cpu, kind_of
 from harness.distributed.tensors import move
 from harness.distributed.world import World
 from harness.engine.loss import Step
@@ -55,8 +55,9 @@ _MIN_ROWS = 128
 
 
 def prototype_chunk_rows(chunk_size: int | None, prototypes: Tensor, rows: int) -> int:
-    """A quarter of `chunk_rows`: the bottleneck is narrow, so fewer rows keep a matmul at full speed."""
-    return min(chunk_size or max(chunk_rows(None, prototypes) // 4, _MIN_ROWS), max(rows, 1))
+    """A part of `chunk_rows`: the bottleneck is narrow, so fewer rows keep a matmul at full speed."""
+    parts = 8 if is_cpu(prototypes.device) else 4
+    return min(chunk_size or max(chunk_rows(None, prototypes) // parts, _MIN_ROWS), max(rows, 1))
 
 
 @contextmanager

@@ -85,10 +85,10 @@ def _cross_entropy(
         for rows in chunks(len(features), limit):
             logits, targets = buffers.product("logits", scaled[rows], prototypes), targets_of(rows)
             for tile in tiles(logits):
-                log_p = logits[tile].log_softmax(1)
-                losses[rows][tile] = -torch.linalg.vecdot(log_p, targets[tile])
+                losses[rows][tile] = -torch.linalg.vecdot(logits[tile].log_softmax(1), targets[tile])
                 if wants_gradient:
-                    torch.sub(log_p.exp_(), targets[tile], out=logits[tile])
+                    torch.softmax(logits[tile], dim=1, out=logits[tile]).sub_(targets[tile])
+            del targets  # or two chunks of them would exist at once
             if wants_gradient:
                 gradients[0][rows] = (logits @ prototypes) * (weights[rows, None] / temperature)
                 gradients[1].addmm_(logits.T, scaled[rows] * weights[rows, None])
