@@ -120,6 +120,7 @@ def train(arguments: list[str]) -> None:
 
 def ranks_here(config: Config, wanted: int | None) -> int:
     """As many as an earlier run had, if they fit; else one per accelerator, or two on a CPU."""
+    autoload.import_torch()
     import torch
 
     from harness.distributed.rendezvous import device_type

@@ -16,6 +16,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from harness.errors import UserError, exit_with_error
+from harness.imports import import_frozen
 
 VARIABLE = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 FORMAT_VERSION = 1
@@ -66,7 +67,7 @@ def reporting_load_failure() -> Iterator[None]:
 def import_torch() -> None:
     """For callers whose errors would not reach the command's own `reporting_load_failure`, as under Hydra."""
     with reporting_load_failure():
-        import torch  # noqa: F401
+        import_frozen("torch")
 
 
 def keep_transformers_from_loading(requested: AutoloadRequest) -> None:

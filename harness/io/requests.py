@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 
 ACTIONS = ("save", "stop", "evaluate", "trace")
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.25  # each look takes the GIL from the training thread
 
 
 class RequestInbox:

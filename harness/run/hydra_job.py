@@ -15,6 +15,7 @@ from harness.config.command import Command
 from harness.config.compose import composition_errors, escaped, interpolating
 from harness.diag import autoload
 from harness.errors import UserError, exit_with_error
+from harness.imports import import_frozen
 from harness.run.spec import JobResult, JobSpec
 from harness.terminal import paths_shown_from
 
@@ -67,6 +68,7 @@ def train_job(job: JobSpec, folder: Path) -> JobResult:
         if name.partition(".")[0] == "harness":
             logging.getLogger(name).disabled = False
     autoload.import_torch()
+    import_frozen("harness.run.job")
     from harness.run.job import run_job as train
 
     try:

@@ -50,7 +50,8 @@ def code_state(root: Path = _ROOT) -> CodeState:
 
 
 def installed_packages() -> dict[str, str]:
-    found = {package.name.lower().replace("_", "-"): package.version for package in distributions() if package.name}
+    records = (package.metadata for package in distributions())  # each of its properties would parse the file again
+    found = {each["Name"].lower().replace("_", "-"): each["Version"] for each in records if "Name" in each}
     return dict(sorted(found.items()))
 
 

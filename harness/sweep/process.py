@@ -3,7 +3,6 @@
 import atexit
 import ctypes
 import gc
-import importlib
 import multiprocessing
 import os
 import signal
@@ -22,6 +21,7 @@ from hydra.core.utils import setup_globals
 
 from harness.diag import autoload
 from harness.distributed.launcher import LAUNCHER
+from harness.imports import import_frozen
 from harness.run.hydra_job import train_job
 from harness.run.preload import SLOW_IMPORTS
 from harness.run.signals import stop_signals
@@ -35,7 +35,7 @@ _PR_SET_PDEATHSIG = 1
 
 def prepare_to_fork() -> None:
     for module in (*SLOW_IMPORTS, "wandb"):
-        importlib.import_module(module)
+        import_frozen(module)
     gc.freeze()  # or a job's first collection would copy every page that it inherits
 
 

@@ -10,14 +10,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from harness.run.preload import SLOW_IMPORTS
-
 _GRACE_SECONDS = 10.0  # after a rank fails, how long its peers get to exit before they are killed
 
 
 def warm_up() -> None:
     """Start the server now, so that its imports overlap other work."""
-    multiprocessing.set_forkserver_preload(["harness.verify.preload", *SLOW_IMPORTS])
+    multiprocessing.set_forkserver_preload(["harness.verify.preload"])
     multiprocessing.forkserver.ensure_running()
 
 

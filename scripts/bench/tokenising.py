@@ -22,7 +22,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO, cast
 
-ROOT = Path(__file__).resolve().parents[2]
+from commits import ROOT, checked_out
+
 HUGE_CHARS = 15_000_000
 
 
@@ -79,10 +80,8 @@ def main() -> None:
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--rounds", type=int, default=30)
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        old, huge = Path(folder), Path(folder, "huge.jsonl")
-        archive = subprocess.run(["git", "-C", ROOT, "archive", arguments.commit], stdout=subprocess.PIPE, check=True)
-        subprocess.run(["tar", "-x", "-C", old], input=archive.stdout, check=True)
+    with checked_out(arguments.commit) as old:
+        huge = old / "huge.jsonl"
         huge.write_text(json.dumps({"prompt": "Go on.", "completion": "The tide rises." * (HUGE_CHARS // 15)}))
         for file in (*arguments.files, huge):
             compare(old, file, 2 if file == huge else arguments.rounds)

@@ -60,7 +60,7 @@ class SideResult:
 def hold(contest: Contest) -> list[SideResult]:
     if most_ranks(contest.device, contest.cores) < contest.cores:
         raise ContestError(f"It needs {contest.cores} {contest.device} devices.")
-    _PROCESSES.set_forkserver_preload(["harness.verify.preload", "harness.run.job"])
+    _PROCESSES.set_forkserver_preload(["harness.verify.preload"])
     turns = [Turn.CHECK, *[Turn.TIME] * contest.rounds, *[Turn.WEIGH] * contest.weighs]
     standings = [SideResult(side, []) for side in contest.sides]
     with tempfile.TemporaryDirectory() as name, ExitStack() as running:
