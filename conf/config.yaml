@@ -31,7 +31,7 @@ init_from: null
 autoload: null
 
 train:
-  steps: ${demo:300,100} # the first value only in a draft's first run; see loss/shared/any_draft.yaml
+  steps: ${demo:300,100} # ${demo:A,B} is explained in loss/shared/any_draft.yaml
   epochs: null # wins over steps when set
   precision: null # fp32 or bf16; null is fp32 on a CPU and bf16 on accelerators
   device: auto # or cpu, cuda, npu

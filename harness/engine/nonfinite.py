@@ -8,7 +8,7 @@ from harness.data.loader import RankBatches
 from harness.distributed.parallel import Parallel
 from harness.distributed.tensors import local_part
 
-_MOST_SHOWN = 16
+_MAX_SHOWN = 16
 
 
 def trace_source(
@@ -46,4 +46,4 @@ def _on_which_rank(reports: list[tuple[str | None, list[int]]]) -> str | None:
 
 
 def _listed(numbers: list[int]) -> str:
-    return str(numbers) if len(numbers) <= _MOST_SHOWN else f"{numbers[:_MOST_SHOWN]} and more"
+    return str(numbers) if len(numbers) <= _MAX_SHOWN else f"{numbers[:_MAX_SHOWN]} and more"

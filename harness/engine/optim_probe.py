@@ -33,9 +33,9 @@ def probe_optimizer(config: PluginOptim, device: torch.device, *, sharded: bool)
             "dicts there."
         ) from error
     except Exception as error:  # of the user's code, or of torch's checks of its arguments
-        cure = "Use optim=muon" if config.call.target is torch.optim.Muon else "Check its keys, or name another"
+        hint = "Use optim=muon" if config.call.target is torch.optim.Muon else "Check its keys, or name another"
         cause = f"{type(error).__name__}: {str(error).rstrip('.')}"
-        raise UserError(f"{named} fails on two small matrices and a vector, with {cause}. {cure}.") from error
+        raise UserError(f"{named} fails on two small matrices and a vector, with {cause}. {hint}.") from error
     if not _are_equal(whole.weights, resumed.weights):
         raise UserError(
             f"{named} cannot be resumed exactly. Keep all its state in `self.state` or `self.param_groups`, and draw "

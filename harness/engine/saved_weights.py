@@ -19,7 +19,7 @@ from harness.io.digests import value_digest
 from harness.io.files import staged_folder
 from harness.terminal import shown_path
 
-_MOST_LISTED = 3
+_MAX_LISTED = 3
 
 
 @dataclass(frozen=True)
@@ -127,4 +127,4 @@ def _difference(wanted: Mapping[str, torch.Size], found: Mapping[str, torch.Size
         "the loss has no {}": [name for name in found if name not in wanted],
         "shapes differ in {}": resized,
     }
-    return "; ".join(words.format(listed(names, _MOST_LISTED)) for words, names in kinds.items() if names)
+    return "; ".join(words.format(listed(names, _MAX_LISTED)) for words, names in kinds.items() if names)

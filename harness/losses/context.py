@@ -141,7 +141,7 @@ class BuildContext:
         That one's chat template renders, by default, what the run trains on.
         """
         from harness.data.text.template import plain_template
-        from harness.models.model_files import rehearse
+        from harness.models.model_files import check_saving
         from harness.models.vocabulary import declare_stop_tokens, with_defaults
 
         summary, source = self.splits.summary, self.source
@@ -152,5 +152,5 @@ class BuildContext:
             model, tokenizer, summary.get("stop_tokens", ()), source.new_rows.pieces if source.new_rows else ()
         )
         if self.trains:
-            rehearse(source, model, tokenizer)
+            check_saving(source, model, tokenizer)
         return tokenizer

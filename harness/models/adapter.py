@@ -21,7 +21,7 @@ from harness.models.source import ModelSource
 from harness.models.structure import decoder_layers, text_config
 
 _NAME, _PEFT_PREFIX = "default", "base_model.model."
-# Fused kernels read Mamba's weight directly, and the others are linear layers only by descent.
+# Fused kernels read Mamba's weight directly, and the others subclass nn.Linear without being plain linear layers.
 _NOT_FOR_PEFT = re.compile(r"(mixer|mamba)\.out_proj|Router|GroupedLinear")
 
 
@@ -92,7 +92,7 @@ class Adapter:
         return get_peft_model_state_dict(self._peft, prefixed, save_embedding_layers=False)
 
     def _check_targets_exist(self, settings: AdapterConfig, choices: str) -> None:
-        """peft is content if any one of them matches."""
+        """peft raises only if none of them matches."""
         lists = {
             "target_modules": (settings.target_modules, self._model.named_modules()),
             "target_parameters": (settings.target_parameters, self._model.named_parameters()),
@@ -108,7 +108,7 @@ class Adapter:
         path = stored.file(ADAPTER_CONFIG)
         with stored.reporting_load_errors():
             config = LoraConfig.from_pretrained(str(path.parent))
-        # PiSSA and its kin change the base's weights as they start.
+        # Initialisations such as PiSSA change the base's weights.
         if not isinstance(config, LoraConfig) or config.init_lora_weights not in (True, False, "gaussian"):
             raise UserError(f"{self._setting} is not plain LoRA on an unchanged model. Convert it with peft first.")
         return config
@@ -134,13 +134,13 @@ class Adapter:
             return
         with stored.reporting_load_errors():
             weights = load_file(stored.file(ADAPTER_WEIGHTS))
-        cure = "Set model.name to the model that it was trained on."
+        hint = "Set model.name to the model that it was trained on."
         try:
             report: Any = set_peft_model_state_dict(self._peft, weights)
         except RuntimeError as error:
-            raise UserError(f"{self._setting} has other shapes than {self._source.name} needs. {cure}") from error
+            raise UserError(f"{self._setting} has other shapes than {self._source.name} needs. {hint}") from error
         if odd := report.unexpected_keys or [name for name in report.missing_keys if ".lora_" in name]:
-            raise UserError(f"{self._setting} and {self._source.name} do not both have {odd[0]}. {cure}")
+            raise UserError(f"{self._setting} and {self._source.name} do not both have {odd[0]}. {hint}")
 
 
 def _new_config(settings: AdapterConfig, model: Any) -> Any:

@@ -155,7 +155,7 @@ class LanguageModel(nn.Module):
             self.check_packing()
 
     def check_plain_head(self) -> None:
-        """Refuses a model whose logits are not hidden @ output_weight.T."""
+        """Refuses a model whose logits are not hidden @ output_weight.T. Kept for losses written for version 0.1."""
         self.check(packs=False)
         _ = self.output_weight
 
@@ -188,7 +188,7 @@ class LanguageModel(nn.Module):
         try:
             with torch.enable_grad():
                 hidden = self(probes.probe_batch(self.config.vocab_size, self.device))
-                used = probes.weights_behind(hidden, self.model.get_input_embeddings().weight)
+                used = probes.used_parameters(hidden, self.model.get_input_embeddings().weight)
         except probes.MODEL_ERRORS as error:
             raise _unsupported(
                 self.name, self.model, f"its backward pass fails ({probes.first_line(error)})"
@@ -209,7 +209,7 @@ class LanguageModel(nn.Module):
         return None
 
     def _active_weights(self, layer: nn.Module) -> float:
-        """Of the experts' matrices, a token meets only its share."""
+        """Of the experts' matrices, a token uses only those that it is routed to."""
         share = self.routers.share_of_experts if self.routers else lambda _: 1.0
         return sum(weight.numel() * share(weight) for weight in layer.parameters() if weight.ndim > 1)
 

@@ -25,7 +25,7 @@ class LayerTrace(NamedTuple):
 
 @torch.no_grad()
 def trace_layers(source: ModelSource, ids: list[int], hint: str) -> LayerTrace:
-    """Reads every weight once. `hint` ends the error for a model whose states cannot be told."""
+    """Reads every weight once. `hint` ends the error for a model whose hidden states cannot be identified."""
     model = meta_causal_lm(source).eval()
     loader, layers, output = PartLoader(source, model), structure.decoder_layers(model), model.get_output_embeddings()
     separable, decoder = structure.separable_layers(model), structure.text_decoder(model)

@@ -47,7 +47,7 @@ def save_tokenizer(source: ModelSource, tokenizer: Any, folder: Path) -> None:
             shutil.copyfile(path, folder / name)
 
 
-def rehearse(source: ModelSource, model: Any, tokenizer: Any) -> None:
+def check_saving(source: ModelSource, model: Any, tokenizer: Any) -> None:
     """Writes these files once and discards them, so that what would fail after the last step fails before the first."""
     if source.new_rows:
         stated = meta_causal_lm(source).state_dict()
@@ -63,7 +63,7 @@ def rehearse(source: ModelSource, model: Any, tokenizer: Any) -> None:
         except MODEL_ERRORS as error:
             raise UserError(
                 f"{source.name} could be trained, but transformers would not save it: {first_line(error)}. "
-                "Mend its config files in a local copy, and name that."
+                "Fix its config files in a local copy, and name that."
             ) from error
 
 
@@ -89,7 +89,7 @@ def _is_model_config(value: Any) -> bool:
 
 
 def _with_older_keys(config: Any, saved: Json, original: Json) -> Json:
-    """transformers 5 renames keys as it reads them. An older version would take its defaults for them, in silence."""
+    """transformers 5 renames keys as it reads them. An older version would silently use its defaults for them."""
     kept = {key: value for key, value in original.items() if key != "quantization_config"}
     older = _older_rope_keys(saved.get("rope_parameters") or {}) | kept
     before, added = type(config).from_dict(copy.deepcopy(saved)).to_dict(), Json()

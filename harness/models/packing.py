@@ -17,7 +17,7 @@ from harness.distributed.tensors import move
 from harness.models import varlen
 
 IMPLEMENTATION = "lockstep_packed"  # it has no mask function, so transformers builds no [row, row] mask
-_LARGEST_CUDA_HEAD = 256
+_MAX_CUDA_HEAD_SIZE = 256
 _PROBE_SEGMENTS = [150, 1, 41]
 
 
@@ -77,7 +77,7 @@ def _attend(
 
 
 def _fits_varlen(key: Tensor, value: Tensor, options: dict[str, Any]) -> bool:
-    has_kernel = is_cpu(value.device) or (value.dtype == torch.bfloat16 and value.shape[-1] <= _LARGEST_CUDA_HEAD)
+    has_kernel = is_cpu(value.device) or (value.dtype == torch.bfloat16 and value.shape[-1] <= _MAX_CUDA_HEAD_SIZE)
     is_plain = not _needs_eager(options) and options.get("position_bias") is None
     return has_kernel and is_plain and key.shape[-1] == value.shape[-1]
 

@@ -107,7 +107,7 @@ def has_our_balance_loss(model: Any, routers: Routers, ids: Tensor) -> bool:
     return close(ours, theirs, _rounding(seen[0].logits))
 
 
-def weights_behind(result: Tensor, first: Tensor) -> set[Tensor]:
+def used_parameters(result: Tensor, first: Tensor) -> set[Tensor]:
     """The parameters that backward reaches. To save memory, it is run only for the `first` that the model uses."""
     seen, waiting = set(), [result.grad_fn]
     while waiting:

@@ -50,7 +50,7 @@ class Routers:
         return cls(model, routers) if routers else None
 
     def share_of_experts(self, weight: Tensor) -> float:
-        """The part of a weight that one token meets. transformers stacks the experts' matrices along a first axis."""
+        """The part of a weight that one token uses. transformers stacks the experts' matrices along a first axis."""
         return min(1.0, self._top_k / len(weight)) if weight.ndim == 3 and weight.shape[1] > 1 else 1.0
 
     @contextmanager

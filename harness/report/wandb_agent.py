@@ -49,7 +49,7 @@ class Agent:
 
 
 def hide_agent_from_wandb() -> None:
-    """Its client would give the agent's id to every run that this process starts. We pass it to the one that is due."""
+    """Its client would give the agent's id to every run that this process starts. We pass it only to the right one."""
     for name in (_RUN_ID, _SWEEP_ID, _PARAMETERS):
         os.environ.pop(name, None)
 

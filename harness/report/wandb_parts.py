@@ -60,7 +60,7 @@ def _complete_records(path: Path) -> tuple[int, int]:
 
 
 def ends_with_exit(part: Path) -> bool:
-    """Reading a part takes a second, so it is taken to be whole unless its disk is all but full."""
+    """Reading a part takes a second, so it is taken to be whole unless its disk is nearly full."""
     return shutil.disk_usage(part).free > _NEARLY_FULL_BYTES or any(True for _ in _records(part, "exit"))
 
 

@@ -15,7 +15,7 @@ Timed = tuple[StepRecord, float]  # with its wall-clock time
 _COUNTERS = ("train/empty_steps", "train/skipped_steps", "data/epoch")  # of the whole run, so the last value counts
 
 
-class Thinning:
+class RowAverager:
     """Joins steps into a row every `every` steps, and at each evaluation. A number is its mean over those steps."""
 
     def __init__(self, every: int) -> None:
@@ -26,9 +26,9 @@ class Thinning:
         for record, made_at in records:
             self._held.append((record, made_at))
             if record.step % self._every == 0 or any(name.startswith("eval/") for name in record.numbers):
-                yield from self.rest()
+                yield from self.flush()
 
-    def rest(self) -> Iterator[Timed]:
+    def flush(self) -> Iterator[Timed]:
         held, self._held = self._held, []
         if len(held) < 2:
             yield from held
@@ -53,9 +53,9 @@ def media_of(record: StepRecord, *, pictures: bool = False) -> dict[str, Any]:
 def _table(name: str, rows: TableRows) -> Any:
     import wandb
 
-    if len(rows) > (most := wandb.Table.MAX_ROWS):
-        log.warning("W&B gets the first %d of the %d rows of %s. The run's media/ has all.", most, len(rows), name)
+    if len(rows) > (limit := wandb.Table.MAX_ROWS):
+        log.warning("W&B gets the first %d of the %d rows of %s. The run's media/ has all.", limit, len(rows), name)
     columns = list(dict.fromkeys(column for row in rows for column in row))
-    data = [[row.get(column) for column in columns] for row in rows[:most]]
+    data = [[row.get(column) for column in columns] for row in rows[:limit]]
     # By default, a column with both numbers and text raises.
     return wandb.Table(columns=list(map(str, columns)), data=data, allow_mixed_types=True)

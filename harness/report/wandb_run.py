@@ -27,7 +27,7 @@ from harness.report import wandb_service
 from harness.report.config import MAX_NAME_LENGTH, WandbConfig
 from harness.report.wandb_agent import hide_agent_from_wandb
 from harness.report.wandb_parts import ends_with_exit, last_step_in, parts_of, repair, unsynced, upload
-from harness.report.wandb_rows import Thinning, Timed, media_of
+from harness.report.wandb_rows import RowAverager, Timed, media_of
 from harness.terminal import command_line
 
 log = logging.getLogger(__name__)
@@ -101,7 +101,7 @@ class WandbRun(Observer):
         self._resumes, self._record_command = resumes, record_command and redact(sys.argv) == sys.argv
         self._upload_seconds = config.timeout * (_ARTIFACT_TIMEOUT_FACTOR if config.artifact else 1)
         self._unsent: deque[Timed] = deque()
-        self._thinning, self._quality = Thinning(every), quality[0] if quality else None
+        self._averager, self._quality = RowAverager(every), quality[0] if quality else None
         self._tables_sent: dict[str, int] = {}  # how many rows each had
         self._calls: queue.SimpleQueue[bool | None] = queue.SimpleQueue()  # None: send now; else `failed`
         self._next_burst = 0.0
@@ -142,12 +142,12 @@ class WandbRun(Observer):
     def _send_all(self) -> None:
         try:
             self._open()
-            self._send_batches(self._earlier_rows())
+            self._send_records(self._earlier_rows())
             failed = None
             while failed is None:
                 failed = self._calls.get()
-                self._send_batches(self._unsent.popleft() for _ in range(len(self._unsent)))
-            self._send_calls(self._thinning.rest())
+                self._send_records(self._unsent.popleft() for _ in range(len(self._unsent)))
+            self._send_rows(self._averager.flush())
             wandb_service.call(lambda: self._close(failed=failed), self._upload_seconds + _GRACE_SECONDS)
         except Exception as error:  # training goes on, whatever W&B does
             self._give_up(error)
@@ -237,18 +237,18 @@ class WandbRun(Observer):
                 return
             yield StepRecord(row, step=step), time.time()
 
-    def _send_batches(self, records: Iterator[Timed]) -> None:
+    def _send_records(self, records: Iterator[Timed]) -> None:
         # A resume trains some steps a second time.
-        self._send_calls(self._alerting(each for each in records if each[0].step > self._last_sent))
+        self._send_rows(self._rows_and_alerts(each for each in records if each[0].step > self._last_sent))
 
-    def _alerting(self, records: Iterator[Timed]) -> Iterator[Timed]:
+    def _rows_and_alerts(self, records: Iterator[Timed]) -> Iterator[Timed]:
         """An alert does not wait for its row, which `log.every` may hold back."""
         for record, made_at in records:
-            yield from self._thinning.rows([(replace(record, alerts=[]), made_at)])
+            yield from self._averager.rows([(replace(record, alerts=[]), made_at)])
             if record.alerts:
                 yield StepRecord(alerts=record.alerts), made_at
 
-    def _send_calls(self, rows: Iterator[Timed]) -> None:
+    def _send_rows(self, rows: Iterator[Timed]) -> None:
         while batch := list(islice(rows, _ROWS_PER_CALL)):
             wandb_service.call(partial(self._send_batch, batch), max(self._config.timeout, _GRACE_SECONDS))
 

@@ -58,9 +58,9 @@ def empty_step_seconds(record: StepRecord, observers: list[Observer], steps: int
             for phase in ("data", "prepare", "forward", "backward", "optimizer"):
                 with trace.scope(phase), trace.scope("wait"):
                     pass
-        hollow = replace(record, step=number, numbers=dict(record.numbers))
+        copy = replace(record, step=number, numbers=dict(record.numbers))
         for observer in observers:
-            observer.on_step(hollow)
+            observer.on_step(copy)
     return (time.perf_counter() - began) / steps
 
 
@@ -92,15 +92,15 @@ def main() -> None:
                 bare.append(took[False])
                 added.append(took[True] - took[False])
             background = (background + thread_seconds(threads)) / (2 * options.pairs)
-            hollow = empty_step_seconds(replace(last, step=bench.trainer.done), observers)
+            empty = empty_step_seconds(replace(last, step=bench.trainer.done), observers)
         if world.is_main:
             step, cost = statistics.mean(bare), statistics.mean(added) + background
-            reach = 1.96 * statistics.stdev(added) / len(added) ** 0.5
+            margin = 1.96 * statistics.stdev(added) / len(added) ** 0.5
             print(
                 f"A bare step takes {1000 * step:.1f} ms. diag=basic adds {1000 * cost:.3f} ms on average, which is "
-                f"{cost / step:.2%} (95% interval ±{reach / step:.2%}), over {len(added)} pairs.\n"
+                f"{cost / step:.2%} (95% interval ±{margin / step:.2%}), over {len(added)} pairs.\n"
                 f"The median pair differs by {1000 * statistics.median(added):.3f} ms, and the watchdog's thread "
-                f"takes {1000 * background:.3f} ms a step. Around no work, the diagnostics take {1000 * hollow:.3f} ms."
+                f"takes {1000 * background:.3f} ms a step. Around no work, the diagnostics take {1000 * empty:.3f} ms."
             )
 
 

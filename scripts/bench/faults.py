@@ -35,11 +35,11 @@ def expect_saved(launch: Launch, status: str, *allowed: str) -> None:
     expect(status == "finished" or saved_step(launch) >= max(trained, launch.hold_at), f"Step {trained} is not saved.")
 
 
-def goes_on(launch: Launch, strike: Callable[[], object], **options: object) -> None:
+def expect_survives(launch: Launch, inject: Callable[[], object], **options: object) -> None:
     launch.overrides.append(f"train.stop_after={launch.hold_at + _STEPS_AFTER}")
     launch.start(**options)
     launch.reach_hold()
-    strike()
+    inject()
     expect_saved(launch, status := launch.finish(), "stopped")
     expect(status == "finished" or saved_step(launch) == launch.hold_at + _STEPS_AFTER, "It stopped early.")
 
@@ -80,7 +80,7 @@ def close_output(launch: Launch, rng: Random, *, terminal: bool) -> None:
         launch.cleanup.callback(path.unlink)
         reader = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     before = launch.run.log(0).stat().st_size if launch.run.log(0).exists() else 0
-    goes_on(launch, partial(os.close, reader), output=path)
+    expect_survives(launch, partial(os.close, reader), output=path)
     expect(b"Run folder" in launch.run.log(0).read_bytes()[before:], "The summary is not in the log.")
 
 
@@ -93,7 +93,7 @@ def stop_signal(launch: Launch, rng: Random, *, number: signal.Signals) -> None:
 
 
 def hang_up_under_nohup(launch: Launch, rng: Random) -> None:
-    goes_on(launch, partial(launch.signal_ranks, signal.SIGHUP), ignore_hang_up=True)
+    expect_survives(launch, partial(launch.signal_ranks, signal.SIGHUP), ignore_hang_up=True)
 
 
 def kill_launcher(launch: Launch, rng: Random) -> None:
@@ -105,19 +105,19 @@ def kill_launcher(launch: Launch, rng: Random) -> None:
 
 
 def suspend_launcher(launch: Launch, rng: Random) -> None:
-    goes_on(launch, lambda: launch.launcher.send_signal(signal.SIGSTOP), torchrun=True)
+    expect_survives(launch, lambda: launch.launcher.send_signal(signal.SIGSTOP), torchrun=True)
 
 
-def strike_wandb(launch: Launch, rng: Random, *, number: signal.Signals) -> None:
+def signal_wandb(launch: Launch, rng: Random, *, number: signal.Signals) -> None:
     def services() -> list[int]:
         return [pid for pid, name in children_of(launch.pids[0]).items() if name == "wandb-core"]
 
-    def strike() -> None:
+    def inject() -> None:
         launch.wait_for(services)
         time.sleep(rng.uniform(0, 2))  # while it starts, or once it has written rows
         os.kill(services()[0], number)
 
-    goes_on(launch, strike)
+    expect_survives(launch, inject)
     expect(launch.printed.count("Warning: W&B") == 1, "W&B's failure was not reported once.")
 
 
@@ -137,7 +137,7 @@ def fill_disk(launch: Launch, rng: Random) -> None:
 
 
 def delete_cache(launch: Launch, rng: Random) -> None:
-    goes_on(launch, partial(shutil.rmtree, os.environ["HARNESS_CACHE"], ignore_errors=True))
+    expect_survives(launch, partial(shutil.rmtree, os.environ["HARNESS_CACHE"], ignore_errors=True))
 
 
 def read_only_cache(launch: Launch, rng: Random) -> None:
@@ -145,15 +145,15 @@ def read_only_cache(launch: Launch, rng: Random) -> None:
     subprocess.run(["mount", "--bind", "-o", "ro", cache, cache], check=True)
     launch.cleanup.callback(subprocess.run, ["umount", "--lazy", cache], check=True)
     try:
-        goes_on(launch, lambda: None)
+        expect_survives(launch, lambda: None)
     except CampaignError:  # right if the cache is incomplete, as after it was deleted
         if launch.printed.count(f"in {cache} cannot be used") != 1:
             raise
 
 
 class Fault(NamedTuple):
-    strike: Callable[[Launch, Random], None]
-    at_the_end: bool = False  # it strikes just before the last step
+    inject: Callable[[Launch, Random], None]
+    at_the_end: bool = False  # it comes just before the last step
     silence_limit: float = TIMEOUT
 
 
@@ -169,8 +169,8 @@ FAULTS = {
     "SIGUSR2": Fault(partial(stop_signal, number=signal.SIGUSR2)),
     "torchrun is killed": Fault(kill_launcher),
     "torchrun is suspended": Fault(suspend_launcher),
-    "W&B's service is killed": Fault(partial(strike_wandb, number=signal.SIGKILL)),
-    "W&B's service is suspended": Fault(partial(strike_wandb, number=signal.SIGSTOP)),
+    "W&B's service is killed": Fault(partial(signal_wandb, number=signal.SIGKILL)),
+    "W&B's service is suspended": Fault(partial(signal_wandb, number=signal.SIGSTOP)),
     "The disk fills in mid-run": Fault(fill_disk),
     "The disk fills before the export": Fault(fill_disk, at_the_end=True),
     "The cache is deleted": Fault(delete_cache),

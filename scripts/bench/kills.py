@@ -45,7 +45,7 @@ COMMON += ["train.precision=fp32"]  # on an accelerator too, for `TOLERANCE`
 COMMON += ["+observers.pacer._target_=launches.Pacer"]
 SECRET = "made-up-token-of-the-campaign"
 TOLERANCE = 1e-3
-_LAST_STEPS = 5  # a fault that is not aimed at the end strikes before them, so that a save follows it
+_LAST_STEPS = 5  # a fault that is not aimed at the end comes before them, so that a save follows it
 
 
 @dataclass
@@ -68,10 +68,10 @@ class Run:
         overrides.append(f"+observers.pacer.api_key={SECRET}")
         return Launch(self.folder, self.control, overrides, rng.randint(1, most_ranks(self.device, 3)), hold_at)
 
-    def suffer(self, launch: Launch, fault: Fault, rng: Random) -> None:
+    def run_with(self, launch: Launch, fault: Fault, rng: Random) -> None:
         try:
             with launch.cleanup:
-                fault.strike(launch, rng)
+                fault.inject(launch, rng)
             self.printed = launch.printed
             expect(launch.longest_silence <= fault.silence_limit, f"It was silent for {launch.longest_silence:.1f} s.")
             expect("Traceback" not in self.printed and SECRET not in self.printed, "It printed what it should not.")
@@ -84,7 +84,7 @@ class Run:
             expect(launch.finish() == "finished", "The run did not finish.")
 
         if not (self.folder.is_run and self.folder.read_metadata()["status"] == "finished"):
-            self.suffer(launch, Fault(undisturbed, silence_limit=60), Random())
+            self.run_with(launch, Fault(undisturbed, silence_limit=60), Random())
 
 
 @dataclass
@@ -149,7 +149,7 @@ def campaign(root: Path, kinds: list[str], jobs: list[str], device: str, rng: Ra
             launch.hold_at = steps - 1 if fault.at_the_end else launch.hold_at
             print(f"{len(kinds):>3} to go: {job}, step {launch.hold_at}: {kinds[-1]}", flush=True)
             with results.checking():
-                run.suffer(launch, fault, rng)
+                run.run_with(launch, fault, rng)
             results.silences[kinds.pop()].append(launch.longest_silence)
         with results.checking():
             run.finish(run.launch(rng))

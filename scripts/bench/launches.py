@@ -49,7 +49,7 @@ class CampaignError(Exception):
 
 @dataclass
 class Launch:
-    """A fault sets its fields, calls `start`, strikes, and calls `finish`."""
+    """A fault sets its fields, calls `start`, injects the fault, and calls `finish`."""
 
     run: RunFolder
     control: Path

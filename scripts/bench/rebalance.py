@@ -41,7 +41,7 @@ CASES = {
 
 
 class Arm:
-    """A trainer whose diagnostics and drill hear only of its own steps."""
+    """A trainer whose diagnostics and drill see only its own steps."""
 
     def __init__(self, world: World, overrides: list[str], stack: ExitStack) -> None:
         self._bench = TrainingBench(world, [*overrides, f"diag.straggler.interval={INTERVAL}"])
@@ -78,9 +78,9 @@ def on_real_ranks(world: World, windows: int, overrides: list[str], cases: list[
         gap = max(abs(old / new - 1) for old, new in zip(arms[0].losses, arms[1].losses, strict=True))
         assert gap < 1e-3, f"{name}: the losses differ by {gap:.1e}"
         before, after = (np.array(arm.seconds[SETTLING:]) for arm in arms)
-        reach = statistics.stdev(before / after) / math.sqrt(windows)
+        error = statistics.stdev(before / after) / math.sqrt(windows)
         steps, gain = f"{1000 * before.mean():.0f} ms | {1000 * after.mean():.0f} ms", before.mean() / after.mean()
-        say(f"| {name} | {steps} | {gain:.2f}x ± {reach:.2f} | {parts} | {gap:.0e} |", flush=True)
+        say(f"| {name} | {steps} | {gain:.2f}x ± {error:.2f} | {parts} | {gap:.0e} |", flush=True)
 
 
 def on_simulated_ranks(sizes: list[int]) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from harness.data.deal import ShareSchedule, deal
 from harness.diag.stragglers.rebalance import Rebalancer
-from harness.diag.stragglers.report import Circumstances, Detector
+from harness.diag.stragglers.report import Detector, WindowDetails
 
 THRESHOLD, PREFETCH, MEAN_LENGTH = 0.1, 2, 600
 
@@ -40,8 +40,8 @@ class SimulatedJob:
         steps = [self._step(factors, loads) for _ in range(self.interval)]
         timed = np.stack(steps[max(0, self._first_timed - (self.step - self.interval + 1)) :], axis=1)
         shares = self.schedule.at(self.step)
-        beside = Circumstances(timed[..., 6:], {"checkpoint": 0, "observe": 0}, shares and list(shares))
-        self.report = self._detector.report(self.step, timed[..., :6], None, beside)
+        details = WindowDetails(timed[..., 6:], {"checkpoint": 0, "observe": 0}, shares and list(shares))
+        self.report = self._detector.report(self.step, timed[..., :6], None, details)
         if self.rebalances and (new := self._rebalancer.next_deal(self.report)):
             self._first_timed = self.step + PREFETCH + 1
             self.schedule.set(self._first_timed, new.shares)
@@ -53,8 +53,8 @@ class SimulatedJob:
         self.step += 1
         count = self.ranks * self.examples_per_rank
         lengths = self._rng.lognormal(np.log(MEAN_LENGTH) - 0.18, 0.6, count).clip(16, 2048).astype(np.int64)
-        hands = deal(np.arange(count), lengths, self.ranks, self.schedule.at(self.step))
-        tokens = np.array([lengths[hand].sum() for hand in hands], np.float64)
+        by_rank = deal(np.arange(count), lengths, self.ranks, self.schedule.at(self.step))
+        tokens = np.array([lengths[own].sum() for own in by_rank], np.float64)
         part = tokens / (self.examples_per_rank * MEAN_LENGTH)
         compute = factors * (self.fixed + (1 - self.fixed) * part) * self._rng.normal(1, self.noise, self.ranks)
         load, transfer, nothing = loads * part, 0.02, np.zeros(self.ranks)

@@ -40,7 +40,7 @@ class Nvrx(Listener, Observer):
     def __init__(self, interval: int) -> None:
         from nvidia_resiliency_ext.straggler import Statistic, reporting
 
-        self.accused: list[list[set[int]]] = []  # [window][choice of sections], on rank 0
+        self.flagged: list[list[set[int]]] = []  # [window][choice of sections], on rank 0
         self._interval, self._median = interval, Statistic.MED
         self._scorers = [reporting.ReportGenerator(["relative_perf_scores"]) for _ in NVRX_SECTIONS]
         self._steps: list[Counter[str]] = []
@@ -58,14 +58,14 @@ class Nvrx(Listener, Observer):
     def on_step(self, record: StepRecord) -> None:
         if record.step % self._interval:
             return
-        self.accused.append([])
+        self.flagged.append([])
         for scorer, names in zip(self._scorers, NVRX_SECTIONS, strict=True):
             medians = {
                 name: {self._median: statistics.median_low(step[name] for step in self._steps)} for name in names
             }
             if report := scorer.generate_report(medians, {}):
                 flagged = report.identify_stragglers()["straggler_sections_relative"]
-                self.accused[-1].append({straggler.rank for each in flagged.values() for straggler in each})
+                self.flagged[-1].append({straggler.rank for each in flagged.values() for straggler in each})
         self._steps.clear()
 
 
@@ -76,8 +76,8 @@ def windows(bench: TrainingBench, count: int, *fault: str) -> list[dict[str, Any
         nvrx = Nvrx(interval)
         with listening(nvrx), bench.watching(Path(folder), *(f"diag.fault.{word}" for word in fault)) as observers:
             bench.train(count * interval, [*observers, nvrx])
-        reports = zip(read_jsonl(Path(folder, "diag/stragglers.jsonl")), nvrx.accused, strict=False)
-        return bench.world.gather([{**report, "nvrx": accused} for report, accused in reports])[0]
+        reports = zip(read_jsonl(Path(folder, "diag/stragglers.jsonl")), nvrx.flagged, strict=False)
+        return bench.world.gather([{**report, "nvrx": flagged} for report, flagged in reports])[0]
 
 
 def busy_ms(reports: list[dict[str, Any]], rank: int) -> float:
@@ -98,11 +98,13 @@ def collectives_per_step(bench: TrainingBench) -> int:
 
 def measure(bench: TrainingBench, trials: int, healthy: int) -> None:
     say = print if bench.world.is_main else lambda *_: None
-    calm = windows(bench, healthy + 1)[1:]
-    step_ms = statistics.median(sum(value for key, value in each["ranks"][0].items() if "_ms" in key) for each in calm)
+    baseline = windows(bench, healthy + 1)[1:]
+    step_ms = statistics.median(
+        sum(value for key, value in each["ranks"][0].items() if "_ms" in key) for each in baseline
+    )
     probe = windows(bench, 1, "kind=work", "rank=0", f"size={PROBE}")
     work = 1 + (PROBE - 1) * SHARE_OF_STEP * step_ms / max(busy_ms(probe, 0) - busy_ms(probe, 1), 1e-3)
-    compute_ms = statistics.median(each["ranks"][0]["compute_ms"] for each in calm)
+    compute_ms = statistics.median(each["ranks"][0]["compute_ms"] for each in baseline)
     sizes = {
         "work": work,
         "slow": 1 + SHARE_OF_STEP * step_ms / compute_ms,
@@ -120,15 +122,15 @@ def measure(bench: TrainingBench, trials: int, healthy: int) -> None:
         wrong = [str(each) for each in named if each != [(rank, cause)]]
         excess = (busy_ms(reports, rank) - busy_ms(reports, 1 - rank)) / step_ms
         if kind == "link":
-            excess = (transfer_ms(reports) - transfer_ms(calm)) / step_ms
+            excess = (transfer_ms(reports) - transfer_ms(baseline)) / step_ms
         theirs = [
-            f"{sum(ranks == {rank} for ranks in accused)} / {sum(bool(ranks - {rank}) for ranks in accused)}"
-            for accused in zip(*(report["nvrx"] for report in reports), strict=True)
+            f"{sum(ranks == {rank} for ranks in flagged)} / {sum(bool(ranks - {rank}) for ranks in flagged)}"
+            for flagged in zip(*(report["nvrx"] for report in reports), strict=True)
         ]
         ours = " ".join([f"{trials - len(wrong)} of {trials}", *wrong])
         say(f"| {kind} on rank {rank} | {excess:.0%} | {ours} | {' | '.join(theirs)} |")
-    suspected, confirmed = (sum(bool(report[kind]) for report in calm) for kind in ("suspects", "stragglers"))
-    theirs = [str(sum(map(bool, accused))) for accused in zip(*(report["nvrx"] for report in calm), strict=True)]
+    suspected, confirmed = (sum(bool(report[kind]) for report in baseline) for kind in ("suspects", "stragglers"))
+    theirs = [str(sum(map(bool, flagged))) for flagged in zip(*(report["nvrx"] for report in baseline), strict=True)]
     say(f"Of {healthy} healthy windows, {suspected} had a suspect and {confirmed} confirmed a straggler.")
     say(f"NVRx accused a rank in {' and '.join(theirs)} of them.")
 

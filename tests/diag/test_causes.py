@@ -14,7 +14,7 @@ from harness.diag.config import FaultConfig
 from harness.diag.gpu_health import GpuHealth
 from harness.diag.stragglers.links import ProbeSchedule
 from harness.diag.stragglers.messages import alert, verdict
-from harness.diag.stragglers.report import TIMES, Circumstances, Detector, as_window
+from harness.diag.stragglers.report import TIMES, Detector, WindowDetails, as_window
 from harness.distributed.link_probe import partners
 from tests.support.live import wait_until
 
@@ -29,12 +29,12 @@ def rows(ranks, **seconds):
     return times
 
 
-def confirmed(times, drill=None, between=None, **beside):
+def confirmed(times, drill=None, between=None, **fields):
     """The report of the second of two such windows."""
     detector = Detector([f"host{rank}" for rank in range(len(times))], 0.1, drill=drill)
     loading = np.tile([1.0, 0.0], (*times.shape[:2], 1))
-    circumstances = Circumstances(loading, {"checkpoint": 0, "observe": 0} | (between or {}), **beside)
-    return [detector.report(step, times, None, circumstances) for step in (STEPS, 2 * STEPS)][1]
+    details = WindowDetails(loading, {"checkpoint": 0, "observe": 0} | (between or {}), **fields)
+    return [detector.report(step, times, None, details) for step in (STEPS, 2 * STEPS)][1]
 
 
 def probe(ranks, is_slow):

@@ -14,7 +14,7 @@ from harness.cli.main import main
 from harness.engine.observer import StepRecord
 from harness.errors import UserError
 from harness.report.config import WandbConfig
-from harness.report.wandb_rows import Thinning
+from harness.report.wandb_rows import RowAverager
 from harness.report.wandb_run import Identity, WandbRun, choose_mode
 from tests.support.launch import environment, run, wandb_records
 from tests.support.live import wait_until
@@ -145,12 +145,12 @@ def test_any_table_of_an_observer_arrives_and_a_long_one_is_cut_with_a_warning(s
 
 
 def test_a_thinned_row_leaves_out_skipped_steps_and_keeps_counts_and_tables():
-    losses, thinning = [1.0, float("nan"), 3.0, 5.0], Thinning(3)
+    losses, averager = [1.0, float("nan"), 3.0, 5.0], RowAverager(3)
     records = [
         StepRecord({"train/loss": loss, "train/skipped_steps": int(step > 1)}, step=step)
         for step, loss in enumerate(losses, 1)
     ]
     records[0].tables["own"] = [{"a": 1}]
-    ((row, _),) = thinning.rows((record, 0.0) for record in records)
+    ((row, _),) = averager.rows((record, 0.0) for record in records)
     assert (row.step, row.numbers, list(row.tables)) == (3, {"train/loss": 2.0, "train/skipped_steps": 1}, ["own"])
-    assert [row.step for row, _ in thinning.rest()] == [4]
+    assert [row.step for row, _ in averager.flush()] == [4]

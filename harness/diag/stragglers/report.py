@@ -22,8 +22,8 @@ _COMMUNICATION_BOUND = 0.5  # a job is communication-bound if every rank waits f
 
 
 @dataclass(frozen=True)
-class Circumstances:
-    """What is recorded of a window beside its steps' times. Version 0.1 recorded none of it."""
+class WindowDetails:
+    """What is recorded of a window besides its steps' times. Version 0.1 recorded none of it."""
 
     loading: np.ndarray  # [ranks, steps, the fields of Loading]
     between: Mapping[str, float]  # seconds outside the steps, in `checkpoint` and `observe`
@@ -48,19 +48,19 @@ class Detector:
         drill: FaultConfig | None = None,
     ) -> None:
         self._hosts, self._threshold, self._drill = hosts, threshold, drill
-        self._pending: list[tuple[np.ndarray, Circumstances | None]] = []
+        self._pending: list[tuple[np.ndarray, WindowDetails | None]] = []
         self._previous: set[tuple[int, str]] = set()
         self._scorer, self._speeds = Scorer(scores or ScoreThresholds()), SpeedTracker(len(hosts))
 
     def report(
-        self, step: int, rows: np.ndarray, sections: Medians | None = None, beside: Circumstances | None = None
+        self, step: int, rows: np.ndarray, sections: Medians | None = None, details: WindowDetails | None = None
     ) -> dict[str, Any]:
         """A window that is too short to judge is joined to the next."""
-        self._pending.append((rows, beside))
+        self._pending.append((rows, details))
         window = as_window(np.concatenate([each for each, _ in self._pending], axis=1))
         ranks, steps = window.compute.shape
         judged = steps_for_significance(steps, ranks) is not None
-        joined = _joined([each for _, each in self._pending if each]) if beside else None
+        joined = _joined([each for _, each in self._pending if each]) if details else None
         speeds = None
         if joined and judged:
             speeds = self._speeds.update(window, Loading(*joined.loading.transpose(2, 0, 1)), joined.shares)
@@ -92,7 +92,9 @@ class Detector:
             report["drill"] = self._drill.description
         return report
 
-    def _describe(self, step: int, suspect: Suspect, sections: Medians, beside: Circumstances | None) -> dict[str, Any]:
+    def _describe(
+        self, step: int, suspect: Suspect, sections: Medians, details: WindowDetails | None
+    ) -> dict[str, Any]:
         locatable = suspect.cause in ("device", "data") and suspect.pattern == "persistent"
         entry = {
             **dataclasses.asdict(suspect),
@@ -100,9 +102,9 @@ class Detector:
             "section": slowest_section(suspect.rank, suspect.excess_ms / 1000, sections) if locatable else None,
             "action": ADVICE[suspect.cause],
         }
-        if beside and beside.shares and beside.shares[suspect.rank] < max(beside.shares):
+        if details and details.shares and details.shares[suspect.rank] < max(details.shares):
             entry["rebalanced"] = True
-        if beside and beside.gpus and suspect.cause == "device" and (gpu := describe_gpu(suspect.rank, beside.gpus)):
+        if details and details.gpus and suspect.cause == "device" and (gpu := describe_gpu(suspect.rank, details.gpus)):
             entry["gpu"] = gpu
         if self._drill and self._drill.explains(suspect.rank, suspect.cause, step):
             entry |= {"drill": True, "action": f"There is nothing to fix: diag.fault.kind={self._drill.kind} does it."}
@@ -126,7 +128,7 @@ class Detector:
         ]
 
 
-def _joined(windows: Sequence[Circumstances]) -> Circumstances:
+def _joined(windows: Sequence[WindowDetails]) -> WindowDetails:
     between: Counter[str] = Counter()
     for each in windows:
         between.update(each.between)

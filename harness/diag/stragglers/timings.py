@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from harness.diag.config import FaultConfig, ScoreThresholds, StragglerConfig
-from harness.diag.stragglers.report import TIMES, Circumstances, Detector
+from harness.diag.stragglers.report import TIMES, Detector, WindowDetails
 from harness.errors import UserError
 from harness.io.files import read_jsonl, write_atomic
 from harness.io.run_folder import DiagDir
@@ -39,13 +39,13 @@ def rows_of(window: dict[str, Any]) -> np.ndarray:
 
 
 def report_window(detector: Detector, window: dict[str, Any]) -> dict[str, Any]:
-    rows, beside = rows_of(window), None
+    rows, details = rows_of(window), None
     sections = {name: [us and us / 1e6 for us in medians] for name, medians in window["sections"].items()}
     if "loading" in window:
         loading = np.array(window["loading"], dtype=np.float64).reshape(*rows.shape[:2], 2) / [1, 1e6]
         between = {name: us / 1e6 for name, us in window["between"].items()}
-        beside = Circumstances(loading, between, *map(window.get, ("shares", "probe", "gpus")))
-    return detector.report(window["step"], rows, sections, beside)
+        details = WindowDetails(loading, between, *map(window.get, ("shares", "probe", "gpus")))
+    return detector.report(window["step"], rows, sections, details)
 
 
 def as_line(record: dict[str, Any]) -> str:

@@ -191,9 +191,9 @@ class DFlash2Config(BlockDraftConfig):
                 f"loss.conv_group_size={self.conv_group_size} does not divide the target's hidden size, {hidden}. "
                 f"Try {math.gcd(hidden, self.conv_group_size)}."
             )
-        for key, most, what in (("conv_kernel_size", self.block_size, "slots"), ("selector_top_k", tokens, "tokens")):
-            if getattr(self, key) > most:
-                raise UserError(f"loss.{key}={getattr(self, key)} is more than the draft's {most} {what}. Lower it.")
+        for key, size, what in (("conv_kernel_size", self.block_size, "slots"), ("selector_top_k", tokens, "tokens")):
+            if getattr(self, key) > size:
+                raise UserError(f"loss.{key}={getattr(self, key)} is more than the draft's {size} {what}. Lower it.")
         return super().method_fields(source)
 
     def method(self) -> tuple[type[Draft], dict[str, Any]]:

@@ -35,7 +35,7 @@ def convert_draft(
 def first_layout(saved: Path, source: ModelSource) -> str:
     """That can hold the draft. If none can, the export will say why."""
     support = Support(read_architecture(saved, source), source)
-    return next((layout for layout in LAYOUTS if not support.not_held(layout)), LAYOUTS[0])
+    return next((layout for layout in LAYOUTS if not support.unsupported_by(layout)), LAYOUTS[0])
 
 
 def export_draft(
@@ -74,11 +74,11 @@ def export_draft(
 
 
 def _check_layout(layout: str, support: Support) -> None:
-    if not (parts := support.not_held(layout)):
+    if not (unmet := support.unsupported_by(layout)):
         return
-    others = " or ".join(f"--layout {other}" for other in LAYOUTS if not support.not_held(other))
-    hint = f"Use {others}." if others else f"No other layout can hold this draft either: train with {parts[0].cure}."
-    raise UserError(f"The {layout} layout cannot hold {parts[0].what}. {hint}")
+    others = " or ".join(f"--layout {other}" for other in LAYOUTS if not support.unsupported_by(other))
+    hint = f"Use {others}." if others else f"No other layout can hold this draft either: train with {unmet[0].fix}."
+    raise UserError(f"The {layout} layout cannot hold {unmet[0].what}. {hint}")
 
 
 def _target_for_servers(source: ModelSource, output: Path) -> tuple[str, str | None]:

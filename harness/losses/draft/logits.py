@@ -1,4 +1,4 @@
-"""A draft's logits, one chunk at a time, with the gradients that they leave behind."""
+"""A draft's logits, one chunk at a time, with their gradients."""
 
 from typing import NamedTuple
 

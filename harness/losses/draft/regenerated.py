@@ -101,8 +101,8 @@ def _answer_all(answer: Answerer, prompts: Sequence[list[int]], limits: Sequence
     """The batches are the same on any number of ranks, since a batch's rounding may break a tie."""
     order = sorted(range(len(prompts)), key=lambda place: len(prompts[place]))
     longest = max(len(prompt) for prompt in prompts) + max(limits)
-    most = min(_BATCH_PROMPTS, _BATCH_TOKENS // longest, -(-len(order) // 2))  # two ranks share even a small set
-    batches = [order[part] for part in chunks(len(order), max(1, most))]
+    size = min(_BATCH_PROMPTS, _BATCH_TOKENS // longest, -(-len(order) // 2))  # two ranks share even a small set
+    batches = [order[part] for part in chunks(len(order), max(1, size))]
     own: dict[int, list[int]] = {}
     for first in range(0, len(batches), world.dp_size):
         progress("Answering the prompts", first, len(batches))

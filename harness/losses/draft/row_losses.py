@@ -18,7 +18,7 @@ from harness.losses import kernels
 from harness.losses.chunks import RowScores, argmax, tiles
 from harness.losses.draft.architecture import RowLoss
 
-_LEAST_ACCEPTANCE = 1e-5
+_MIN_ACCEPTANCE = 1e-5
 _LK_SHARPNESS = 3.0
 
 
@@ -66,8 +66,8 @@ def divergence_(
     elif kind == "tv":
         loss, of_kl, of_tv = tv, None, weights
     elif kind == "nla":
-        accepted = accepted.clamp(min=_LEAST_ACCEPTANCE)
-        loss, of_kl, of_tv = -accepted.log(), None, weights * (accepted > _LEAST_ACCEPTANCE) / accepted
+        accepted = accepted.clamp(min=_MIN_ACCEPTANCE)
+        loss, of_kl, of_tv = -accepted.log(), None, weights * (accepted > _MIN_ACCEPTANCE) / accepted
     else:
         share = (-_LK_SHARPNESS * accepted).exp()
         loss, of_kl, of_tv = torch.lerp(tv, kl, share), weights * share, weights * (1 - share)

@@ -15,12 +15,12 @@ from harness.models.source import ModelSource
 log = logging.getLogger(__name__)
 
 
-class Part(NamedTuple):
-    """Something about a draft that not every reader supports. The tables below list them by `name`."""
+class Requirement(NamedTuple):
+    """Something that a draft needs and not every reader supports. The tables below list them by `name`."""
 
     name: str
     what: str
-    cure: str  # what to train with instead
+    fix: str  # what to train with instead
 
 
 @dataclass(frozen=True)
@@ -74,32 +74,40 @@ class Support:
 
     def __init__(self, shape: Architecture, source: ModelSource) -> None:
         self._method, self._source = method_name(shape), source
-        self._parts = [*_head_parts(shape), *_backbone_parts(shape), *_target_parts(shape, source)]
+        self._requirements = [
+            *_head_requirements(shape),
+            *_backbone_requirements(shape),
+            *_target_requirements(shape, source),
+        ]
 
-    def not_held(self, layout: str) -> list[Part]:
+    def unsupported_by(self, layout: str) -> list[Requirement]:
         return self._among(_NOT_IN_LAYOUT[layout])
 
     def layouts(self, server: Server) -> list[str]:
         """Those in which it can serve the draft, the best first."""
-        return [] if self.obstacles(server) else [each for each in server.layouts if not self._misread(server, each)]
+        return (
+            []
+            if self.obstacles(server)
+            else [each for each in server.layouts if not self._unsupported_in(server, each)]
+        )
 
-    def obstacles(self, server: Server) -> list[Part]:
+    def obstacles(self, server: Server) -> list[Requirement]:
         """What keeps it from serving the draft in any layout."""
         if self._method not in server.targets:
-            return self._parts[:1]
-        parts, config = self._among(server.lacks), self._source.own_config
+            return self._requirements[:1]
+        requirements, config = self._among(server.lacks), self._source.own_config
         is_own_code = not type(config).__module__.startswith("transformers.")  # which the tables do not list
         if config.model_type not in server.targets[self._method] and not is_own_code:
             what = f"a {config.model_type} target for {self._method}"
             others = [f"loss={name}" for name, known in server.targets.items() if config.model_type in known]
-            parts.append(Part("target", what, " or ".join([*others, "another model.name"])))
-        return parts or min((self._misread(server, layout) for layout in server.layouts), key=len)
+            requirements.append(Requirement("target", what, " or ".join([*others, "another model.name"])))
+        return requirements or min((self._unsupported_in(server, layout) for layout in server.layouts), key=len)
 
-    def _misread(self, server: Server, layout: str) -> list[Part]:
-        return self.not_held(layout) + self._among(server.layouts[layout])
+    def _unsupported_in(self, server: Server, layout: str) -> list[Requirement]:
+        return self.unsupported_by(layout) + self._among(server.layouts[layout])
 
-    def _among(self, names: tuple[str, ...]) -> list[Part]:
-        return [part for part in self._parts if part.name in names]
+    def _among(self, names: tuple[str, ...]) -> list[Requirement]:
+        return [each for each in self._requirements if each.name in names]
 
 
 def warn_if_unservable(shape: Architecture, source: ModelSource) -> None:
@@ -112,48 +120,50 @@ def warn_if_unservable(shape: Architecture, source: ModelSource) -> None:
         log.warning("No server can load this draft for %s, though `harness decode` can.%s", source.name, reasons)
 
 
-def refusal(server: Server, obstacles: list[Part]) -> str:
-    what = " or ".join(part.what for part in obstacles)
-    cure = " and ".join(dict.fromkeys(part.cure for part in obstacles))
-    return f"{server.name} does not support {what}; it needs {cure}."
+def refusal(server: Server, obstacles: list[Requirement]) -> str:
+    what = " or ".join(each.what for each in obstacles)
+    fix = " and ".join(dict.fromkeys(each.fix for each in obstacles))
+    return f"{server.name} does not support {what}; it needs {fix}."
 
 
-def _head_parts(shape: Architecture) -> Iterator[Part]:
+def _head_requirements(shape: Architecture) -> Iterator[Requirement]:
     """The method comes first."""
     head, method = shape.head, method_name(shape)
-    yield Part("custom" if isinstance(head, CustomSpec) else method, f"loss={method}", "another loss, such as dspark")
+    yield Requirement(
+        "custom" if isinstance(head, CustomSpec) else method, f"loss={method}", "another loss, such as dspark"
+    )
     if shape.draft_vocab_size is not None:
-        yield Part(f"{method}_vocabulary", f"a draft vocabulary for {method}", "loss.draft_vocab_size=null")
+        yield Requirement(f"{method}_vocabulary", f"a draft vocabulary for {method}", "loss.draft_vocab_size=null")
     if isinstance(head, MarkovHeadSpec) and head.kind != "vanilla":
-        yield Part("markov_head", f"the {head.kind} Markov head", "loss.markov_head_type=vanilla")
+        yield Requirement("markov_head", f"the {head.kind} Markov head", "loss.markov_head_type=vanilla")
     if isinstance(head, GruHeadSpec) and head.pure_prefix != 1:
-        yield Part("domino_prefix", f"a pure prefix of {head.pure_prefix}", "loss.pure_draft_prefix_len=1")
+        yield Requirement("domino_prefix", f"a pure prefix of {head.pure_prefix}", "loss.pure_draft_prefix_len=1")
     if isinstance(head, Eagle3Spec):
         for switch in ("norm_before_residual", "fc_norm", "norm_output"):
             if getattr(head, switch):
-                yield Part(switch, switch, f"loss.{switch}=false")
+                yield Requirement(switch, switch, f"loss.{switch}=false")
         if (taps := len(shape.target_layer_ids)) != 3:
-            yield Part("eagle3_taps", f"EAGLE-3 on {taps} target layers", "three loss.target_layer_ids")
+            yield Requirement("eagle3_taps", f"EAGLE-3 on {taps} target layers", "three loss.target_layer_ids")
 
 
-def _backbone_parts(shape: Architecture) -> Iterator[Part]:
+def _backbone_requirements(shape: Architecture) -> Iterator[Requirement]:
     if shape.sliding_layers:
         name = "eagle3_window" if isinstance(shape.head, Eagle3Spec) else "window"
-        yield Part(name, "a sliding window", "loss.sliding_window=null")
+        yield Requirement(name, "a sliding window", "loss.sliding_window=null")
     if shape.causal_layers:
-        cure = "loss.causal_blocks=false"
-        yield Part("causal", "causal blocks", cure)
+        fix = "loss.causal_blocks=false"
+        yield Requirement("causal", "causal blocks", fix)
         if len(shape.causal_layers) < shape.num_layers:
-            yield Part("partly_causal", "causal blocks in only some layers", cure)
+            yield Requirement("partly_causal", "causal blocks in only some layers", fix)
         if len(shape.sliding_layers) < shape.num_layers:  # speculators and vLLM read these differently
-            yield Part("causal_and_full", "causal blocks beside full attention", cure)
+            yield Requirement("causal_and_full", "causal blocks beside full attention", fix)
 
 
-def _target_parts(shape: Architecture, source: ModelSource) -> Iterator[Part]:
-    cure = "another model.name"
+def _target_requirements(shape: Architecture, source: ModelSource) -> Iterator[Requirement]:
+    fix = "another model.name"
     if source.name == TINY:
-        yield Part("tiny_tokenizer", "the tokeniser of model=tiny", cure)
+        yield Requirement("tiny_tokenizer", "the tokeniser of model=tiny", fix)
     if not any("embed_tokens." in name for name in meta_causal_lm(source).state_dict()):
-        yield Part("other_tensor_names", "a draft for a target without Llama's tensor names", cure)
+        yield Requirement("other_tensor_names", "a draft for a target without Llama's tensor names", fix)
     if source.own_config.model_type.startswith("gemma") and not isinstance(shape.head, Eagle3Spec):
-        yield Part("gemma_embedding", "a draft that reads Gemma's embeddings unscaled", cure)
+        yield Requirement("gemma_embedding", "a draft that reads Gemma's embeddings unscaled", fix)

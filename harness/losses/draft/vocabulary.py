@@ -47,13 +47,8 @@ class VocabularyHead:
         fused: FastPath | None = None,
         row_loss: RowLoss = "ce",
     ) -> None:
-        self.target, self.tokens, self.chunk_size, self.fused, self.row_loss = (
-            target,
-            tokens,
-            chunk_size,
-            fused,
-            row_loss,
-        )
+        self.target, self.tokens, self.chunk_size = target, tokens, chunk_size
+        self.fused, self.row_loss = fused, row_loss
         self.teacher = target  # over the draft's vocabulary
         self._draft_ids = ids = torch.arange(len(target.weight), device=target.weight.device)
         if tokens is not None:
@@ -106,13 +101,13 @@ class VocabularyHead:
                     self._cross_entropy(work, logits, rows, scores, factors)
                 else:
                     sources, source_of = slots.sources_of(rows)
-                    taught = TeacherRows.from_logits(work.teacher_logits(teacher[sources], self.teacher))
-                    teacher_scores.prediction[rows] = work.target_ids(taught.prediction[source_of])
-                    teacher_scores.top_prob[rows] = taught.top_prob[source_of]
+                    by_source = TeacherRows.from_logits(work.teacher_logits(teacher[sources], self.teacher))
+                    teacher_scores.prediction[rows] = work.target_ids(by_source.prediction[source_of])
+                    teacher_scores.top_prob[rows] = by_source.top_prob[source_of]
                     divergence = fused_divergence_ if self.is_fused else divergence_
                     for tile in [slice(0, len(logits))] if self.is_fused else tiles(logits):
                         span = _within(rows, tile)
-                        of_teacher = taught.probs, taught.entropy, source_of[tile]
+                        of_teacher = by_source.probs, by_source.entropy, source_of[tile]
                         per_row = work.labels[span], factors[span], None if l1_weights is None else l1_weights[span]
                         found = divergence(logits[tile], *of_teacher, *per_row, kind=self.row_loss)
                         work.record(scores, span, found[0])
@@ -172,16 +167,16 @@ class VocabularyHead:
             for rows in work.chunks:
                 sources, source_of = slots.sources_of(rows)
                 feature_rows = sources if correction.per_source else rows
-                taught, logits = work.teacher_logits(teacher[sources], self.target), work.base_logits(rows)
+                teacher_logits, logits = work.teacher_logits(teacher[sources], self.target), work.base_logits(rows)
                 added = work.correction(feature_rows)
                 if self.is_fused:
                     per_row = work.labels[rows], ce_weights[rows], l1_weights[rows]
-                    own, teachers = kernels.distil_(logits, added, taught, source_of, self.tokens, *per_row)
+                    own, teachers = kernels.distil_(logits, added, teacher_logits, source_of, self.tokens, *per_row)
                     work.record(scores, rows, own)
                     for total, part in zip(teacher_scores, teachers, strict=True):
                         total[rows] = part
                 else:
-                    probs = work.teacher_probs(taught, source_of, rows, teacher_scores)
+                    probs = work.teacher_probs(teacher_logits, source_of, rows, teacher_scores)
                     for tile in tiles(logits):
                         span, z = _within(rows, tile), logits[tile].float()
                         z += work.rows_of(added, source_of[tile], "added") if correction.per_source else added[tile]

@@ -18,7 +18,7 @@ PROBE_BLOCKS = 4
 _RATES = (*(digit * 10.0**power for power in range(-5, -1) for digit in (1, 2, 5)), 0.1)  # at a batch of 256
 _MOMENTUM = 0.9
 _VALIDATION_SHARE = 0.1
-_SIMILARITIES = 2**24  # formed at once
+_MAX_SIMILARITIES = 2**24  # formed at once
 
 
 class Labelled(NamedTuple):
@@ -30,7 +30,7 @@ def knn_hits(bank: Labelled, queries: Labelled, classes: int, neighbours: Sequen
     """For each k, the number of queries classified correctly by a vote with weights exp(cosine / temperature)."""
     bank_unit, query_unit = (functional.normalize(part.features, dim=1) for part in (bank, queries))
     hits = bank_unit.new_zeros(len(neighbours))
-    for rows in chunks(len(query_unit), max(1, _SIMILARITIES // len(bank_unit))):
+    for rows in chunks(len(query_unit), max(1, _MAX_SIMILARITIES // len(bank_unit))):
         similarity, nearest = (query_unit[rows] @ bank_unit.T).topk(min(max(neighbours), len(bank_unit)))
         weights, labels = (similarity / temperature).softmax(1), bank.labels[nearest]
         for index, k in enumerate(neighbours):

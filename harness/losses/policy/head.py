@@ -1,8 +1,7 @@
 """Log-probabilities of labels under an output layer, a chunk of positions at a time.
 
 With q = softmax(W h), the gradient of log q[label] in the logits is onehot(label) - q, times the slope of any cap.
-The logits' memory holds
-q and then that gradient, so nothing of size positions x vocabulary outlives a chunk.
+The logits' memory holds q and then that gradient, so nothing of size positions x vocabulary outlives a chunk.
 """
 
 from functools import cached_property, partial

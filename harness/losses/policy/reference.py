@@ -124,7 +124,7 @@ class _ReferenceScorer:
         return world.sum(torch.from_numpy(sums)).numpy()  # the first rank's, which are those of the file
 
     def _batches(self, dataset: Dataset[TextExample], positions: Positions) -> list[Positions]:
-        """Pairs of like length, the longest first, in batches no larger than a micro-batch of training may be."""
+        """Pairs of similar length, the longest first, in batches no larger than a micro-batch of training may be."""
         feed = self.context.training
         collator, sizes = feed.loader.collator, dataset.lengths[positions]
         if isinstance(collator, PaddedCollator):

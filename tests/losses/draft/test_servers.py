@@ -58,7 +58,7 @@ def test_a_draft_that_some_server_loads_brings_no_warning(target, caplog, family
 
 
 @pytest.mark.parametrize(
-    ("family", "kind", "changes", "cure"),
+    ("family", "kind", "changes", "fix"),
     [
         ("llama", "domino", SUBSET, "loss.draft_vocab_size=null"),
         ("llama", "domino", {"head": GruHeadSpec(10, 6, 2)}, "loss.pure_draft_prefix_len=1"),
@@ -67,9 +67,9 @@ def test_a_draft_that_some_server_loads_brings_no_warning(target, caplog, family
         ("qwen2", "dspark_gated", {}, "loss=eagle3 or another model.name"),
     ],
 )
-def test_a_draft_that_none_loads_is_warned_of_with_the_key(target, caplog, family, kind, changes, cure):
+def test_a_draft_that_none_loads_is_warned_of_with_the_key(target, caplog, family, kind, changes, fix):
     warn_if_unservable(shape_of(kind, target(family), **changes), target(family))
-    assert cure in caplog.text
+    assert fix in caplog.text
     caplog.clear()
     tiny = ModelSource(ModelConfig(TINY, None, False))
     warn_if_unservable(shape_of(kind, tiny, **changes), tiny)

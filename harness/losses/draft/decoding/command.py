@@ -77,8 +77,8 @@ def decode(draft: SavedDraft, placement: tuple[torch.device, torch.dtype], optio
         parts[path] = slice(start, len(prompts))
     served = ServerBenchmark.run(server, baseline, prompts, decoding, options.seed) if server else None
     if served and not any(answer.rounds for answer in served.answers):
-        cure = ", and without --disable-log-stats" * (server.name == "vLLM")
-        say(f"Warning: {server.label} is not speculating. Start it as `harness export` prints{cure}.")
+        hint = ", and without --disable-log-stats" * (server.name == "vLLM")
+        say(f"Warning: {server.label} is not speculating. Start it as `harness export` prints{hint}.")
     benchmark = Benchmark.run(decoder, prompts, decoding, options.seed)
 
     result = {"version": FORMAT_VERSION, **_summary(benchmark, served), "device": device.type}

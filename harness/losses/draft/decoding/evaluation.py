@@ -21,7 +21,7 @@ from harness.losses.draft.target import Target
 from harness.models.structure import max_positions
 from harness.trace import progress
 
-# The estimate and the measurement disagree only if they differ by both of these. Less is a short decode's noise.
+# The estimate and the measurement disagree only if they differ by both of these. Less is noise in a short decode.
 _FAR_FACTOR, _FAR_TOKENS = 2.0, 0.5
 _BATCH_TOKENS = 2**15  # on one rank, which bounds the target's KV cache
 

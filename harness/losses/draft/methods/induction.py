@@ -18,14 +18,14 @@ from harness.losses.draft.architecture import Architecture, Eagle3Spec
 from harness.losses.draft.layers import INITIAL_STD
 from harness.losses.draft.target import Target
 
-_ROWS_PER_CHANNEL, _MOST_ROWS = 8, 2**14  # of the target's states: for each unknown of the regression, and in all
+_ROWS_PER_CHANNEL, _MAX_ROWS = 8, 2**14  # of the target's states: for each unknown of the regression, and in all
 _MATCH_LOGIT = 8.0  # the attention score of an exact match
 _RIDGE = 0.01
 
 
 def sample_states(target: Target, train: Dataset[TextExample], shape: Architecture) -> tuple[Tensor, Tensor]:
     """The target's states on the first examples, and their tokens. Every rank must call it, and gets the same."""
-    wanted, states, tokens = min(_ROWS_PER_CHANNEL * shape.hidden_size, _MOST_ROWS), list[Tensor](), list[Tensor]()
+    wanted, states, tokens = min(_ROWS_PER_CHANNEL * shape.hidden_size, _MAX_ROWS), list[Tensor](), list[Tensor]()
     for position in range(len(train)):
         batch = move(SingleCollator()([train[position]]), target.output_weight.device)
         states.append(target.features(batch).layer_states)
@@ -52,7 +52,7 @@ def induction_weights(
         features = normed(features.unflatten(1, (-1, hidden))).flatten(1)
     elif shape.head.norm_before_fc:
         features = normed(features)
-    # An early layer knows the token best, but its states are far smaller than a late one's.
+    # An early layer identifies the token best, but its states are far smaller than a late one's.
     gain = (features.float().square().mean(0) + shape.rms_norm_eps**2).rsqrt()
     fc = random(hidden, len(gain))
     states = normed((features * gain) @ fc.T)
@@ -89,7 +89,7 @@ def induction_weights(
 
 
 def _projection(size: int, rows: Tensor) -> Tensor:
-    """Random, [size, width], and blind to the mean that all embeddings share."""
+    """Random, [size, width], and orthogonal to the mean that all embeddings share."""
     directions = nn.init.orthogonal_(torch.empty(size, rows.shape[1])).to(rows.device)
     mean = nn.functional.normalize(rows.mean(0), dim=0)
     return directions - torch.outer(directions @ mean, mean)

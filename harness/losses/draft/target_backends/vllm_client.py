@@ -87,8 +87,13 @@ class VllmClient:
                 result = request(server)
             except FailedRequestError as error:
                 now = time.monotonic()
-                is_news = server.avoided_until <= now and not only
-                log.log(logging.WARNING if is_news else logging.INFO, "A request to %s failed: %s.", server.url, error)
+                is_new = server.avoided_until <= now and not only
+                log.log(
+                    logging.WARNING if is_new else logging.INFO,
+                    "A request to %s failed: %s.",
+                    server.url,
+                    error,
+                )
                 server.avoided_until = now + max(_AVOIDED_SECONDS, _AVOIDED_FACTOR * (now - started))
                 server.columns = None  # it may come back with other arguments
                 failures[server], problems[server] = failures[server] + 1, str(error)

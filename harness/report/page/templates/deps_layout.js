@@ -1,7 +1,7 @@
 // Builds the tree of boxes and lays it out. A box is one call of a scope or module: a contiguous range of operators,
 // so the edges between siblings all point forwards, and each open box can be laid out by itself.
-const LONGEST_RUN = 6, BUNDLE = 40, WIDEST_ROW = 760;
-const CHARACTER = 7, GAP = 12, ROW_GAP = 22, PADDING = 12, TITLE = 30;
+const MAX_RUN = 6, BUNDLE_SIZE = 40, MAX_ROW_WIDTH = 760;
+const CHARACTER_WIDTH = 7, GAP = 12, ROW_GAP = 22, PADDING = 12, TITLE_HEIGHT = 30;
 
 const critical = new Set(DATA.critical), collectives = new Set(DATA.collectives);
 const nextCritical = new Map(DATA.critical.map((id, place) => [id, DATA.critical[place + 1]]));
@@ -32,10 +32,10 @@ function bundled(children) {
     if (runs.length && !child.children && !runs.at(-1)[0].children) runs.at(-1).push(child);
     else runs.push([child]);
   }
-  if (runs.length > 1) return runs.flatMap(run => (run.length > LONGEST_RUN ? [bundle(run)] : run));
-  if (children.length <= BUNDLE) return children;
-  const parts = Math.ceil(children.length / BUNDLE);
-  return Array.from({ length: parts }, (_, part) => bundle(children.slice(part * BUNDLE, (part + 1) * BUNDLE)));
+  if (runs.length > 1) return runs.flatMap(run => (run.length > MAX_RUN ? [bundle(run)] : run));
+  if (children.length <= BUNDLE_SIZE) return children;
+  const parts = Math.ceil(children.length / BUNDLE_SIZE);
+  return Array.from({ length: parts }, (_, part) => bundle(children.slice(part * BUNDLE_SIZE, (part + 1) * BUNDLE_SIZE)));
 }
 
 function complete(box) {
@@ -54,12 +54,12 @@ const ancestry = node => (node.parent ? [...ancestry(node.parent), node] : []);
 
 // An edge is drawn between the two sibling boxes that contain its ends.
 function linkSiblings() {
-  const ancestrys = tasks.map(ancestry);
+  const paths = tasks.map(ancestry);
   for (const [pred, succ, reduced, kind] of DATA.edges) {
     tasks[succ].preds.push({ task: tasks[pred], kind: DATA.words[kind], reduced });
     tasks[pred].succs.push({ task: tasks[succ], kind: DATA.words[kind], reduced });
-    const depth = ancestrys[pred].findIndex((box, place) => box !== ancestrys[succ][place]);
-    const from = ancestrys[pred][depth], to = ancestrys[succ][depth], key = `${from.place} ${to.place}`;
+    const depth = paths[pred].findIndex((box, place) => box !== paths[succ][place]);
+    const from = paths[pred][depth], to = paths[succ][depth], key = `${from.place} ${to.place}`;
     if (!from.parent.links.has(key)) from.parent.links.set(key, { from, to });
     const link = from.parent.links.get(key);
     link[reduced ? "reduced" : "omitted"] = true;
@@ -91,7 +91,7 @@ function rowsOf(box) {
   return levels.flatMap(children => {
     const rows = [[]];
     for (const child of children) {
-      if (rows.at(-1).length && rowWidth([...rows.at(-1), child]) > WIDEST_ROW) rows.push([]);
+      if (rows.at(-1).length && rowWidth([...rows.at(-1), child]) > MAX_ROW_WIDTH) rows.push([]);
       rows.at(-1).push(child);
     }
     return rows;
@@ -105,13 +105,13 @@ const detail = box => `${box.count} op${box.count === 1 ? "" : "s"} · ${millise
 // Sizes a node, and places its children within it. Phases go left to right; everything else top to bottom.
 function layOut(node) {
   const characters = node.children ? Math.max((node.label ?? "").length + 2, detail(node).length * 0.87) : node.label.length;
-  Object.assign(node, { width: characters * CHARACTER + 16, height: node.children ? 38 : 24 });
+  Object.assign(node, { width: characters * CHARACTER_WIDTH + 16, height: node.children ? 38 : 24 });
   if (!node.open) return;
   node.children.forEach(layOut);
   const rows = node === root ? [node.children] : rowsOf(node), gap = node === root ? 3 * GAP : GAP;
   const span = row => rowWidth(row) + (gap - GAP) * (row.length - 1);
   node.width = rows.reduce((widest, row) => Math.max(widest, span(row) + 2 * PADDING), node.width);
-  let y = TITLE;
+  let y = TITLE_HEIGHT;
   for (const row of rows) {
     let x = (node.width - span(row)) / 2;
     for (const child of row) {

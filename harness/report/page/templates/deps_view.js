@@ -66,8 +66,8 @@ function setView(x, y, zoom = view.zoom) {
   scene.setAttribute("transform", `translate(${x} ${y}) scale(${zoom})`);
 }
 
-function fit(leastZoom = 0) {
-  const zoom = Math.max(leastZoom, Math.min(1.2, canvas.clientWidth / root.width, canvas.clientHeight / root.height));
+function fit(minZoom = 0) {
+  const zoom = Math.max(minZoom, Math.min(1.2, canvas.clientWidth / root.width, canvas.clientHeight / root.height));
   setView(Math.max(0, (canvas.clientWidth - zoom * root.width) / 2), 0, zoom);
 }
 
