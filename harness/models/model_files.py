@@ -67,9 +67,13 @@ def check_saving(source: ModelSource, model: Any, tokenizer: Any) -> None:
             ) from error
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def with_dtype(config: Json, dtype: torch.dtype) -> Json:
     """Servers take their dtype from here, and make float16 of float32."""
-    name = str(dtype).removeprefix("torch.")
+    name = dtype_name(dtype)
     parts = {key: with_dtype(part, dtype) for key, part in config.items() if _is_model_config(part)}
     return config | parts | {"dtype": name, "torch_dtype": name}
 

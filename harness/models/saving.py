@@ -23,6 +23,12 @@ _MAX_SINGLE_FILE_BYTES = 50 * 10**9  # as in `save_pretrained`
 _MAX_PART_BYTES = 2 * 10**9
 
 
+def weights_under(prefix: str, weights: Mapping[str, Tensor]) -> LazyWeights:
+    """Those whose names start with `prefix`, without it."""
+    names = [name.removeprefix(prefix) for name in weights if name.startswith(prefix)]
+    return LazyWeights(names, lambda name: weights[prefix + name])
+
+
 def export_model(
     source: ModelSource,
     trained: Any,

@@ -314,11 +314,3 @@ class ModelSource:
             else:
                 hint = "Check the name, the network and `hf auth login`, or try model=tiny, which needs no download."
             raise UserError(f"Could not load {self.setting}: {cause}\n{hint}") from error
-
-
-def save_pretrained(model: Any, folder: Path, **options: Any) -> None:
-    """Without transformers' progress bar."""
-    from transformers.utils.logging import disable_progress_bar
-
-    disable_progress_bar()
-    model.save_pretrained(folder, **options)

@@ -8,11 +8,10 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from harness.distributed.tensors import LazyWeights
 from harness.models.adapter import Adapter
 from harness.models.language_model import LanguageModel
 from harness.models.loading import InitialRows
-from harness.models.saving import export_model
+from harness.models.saving import export_model, weights_under
 from harness.models.source import ModelSource
 
 _PREFIX = "model."  # of the transformers model's names
@@ -55,7 +54,7 @@ class TrainableModel(LanguageModel):
 
     def export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
         """A folder that transformers loads, or with an adapter one that peft loads. `weights` is its `state_dict`."""
-        own = _under(_PREFIX, weights)
+        own = weights_under(_PREFIX, weights)
         if self.adapter:
             self.adapter.export(own, self.tokenizer, folder, self._export_dtype)
         else:
@@ -66,16 +65,11 @@ def export_weights(models: Mapping[str, TrainableModel], weights: Mapping[str, T
     """`weights` is the `state_dict` of a module that holds `models` under these names. Several get a folder each."""
     for name, model in models.items():
         (place := folder / name if len(models) > 1 else folder).mkdir(exist_ok=True)
-        model.export(_under(f"{name}.", weights), place)
+        model.export(weights_under(f"{name}.", weights), place)
     if others := [name for name in weights if not name.startswith(tuple(f"{each}." for each in models))]:
         # Not beside a model's files, where a server would take them for the model's.
         (place := folder / "other_weights" if models else folder).mkdir(exist_ok=True)
         save_file({name: weights[name].contiguous().clone() for name in others}, place / "model.safetensors")
-
-
-def _under(prefix: str, weights: Mapping[str, Tensor]) -> LazyWeights:
-    names = [name.removeprefix(prefix) for name in weights if name.startswith(prefix)]
-    return LazyWeights(names, lambda name: weights[prefix + name])
 
 
 def _leave_out_frozen(model: TrainableModel, state: dict[str, Any], prefix: str, _metadata: Any) -> None:

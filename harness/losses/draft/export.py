@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.utils.logging import disable_progress_bar
 
 from harness.errors import UserError
 from harness.io.files import new_folder
 from harness.losses.draft.architecture import Architecture, Eagle3Spec
-from harness.losses.draft.files import check_target, dtype_name, read_architecture, read_weights, write_files
+from harness.losses.draft.files import check_target, read_architecture, read_weights, write_files
 from harness.losses.draft.layouts import (
     EAGLE3_LAYER,
     LAYOUTS,
@@ -21,8 +22,8 @@ from harness.losses.draft.layouts import (
 from harness.losses.draft.server_commands import Export, instructions
 from harness.losses.draft.servers import Support
 from harness.models.config import TINY
-from harness.models.model_files import save_tokenizer
-from harness.models.source import ModelSource, save_pretrained
+from harness.models.model_files import dtype_name, save_tokenizer
+from harness.models.source import ModelSource
 
 
 def convert_draft(
@@ -90,7 +91,8 @@ def _target_for_servers(source: ModelSource, output: Path) -> tuple[str, str | N
 
 def _save_tiny_target(source: ModelSource, folder: Path) -> None:
     """It is on neither the hub nor the disk, so the export must include it."""
-    save_pretrained(_model(source), folder)
+    disable_progress_bar()
+    _model(source).save_pretrained(folder)
     save_tokenizer(source, source.tokenizer, folder)
 
 

@@ -28,8 +28,8 @@ from harness.losses.draft.methods.dspark import DSpark
 from harness.losses.draft.methods.eagle3 import Eagle3
 from harness.losses.draft.model import BlockDraft, Draft
 from harness.models.config import ModelConfig, check_model_name
-from harness.models.safetensors_files import INDEX, SINGLE_FILE
-from harness.models.saving import write_safetensors
+from harness.models.model_files import dtype_name
+from harness.models.safetensors_files import INDEX, SINGLE_FILE, StoredTensor, list_tensors, write_safetensors
 from harness.models.source import ModelSource
 
 FORMAT_VERSION = 1
@@ -55,10 +55,6 @@ def save_draft(
     """Holds one of `weights` at a time. They stay in float32, and a server casts them to `served_dtype`."""
     _write_config(folder, sglang_config(shape, num_anchors, dtype_name(served_dtype)), shape, target)
     write_safetensors(folder / SINGLE_FILE, meta_draft(shape).state_dict(), weights.items())
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def write_files(folder: Path, config: Json, shape: Architecture, weights: Mapping[str, Tensor], target: str) -> None:
@@ -90,7 +86,7 @@ def read_architecture(folder: Path, target: ModelSource | None = None, own: Cust
         ) from error
     except (ValueError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is not a draft that Lockstep can load: {error}. Name another.") from error
-    found = _tensor_shapes(folder, shape)
+    found = {name: tensor.shape for name, tensor in _stored_tensors(folder, shape).items()}
     for name in sorted(expected.keys() | found.keys()):
         if expected.get(name) != found.get(name):
             raise UserError(
@@ -105,12 +101,7 @@ def read_weights(folder: Path, shape: Architecture) -> dict[str, Tensor]:
 
 
 def each_weight(folder: Path, shape: Architecture) -> Iterator[tuple[str, Tensor]]:
-    for path in _weight_files(folder):
-        with safe_open(path, "pt") as file:
-            names = _our_names(file.offset_keys(), shape)
-        for stored, name in names.items():
-            with safe_open(path, "pt") as file:  # opened for each, so that no mapped page stays resident
-                yield name, file.get_tensor(stored)
+    return ((name, tensor.read()) for name, tensor in _stored_tensors(folder, shape).items())
 
 
 def _our_names(stored: list[str], shape: Architecture) -> dict[str, str]:
@@ -118,19 +109,11 @@ def _our_names(stored: list[str], shape: Architecture) -> dict[str, str]:
     if isinstance(shape.head, CustomSpec):
         return {name: name for name in stored}
     is_eagle3 = isinstance(shape.head, Eagle3Spec)
-    ignored = [
-        "embed_tokens.",
-        "verifier_",
-        "t2d",
-        *["lm_head."] * (not is_eagle3),
-        *["d2t"] * (not shape.draft_vocab_size),
-    ]
-    names = {name: name for name in stored if not name.startswith(tuple(ignored))}
-    return (
-        {name: name.replace(EAGLE3_LAYER["speculators"], EAGLE3_LAYER["sglang"]) for name in names}
-        if is_eagle3
-        else names
-    )
+    ignored: tuple[str, ...] = ("embed_tokens.", "verifier_", "t2d")
+    ignored += ("lm_head.",) * (not is_eagle3) + ("d2t",) * (not shape.draft_vocab_size)
+    names = [name for name in stored if not name.startswith(ignored)]
+    theirs, ours = EAGLE3_LAYER["speculators"], EAGLE3_LAYER["sglang"]
+    return {name: name.replace(theirs, ours) if is_eagle3 else name for name in names}
 
 
 def load_draft(folder: Path) -> Draft:
@@ -183,16 +166,15 @@ def _weight_files(folder: Path) -> list[Path]:
     raise UserError(f"{folder} has no model.safetensors. Pickled weights are not read; convert them to safetensors.")
 
 
-def _tensor_shapes(folder: Path, shape: Architecture) -> dict[str, list[int]]:
-    shapes: dict[str, list[int]] = {}
+def _stored_tensors(folder: Path, shape: Architecture) -> dict[str, StoredTensor]:
+    """By our names."""
+    stored: dict[str, StoredTensor] = {}
     for path in _weight_files(folder):
         try:
-            with safe_open(path, "pt") as file:
-                names = _our_names(file.offset_keys(), shape)
-                shapes |= {name: file.get_slice(stored).get_shape() for stored, name in names.items()}
+            stored |= list_tensors(path)
         except (OSError, SafetensorError) as error:
             raise UserError(f"{path} cannot be read ({error}). Copy or download it again.") from error
-    return shapes
+    return {name: stored[key] for key, name in _our_names(list(stored), shape).items()}
 
 
 def draft_folder(name: str, key: str, reader: ModelSource | None = None) -> Path:

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from harness.data.batch import TextBatch
 from harness.distributed.device import FastPath
 from harness.distributed.parallel import forward_method
-from harness.distributed.tensors import LazyWeights
 from harness.engine.loss import Loss, Output, ParameterGroup, Prepared, Step
 from harness.engine.observer import Findings
 from harness.losses.draft.architecture import DraftHyperparameters
@@ -26,6 +25,7 @@ from harness.losses.draft.model import BackboneInputs, Draft
 from harness.losses.draft.probes import attention_path, head_path
 from harness.losses.draft.target import Features, Target
 from harness.losses.draft.vocabulary import VocabularyHead
+from harness.models.saving import weights_under
 
 
 @dataclass(frozen=True)
@@ -151,7 +151,7 @@ class DraftLoss(Loss[TextBatch, DraftInputs]):
         return Findings() if self.decoding is None else self.decoding.summary(evaluation)
 
     def export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
-        own = LazyWeights((name.removeprefix("draft.") for name in weights), lambda name: weights[f"draft.{name}"])
+        own = weights_under("draft.", weights)
         save_draft(folder, self.draft.architecture, own, self.config.num_anchors, self.target.name, self._served_dtype)
 
     def _new_head(self) -> VocabularyHead:

@@ -8,10 +8,10 @@ from pathlib import Path
 from torch import nn
 
 from harness.losses.draft.architecture import Architecture
-from harness.losses.draft.files import dtype_name
 from harness.losses.draft.layouts import method_name
 from harness.losses.draft.servers import LLAMA_CPP, SERVERS, SGLANG, VLLM, Server, Support, refusal
 from harness.models.meta_init import meta_causal_lm
+from harness.models.model_files import dtype_name
 from harness.models.source import ModelSource
 from harness.terminal import command_line
 

@@ -14,13 +14,13 @@ from harness.models.vision.frozen import FrozenVit
 _MAX_ENTRIES = 2**24  # of the similarity matrices that exist at once, unless one alone has more
 
 
-def gram(student: Tensor, teacher: Tensor, max_entries: int = _MAX_ENTRIES) -> Tensor:
+def gram(student: Tensor, teacher: Tensor) -> Tensor:
     """The mean squared difference of the patches' cosines, summed over crops. Each is [crops, patches, its width]."""
     ours, theirs = (functional.normalize(tokens.float(), dim=2) for tokens in (student, teacher))
     entries, wants_gradient = ours.shape[1] ** 2, torch.is_grad_enabled()
     with manual_autograd(ours):
         total, gradient = ours.new_zeros(()), torch.empty_like(ours)
-        for rows in chunks(len(ours), max(1, max_entries // entries)):
+        for rows in chunks(len(ours), max(1, _MAX_ENTRIES // entries)):
             difference = (ours[rows] @ ours[rows].mT).baddbmm_(theirs[rows], theirs[rows].mT, alpha=-1)
             if wants_gradient:
                 torch.bmm(difference, ours[rows], out=gradient[rows]).mul_(4 / entries)

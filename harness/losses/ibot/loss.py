@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from harness.data.images.multicrop import CropBatch
-from harness.distributed.tensors import LazyWeights, local_part, move
+from harness.distributed.tensors import local_part, move
 from harness.engine.loss import Loss, Output, ParameterGroup, Prepared, Ratio, Step
 from harness.engine.observer import Findings
 from harness.losses.ibot import schedules, terms
@@ -19,6 +19,7 @@ from harness.losses.ibot.hyperparameters import IbotHyperparameters
 from harness.losses.ibot.network import Network, NetworkOutput, frozen_copy
 from harness.losses.ibot.targets import GlobalBatchInfo, TeacherTargets, make_normalizer
 from harness.losses.ibot.views import Draws, Patches, Views
+from harness.models.saving import weights_under
 from harness.models.source import ModelSource
 from harness.models.vision.backbone import Backbone
 from harness.models.vision.blocks import Block
@@ -223,16 +224,12 @@ class IbotLoss(Loss[CropBatch, IbotInputs]):
             return self._evaluation.run(self.teacher, normalizers, step)
 
     def export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
-        def under(prefix: str, *starts: str) -> LazyWeights:
-            names = [name.removeprefix(prefix) for name in weights if name.startswith(starts or prefix)]
-            return LazyWeights(names, lambda name: weights[prefix + name])
-
         collator, config = self._evaluation.collator, self.teacher.backbone.config
-        save_vit(
-            self._source, config, under("teacher.backbone."), collator.geometry, collator.config.interpolation, folder
-        )
+        teacher, backbone = weights_under("teacher.", weights), weights_under("teacher.backbone.", weights)
+        save_vit(self._source, config, backbone, collator.geometry, collator.config.interpolation, folder)
         if not self.config.matches_features:
-            save_heads(under("teacher.", "teacher.cls_head.", "teacher.patch_head."), folder)
+            heads = [name for name in teacher if name.startswith(("cls_head.", "patch_head."))]
+            save_heads({name: teacher[name] for name in heads}, folder)
 
     def shard_units(self) -> list[nn.Module]:
         networks = self.student, self.teacher, self.frozen_teacher, self.gram and self.gram.teacher

@@ -98,10 +98,11 @@ def plain_gram(student, teacher):
     return (ours @ ours.mT - theirs @ theirs.mT).square().mean()
 
 
-def test_gram_and_its_gradient_need_only_a_few_matrices_at_once():
+def test_gram_and_its_gradient_need_only_a_few_matrices_at_once(monkeypatch):
+    monkeypatch.setattr("harness.losses.ibot.gram._MAX_ENTRIES", 2 * 25**2)
     student, teacher = torch.randn(7, 25, 6, requires_grad=True), torch.randn(7, 25, 11)
     with Operators() as seen:
-        ours = gram(student, teacher, max_entries=2 * 25**2) / 7
+        ours = gram(student, teacher) / 7
         (gradient,) = torch.autograd.grad(ours, student)
     assert_close(ours, theirs := plain_gram(student, teacher))
     assert_close(gradient, *torch.autograd.grad(theirs, student))

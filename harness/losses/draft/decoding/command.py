@@ -22,13 +22,13 @@ from harness.losses.draft.files import (
     check_shared_matrices,
     check_target,
     draft_from,
-    dtype_name,
     meta_draft,
     read_architecture,
     read_weights,
 )
 from harness.losses.draft.layouts import method_name
 from harness.models.language_model import LanguageModel
+from harness.models.model_files import dtype_name
 from harness.models.source import ModelSource
 from harness.models.structure import max_positions
 from harness.terminal import say
