@@ -158,8 +158,10 @@ class ModelSource:
         earlier = self.pinned.get(key or name, {})
         is_same = earlier.get("name") == name and not Path(name).expanduser().is_dir() and name != TINY
         trusted = self.settings.trust_remote_code and name != TINY
-        other = ModelSource(ModelConfig(name, earlier["revision"] if is_same else None, trusted), key or "name")
-        self.companions[key or name] = other
+        settings = ModelConfig(name, earlier["revision"] if is_same else None, trusted)
+        other = self.companions.get(key or name)
+        if other is None or other.settings != settings:  # so that the checks and the build read the same commit
+            other = self.companions[key or name] = ModelSource(settings, key or "name")
         return other
 
     def companion_records(self) -> dict[str, dict[str, str]]:

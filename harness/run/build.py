@@ -33,8 +33,12 @@ from harness.run.weights import InitialWeights
 log = logging.getLogger(__name__)
 
 
-def prepare_data(config: Config, world: World, *, trains: bool = True) -> BuildContext:
+def prepare_data(
+    config: Config, world: World, *, trains: bool = True, pinned: dict[str, dict[str, str]] | None = None
+) -> BuildContext:
+    """`pinned` has the revisions of the other models that an earlier run read. The checks here read them too."""
     source = ModelSource(config.model)
+    source.pinned = pinned or {}
     collator = config.loss.build_collator(config.collator, source)
     if trains:
         check_memory(config, source, world, DTYPES[precision(config.train.precision, world.device)])

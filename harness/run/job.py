@@ -149,7 +149,8 @@ class _JobRunner:
         initial = self.state.record_initial_weights() if self.state else None
         world.barrier("checking init_from")
         initial, named_step = world.broadcast((initial, self.state.named_step if self.state else None))
-        context = prepare_data(config, world)
+        pinned = world.broadcast(self.state.pinned_companions() if self.state else None)
+        context = prepare_data(config, world, pinned=pinned)
         if self.state and self.reporter:
             self.state.record_inputs(context)
             self.reporter.print_header(context)
@@ -162,7 +163,6 @@ class _JobRunner:
         world.barrier("checking the run's length")
         if checkpoint:
             resume.check_length(config, self.folder, checkpoint, context.steps)
-        context.source.pinned = world.broadcast(self.state.pinned_companions() if self.state else {})
         trainer = build_trainer(config, context, initial)
         if self.state:
             self.state.record_companions(context.source)

@@ -201,8 +201,7 @@ def _export_checkpoint(record: RunRecord, checkpoint: Checkpoint, overrides: Seq
     from harness.run.build import prepare_data
 
     config = load_recorded_job(record, [*overrides, "diag.fault.kind=null", "train.device=cpu"], trains=False).config
-    context = prepare_data(config, World(), trains=False)
-    context.source.pinned = record.companions
+    context = prepare_data(config, World(), trains=False, pinned=record.companions)
     loss = config.loss.build(context)
     if config.adapter.warm_start and (change := resume.changed_companion(record, context.source.companion_records())):
         raise UserError(f"{change} Put it back.")

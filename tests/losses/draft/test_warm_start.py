@@ -155,14 +155,37 @@ def test_a_draft_with_an_embedding_of_its_own_is_refused(tmp_path, source):
         config.loss.build(prepare_data(config, World()))
 
 
-def test_a_hub_id_is_read_at_one_commit_which_the_run_records(tmp_path, source, folder, monkeypatch):
-    repository, commit = tmp_path / "hub" / "models--someone--draft", "c" * 40
-    shutil.copytree(folder, repository / "snapshots" / commit)
-    (repository / "refs").mkdir()
-    (repository / "refs" / "main").write_text(commit)
+@pytest.fixture
+def publish(tmp_path, monkeypatch):
+    """Makes a folder the newest commit of someone/draft, in an offline cache of the hub."""
+    repository = tmp_path / "hub" / "models--someone--draft"
+    (repository / "refs").mkdir(parents=True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+    def add(folder, commit):
+        shutil.copytree(folder, repository / "snapshots" / commit)
+        (repository / "refs" / "main").write_text(commit)
+
+    return add
+
+
+def test_a_continued_run_checks_its_own_commit_and_not_the_newest(tmp_path, source, publish):
+    publish(saved(random_draft("eagle3", source.config), tmp_path / "old"), "c" * 40)
+    publish(saved(random_draft("dflash", source.config), tmp_path / "new"), "d" * 40)
+    job = [f"model.name='{source.name}'", "loss.warm_start=someone/draft", "loss.target_layer_ids=[0,1]"]
+    config = load_config(["loss=eagle3", *job, write_lines(tmp_path / "data.jsonl", [{"text": "some words"}] * 4)])
+    with pytest.raises(UserError, match="another shape than the config"):
+        prepare_data(config, World())
+    pinned = {"loss.warm_start": {"name": "someone/draft", "revision": "c" * 40}}
+    assert prepare_data(config, World(), pinned=pinned).source.companion_records() == pinned
+
+
+def test_a_hub_id_is_read_at_one_commit_which_the_run_records(tmp_path, source, folder, publish):
+    publish(folder, commit := "c" * 40)
     reader = ModelSource(source.settings)
+    draft_folder("someone/draft", "loss.warm_start", reader)
+    publish(saved(random_draft("eagle3", source.config), tmp_path / "new"), "d" * 40)
     found = load_draft(draft_folder("someone/draft", "loss.warm_start", reader))
     assert_close(found.state_dict(), load_draft(folder).state_dict())
     assert reader.companion_records() == {"loss.warm_start": {"name": "someone/draft", "revision": commit}}
