@@ -38,13 +38,14 @@ class FrozenModel:
         self._parallel: Parallel[_Root]
         self.source, self.is_sharded = source, shard is not None
         if shard is None:
-            self.model = LanguageModel(source.causal_lm(dtype).to(world.device), source.name).requires_grad_(False)
+            pretrained = source.causal_lm(dtype).to(world.device)
+            self.model = LanguageModel(pretrained, source.name, packs=packs).requires_grad_(False)
             self._parallel = Parallel(_Root(self.model), world)
         else:
             from harness.distributed.fsdp import FsdpParallel  # takes seconds to import
 
             pretrained, rows = load_for_sharding(source, dtype, shard)
-            self.model = LanguageModel(pretrained, source.name).requires_grad_(False)
+            self.model = LanguageModel(pretrained, source.name, packs=packs).requires_grad_(False)
             world.barrier(f"loading {source.name}")
             self._parallel = FsdpParallel(
                 _Root(self.model),

@@ -28,7 +28,7 @@ class _OutputLayerReachedError(Exception):
 class LanguageModel(nn.Module):
     """Dropout is always off: it would use a per-rank random stream, so results would depend on the layout."""
 
-    def __init__(self, model: Any, name: str) -> None:
+    def __init__(self, model: Any, name: str, *, packs: bool = True) -> None:
         super().__init__()
         output = model.get_output_embeddings()
         if not isinstance(output, nn.Linear) or dict(output.named_parameters()).keys() - {"weight", "bias"}:
@@ -41,14 +41,14 @@ class LanguageModel(nn.Module):
         self._own_attention = self.config._attn_implementation
         self._may_pack = is_simulated()  # the checks need the weights' values
         heads, key_heads = structure.attention_heads(self.config), structure.key_heads(self.config)
-        self.varlen = varlen_path(heads, key_heads, head_size(self.config))
+        self.varlen = varlen_path(heads, key_heads, head_size(self.config)) if packs else None
         if type(embedding := model.get_input_embeddings()) is nn.Embedding:
             embedding.forward = MethodType(_embed, embedding)  # type: ignore[method-assign]
         self._weights_per_token = sum(map(self._active_weights, self.layers))
 
     @classmethod
     def load(cls, source: ModelSource, dtype: torch.dtype, device: torch.device, *, packs: bool) -> Self:
-        model = cls(source.causal_lm(dtype).to(device), source.name)
+        model = cls(source.causal_lm(dtype).to(device), source.name, packs=packs)
         model.check(packs=packs)
         model.freeze_unused()
         return model
@@ -214,7 +214,8 @@ class LanguageModel(nn.Module):
         return sum(weight.numel() * share(weight) for weight in layer.parameters() if weight.ndim > 1)
 
     def _packing(self, batch: TextBatch) -> Packing:
-        return Packing.of(batch.segments, batch.shared, batch.input_ids.device, one_call=self.varlen.enabled)
+        one_call = self.varlen is not None and self.varlen.enabled
+        return Packing.of(batch.segments, batch.shared, batch.input_ids.device, one_call=one_call)
 
     def _run(self, batch: TextBatch, packing: Packing | None) -> Tensor:
         computed = batch.shared.distinct if batch.shared else slice(None)

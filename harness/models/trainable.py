@@ -31,7 +31,7 @@ class TrainableModel(LanguageModel):
         export_dtype: torch.dtype | None = None,
         initial_rows: InitialRows | None = None,  # if `model` is on the meta device
     ) -> None:
-        super().__init__(model, source.name)
+        super().__init__(model, source.name, packs=packs)
         self.source, self.tokenizer, self.packs, self.adapter = source, tokenizer, packs, adapter
         self._export_dtype, self._initial_rows = export_dtype, initial_rows
         self._unsaved = [

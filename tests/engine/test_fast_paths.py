@@ -208,6 +208,14 @@ def test_a_path_that_fails_or_differs_is_named_and_left_off(fast, said, caplog):
     assert (said in caplog.text and "plain, slower form of the sum" in caplog.text) if said else not caplog.text
 
 
+@pytest.mark.parametrize("loss", ["sft", "dflash"])
+@pytest.mark.parametrize(("collator", "is_probed"), [("packed", True), ("padded", False)])
+def test_packed_attention_is_probed_only_if_the_collator_packs(loss, collator, is_probed):
+    config = check(Config, settings_of(f"loss={loss}", f"collator={collator}"))
+    paths = config.loss.build(prepare_data(config, World())).fast_paths()
+    assert ("packed attention" in [path.name for path in paths]) == is_probed
+
+
 def test_a_run_whose_packed_attention_leaks_trains_with_the_plain_one(monkeypatch, caplog):
     small = ["loss=sft", "train.steps=1", "data.eval_max_examples=2"]
     plain, attend = train(settings_of(*small, "train.fast_paths=false")), varlen.attend

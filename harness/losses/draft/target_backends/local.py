@@ -37,7 +37,7 @@ class LocalBackend(TargetBackend):
         return share * self.model.forward_flops(batch, with_padding=with_padding)
 
     def fast_paths(self) -> list[FastPath]:
-        return [self.model.varlen]
+        return [self.model.varlen] if self.model.varlen else []
 
     def compile(self) -> None:
         self.model.wrap_layers(compiled=True)
