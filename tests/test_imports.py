@@ -4,6 +4,7 @@ import weakref
 
 import pytest
 
+from harness.diag.scopes.meters import _all_tensors
 from harness.imports import import_frozen
 
 
@@ -40,3 +41,13 @@ def test_the_collector_is_back_after_an_import_that_fails(module):
     with pytest.raises(OSError, match="no driver"):
         import_frozen("large_library")
     assert gc.isenabled()
+
+
+def test_a_search_for_tensors_does_not_freeze_the_job(module):
+    module.write_text("")
+    import_frozen("large_library")
+    reference = weakref.ref(model := Model())
+    _all_tensors()
+    del model
+    gc.collect()
+    assert reference() is None

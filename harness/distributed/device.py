@@ -16,7 +16,7 @@ from harness.distributed.world import World
 log = logging.getLogger(__name__)
 
 FUSED = "fused"  # in a simulation, the scope of what would be one compiled function
-_MOST_COMPILATIONS = 256  # of one function, over all jobs of a sweep
+_MAX_COMPILATIONS = 256  # of one function, over all jobs of a sweep
 _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}  # relative to a result's norm
 
 
@@ -92,7 +92,7 @@ def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]
     once = cache(lambda: torch.compile(function, **options))
 
     def call(*arguments: Any, **keywords: Any) -> Any:
-        with torch._dynamo.config.patch(recompile_limit=_MOST_COMPILATIONS):
+        with torch._dynamo.config.patch(recompile_limit=_MAX_COMPILATIONS):
             return once()(*arguments, **keywords)
 
     return call

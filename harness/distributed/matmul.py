@@ -31,7 +31,7 @@ def reset_onednn() -> None:
 
 def _suits(kind: str, dtype: torch.dtype) -> bool:
     cpu = torch.cpu.get_capabilities()
-    return kind == "cpu" and dtype == torch.float32 and "AMD" in cpu["cpu_name"] and bool(cpu.get("avx512_f"))
+    return kind == "cpu" and dtype == torch.float32 and "AMD" in cpu.get("cpu_name", "") and bool(cpu.get("avx512_f"))
 
 
 def _probe(device: torch.device, _: torch.dtype) -> list[Tensor]:
@@ -58,7 +58,7 @@ def _replace_kernels() -> torch.library.Library:
 
 
 def _dispatch(kernel: Callable[..., Tensor], plain: Any, keys: Any, *operands: Tensor, **options: Any) -> Tensor:
-    if ONEDNN_MATMUL.enabled and _is_supported(*operands, **options):
+    if ONEDNN_MATMUL.enabled and _is_supported(*operands, **options) and torch.backends.mkldnn.enabled:
         return kernel(*operands, **options)
     return plain.call_boxed(keys, *operands, **options)
 

@@ -56,6 +56,8 @@ def test_other_dtypes_and_wrong_shapes_are_left_to_torch(calls):
     assert (left.double() @ right.double()).dtype == torch.float64
     with torch.autocast("cpu"):
         assert (left @ right).dtype == torch.bfloat16
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        assert (left @ right).shape == (40, 40)
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         left @ left
     assert not calls

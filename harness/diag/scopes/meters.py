@@ -140,7 +140,7 @@ class StorageMeter:
 
 
 def _all_tensors() -> list[Tensor]:
-    frozen = gc.get_freeze_count()
+    frozen = gc.get_freeze_count() and not gc.isenabled()  # by `SyncedGc`, which unfreezes when the job ends
     gc.unfreeze()  # gc.get_objects() leaves out frozen objects
     gc.collect()
     tensors = [each for each in gc.get_objects() if issubclass(type(each), Tensor)]

@@ -47,6 +47,7 @@ def contests(questions: Path | None, pairs: Path | None) -> dict[str, Callable[[
         "sft-lora": partial(policy.contest, "sft", questions, lora=True),
         "dpo-lora": partial(policy.contest, "dpo", pairs, lora=True),
         "overhead": engine.overhead,
+        "overhead-parts": engine.overhead_parts,
         "two-ranks": partial(engine.two_ranks, questions),
     }
 

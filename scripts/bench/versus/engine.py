@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import accumulate
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import ClassVar
@@ -40,6 +41,22 @@ def overhead() -> Contest:
     ]
     title = f"{STEPS_A_LAP} steps of SFT on the tiny model, with the default diagnostics and offline W&B"
     return Contest(title, sides, rounds=500, tolerance=1e-2)  # 1,000 free steps amplify rounding
+
+
+def overhead_parts() -> Contest:
+    """Each side drops one more part, so the difference between two neighbours is that part's cost."""
+    parts = {
+        "the whole harness": [],
+        "without W&B": ["wandb.mode=disabled"],
+        "and without the live page": ["diag.live_page.enabled=false"],
+        "and without diagnostics": ["diag=minimal"],
+        "and without checkpoints": ["checkpoint.every=0"],
+        "and without the loader's thread": ["loader.prefetch=0"],
+    }
+    jobs = accumulate(parts.values(), initial=SHORT_STEPS)
+    sides = [Side(name, partial(_launch, 1, job, STEPS_A_LAP)) for name, job in zip(parts, [*jobs][1:], strict=True)]
+    sides += [Side("the trainer's step alone", _steps_alone), Side("a bare torch loop", _bare_loop)]
+    return dataclasses.replace(overhead(), sides=sides)
 
 
 def two_ranks(data: Path | None) -> Contest:
@@ -94,7 +111,7 @@ def _launch(ranks: int, job: list[str], steps_a_lap: int, watch: Stopwatch, fold
         f"train.steps={watch.laps * steps_a_lap + 1}",  # the last step also exports
         f"+observers.laps._target_={__name__}.Laps",
         f"+observers.laps.steps={steps_a_lap}",
-        as_override("hydra.run.dir", str(folder / f"run{ranks}")),
+        as_override("hydra.run.dir", str(folder / f"run{os.getpid()}")),
     ]
     with LocalRanks(ranks, _be_a_rank, overrides, watch, output=(Path("/dev/stdout"), Path("/dev/stderr"))) as running:
         while not running.wait(1):
@@ -136,6 +153,15 @@ def _half_steps(job: list[str], laps: int, device: torch.device, rank: int) -> I
         trainer.train_step(number, shares)
         synchronize(device)
         yield
+
+
+def _steps_alone(watch: Stopwatch, _: Path) -> None:
+    """No observer, and so no file or console."""
+    trainer = trainer_for([*SHORT_STEPS, "loader.prefetch=0"], watch.device)
+    shares = trainer.training.loader.iterate(trainer.training.plan.steps(watch.laps * STEPS_A_LAP))
+    while watch.start():
+        records = [trainer.train_step(trainer.done + 1, shares) for _ in range(STEPS_A_LAP)]
+        watch.stop(loss=records[-1].numbers["train/loss"])
 
 
 def _bare_loop(watch: Stopwatch, _: Path) -> None:
