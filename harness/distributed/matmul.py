@@ -17,7 +17,7 @@ from harness.distributed.device import FastPath, probe_tensors
 
 _MIN_MULTIPLIES = 2**26  # below this, compiling a kernel for a new shape costs more than it saves
 _MIN_SIDE = 16
-_BLOCK_ELEMENTS = 2**20  # oneDNN has no `out`, so a large result is made in blocks that stay in cache
+_BLOCK_ELEMENTS = 2**18  # oneDNN has no `out`, so a large result is made in blocks that stay in cache
 _CACHED_KERNELS = 32
 
 

@@ -4,6 +4,8 @@ A chunk is the rows of one matrix product: large enough for the product to run a
 rows of a chunk that go through all elementwise steps together: on a CPU, few enough to stay in cache.
 """
 
+import ctypes
+import mmap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -17,6 +19,7 @@ _CPU_CHUNK_ELEMENTS = 2**24
 _ACCELERATOR_CHUNK_ELEMENTS = 2**28
 _CPU_TILE_ELEMENTS = 2**18
 _MIN_CHUNK_ROWS = 128
+_HUGE_PAGES_FROM_BYTES = 2**25  # glibc maps so large a block afresh each time
 _ACCELERATOR_PROBE_ROWS = 512  # the compiler tunes its kernels for the first shape that it sees
 
 
@@ -62,6 +65,16 @@ def manual_autograd(like: Tensor) -> Iterator[None]:
         yield
 
 
+def empty_matrix(like: Tensor, rows: int, columns: int, dtype: torch.dtype | None = None) -> Tensor:
+    """On a CPU a large one asks for huge pages: faulting in small ones takes as long as a few passes over it."""
+    matrix = like.new_empty(rows, columns, dtype=dtype)
+    is_real = type(matrix) is Tensor and matrix.is_cpu and not torch.compiler.is_compiling()
+    if is_real and matrix.nbytes >= _HUGE_PAGES_FROM_BYTES:
+        start = ctypes.c_void_p(matrix.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE)
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(matrix.nbytes), mmap.MADV_HUGEPAGE)  # only a hint
+    return matrix
+
+
 class Buffers:
     """Buffers reused by every chunk or tile, since allocating fresh pages of this size is slow on a CPU."""
 
@@ -72,7 +85,7 @@ class Buffers:
     def product(self, name: str, rows: Tensor, weight: Tensor) -> Tensor:
         """rows @ weight.T"""
         if name not in self._by_name:
-            self._by_name[name] = rows.new_empty(self._rows, len(weight))
+            self._by_name[name] = empty_matrix(rows, self._rows, len(weight))
         return torch.mm(rows, weight.T, out=self._by_name[name][: len(rows)])
 
     def like(self, name: str, tile: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ from versus.scoreboard import ratio
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 VARIABLES = {"OMP_NUM_THREADS": "1", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+VARIABLES |= {"PYTHONDONTWRITEBYTECODE": ""}  # an installed package has its bytecode
 
 
 def first_step(code: Path) -> tuple[float, float]:

@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from harness.losses.chunks import manual_autograd, tiles
+from harness.losses.chunks import empty_matrix, manual_autograd, tiles
 
 
 class Ranks(Protocol):
@@ -52,7 +52,9 @@ def sinkhorn(
         raise ValueError(f"temperature must be above 0 and iterations at least 1, not {temperature} and {iterations}.")
     ranks = _Reducer(group) if group is None or isinstance(group, dist.ProcessGroup) else group
     with manual_autograd(logits):
-        matrix = logits.detach().to(torch.promote_types(logits.dtype, torch.float32), copy=not overwrite)
+        matrix, dtype = logits.detach(), torch.promote_types(logits.dtype, torch.float32)
+        if not overwrite or dtype != logits.dtype:
+            matrix = empty_matrix(logits, len(logits), logits.shape[1], dtype).copy_(logits)
         zeros = matrix.new_zeros(matrix.shape[1])
         columns = column_scales(lambda: [matrix], zeros, temperature, iterations, ranks, kept=True)
         if not len(matrix) and columns.rows.item() == 0:  # a rank with rows skips this host sync
