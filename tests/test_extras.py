@@ -54,11 +54,7 @@ def test_training_needs_no_extra(python, tmp_path):
     [
         (["train", *TINY, "loss=sft", "adapter=lora"], "peft"),
         (["train", "-m", *TINY, "search=optuna", "optim.lr=interval(1e-4,1e-3)"], "optuna"),
-        pytest.param(
-            ["train", "-m", *TINY, "seed=0,1", "hydra/launcher=submitit_local"],
-            "hydra-submitit-launcher",
-            marks=pytest.mark.xfail(strict=True, reason="it says only that this launcher does not exist"),
-        ),
+        (["train", "-m", *TINY, "seed=0,1", "hydra/launcher=submitit_local"], "hydra-submitit-launcher"),
         (["data", "model=tiny", "data.path=rows.parquet"], "datasets"),
         (["data", "model=tiny", "data.path=hf:some/rows"], "datasets"),
         (["dashboard"], "wandb-workspaces"),

@@ -273,6 +273,8 @@ def _unknown_choice(error: MissingConfigException) -> UserError:
     group, _, choice = str(error.missing_cfg_file).rpartition("/")
     if (group, choice) == ("hydra/sweeper", "optuna"):
         return UserError("hydra/sweeper=optuna is not installed. search=optuna does the same, also under torchrun.")
+    if group == "hydra/launcher" and choice in ("submitit_local", "submitit_slurm"):
+        return UserError(f"{group}={choice} needs an extra package: pip install hydra-submitit-launcher")
     if not (group and error.options):
         return UserError(str(error).partition("\n")[0])
     return UserError(

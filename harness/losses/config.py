@@ -36,6 +36,7 @@ class Sizes(NamedTuple):
     frozen: int = 0  # on every rank unless the `target` group says otherwise, and never saved
     averaged: int = 0  # sharded and saved, but with no optimiser state
     base: int = 0  # frozen under an adapter: sharded, and never saved
+    per_lora_rank: int = 0  # that an adapter would have if it were on every matrix
 
 
 class Panel(NamedTuple):

@@ -101,6 +101,8 @@ def _sizes(config: Config) -> tuple[Sizes, int] | None:
     """Also the most bytes of optimiser state for a parameter."""
     try:
         sizes = config.loss.sizes_with(config.adapter, ModelSource(config.model))
+        if sizes and config.adapter.enabled:
+            sizes = sizes._replace(trained=config.adapter.rank * sizes.per_lora_rank)
         return sizes and (sizes, state_bytes(config.optim, torch.device("cpu"), sharded=False)[1])
     except UserError as error:
         log.info("The size of a job is unknown, and the job will say why: %s", error)

@@ -16,6 +16,7 @@ from harness.cli.main import main
 from harness.distributed.world import World
 from harness.errors import UserError
 from harness.run.build import build_trainer, prepare_data
+from harness.run.footprint import disk_need
 from harness.run.spec import load_config
 from tests.support.families import family_model, save_family
 from tests.support.launch import ROOT, TRAIN, read_lines, run_ranks, write_lines
@@ -161,3 +162,11 @@ def test_a_mistake_is_named(job, override, message):
     override = override if isinstance(override, str) else override()
     with pytest.raises(UserError, match=message):
         trainer_of(*["loss=sft"] * ("loss=" not in override), *job, override)
+
+
+def test_a_sweeps_disk_counts_the_adapter(job):
+    overrides = [*job, "loss=sft", "checkpoint.keep_finished=false", "checkpoint.every=0", "checkpoint.minutes=null"]
+    trained = sum(each.numel() for each in trainer_of(*overrides).loss.trainable())
+    needed, unknown = disk_need([load_config(overrides)], at_once=1)
+    assert not unknown
+    assert 16 * trained <= needed < 32 * trained  # the export, and one checkpoint with AdamW's state

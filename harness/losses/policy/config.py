@@ -60,7 +60,9 @@ class PolicyConfig(LossConfig):
         from harness.models.meta_init import meta_causal_lm
         from harness.models.structure import count_parameters
 
-        return Sizes(trained=count_parameters(meta_causal_lm(source)))
+        model = meta_causal_lm(source)
+        shapes = (each.shape for each in model.parameters() if each.ndim > 1)
+        return Sizes(count_parameters(model), per_lora_rank=sum(each[:-2].numel() * sum(each[-2:]) for each in shapes))
 
     def options(self) -> PolicyOptions:
         from harness.losses.policy.base import PolicyOptions

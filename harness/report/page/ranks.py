@@ -12,6 +12,7 @@ import numpy as np
 from harness.diag.action_log import read_actions
 from harness.diag.phases.read import Group, parse_lines
 from harness.diag.stragglers.bottleneck import name_bottleneck
+from harness.errors import listed
 from harness.io.files import read_jsonl
 from harness.io.run_folder import DiagDir
 from harness.report.page.charts import Chart, Curve, Values, line_chart
@@ -45,7 +46,14 @@ class Stragglers:
     @property
     def bottleneck(self) -> dict[str, Any] | None:
         """Of the whole run, in a report's fields."""
-        return name_bottleneck(self.ms) | {"drill": self.drill} if self.ms else None
+        if not self.ms:
+            return None
+        found = name_bottleneck(self.ms) | {"drill": self.drill}
+        if self.confirmed:
+            named = listed([f"rank {rank} ({cause})" for rank, cause in sorted(self.confirmed)])
+            advice = "" if found["bottleneck"] == "compute" else f" {found['bottleneck_action']}"
+            found["bottleneck_action"] = f"Look first at what held the others up: {named}.{advice}"
+        return found
 
 
 class Cell(NamedTuple):

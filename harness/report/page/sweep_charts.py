@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import NamedTuple
 
 from harness.io.sweep_folder import SweepFolder
@@ -14,7 +15,7 @@ from harness.report.ranking import Row
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 360, 200, 60, 14, 8, 22
 _STRIP = 16  # pixels under the plot, for the jobs without a value
 _LOG_RATIO = 20  # values further apart than this get a logarithmic axis
-_MAX_TICKS = 6
+_TICK_PIXELS = 48  # that a label needs
 _NAMED_CURVES, _MAX_CURVES = 7, 60
 
 
@@ -98,9 +99,8 @@ def _horizontal(texts: Sequence[str]) -> tuple[list[float], list[tuple[float, st
     scaled = list(map(math.log10, numbers)) if is_log else numbers
     margin = 0.06 * (max(scaled) - min(scaled))
     axis = Axis(min(scaled) - margin, max(scaled) + margin, _LEFT, _WIDTH - _RIGHT)
-    if len(set(numbers)) <= _MAX_TICKS:
-        ticks = [(float(axis(at)), f"{value:.3g}") for value, at in dict(zip(numbers, scaled, strict=True)).items()]
-    else:
+    ticks = sorted({(float(axis(at)), f"{value:.3g}") for value, at in zip(numbers, scaled, strict=True)})
+    if any(right - left < _TICK_PIXELS for (left, _), (right, _) in pairwise(ticks)):
         ticks = axis.ticks((lambda power: f"{10.0**power:g}") if is_log else "{:.3g}".format, integers=is_log)
     return [float(axis(each)) for each in scaled], ticks
 
