@@ -115,7 +115,7 @@ def _prepare(work: Work, folder: Path) -> None:
     (draft := settings.new_draft(shape)).initialise()
     save_draft(folder / "draft", shape, draft.state_dict(), work.anchors, source.name)
     if work.method == "dflash":
-        export_draft(folder / "draft", "speculators", source, work.anchors, folder / "speculators")
+        export_draft(folder / "draft", "speculators", source, work.anchors, folder / "speculators", "float32")
     ids = torch.tensor(source.tokenizer(topics["compound"][: 10 * work.tokens]).input_ids[: work.tokens])
     target = Target(work.target(torch.device("cpu")), shape.target_layer_ids, needs_last_state=True)
     taps, last = target.features(_batch(ids))
