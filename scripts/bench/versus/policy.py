@@ -28,7 +28,6 @@ def contest(loss: str, data: Path | None, *, lora: bool = False) -> Contest:
     in_one_pass = partial(Side, memory_target=1 if lora else None)  # smaller passes trade speed for memory
     sides = [
         Side("ours", partial(_ours, job)),
-        Side("ours, without fast paths", partial(_ours, [*job, NO_FAST_PATHS])),
         in_one_pass("TRL, defaults", partial(_trl, job, {}), speed_target=1.3 if lora else 1.5),
         Side("TRL, one example a pass", partial(_trl, job, _in_passes_of(1)), speed_target=1.5),
     ]
@@ -38,10 +37,17 @@ def contest(loss: str, data: Path | None, *, lora: bool = False) -> Contest:
         sides.append(Side("TRL, two examples a pass", partial(_trl, job, _in_passes_of(2)), speed_target=1))
     if lora:
         sides.append(Side("ours, one example a pass", partial(_ours, [*job, "collator=single"])))
-    title = (
-        f"A step of {loss.upper()}{' with LoRA' * lora} on SmolLM2-135M with {EXAMPLES} examples of {data_name(data)}"
-    )
-    return Contest(title, sides, rounds=4, tolerance=2e-3, weighs=lora)
+    return Contest(_title(loss.upper() + " with LoRA" * lora, data), sides, rounds=4, tolerance=2e-3, weighs=lora)
+
+
+def without_fast_paths(loss: str, data: Path | None) -> Contest:
+    """A contest of its own, since a fifth side of `contest` does not fit into 24 GB."""
+    job = _job(loss, data)
+    sides = [
+        Side("ours, without fast paths", partial(_ours, [*job, NO_FAST_PATHS])),
+        Side("TRL, one example a pass", partial(_trl, job, _in_passes_of(1))),
+    ]
+    return Contest(_title(loss.upper(), data), sides, rounds=4, tolerance=2e-3)
 
 
 def in_bf16(data: Path | None) -> Contest:
@@ -51,8 +57,11 @@ def in_bf16(data: Path | None) -> Contest:
         Side("TRL, defaults", partial(_trl, job, {"bf16": True})),
         Side("TRL, one example a pass", partial(_trl, job, {"bf16": True, **_in_passes_of(1)})),
     ]
-    title = f"A step of SFT in bfloat16 on SmolLM2-135M with {EXAMPLES} examples of {data_name(data)}"
-    return Contest(title, sides, rounds=4, tolerance=BF16_TOLERANCE, needs_bf16=True)
+    return Contest(_title("SFT in bfloat16", data), sides, rounds=4, tolerance=BF16_TOLERANCE, needs_bf16=True)
+
+
+def _title(method: str, data: Path | None) -> str:
+    return f"A step of {method} on SmolLM2-135M with {EXAMPLES} examples of {data_name(data)}"
 
 
 def _job(loss: str, data: Path | None) -> list[str]:
