@@ -47,6 +47,15 @@ def test_a_ratio_under_its_target_is_called_short(versus):
     assert "(target 3: SHORT)" in scoreboard.as_text(scored)
 
 
+def test_a_contest_keeps_ours_and_the_sides_asked_for(versus):
+    judge = versus("contest")
+    contest = judge.Contest("A title", [judge.Side(name, print) for name in ("ours", "TRL, defaults", "TRL, packed")])
+    assert [side.name for side in contest.against("packed").sides] == ["ours", "TRL, packed"]
+    assert contest.against("") == contest
+    with pytest.raises(judge.ContestError, match="TRL, defaults; TRL, packed"):
+        contest.against("ours")
+
+
 def test_a_ratio_is_of_total_times_and_its_error_of_paired_rounds(versus):
     ratio = versus("scoreboard").ratio
     assert ratio([2, 4, 6], [1, 2, 3]) == (2, 0)

@@ -42,10 +42,8 @@ def contests(questions: Path | None, pairs: Path | None) -> dict[str, Callable[[
         "sinkhorn-wide": partial(sinkhorn.contest, 1024, 65536),
         "ibot": ibot.contest,
         "sft": partial(policy.contest, "sft", questions),
-        "sft-plain": partial(policy.without_fast_paths, "sft", questions),
         "sft-bf16": partial(policy.in_bf16, questions),
         "dpo": partial(policy.contest, "dpo", pairs),
-        "dpo-plain": partial(policy.without_fast_paths, "dpo", pairs),
         "sft-lora": partial(policy.contest, "sft", questions, lora=True),
         "dpo-lora": partial(policy.contest, "dpo", pairs, lora=True),
         "overhead": engine.overhead,
@@ -61,6 +59,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--questions", type=Path, help="for sft and two-ranks, such as GSM8K; else the built-in data")
     parser.add_argument("--pairs", type=Path, help="preference pairs for dpo; else the built-in ones")
     parser.add_argument("--rounds", type=int, help="timed turns of each side; by default each contest's own")
+    parser.add_argument("--against", default="", metavar="TEXT", help="only the sides with this in their names")
     parser.add_argument("--json", type=Path, help="also write every lap and ratio to this file")
     options = parse_with_device(parser)
     if unknown := [name for name in options.names if name not in names]:
@@ -84,7 +83,7 @@ def main() -> None:
             print(f"{name} is skipped, since this processor has no bfloat16 instructions.", end="\n\n", flush=True)
             continue
         try:
-            scored = scoreboard.score(contest, hold(contest))
+            scored = scoreboard.score(contest, hold(contest.against(options.against)))
         except ContestError as error:
             print(f"Error in {name}: {error}", file=sys.stderr, flush=True)
             scored, failed = {"title": contest.title, "error": str(error)}, True

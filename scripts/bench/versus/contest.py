@@ -6,7 +6,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -47,6 +47,13 @@ class Contest:
     device: str = "cpu"
     cores: int = 1  # to which every side on a CPU is held, with whatever threads and processes it starts
     prepare: Callable[[Path], None] | None = None  # fills the shared folder
+
+    def against(self, text: str) -> "Contest":
+        """Ours and the sides with `text` in their names. All sides are in memory at once, so fewer need less."""
+        ours, *others = self.sides
+        if not (chosen := [side for side in others if text in side.name]):
+            raise ContestError(f"No side has {text!r} in its name: {'; '.join(side.name for side in others)}.")
+        return replace(self, sides=[ours, *chosen])
 
 
 @dataclass

@@ -16,7 +16,7 @@ from harness.distributed.world import World
 from harness.models.config import AdapterConfig
 from harness.run.build import prepare_data
 from harness.run.spec import load_config
-from versus.contest import BF16_TOLERANCE, NO_FAST_PATHS, Contest, Side
+from versus.contest import BF16_TOLERANCE, Contest, Side
 from versus.engine import CONSTANT_RATE, ONLY_TRAINING, data_name, data_override, trainer_for
 from versus.stopwatch import Stopwatch
 
@@ -38,16 +38,6 @@ def contest(loss: str, data: Path | None, *, lora: bool = False) -> Contest:
     if lora:
         sides.append(Side("ours, one example a pass", partial(_ours, [*job, "collator=single"])))
     return Contest(_title(loss.upper() + " with LoRA" * lora, data), sides, rounds=4, tolerance=2e-3, weighs=lora)
-
-
-def without_fast_paths(loss: str, data: Path | None) -> Contest:
-    """A contest of its own, since a fifth side of `contest` does not fit into 24 GB."""
-    job = _job(loss, data)
-    sides = [
-        Side("ours, without fast paths", partial(_ours, [*job, NO_FAST_PATHS])),
-        Side("TRL, one example a pass", partial(_trl, job, _in_passes_of(1))),
-    ]
-    return Contest(_title(loss.upper(), data), sides, rounds=4, tolerance=2e-3)
 
 
 def in_bf16(data: Path | None) -> Contest:
