@@ -12,6 +12,7 @@ from harness.trace import scope
 
 _HOST_BYTES, _DEVICE_BYTES = 2**20, 2**23
 _REPEATS = 15  # on a busy host, five in a row can each lose a time slice
+_TICK = 0.004  # seconds, of Linux's scheduler at 250 Hz
 
 
 def partners(rank: int, hosts: Sequence[str]) -> list[int]:
@@ -38,12 +39,21 @@ def probe_links(world: World, hosts: Sequence[str]) -> list[tuple[int, int, floa
     for partner in partners(world.rank, hosts):
         for sender in sorted((world.rank, partner)):
             if sender == world.rank:
-                timed.append((sender, partner, min(_send(message, reply, partner) for _ in range(_REPEATS))))
+                timed.append((sender, partner, _fastest(message, reply, partner)))
                 continue
             for _ in range(_REPEATS):
                 dist.recv(message, partner)
                 dist.send(reply, partner)
     return timed
+
+
+def _fastest(message: Tensor, reply: Tensor, partner: int) -> float:
+    """Back to back on a busy host, each message can wait for the scheduler's next tick. Uneven pauses break that."""
+    times = []
+    for repeat in range(_REPEATS):
+        time.sleep(_TICK * repeat / _REPEATS)
+        times.append(_send(message, reply, partner))
+    return min(times)
 
 
 def _send(message: Tensor, reply: Tensor, partner: int) -> float:

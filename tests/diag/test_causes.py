@@ -2,6 +2,7 @@
 
 import threading
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pynvml
@@ -15,6 +16,7 @@ from harness.diag.gpu_health import GpuHealth
 from harness.diag.stragglers.links import ProbeSchedule
 from harness.diag.stragglers.messages import alert, verdict
 from harness.diag.stragglers.report import TIMES, Detector, WindowDetails, as_window
+from harness.distributed import link_probe
 from harness.distributed.link_probe import partners
 from tests.support.live import wait_until
 
@@ -58,6 +60,23 @@ def test_a_probe_pins_a_slow_link_to_a_rank(ranks, is_slow, blamed):
     assert [(each["rank"], each["cause"]) for each in report["stragglers"]] == [(rank, "link") for rank in blamed]
     assert [each["share"] for each in report["stragglers"]] == [pytest.approx(0.95 * 0.06 / 0.16)] * len(blamed)
     assert report["bottleneck"] == "communication"
+
+
+def test_a_probe_does_not_fall_into_step_with_the_schedulers_tick(monkeypatch):
+    """On a busy host, a message sent right after a tick can wait for the next one, and so the one after it too."""
+    tick, transfer, clock = 0.004, 0.0004, SimpleNamespace(since_tick=0.0)
+
+    def sleep(seconds):
+        clock.since_tick += seconds
+
+    def send(*_):
+        began, clock.since_tick = clock.since_tick, 0.0
+        return tick - began if began < tick / 2 else transfer
+
+    monkeypatch.setattr(link_probe, "dist", Mock())
+    monkeypatch.setattr(link_probe, "time", SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr(link_probe, "_send", send)
+    assert link_probe.probe_links(Mock(rank=0, device=torch.device("cpu")), ["a", "a"]) == [(0, 1, transfer)]
 
 
 def test_links_are_probed_only_if_time_passes_after_the_last_rank_has_arrived():
